@@ -1,0 +1,87 @@
+"""The program: finds the command, reads its settings, runs it, and turns the outcome into an exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+import stoker
+from stoker.cli.parser import Parser
+from stoker.cli.process import tune_process
+from stoker.jobs.options import Settings
+from stoker.runtime import console
+from stoker.runtime.errors import InputError, StokerError, did_you_mean
+
+COMMANDS = {
+    "demo": "Train a small GPT on text that every Python has, and print a sample.",
+    "prepare": "Turn text files into token files.",
+    "pretrain": "Train or continue a language model.",
+    "keywords": "Train a model that writes a passage from keywords.",
+    "classify": "Train or fine-tune an image classifier.",
+    "generate": "Write text with a model.",
+    "predict": "Name the class of each image, as CSV.",
+    "evaluate": "Score a model on data.",
+    "export": "Write a checkpoint as a model folder.",
+    "report": "Draw runs as one offline HTML page.",
+    "inspect": "Show the state of a run, or what one update saw.",
+}
+
+
+def program() -> NoReturn:
+    """Run as a process of its own, where process-wide settings are ours to change."""
+    tune_process()
+    sys.exit(main(sys.argv[1:]))
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run one command and return its exit status."""
+    try:
+        _dispatch(list(arguments))
+    except StokerError as error:
+        console.say(f"Error: {error}", every_rank=not isinstance(error, InputError))
+        return error.exit_status
+    except BrokenPipeError:
+        with suppress(OSError):  # The reader has gone, as with `| head`; Python would complain again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        console.say(f"Error: {error}. Check the path, its permissions and the free space.", every_rank=True)
+        return 2 if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError) else 1
+    except KeyboardInterrupt:
+        console.say("Interrupted.")
+        return 128 + signal.SIGINT
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else 1
+    return 0
+
+
+def settings_class(command: str) -> type[Settings]:
+    """The dataclass that holds a command's flags."""
+    return getattr(import_module(f"stoker.jobs.{command}_settings"), f"{command.capitalize()}Settings")
+
+
+def _dispatch(arguments: list[str]) -> None:
+    command, *rest = arguments or [""]
+    if command in ("-h", "--help", "help"):
+        print(_overview())
+    elif command == "--version":
+        print(f"stoker {stoker.__version__}")
+    elif command not in COMMANDS:
+        problem = f"Unknown command {command}.{did_you_mean(command, COMMANDS)}" if command else "Name a command."
+        raise InputError(f"{problem}\n\n{_overview()}")
+    else:
+        settings = Parser(command, settings_class(command)).read(rest)
+        if getattr(settings, "nproc", 1) > 1 and "RANK" not in os.environ:
+            from stoker.cli.launch import launch
+
+            raise SystemExit(launch(arguments, settings.values()["nproc"]))
+        import_module(f"stoker.jobs.{command}").run(settings)
+
+
+def _overview() -> str:
+    commands = [f"  {name:<10}{summary}" for name, summary in COMMANDS.items()]
+    closing = "Start with `stoker demo`. `stoker COMMAND --help` lists a command's flags."
+    return "\n".join(["usage: stoker COMMAND [flags]", "", *commands, "", closing])

@@ -1,0 +1,103 @@
+"""Builds a command's flags from its settings class, and reads flags and a config file into settings."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import Field
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from stoker.cli.config_file import read_config
+from stoker.jobs.options import Option, Settings, field_types, flag_of, without_none
+from stoker.runtime.errors import InputError, did_you_mean
+
+_UNFLAGGED = "unflagged_"
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser that reports only what was typed, and raises rather than exits."""
+
+    def __init__(self, command: str, settings: type[Settings]) -> None:
+        positionals = [about.positional for _, about in settings.options().values() if about.positional]
+        super().__init__(
+            prog=f"stoker {command}",
+            usage=" ".join(["%(prog)s", *positionals, "[flags]"]),
+            description=settings.__doc__,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        self.settings = settings
+        self.flags: list[str] = ["--config"]
+        self.add_argument("--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags win over it.")
+        for name, (field, about) in settings.options().items():
+            self._add_option(name, field, about)
+        if "precision" in settings.options():
+            for precision in ("fp16", "bf16"):
+                self._add_flag(precision, action=argparse.BooleanOptionalAction, help=f"Sets --precision {precision}.")
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def read(self, arguments: Sequence[str]) -> Settings:
+        """The settings that the arguments ask for."""
+        namespace, unknown = self.parse_known_intermixed_args([_with_hyphens(argument) for argument in arguments])
+        if unknown:
+            word = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
+            kind = "flag" if word.startswith("-") else "argument"
+            raise InputError(f"Unknown {kind} {word}.{did_you_mean(word, self.flags)} See `{self.prog} --help`.")
+        typed = vars(namespace)
+        values = self._from_config(typed.pop("config")) if "config" in typed else {}
+        for key in [key for key in typed if key.startswith(_UNFLAGGED)]:
+            name = key.removeprefix(_UNFLAGGED)
+            if (value := typed.pop(key)) and typed.setdefault(name, value) != value:
+                self.error(f"The data is given twice, as an argument and with {flag_of(name)}")
+        self._expand_precision(typed, values)
+        if "num_epochs" in typed:
+            values.pop("max_steps", None)  # Otherwise the file's length would win over the flag's.
+        settings = self.settings.from_values(values | typed)
+        for name, (_, about) in settings.options().items():
+            inherited = name != "output_dir" and getattr(settings, "fork", None)
+            if about.required and not getattr(settings, name) and not inherited:
+                self.error(f"{flag_of(name) if about.flag else about.positional} is required")
+        return settings
+
+    def _from_config(self, path: str) -> dict[str, Any]:
+        content = read_config(path)
+        try:
+            settings = self.settings.from_values(content)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+        return {name: getattr(settings, name) for name in settings.given}
+
+    def _expand_precision(self, typed: dict[str, Any], from_config: dict[str, Any]) -> None:
+        for precision in ("fp16", "bf16"):
+            wanted = typed.pop(precision, None)
+            if wanted and typed.setdefault("precision", precision) != precision:
+                self.error(f"--{precision} contradicts the precision {typed['precision']}; give only one")
+            if wanted is False and from_config.get("precision", "auto") in ("auto", precision):
+                from_config["precision"] = "fp32"
+
+    def _add_option(self, name: str, field: "Field[Any]", about: Option) -> None:
+        kind = without_none(field_types(self.settings)[name])
+        many = get_origin(kind) is tuple
+        member = get_args(kind)[0] if many else kind
+        text = about.help.replace("%", "%%")
+        if about.positional:
+            self.add_argument(_UNFLAGGED + name, metavar=about.positional, nargs="*" if many else "?", help=text)
+        if not about.flag:
+            return
+        if field.default not in (None, "", (), False):
+            text += f" Default: {' '.join(map(str, field.default)) if many else field.default}."
+        if kind is bool:
+            self._add_flag(name, about.aliases, action=argparse.BooleanOptionalAction, help=text)
+            return
+        is_choice = get_origin(member) is Literal
+        metavar = "|".join(get_args(member)) if is_choice else {int: "N", float: "X"}.get(member, "TEXT")
+        count = None if not many else "*" if get_args(kind)[-1] is ... else len(get_args(kind))
+        self._add_flag(name, about.aliases, nargs=count, metavar=about.positional or metavar, help=text)
+
+    def _add_flag(self, name: str, aliases: Sequence[str] = (), **details: Any) -> None:
+        self.flags += self.add_argument(*map(flag_of, (name, *aliases)), dest=name, **details).option_strings
+
+
+def _with_hyphens(argument: str) -> str:
+    return re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: flag[0].replace("_", "-"), argument)

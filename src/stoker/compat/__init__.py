@@ -1,0 +1,1 @@
+"""The torch4keras ways into the Trainer."""

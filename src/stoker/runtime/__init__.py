@@ -1,0 +1,1 @@
+"""Devices, ranks, random state, files and errors."""

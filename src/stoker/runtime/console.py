@@ -1,0 +1,136 @@
+"""Everything that stoker tells a person goes through here: to standard error, from one rank, and into the run's log."""
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PLAIN_PROGRESS_SECONDS = 10.0
+
+_transcripts: list[list[str] | Path] = []
+_status_width = 0
+
+
+def is_main_process() -> bool:
+    """Whether this is the rank that speaks. It is known before any process group exists."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def is_live() -> bool:
+    """Whether a line can be redrawn in place: a terminal or a notebook, not a pipe."""
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    return in_notebook or (sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
+
+
+def say(text: str, *, every_rank: bool = False) -> None:
+    """Print a lasting line, above the status line."""
+    if every_rank or is_main_process():
+        status("")
+        _print(text + "\n")
+        record(text)
+
+
+def warn(text: str) -> None:
+    """Print something that the user should act on or know the limits of."""
+    say(f"Warning: {text}")
+
+
+def status(text: str) -> None:
+    """Draw the one line that is redrawn in place; an empty text clears it. A pipe gets nothing."""
+    global _status_width
+    if (text or _status_width) and is_main_process() and is_live():
+        if sys.stderr.isatty():
+            text = text[: shutil.get_terminal_size().columns - 1]  # A wrapped line cannot be redrawn.
+        _print(f"\r{text:<{_status_width}}" + ("" if text else "\r"))
+        _status_width = len(text)
+
+
+def record(text: str) -> None:
+    """Add to the run's log without printing."""
+    if not _transcripts:
+        return
+    stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+    _append(_transcripts[-1], [f"{stamp} {line}\n" for line in text.splitlines()])
+
+
+@contextmanager
+def transcript() -> Iterator[Callable[[Path], None]]:
+    """Hold what is said until the yielded function names the log file, so that a refused run writes nothing."""
+
+    def write_to(path: Path) -> None:
+        held, _transcripts[depth] = _transcripts[depth], path
+        if isinstance(held, list):
+            _append(path, held)
+
+    depth = len(_transcripts)
+    _transcripts.append([])
+    try:
+        yield write_to
+    finally:
+        _transcripts.pop()
+
+
+@contextmanager
+def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
+    """Show the progress of a task other than training. Call the yielded function with each amount done."""
+    start = shown = time.monotonic()
+    live, done = is_live(), 0.0
+
+    def advance(amount: float = 1) -> None:
+        nonlocal done, shown
+        done += amount
+        now = time.monotonic()
+        if now - shown < (0.2 if live else PLAIN_PROGRESS_SECONDS):
+            return
+        shown = now
+        line = f"{description} {done:,.0f}"
+        if total and done:
+            share = min(done / total, 1)
+            drawn = f"{bar(share)} " if live else ""
+            line = f"{description} {drawn}{share:.0%}, {duration((now - start) * (1 / share - 1))} left"
+        (status if live else say)(line)
+
+    try:
+        yield advance
+    finally:
+        status("")
+
+
+def bar(share: float, width: int = 20) -> str:
+    """A bar filled to `share`, in characters that every terminal has."""
+    return f"[{'=' * round(share * width):<{width}}]"
+
+
+def duration(seconds: float) -> str:
+    """Seconds as people say them: 8.2 s, 4 min 05 s, 2 h 10 min."""
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def byte_size(count: float) -> str:
+    """Bytes as people say them: 512 B, 1.5 GB."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def _print(text: str) -> None:
+    with suppress(OSError):  # A closed pipe or terminal must not cost the run.
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
+def _append(target: list[str] | Path, lines: list[str]) -> None:
+    if isinstance(target, list):
+        target.extend(lines)
+        return
+    # On a full disk, the message that says so must still reach the screen.
+    with suppress(OSError), target.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(lines)

@@ -1,0 +1,76 @@
+"""Which device and number format to compute in."""
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+import torch
+
+from stoker.runtime.errors import InputError
+
+Precision = Literal["fp32", "bf16", "fp16"]
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """The named device, or for "auto" the best one present. Under torchrun each rank gets its own GPU."""
+    if name == "auto":
+        # Collectives do not run on MPS, so several ranks on a Mac use its CPU.
+        alone = os.environ.get("WORLD_SIZE", "1") == "1"
+        name = "cuda" if torch.cuda.is_available() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda, cuda:N or mps.") from error
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if device.type != "cpu" and (device.index or 0) >= present:
+        raise InputError(
+            f"Device {device} is not available: torch finds {present} of that kind. "
+            "Use --device cpu or fewer processes, or install a build of torch for this device."
+        )
+    return device
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Whether bf16 runs in hardware. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu":
+        return False
+    features = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def choose_precision(name: str, device: torch.device) -> Precision:
+    """The named precision, or for "auto" the fastest that is sound on the device."""
+    match name:
+        case "auto":
+            return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+        case "fp32" | "bf16" | "fp16":
+            return name
+    raise InputError(f"Unknown precision {name!r}. Use auto, fp32, bf16 or fp16.")
+
+
+def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
+    """The context in which a forward pass computes in `precision`."""
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, HALF_DTYPES[precision])
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """`value` with every tensor in it on `device`. Copies to a GPU are pinned, so they overlap its work."""
+    if isinstance(value, torch.Tensor):
+        if value.device == device:
+            return value
+        if device.type == "cuda" and value.is_cpu:
+            return value.pin_memory().to(device, non_blocking=True)
+        return value.to(device)
+    if isinstance(value, Mapping):
+        return {key: to_device(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [to_device(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value

@@ -1,0 +1,57 @@
+"""The errors that stoker raises on purpose, each with its exit status."""
+
+import importlib
+from collections.abc import Iterable
+from difflib import get_close_matches
+from types import ModuleType
+
+
+class StokerError(Exception):
+    """A failure that its message explains in full, so the command line shows no traceback."""
+
+    exit_status = 1
+
+
+class InputError(StokerError, ValueError):
+    """Bad input or usage. The message names the place, the cause and the remedy."""
+
+    exit_status = 2
+
+
+class TrainingError(StokerError, RuntimeError):
+    """Training began and could not go on."""
+
+
+class NonFiniteError(TrainingError, FloatingPointError):
+    """A loss or gradient was NaN or infinite. No update was made from it."""
+
+
+class MissingPackageError(InputError, ImportError):
+    """An optional package is needed and not installed."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingPackageError(
+            f"This needs the package {module}, which could not be imported ({error}). "
+            f'Install it from the stoker folder with: pip install ".[{extra}]"'
+        ) from error
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known word, with a leading space; empty if none is near."""
+    nearest = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def check_format_version(found: object, supported: int, place: object) -> None:
+    """Refuse a stored format that this release cannot read."""
+    if not isinstance(found, int):
+        raise InputError(f"{place} has no format version, so stoker did not write it or it is damaged.")
+    if found > supported:
+        raise InputError(
+            f"{place} has format version {found}, and this stoker reads up to {supported}. Upgrade stoker to open it."
+        )

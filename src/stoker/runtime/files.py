@@ -1,0 +1,138 @@
+"""Files and folders that appear whole or not at all."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stoker.runtime.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+PARTIAL, REPLACED = ".partial", ".replaced"
+MAX_JSON_BYTES = 256 * 2**20
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, onto the disk."""
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder, and journals its renames anyway.
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def aside(path: Path, suffix: str = PARTIAL) -> Path:
+    """The hidden neighbour under which `path` is written or retired."""
+    path = path.absolute()
+    return path.with_name(f".{path.name}{suffix}")
+
+
+@contextmanager
+def atomic_file(path: PathLike) -> Iterator[Path]:
+    """Yield a name to write to; it becomes `path` only if the block ends well."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = aside(path)
+    try:
+        yield draft
+        sync(draft)
+        draft.replace(path)
+        sync(path.parent)
+    finally:
+        remove(draft)
+
+
+@contextmanager
+def atomic_folder(path: PathLike) -> Iterator[Path]:
+    """Yield an empty folder to fill; it replaces `path` only if the block ends well."""
+    path = Path(path).resolve()
+    draft = aside(path)
+    remove(draft)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        publish_folder(draft, path)
+    finally:
+        remove(draft)
+
+
+def publish_folder(draft: Path, path: Path) -> None:
+    """Sync a finished folder and rename it into place.
+
+    Replacing takes two renames. `clear_leftovers` brings the old folder back if a kill fell between them.
+    """
+    for entry in [*draft.rglob("*"), draft]:
+        sync(entry)
+    retired = aside(path, REPLACED)
+    if path.exists():
+        remove(retired)
+        path.rename(retired)
+    draft.rename(path)
+    sync(path.parent)
+    remove(retired)
+
+
+def discard_folder(path: Path) -> None:
+    """Delete a folder so that a kill never leaves half of it under its own name."""
+    doomed = aside(path)
+    remove(doomed)
+    path.rename(doomed)
+    remove(doomed)
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Undo what a killed write left in `folder`. Call it only while holding the folder's lock."""
+    for retired in folder.glob(f".*{REPLACED}"):
+        original = folder / retired.name[1:].removesuffix(REPLACED)
+        if original.exists():
+            remove(retired)
+        else:
+            retired.rename(original)
+    for draft in folder.glob(f".*{PARTIAL}"):
+        remove(draft)
+
+
+def without_nan(value: Any) -> Any:
+    """`value` with NaN and infinities turned to None, since JSON has no spelling for them."""
+    if isinstance(value, dict):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: PathLike, content: Any) -> None:
+    """Write readable JSON, atomically."""
+    text = json.dumps(without_nan(content), indent=2, ensure_ascii=False, default=str)
+    with atomic_file(path) as draft:
+        draft.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+
+
+def read_json(path: PathLike) -> dict[str, Any]:
+    """Read a JSON object, or raise an `InputError` that names the file and what is wrong with it."""
+    try:
+        if Path(path).stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES // 2**20} MB")
+        content = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Mend it, or restore it from a copy.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object, not {type(content).__name__}.")
+    return content

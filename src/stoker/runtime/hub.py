@@ -1,0 +1,45 @@
+"""Turns a folder or a Hugging Face name into a local folder."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import PathLike
+
+DESCRIPTION_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+WEIGHT_FILES = ("model*.safetensors",)
+
+_HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
+_SHORT_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")} | {
+    "distilgpt2": "distilbert/distilgpt2"
+}
+
+
+def local_folder(name_or_folder: PathLike, *, weights: bool = True) -> Path:
+    """The folder itself, or the cached download of a Hub name: configuration, tokenizer and, if asked, weights."""
+    name, path = str(name_or_folder), Path(name_or_folder).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise InputError(f"{name} is a file. Give the folder that holds it, or a Hugging Face name.")
+    if not _HUB_NAME.fullmatch(name):
+        raise InputError(f"There is no folder {name}. Check the path, or give a Hugging Face name such as gpt2.")
+    name = _SHORT_NAMES.get(name, name)
+    folder = _download(name, DESCRIPTION_FILES + (WEIGHT_FILES if weights else ()))
+    if weights and not any(folder.glob("*.safetensors")):
+        folder = _download(name, ("pytorch_model*.bin",))  # Read later with weights_only=True.
+    return folder
+
+
+def _download(name: str, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise InputError(
+            f"{name} is not a folder here, and it could not be downloaded from Hugging Face ({cause}). "
+            "Check the name and the network, or give the path of a local model folder."
+        ) from error

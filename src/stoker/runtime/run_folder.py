@@ -1,0 +1,82 @@
+"""The names and formats inside a run folder. Reading one needs no torch."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from stoker.runtime.errors import InputError, check_format_version
+from stoker.runtime.files import PathLike, read_json
+
+RUN_FORMAT = 1
+
+CONFIG, SUMMARY, METRICS, EVENTS, LOG, LOCK = (
+    "config.json",
+    "summary.json",
+    "metrics.jsonl",
+    "events.jsonl",
+    "log.txt",
+    ".lock",
+)
+MANIFEST = "manifest.json"
+"""The file that makes a folder a checkpoint."""
+RECORD_KEYS = ("format_version", "job", "versions", "fingerprints", "parent")
+"""The keys of config.json that describe the run. All the others are its settings."""
+
+
+def settings_in(config: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name not in RECORD_KEYS}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+class RunFolder:
+    """A run folder, finished or in progress."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+
+    def exists(self) -> bool:
+        """Whether a run has started here. Model folders have a config.json too, but name no job in it."""
+        try:
+            return "job" in read_json(self.path / CONFIG)
+        except InputError:
+            return (self.path / CONFIG).exists() and (self.path / LOCK).exists()  # A run whose config is damaged.
+
+    def config(self) -> dict[str, Any]:
+        if not self.exists():
+            raise InputError(f"{self.path} is not a run folder. Give the --output-dir of a training command.")
+        config = read_json(self.path / CONFIG)
+        check_format_version(config.get("format_version"), RUN_FORMAT, self.path / CONFIG)
+        return config
+
+    def summary(self) -> dict[str, Any]:
+        return read_json(self.path / SUMMARY) if (self.path / SUMMARY).exists() else {}
+
+    def events(self) -> list[dict[str, Any]]:
+        """What happened besides training: objects with "kind", "step" and "time"."""
+        path = self.path / EVENTS
+        events = []
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            try:
+                events.append(json.loads(line))
+            except ValueError:
+                continue  # A kill tore this line.
+        return events
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
+    def checkpoints(self) -> dict[int, Path]:
+        """Checkpoint folders by step, oldest first."""
+        names = (re.fullmatch(r"checkpoint-(\d+)", entry.name) for entry in self.path.glob("checkpoint-*"))
+        return {step: self.checkpoint(step) for step in sorted(int(name[1]) for name in names if name)}
+
+    def best_model(self) -> Path:
+        """best/, or else the latest weights that the run has."""
+        for folder in (self.path / "best", self.path / "final", *reversed(self.checkpoints().values())):
+            if folder.is_dir():
+                return folder
+        raise InputError(f"The run {self.path} has saved no model yet. Let it train to its first checkpoint.")

@@ -1,0 +1,47 @@
+"""State dicts as safetensors files, which hold a tied weight only once."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import PathLike
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+def write_weights(state: Mapping[str, torch.Tensor], path: PathLike) -> None:
+    """Write each tensor under its first name, as transformers does, and note its other names in the header."""
+    tensors: dict[str, torch.Tensor] = {}
+    first_names: dict[object, str] = {}
+    ties: dict[str, str] = {}
+    storages: set[object] = set()
+    for name, tensor in state.items():
+        storage = (tensor.device, tensor.untyped_storage().data_ptr())
+        view = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        if tensor.numel() and view in first_names:
+            ties[name] = first_names[view]
+            continue
+        first_names[view] = name
+        # safetensors refuses different views of one storage.
+        tensors[name] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
+        storages.add(storage)
+    try:
+        save_file(tensors, path, metadata={"format": "pt", "ties": json.dumps(ties)})
+    except SafetensorError as error:
+        raise OSError(f"{path}: {error}") from error
+
+
+def read_weights(path: PathLike) -> dict[str, torch.Tensor]:
+    """Read a safetensors file onto the CPU, with the tied names that `write_weights` noted."""
+    try:
+        with safe_open(Path(path), framework="pt") as file:
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            ties = json.loads((file.metadata() or {}).get("ties", "{}"))
+        return state | {name: state[first] for name, first in ties.items()}
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        raise InputError(f"Cannot read the weights in {path}: {error}. Check that the file is whole.") from error

@@ -1,0 +1,68 @@
+"""Fixtures and skips that the whole suite shares."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", HF_HUB_DISABLE_TELEMETRY="1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+DATA = Path(os.environ.get("STOKER_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of real corpora and images, which is not part of the repository."""
+    if not DATA.is_dir():
+        pytest.skip("real data is absent; set STOKER_TEST_DATA to its folder")
+    return DATA
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process: `cli("generate", folder, "--prompt", "a")`. It must exit with `status`."""
+    from stoker.cli.main import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        outcome = Outcome(main([str(argument) for argument in arguments]), *capsys.readouterr())
+        assert outcome.status == status, outcome.err
+        return outcome
+
+    return run
+
+
+@cache
+def hub_is_reachable():
+    from stoker.runtime.errors import InputError
+    from stoker.runtime.hub import local_folder
+
+    try:
+        return local_folder("openai-community/gpt2", weights=False).is_dir()
+    except InputError:
+        return False
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not hub_is_reachable():
+        pytest.skip("Hugging Face cannot be reached")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
