@@ -1,0 +1,88 @@
+"""State dicts on disk: reading without running code, writing atomically, and fitting names to a model."""
+
+import pickle
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import PathLike, atomic_file
+from stoker.runtime.weights import read_weights, write_weights
+
+State = dict[str, Any]
+KeyMapping = Mapping[str, str] | Callable[[str], str] | None
+
+WRAPPER_NAMES = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+NAMES_SHOWN = 5
+
+
+def write_state(state: Any, path: PathLike) -> None:
+    """Write a file that is whole or absent: safetensors if its name says so, else torch's format."""
+    if Path(path).is_dir():
+        raise InputError(f"Cannot save to {path}: it is a folder. Name a file, such as {Path(path, 'model.pt')}.")
+    with atomic_file(path) as draft:
+        if Path(path).suffix == ".safetensors":
+            write_weights(state, draft)
+        else:
+            # Given a file rather than a name, torch lets the system's reason for a failed write through.
+            with draft.open("wb") as file:
+                torch.save(state, file)
+
+
+def read_state(path: PathLike) -> Any:
+    """Read a file of tensors and plain values onto the CPU."""
+    if not Path(path).is_file():
+        raise InputError(f"Cannot read {path}: there is no such file. Check the path.")
+    if Path(path).suffix == ".safetensors":
+        return read_weights(path)
+    # A schedule computed with NumPy leaves its scalars in the optimizer's state.
+    numpy_scalars = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "dfli?")]
+    try:
+        with torch.serialization.safe_globals(numpy_scalars):  # type: ignore[arg-type]
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError, ValueError) as error:
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InputError(
+                f"{path} holds a pickled {refused[1]}, and loading that could run code. "
+                "Save tensors and plain values only, as in torch.save(model.state_dict(), path)."
+            ) from error
+        raise InputError(f"{path} is damaged, or was not written by torch.save. Restore it from a copy.") from error
+
+
+def renamed(state: Mapping[str, Any], mapping: KeyMapping) -> State:
+    """`state` under the names that `mapping` gives. A name that it does not mention stays as it is."""
+    if not mapping:
+        return dict(state)
+    result: State = {}
+    for name, value in state.items():
+        new_name = mapping.get(name, name) if isinstance(mapping, Mapping) else mapping(name)
+        if new_name in result:
+            raise InputError(f"The mapping gives two weights the name {new_name!r}. Give each a name of its own.")
+        result[new_name] = value
+    return result
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without what compiling, checkpointing or sharding put into it."""
+    return WRAPPER_NAMES.sub("", name)
+
+
+def fitted(state: State, expected: Collection[str]) -> State:
+    """`state` without the traces of other trainers: wrappers' prefixes, and the weights of a loss saved with a model."""
+    result: State = {}
+    for name, value in state.items():
+        spellings = (name, plain_name(name), plain_name(name).removeprefix("module."))
+        match = next((spelling for spelling in spellings if spelling in expected), None)
+        if match or not name.startswith("criterion."):
+            result[match or name] = value
+    return result
+
+
+def listed(names: Collection[str]) -> str:
+    """The first few of `names`, and how many more there are."""
+    shown = ", ".join(list(names)[:NAMES_SHOWN])
+    return shown if len(names) <= NAMES_SHOWN else f"{shown} and {len(names) - NAMES_SHOWN} more"
