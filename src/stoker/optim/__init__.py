@@ -1,1 +1,1 @@
-"""Optimizers and schedules."""
+"""Learning-rate schedules, parameter groups and optimizers."""

@@ -1,0 +1,84 @@
+"""Matrix products through the faster library for this processor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# Below this many multiplications, oneDNN's longer way in costs more than its kernels save.
+_ONEDNN_MIN_WORK = 1 << 23
+
+
+def _mkl_leaves_avx512_idle() -> bool:
+    # MKL, torch's default for fp32, runs its AVX-512 kernels on none of the processors that have SSE4a, and oneDNN
+    # is twice as fast there. Elsewhere MKL wins. Timing both would let a resumed run choose, and round, differently.
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return False
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_f") and features.get("sse4a"))
+
+
+PREFER_ONEDNN = _mkl_leaves_avx512_idle()
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which a matrix product of `tensor` would run now: autocast's, or else its own."""
+    device = tensor.device.type
+    if tensor.dtype != torch.float64 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def eager_on_cpu(tensor: Tensor) -> bool:
+    """Whether the hand-written CPU paths apply. Under `torch.compile` the plain forms do better: it fuses them."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, with `weight` shaped (outputs, inputs)."""
+    if _suits_onednn(x, len(weight)):
+        return _OneDnnLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two matrices, outside autograd."""
+    if not _suits_onednn(left, right.shape[1]):
+        return left @ right
+    if not left.is_contiguous() and right.numel() < left.numel():
+        # oneDNN copies a transposed left operand, so let that be the smaller one.
+        return _onednn_linear(right.T, left).T
+    return _onednn_linear(left, right.T)
+
+
+def _suits_onednn(x: Tensor, outputs: int) -> bool:
+    return (
+        PREFER_ONEDNN
+        and eager_on_cpu(x)
+        and compute_dtype(x) == torch.float32
+        and x.numel() * outputs >= _ONEDNN_MIN_WORK
+    )
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn_linear(x, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad = grad.reshape(-1, grad.shape[-1])
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            product(grad, weight).reshape(x.shape) if for_x else None,
+            product(grad.T, x.reshape(len(grad), -1)) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )

@@ -1,0 +1,198 @@
+"""Loading, creating and describing causal language models: our GPT where it is exact, else transformers' class."""
+
+import copy
+import pickle
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker.models.gpt import GPT
+from stoker.models.gpt_config import GPTConfig
+from stoker.models.gpt_exchange import from_transformers, to_transformers
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import PathLike, read_json, write_json
+from stoker.runtime.hub import local_folder
+from stoker.runtime.weights import WEIGHTS_FILE, read_weights
+
+# Constant attention masks, which old GPT-2 checkpoints stored beside the weights.
+_STORED_MASK = re.compile(r"\.attn\.(masked_)?bias$")
+_DROPOUT_OPTION = re.compile(r"dropout(_prob|_rate)?$|pdrop$")
+_CONTEXT_OPTIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
+_UNLIMITED_CONTEXT = 2048
+
+
+def load_language_model(name_or_folder: PathLike, dropout: float | None = None) -> nn.Module:
+    """A trained model in fp32 and evaluation mode, from a folder or a Hugging Face name.
+
+    `dropout`, when given, replaces the rates in its configuration. No code that comes with a model is ever run.
+    """
+    folder = local_folder(name_or_folder)
+    config = _our_config(folder / "config.json", dropout)
+    if config is None:
+        return _load_with_transformers(folder, dropout)
+    with torch.device("meta"):
+        model = GPT(config)
+    model.load_state_dict(_fitted(_read_state(folder), model, folder), assign=True)
+    return model.eval()
+
+
+def new_language_model(
+    config: GPTConfig | PathLike, vocab_size: int | None = None, dropout: float | None = None
+) -> nn.Module:
+    """An untrained model from our configuration, a config.json, or the folder or Hugging Face name that has one."""
+    if not isinstance(config, GPTConfig):
+        path = Path(config).expanduser()
+        if not path.is_file() and path.suffix != ".json":
+            path = local_folder(config, weights=False) / "config.json"
+        ours = _our_config(path, dropout)
+        if ours is None:
+            return _new_with_transformers(path, vocab_size, dropout)
+        config = ours
+    dropout = config.dropout if dropout is None else dropout
+    return GPT(replace(config, vocab_size=vocab_size or config.vocab_size, dropout=dropout))
+
+
+def context_length(model: Any) -> int:
+    """The most tokens that the model reads at once; 2,048 for an architecture that sets no limit."""
+    if isinstance(model.config, GPTConfig):
+        return model.config.block_size
+    limits = (getattr(model.config.get_text_config(), name, None) for name in _CONTEXT_OPTIONS)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), _UNLIMITED_CONTEXT)
+
+
+def vocabulary_size(model: Any) -> int:
+    """How many token ids the model has embeddings for."""
+    return model.get_input_embeddings().weight.shape[0]
+
+
+def describe_language_model(model: Any, folder: PathLike, end_id: int | None) -> None:
+    """Write the config.json and generation_config.json with which stock transformers loads this model's weights."""
+    if isinstance(model.config, GPTConfig):
+        # No padding id: transformers would stop training that token's embedding.
+        tokens = {"bos_token_id": end_id, "eos_token_id": end_id, "pad_token_id": None}
+        write_json(Path(folder, "config.json"), to_transformers(model.config) | tokens)
+        write_json(Path(folder, "generation_config.json"), tokens | {"pad_token_id": end_id})
+        return
+    config, generation = copy.deepcopy(model.config), copy.deepcopy(model.generation_config)
+    config.architectures, config.dtype = [_stock_class_name(model)], torch.float32
+    if generation.eos_token_id is None:
+        config.eos_token_id = generation.eos_token_id = end_id
+    config.to_json_file(Path(folder, "config.json"))
+    generation.to_json_file(Path(folder, "generation_config.json"))
+
+
+def _stock_class_name(model: nn.Module) -> str:
+    # Sharding swaps a model's class for a subclass of its own making.
+    stock = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    return next(stock, type(model)).__name__
+
+
+def _our_config(path: Path, dropout: float | None) -> GPTConfig | None:
+    stored = read_json(path)
+    if not isinstance(stored.get("model_type"), str):
+        raise InputError(
+            f'{path} has no "model_type", so it describes no model. Give the config.json of a model folder.'
+        )
+    try:
+        return from_transformers(stored, dropout)
+    except (InputError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} does not describe a model that can be built: {error}") from error
+
+
+def _read_state(folder: Path) -> dict[str, Tensor]:
+    if (folder / WEIGHTS_FILE).exists():
+        return read_weights(folder / WEIGHTS_FILE)
+    if shards := sorted(folder.glob("model-*.safetensors")):
+        return {name: tensor for shard in shards for name, tensor in read_weights(shard).items()}
+    if shards := sorted(folder.glob("pytorch_model*.bin")):
+        return {name: tensor for shard in shards for name, tensor in _read_pickled(shard).items()}
+    raise InputError(f"{folder} has no {WEIGHTS_FILE}. Give a folder that holds a trained model.")
+
+
+def _read_pickled(path: Path) -> dict[str, Tensor]:
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except (OSError, EOFError, RuntimeError, TypeError, ValueError, KeyError, pickle.UnpicklingError) as error:
+        raise InputError(f"{path} is damaged or holds more than weights. Save the model as safetensors.") from error
+
+
+def _fitted(stored: dict[str, Tensor], model: GPT, folder: Path) -> dict[str, Tensor]:
+    """The stored weights under the model's names, once it is clear that they are this model's."""
+    wanted = model.state_dict()
+    prefix = "transformer." if model.classic else "model."  # The published GPT-2 files leave it out.
+    state = {
+        name if name.startswith((prefix, "lm_head.")) else prefix + name: tensor
+        for name, tensor in stored.items()
+        if not _STORED_MASK.search(name)
+    }
+    if model.config.tied and "lm_head.weight" in state:
+        embedding, head = next(iter(wanted)), state.pop("lm_head.weight")
+        if not torch.equal(state.setdefault(embedding, head), head):
+            raise InputError(
+                f"{folder} has a head that differs from its embedding, though config.json ties them. "
+                'Set "tie_word_embeddings" to false there.'
+            )
+    for name in sorted(wanted.keys() | state.keys()):
+        found, needed = (tuple(side[name].shape) if name in side else "absent" for side in (state, wanted))
+        if found != needed:
+            raise InputError(
+                f"The weights in {folder} do not fit its config.json: {name} is {found} and should be {needed}. "
+                "Use the two files that were saved together."
+            )
+    # Copied, because what was read may be a mapping of a file that training goes on to replace.
+    return {name: state.pop(name).to(torch.float32, copy=True) for name in wanted}
+
+
+def _transformers_config(path: Path, dropout: float | None) -> Any:
+    from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    kind = read_json(path)["model_type"]
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise InputError(
+            f"{path} describes a {kind!r} model, which is not a causal language model that transformers has built in. "
+            "Choose one that is, such as gpt2; stoker never runs code that comes with a model."
+        )
+    try:
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+    except Exception as error:  # Each architecture validates with errors of its own.
+        raise InputError(f"{path} does not describe a model that can be built: {error}") from error
+    options = config.get_text_config()
+    for name, value in options.to_dict().items():
+        if dropout is not None and _DROPOUT_OPTION.search(name) and type(value) in (int, float):
+            setattr(options, name, float(dropout))
+    return config
+
+
+def _load_with_transformers(folder: Path, dropout: float | None) -> nn.Module:
+    from transformers import AutoModelForCausalLM
+
+    config = _transformers_config(folder / "config.json", dropout)
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:  # As above, and the weight readers have theirs.
+        raise InputError(f"Cannot load the model in {folder}: {error}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"The weights in {folder} lack {missing[0]}. Give a folder with a whole language model.")
+    return model.eval()
+
+
+def _new_with_transformers(path: Path, vocab_size: int | None, dropout: float | None) -> nn.Module:
+    from transformers import AutoModelForCausalLM
+
+    config = _transformers_config(path, dropout)
+    options = config.get_text_config()
+    if vocab_size not in (None, options.vocab_size):
+        # These ids were another tokenizer's.
+        options.vocab_size = vocab_size
+        options.bos_token_id = options.eos_token_id = options.pad_token_id = None
+    try:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"{path} does not describe a model that can be built: {error}") from error

@@ -1,0 +1,77 @@
+"""One optimizer for a model, with its parameters sorted into groups."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from stoker.optim.adamw import AdamW
+from stoker.optim.muon import Muon
+from stoker.optim.sgd import SGD
+from stoker.runtime.errors import InputError
+
+OPTIMIZERS = ("adamw", "muon", "sgd")
+
+_EMBEDDING_NAME = re.compile(r"embed|token|position|\bwte\b|\bwpe\b")
+
+
+def build_optimizer(
+    model: nn.Module,
+    name: str,
+    *,
+    learning_rate: float,
+    weight_decay: float = 0.0,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    lr_scale: Callable[[str], float] | None = None,
+) -> Optimizer:
+    """The named optimizer over the trainable parameters, with no weight decay on biases and norms.
+
+    `betas[0]` is also the momentum of Muon and SGD. `lr_scale` maps a parameter's name to a factor on its rate.
+    The first group has `learning_rate` itself, unless `lr_scale` leaves that to no parameter.
+    """
+    _check(name, learning_rate, weight_decay, betas, eps)
+    hidden = hidden_matrices(model) if name == "muon" else set()
+    groups: dict[tuple[float, bool, bool], dict[str, Any]] = {}
+    for path, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        scale, decays, muon = lr_scale(path) if lr_scale else 1.0, parameter.dim() > 1, path in hidden
+        settings = {"lr": learning_rate * scale, "weight_decay": weight_decay * decays, "muon": muon, "params": []}
+        groups.setdefault((scale, decays, muon), settings)["params"].append(parameter)
+    if not groups:
+        raise InputError("The model has no trainable parameters. Unfreeze at least one.")
+    ordered = sorted(groups.values(), key=lambda group: abs(group["lr"] - learning_rate))
+    if name == "sgd":
+        return SGD(ordered, learning_rate, betas[0], weight_decay)
+    return (Muon if name == "muon" else AdamW)(ordered, learning_rate, (betas[0], betas[1]), eps, weight_decay)
+
+
+def hidden_matrices(model: nn.Module) -> set[str]:
+    """Names of the matrices and convolution kernels between the embeddings and the head.
+
+    The head is the model's output embedding if it names one, and otherwise its last matrix.
+    """
+    matrices = {name: weight for name, weight in model.named_parameters() if weight.dim() > 1}
+    outer = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    excluded = {id(weight) for module in [*outer, head] if module is not None for weight in module.parameters()}
+    if head is None and matrices:
+        matrices.popitem()
+    return {
+        name
+        for name, weight in matrices.items()
+        if id(weight) not in excluded and 1 < len(weight) < weight.numel() and not _EMBEDDING_NAME.search(name)
+    }
+
+
+def _check(name: str, learning_rate: float, weight_decay: float, betas: tuple[float, float], eps: float) -> None:
+    if name not in OPTIMIZERS:
+        raise InputError(f"Unknown optimizer {name!r}. Choose from: {', '.join(OPTIMIZERS)}.")
+    for flag, value in {"--learning-rate": learning_rate, "--weight-decay": weight_decay, "--eps": eps}.items():
+        if not value >= 0:
+            raise InputError(f"{flag} must be 0 or more, not {value}.")
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise InputError(f"--betas takes two numbers, each at least 0 and below 1, not {betas}.")
