@@ -1,0 +1,1 @@
+"""The steps from text files to token files: find, decode, parse, cut, encode, split and describe."""
