@@ -56,7 +56,7 @@ def get_monitor(config: Any = None) -> WriterGroup:
     if not blocks or not is_main_process():
         return WriterGroup([])
     tag = str(settings.get("tag") or "")
-    key = json.dumps([os.getcwd(), tag, blocks], sort_keys=True, default=str)
+    key = json.dumps([Path.cwd(), tag, blocks], sort_keys=True, default=str)
     if key not in _writers:
         _writers[key] = SharedWriter(build_writer(name, block, tag) for name, block in blocks.items())
         atexit.register(_writers[key].close)
