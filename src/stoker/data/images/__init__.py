@@ -1,0 +1,1 @@
+"""Images: finding them, decoding them once, and serving them as augmented batches."""

@@ -1,0 +1,109 @@
+"""Turn the bytes of an image file into the upright 8-bit RGB picture that a viewer would show."""
+
+import contextlib
+import io
+from typing import IO
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+MAX_PIXELS = 80_000_000
+# Pillow knows many more, some of which (EPS) are programs that it would hand to an interpreter.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+
+
+class BrokenImageError(Exception):
+    """One file can't be used. The message gives the cause; the caller knows the name."""
+
+
+def decode_image(data: bytes, needed_edge: int | None = None) -> Image.Image:
+    """Decode a whole file, whatever its extension claims.
+
+    With `needed_edge`, a large JPEG is decoded at a fraction of its size, several times faster.
+    """
+    if not data:
+        raise BrokenImageError("the file is empty")
+    try:
+        image = _open(io.BytesIO(data))
+        if image.width * image.height > MAX_PIXELS:
+            raise BrokenImageError(f"{image.width} x {image.height} pixels is {_TOO_LARGE}")
+        if needed_edge:
+            image.draft(None, (2 * needed_edge, 2 * needed_edge))  # Twice, to leave the resize something to filter.
+        image.load()
+        return _turn_upright(_to_rgb(image), _orientation(image))
+    except BrokenImageError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise BrokenImageError(f"its size is {_TOO_LARGE}") from error
+    except UnidentifiedImageError as error:
+        raise BrokenImageError(_explain_unknown(data)) from error
+    except Exception as error:  # Pillow's decoders signal damage with a dozen exception types.
+        raise BrokenImageError(f"damaged or cut short ({error})") from error
+
+
+def peek_size(stream: IO[bytes]) -> tuple[int, int] | None:
+    """The stored width and height according to the header alone, or None if this is no image."""
+    try:
+        return _open(stream).size
+    except Exception:  # As above.
+        return None
+
+
+def _open(stream: IO[bytes]) -> Image.Image:
+    Image.init()
+    return Image.open(stream, formats=[name for name in FORMATS if name in Image.OPEN])
+
+
+def _explain_unknown(data: bytes) -> str:
+    if data[4:8] == b"ftyp" and data[8:12] in (b"heic", b"heix", b"hevc", b"mif1", b"msf1"):
+        return "HEIC is not supported; export it as JPEG"
+    if data.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not the image itself; run `git lfs pull`"
+    return "not an image, or its header is damaged"
+
+
+def _orientation(image: Image.Image) -> object:
+    # Read after loading, by when the TIFF decoder has applied and removed its own. Bad metadata spoils no pixels.
+    with contextlib.suppress(Exception):
+        return image.getexif().get(ExifTags.Base.Orientation)
+    return None
+
+
+def _turn_upright(image: Image.Image, orientation: object) -> Image.Image:
+    turn = _UPRIGHT.get(orientation) if isinstance(orientation, int) else None
+    return image if turn is None else image.transpose(turn)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    layer = image.convert("RGBA")
+    paper = Image.new("RGB", image.size, "white")
+    paper.paste(layer, mask=layer)
+    return paper
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey levels, which Pillow's own conversion would clip at 255."""
+    levels = np.nan_to_num(np.array(image, dtype=np.float32), copy=False, posinf=0, neginf=0)
+    if image.mode.startswith("I;16") or image.format in ("PNG", "PPM"):
+        white = 65535.0
+    else:  # 32-bit and floating-point files don't state their range.
+        brightest = float(levels.max())
+        white = next((limit for limit in (1.0, 255.0, 65535.0) if brightest <= limit), brightest)
+    if "transparency" in image.info:
+        levels[levels == image.info["transparency"]] = white
+    return Image.fromarray(np.rint(levels * (255 / white)).clip(0, 255).astype(np.uint8))

@@ -1,0 +1,70 @@
+"""Labelled images as the batches that a `SeekableLoader` asks for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.data.images.augmentation import Augmentation
+from stoker.data.images.dataset import ImageSet
+from stoker.data.images.preprocessing import Pixels, Preprocessing
+from stoker.data.loader import Draw, Integers, scramble
+
+_OWN_VIEW, _PARTNER, _PARTNER_VIEW, _MIXING, _SIDE = range(5)
+
+
+@dataclass(frozen=True)
+class EvaluationExamples:
+    """Batches of the central view of each image, and its class number."""
+
+    images: ImageSet
+    preprocessing: Preprocessing
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def fetch(self, draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
+        views = np.stack([self.preprocessing.frame(self.images.pixels(index)) for index in draw.indices])
+        return torch.from_numpy(self.preprocessing.normalise(views)), torch.from_numpy(self.images.labels[draw.indices])
+
+
+@dataclass(frozen=True)
+class TrainingExamples:
+    """Batches of augmented images, and for each a probability per class, with smoothing and mixing applied.
+
+    An example is mixed with one from the whole set rather than from its batch, so it is the same at any batch size.
+    """
+
+    images: ImageSet
+    preprocessing: Preprocessing
+    augmentation: Augmentation
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def fetch(self, draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
+        views, targets = self._views(draw.indices, draw, _OWN_VIEW), self._targets(draw.indices)
+        if self.augmentation.mixes:
+            partners = (draw.uniform(1, _PARTNER)[:, 0] * len(self)).astype(np.int64)
+            generators = map(np.random.default_rng, scramble(draw.positions, draw.seed, _MIXING).tolist())
+            mixed = map(self.augmentation.mix, views, self._views(partners, draw, _PARTNER_VIEW), generators)
+            shares = np.fromiter(mixed, np.float32)[:, None]
+            targets = shares * targets + (1 - shares) * self._targets(partners)
+        return torch.from_numpy(self.preprocessing.normalise(views)), torch.from_numpy(targets)
+
+    def sources(self, draw: Draw) -> list[str]:
+        """The files behind a batch."""
+        return [self.images.names[index] for index in draw.indices]
+
+    def _views(self, indices: Integers, draw: Draw, stream: int) -> Pixels:
+        # Each image changes sides every epoch: a coin would repeat the last view half of the time.
+        flips = scramble(indices, draw.seed, _SIDE) % 2 != draw.epoch % 2
+        images = [self.images.pixels(index) for index in indices]
+        return self.augmentation.views(images, self.preprocessing, draw.uniform(4, stream), flips)
+
+    def _targets(self, indices: Integers) -> NDArray[np.float32]:
+        classes, smoothing = len(self.images.classes), self.augmentation.smoothing
+        targets = np.full((len(indices), classes), smoothing / classes, np.float32)
+        targets[np.arange(len(indices)), self.images.labels[indices]] += 1 - smoothing
+        return targets

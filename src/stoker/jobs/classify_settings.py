@@ -1,0 +1,51 @@
+"""The flags of `stoker classify`."""
+
+from dataclasses import dataclass
+
+from stoker.jobs.options import option
+from stoker.jobs.settings import TrainingSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifySettings(TrainingSettings):
+    """Train or fine-tune an image classifier."""
+
+    data_path: str = option(
+        "",
+        "A folder of class folders, a tar or zip of one, or a CSV of paths and labels.",
+        positional="IMAGES",
+        required=True,
+        harmless=True,
+    )
+    val_fraction: float | None = option(
+        None,
+        "Share of each class held out when the data has no validation split; 0 for no validation.",
+        at_least=0,
+        at_most=0.9,
+    )
+    skip_bad_files: bool = option(False, "Leave out images that can't be read, instead of stopping.", harmless=True)
+    encoding: str | None = option(None, "Encoding of a CSV that is not UTF-8 or UTF-16.", harmless=True)
+    random_labels: float = option(0.0, "Share of the training labels to replace at random.", at_least=0, at_most=1)
+
+    model: str = option("convnet", "convnet, gpt2, or a Hugging Face name, model folder or run to fine-tune.")
+    input_size: int | None = option(
+        None,
+        "Edge of the square that the model sees; the model's own, or picked for the data.",
+        at_least=8,
+        at_most=2048,
+    )
+    from_scratch: bool = option(True, "For gpt2, --no-from-scratch takes the blocks of the published model.")
+    n_layer: int | None = option(None, "Blocks of gpt2: 4 from scratch, else all that are stored.", at_least=1)
+    n_head: int | None = option(None, "Attention heads of a new gpt2; 4 if unset.", at_least=1)
+    n_embd: int | None = option(None, "Width of a new gpt2, or of a new convnet's last stage.", at_least=1)
+    patch_size: int | None = option(None, "Edge of gpt2's patches; an eighth of the input if unset.", at_least=1)
+    freeze_backbone: bool = option(False, "Train only the head; for gpt2, only the layers around the blocks.")
+    layer_decay: float = option(1.0, "Factor on the rate for each block below the head.", at_least=0, at_most=1)
+    ema: bool = option(False, "Evaluate and save a moving average of the weights.")
+    ema_decay: float = option(0.999, "The average's decay per update, once warmed up.", at_least=0, at_most=1)
+
+    crop: bool = option(True, "Train on random crops.")
+    flip: bool = option(True, "Train on mirror images too. Turn it off for text, digits and signs.")
+    mixup: float = option(0.0, "Alpha of mixup, such as 0.8; 0 is off.", at_least=0)
+    cutmix: float = option(0.0, "Alpha of cutmix, such as 1; 0 is off.", at_least=0)
+    smoothing: float = option(0.1, "Label smoothing of the training loss.", at_least=0, at_most=0.99)
