@@ -1,0 +1,117 @@
+"""Three ways to encode many texts, which all give the ids that the tokenizer itself gives for the uncut text."""
+
+import re
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from stoker.data.text.vocabulary import CODE_POINTS, code_points
+from stoker.data.tokenizer import Tokenizer
+
+Encoded = tuple[np.ndarray, np.ndarray]
+"""The ids of all the texts in a row, and how many each text has."""
+Encoder = Callable[[Sequence[str], Sequence[str]], Encoded]
+"""Takes texts, and for each the text just before it in its document."""
+
+CACHED_WORDS = 400_000
+_LONGEST_CACHED_WORD = 40
+
+# The splitting rule of Llama 3, and of Qwen with single digits. It joins line breaks to the punctuation before them.
+_LLAMA_RULE = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPACE_SEPARATED_RULES = (_LLAMA_RULE, _LLAMA_RULE.replace("{1,3}", ""))
+
+
+def make_encoder(tokenizer: Tokenizer) -> Encoder:
+    """The fastest way that is exact for this tokenizer."""
+    if tokenizer.is_character_level and tokenizer.unknown_id is not None:
+        return CharacterEncoder(tokenizer, tokenizer.unknown_id)
+    gaps = word_gaps(tokenizer.definition)
+    return WordEncoder(tokenizer, gaps) if gaps else PlainEncoder(tokenizer)
+
+
+def word_gaps(definition: dict[str, Any]) -> str:
+    """The white space before which this tokenizer always starts afresh, if it follows something visible.
+
+    Only pipelines whose rules are known qualify. In each, the normalizer works character by character, no rule
+    matches a visible character followed by one of these gaps, and no rule looks back. The model then sees the same
+    pre-tokens whether or not the text is cut there.
+    """
+    normalizer = (definition["normalizer"] or {}).get("type")
+    outer = definition["pre_tokenizer"] or {"type": None}
+    *steps, last = outer.get("pretokenizers") or [outer]
+    if not all(token["special"] for token in definition["added_tokens"]):
+        return ""
+    if last["type"] == "BertPreTokenizer" and not steps and normalizer in (None, "BertNormalizer"):
+        return " \n"
+    if last["type"] != "ByteLevel" or last["add_prefix_space"] or normalizer not in (None, "NFC"):
+        return ""
+    if last["use_regex"]:
+        return " \n" if all(step["type"] == "Digits" for step in steps) else ""
+    known = [
+        [{"type": "Split", "pattern": {"Regex": rule}, "behavior": "Isolated", "invert": False}]
+        for rule in _SPACE_SEPARATED_RULES
+    ]
+    return " " if steps in known else ""
+
+
+class CharacterEncoder:
+    """Looks every character up in a table."""
+
+    def __init__(self, tokenizer: Tokenizer, unknown_id: int) -> None:
+        self._ids = np.full(CODE_POINTS, unknown_id, tokenizer.dtype)
+        for index, token in tokenizer.tokens.items():
+            if len(token) == 1:
+                self._ids[ord(token)] = index
+
+    def __call__(self, texts: Sequence[str], befores: Sequence[str]) -> Encoded:
+        return self._ids[code_points("".join(texts))], _lengths(texts)
+
+
+class WordEncoder:
+    """Has the tokenizer encode each distinct word once, and remembers a bounded number of the answers."""
+
+    def __init__(self, tokenizer: Tokenizer, gaps: str) -> None:
+        self._tokenizer = tokenizer
+        self._known: dict[str, bytes] = {}
+        # A word is gaps and then other characters. If those end in some other white space, it goes on.
+        gap, other = f"[{gaps}]", f"[^{gaps}]"
+        self._word = re.compile(rf"{gap}*+{other}++(?:(?<=\s){gap}++{other}*+)*+|{gap}+")
+
+    def __call__(self, texts: Sequence[str], befores: Sequence[str]) -> Encoded:
+        known, native = self._known, self._tokenizer.dtype.newbyteorder("=")
+        if len(known) > CACHED_WORDS:
+            known.clear()  # The common words are back within one batch.
+        words = list(map(self._word.findall, texts))
+        new = list(set(chain.from_iterable(words)).difference(known))
+        for word, ids in zip(new, self._tokenizer.encode_quietly(new), strict=True):
+            known[word] = array(native.char, ids).tobytes()
+        packed = [b"".join(map(known.__getitem__, row)) for row in words]
+        for word in new:
+            if len(word) > _LONGEST_CACHED_WORD:
+                del known[word]
+        return np.frombuffer(b"".join(packed), native), _lengths(packed) // native.itemsize
+
+
+class PlainEncoder:
+    """Hands whole texts to the tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, texts: Sequence[str], befores: Sequence[str]) -> Encoded:
+        # Many tokenizers put a space before a text, so a later piece is encoded behind its context, then parted from it.
+        encode = self._tokenizer.encode_quietly
+        rows = encode([before + text for before, text in zip(befores, texts, strict=True)])
+        for number, before in enumerate(befores):
+            if before:
+                [context], row = encode([before]), rows[number]
+                parted = row[: len(context)] == context
+                rows[number] = row[len(context) :] if parted else encode([texts[number]])[0]
+        return np.fromiter(chain.from_iterable(rows), self._tokenizer.dtype), _lengths(rows)
+
+
+def _lengths(items: Sequence[Sequence[Any]]) -> np.ndarray:
+    return np.fromiter(map(len, items), np.int64, len(items))

@@ -1,0 +1,20 @@
+"""The choices that decide which tokens a text becomes."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """The flags of the same names. None leaves a choice to the data."""
+
+    tokenizer: str | None = None
+    vocab_size: int | None = None
+    val_fraction: float | None = None
+    encoding: str | None = None
+    text_field: str | None = None
+
+    @classmethod
+    def from_settings(cls, settings: object) -> Self:
+        """Those of the options that a command's settings have."""
+        return cls(**{option.name: getattr(settings, option.name, None) for option in fields(cls)})

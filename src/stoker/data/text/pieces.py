@@ -1,0 +1,98 @@
+"""Documents as a stream of pieces of bounded size, cut where tokenizers begin a new token anyway."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.data.records import read_file
+from stoker.data.text.fields import TEXT, TextField, plain_name
+from stoker.data.text.inputs import InputFile
+from stoker.data.text.streams import Reading, read_text
+
+PIECE_CHARACTERS = 2**16
+CONTEXT_CHARACTERS = 128
+
+# Each matches up to the last place of its kind, and the safer kinds come first.
+_CUTS = [
+    re.compile(f".*{place}", re.DOTALL)
+    for place in (r"\S(?= \S)", r'[^\W_](?=[\n，。、；：！？,.;:!?"()\[\]{}<>])', r"\S(?=[ \t\n])")
+]
+
+
+@dataclass(slots=True)
+class Piece:
+    """A document, or a stretch of a long one."""
+
+    text: str
+    before: str
+    """The text just before it in the same document; empty for a document's first piece."""
+    file: int
+    line: int
+    plain: bool
+    """Whether line breaks in the text are line breaks in the file."""
+    last: bool = False
+    """Whether the document ends here."""
+
+
+class Documents:
+    """The documents of some files: each record of a table or of JSON, and each plain text file as a whole."""
+
+    def __init__(self, files: Sequence[InputFile], reading: Reading) -> None:
+        self.files, self._reading = files, reading
+        self.blank_count = 0
+        self.first_blank = ""
+
+    def path(self, piece: Piece) -> Path:
+        """The file that a piece is from."""
+        return self.files[piece.file].path
+
+    def pieces(self) -> Iterator[Piece]:
+        """Read the files. Documents with no text are counted and left out."""
+        for number, file in enumerate(self.files):
+            if file.format == "text":
+                pieces = _pieces(read_text(file.path, self._reading), number, 1, plain=True)
+                first = next(pieces)
+                if first.last and not first.text.strip():
+                    self._count_blank(str(file.path))
+                else:
+                    yield first
+                    yield from pieces
+            else:
+                yield from self._records(file, number)
+
+    def _records(self, file: InputFile, number: int) -> Iterator[Piece]:
+        field = TextField(self._reading.text_field)
+        for record in read_file(file, self._reading, text_only=True):
+            text = field.read(record)
+            if not text or text.isspace():
+                self._count_blank(record.place)
+            elif len(text) <= PIECE_CHARACTERS:
+                yield Piece(text, "", number, record.line, plain=False, last=True)
+            else:
+                yield from _pieces([text], number, record.line, plain=False)
+        if self._reading.text_field is None and plain_name(field.key) != TEXT:
+            self._reading.note(f"Took the text from the field {field.key!r}; --text-field names another.")
+
+    def _count_blank(self, place: str) -> None:
+        self.blank_count += 1
+        self.first_blank = self.first_blank or place
+
+
+def _pieces(blocks: Iterable[str], file: int, line: int, *, plain: bool) -> Iterator[Piece]:
+    """Where the cuts fall depends on the text alone, not on how it was divided into blocks."""
+    rest = before = ""
+    for block in blocks:
+        rest, start = rest + block, 0
+        while len(rest) - start > PIECE_CHARACTERS:
+            text = rest[start : _best_cut(rest, start, start + PIECE_CHARACTERS)]
+            yield Piece(text, before, file, line, plain)
+            before = (before + text[-CONTEXT_CHARACTERS:])[-CONTEXT_CHARACTERS:]
+            start, line = start + len(text), line + plain * text.count("\n")
+        rest = rest[start:]
+    yield Piece(rest, before, file, line, plain, last=True)
+
+
+def _best_cut(text: str, start: int, stop: int) -> int:
+    matches = (pattern.match(text, start, stop) for pattern in _CUTS)
+    return next((match.end() for match in matches if match), stop)

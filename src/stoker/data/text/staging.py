@@ -1,0 +1,112 @@
+"""Encodes documents into one token file, with a ledger from which the split and the index are then made."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from stoker.data.text.pieces import Documents, Piece
+from stoker.data.text.workers import EncodingError, encode_pieces
+from stoker.data.tokenizer import Tokenizer, name_characters
+from stoker.runtime.errors import InputError
+
+BUCKETS = 2**20
+"""Documents are grouped by a hash of their text, so exact duplicates always share a bucket."""
+LONG_DOCUMENT_TOKENS = 10_000
+
+LEDGER_ROW = np.dtype(
+    [
+        ("length", "<i8"),  # Tokens in the piece.
+        ("following", "<i8"),  # Tokens after it in its document.
+        ("document_length", "<i8"),
+        ("bucket", "<i8"),
+        ("file", "<i8"),
+        ("line", "<i8"),
+        ("plain", "<i8"),
+    ]
+)
+
+
+class Staged:
+    """Every token of some documents in one file, and a ledger on disk with a row for each piece."""
+
+    def __init__(self, path: Path, documents: Documents, tokenizer: Tokenizer) -> None:
+        self.path, self.ledger_path = path, path.with_suffix(".ledger")
+        self._documents, self._tokenizer = documents, tokenizer
+        self.document_count = self.token_count = self.text_bytes = self.unknown_count = 0
+        self.first_unknown = ""
+        self.bucket_tokens = np.zeros(BUCKETS, np.int64)
+        self.long_bucket_tokens = np.zeros(BUCKETS, np.int64)
+        self._digest = hashlib.blake2s()
+        self._open_document: list[tuple[int, int, int, bool]] = []
+
+    def write(self) -> None:
+        """Read and encode the documents. Each ends with the end token, unless it is the only one."""
+        batches = encode_pieces(self._documents.pieces(), self._tokenizer)
+        with self.path.open("wb") as tokens, self.ledger_path.open("wb") as ledger, closing(batches):
+            try:
+                for (batch, (ids, lengths)), later in pairwise(chain(batches, [None])):
+                    self._count_unknown(batch, ids, lengths)
+                    ends = np.array([piece.last for piece in batch])
+                    if later is None and self.document_count + ends.sum() == 1:
+                        ends[-1] = False
+                    ids = np.insert(ids, lengths.cumsum()[ends], self._tokenizer.end_id)
+                    tokens.write(ids.astype(self._tokenizer.dtype, copy=False).tobytes())
+                    self._write_rows(ledger, batch, (lengths + ends).tolist())
+            except EncodingError as error:
+                culprit = next((p for p in error.batch if self._tokenizer.unknown_characters(p.text)), error.batch[0])
+                raise InputError(f"{self._place_of_unknown(culprit)}: {error}") from error
+
+    def ledger(self, rows: int) -> Iterator[np.ndarray]:
+        """The ledger, so many rows at a time."""
+        with self.ledger_path.open("rb") as file:
+            while data := file.read(rows * LEDGER_ROW.itemsize):
+                yield np.frombuffer(data, LEDGER_ROW)
+
+    def _write_rows(self, ledger: IO[bytes], batch: list[Piece], lengths: list[int]) -> None:
+        """A document's rows wait until it ends, because only then are its length and hash known."""
+        finished = []
+        for piece, length in zip(batch, lengths, strict=True):
+            text = piece.text.encode()
+            self._digest.update(text)
+            self.text_bytes += len(text)
+            self._open_document.append((length, piece.file, piece.line, piece.plain))
+            if piece.last:
+                finished += self._close_document()
+        rows = np.array(finished, LEDGER_ROW)
+        self.token_count += sum(lengths)
+        np.add.at(self.bucket_tokens, rows["bucket"], rows["length"])
+        long = rows[rows["document_length"] >= LONG_DOCUMENT_TOKENS]
+        np.add.at(self.long_bucket_tokens, long["bucket"], long["length"])
+        ledger.write(rows.tobytes())
+
+    def _close_document(self) -> list[tuple[int, ...]]:
+        bucket = int.from_bytes(self._digest.digest()[:4]) % BUCKETS
+        following = total = sum(part[0] for part in self._open_document)
+        rows = []
+        for length, *origin in self._open_document:
+            following -= length
+            rows.append((length, following, total, bucket, *origin))
+        self._digest, self._open_document = hashlib.blake2s(), []
+        self.document_count += 1
+        return rows
+
+    def _count_unknown(self, batch: list[Piece], ids: np.ndarray, lengths: np.ndarray) -> None:
+        if self._tokenizer.unknown_id is None:
+            return
+        positions = np.flatnonzero(ids == self._tokenizer.unknown_id)
+        self.unknown_count += len(positions)
+        if len(positions) and not self.first_unknown:
+            piece = batch[int(lengths.cumsum().searchsorted(positions[0], "right"))]
+            characters = self._tokenizer.unknown_characters(piece.text)
+            self.first_unknown = f"{name_characters(characters) or 'a word'} in {self._place_of_unknown(piece)}"
+
+    def _place_of_unknown(self, piece: Piece) -> str:
+        characters = self._tokenizer.unknown_characters(piece.text)
+        below = piece.text.partition(characters[0])[0].count("\n") if characters and piece.plain else 0
+        unit = "row" if self._documents.files[piece.file].format == "parquet" else "line"
+        return f"{self._documents.path(piece)}, {unit} {piece.line + below}"
