@@ -27,7 +27,7 @@ _MODERN_RECIPE: Settings = {
     "architecture": "modern",
     "optimizer": "muon",
     "scheduler": "warmupstabledecay",
-    "betas": (0.9, 0.95),
+    "betas": (0.85, 0.95),
     "weight_decay": 0.0,
     "dropout": 0.0,
     "warmup_steps": 0,
@@ -39,11 +39,14 @@ PRESETS: dict[str, Settings] = {
     | {
         "tokenizer": "char",
         "n_layer": 2,
-        "n_head": 4,
-        "n_embd": 96,
+        "n_head": 2,
+        "n_embd": 64,
         "block_size": 64,
-        "batch_size": 24,
-        "max_steps": 250,
+        "batch_size": 12,
+        "max_steps": 320,
+        "learning_rate": 0.018,
+        "eval_steps": 0,
+        "eval_batch_size": 32,
     },
     "tiny": _MODERN_RECIPE
     | {

@@ -23,8 +23,8 @@ class GPTConfig:
     norm_eps: float = 1e-5
     tie_embeddings: bool | None = None
     """Whether the head is the token embedding; when None, it is in `gpt2` and is not in `modern`."""
-    rope_theta: float = 10000.0
-    """Base of the rotary frequencies (`modern` only)."""
+    rope_theta: float | None = None
+    """Base of the rotary frequencies (`modern` only); fitted to `block_size` when None."""
     attention_bias: bool = True
     """Whether the attention projections have biases (`modern` only; they always do in `gpt2`)."""
     logit_cap: float | None = None
@@ -68,3 +68,11 @@ class GPTConfig:
     def tied(self) -> bool:
         """Whether the head is the token embedding."""
         return self.architecture == "gpt2" if self.tie_embeddings is None else self.tie_embeddings
+
+    @property
+    def rotary_base(self) -> float:
+        """Base of the rotary frequencies: unless it is set, about 10 at 64 positions and the usual 10,000 at 2,048.
+
+        In a short context the slow frequencies of a large base would hardly turn, and so tell no positions apart.
+        """
+        return self.rope_theta or max(10.0, (self.block_size / 20) ** 2)

@@ -46,7 +46,7 @@ def to_transformers(config: GPTConfig) -> dict[str, Any]:
         "intermediate_size": config.inner_width,
         "hidden_act": "relu2",
         "rms_norm_eps": config.norm_eps,
-        "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta},
+        "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary_base},
         "attention_bias": config.attention_bias,
         "attention_dropout": config.dropout,
         "final_logit_softcapping": config.logit_cap,

@@ -1,20 +1,47 @@
 """The `modern` layout: rotary positions, normalised queries and keys, squared ReLU, and norms without weights.
 
-It follows the definition and the parameter names of transformers' `NanoChatForCausalLM`.
+It follows the definition and the parameter names of transformers' `NanoChatForCausalLM`. The initial weights are ours.
 """
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from stoker.models.gpt_config import GPTConfig
 from stoker.models.gpt_layers import Embedding, Linear
 from stoker.models.kernels.attention import attend
+from stoker.models.kernels.matmul import linear
+from stoker.models.kernels.pointwise import rms_norm, squared_relu
+from stoker.models.kernels.rotary import frequencies, pair_up, rotate, rotation_at
 from stoker.models.kv_cache import KVCache, LayerCache
+from stoker.optim.shards import placed_like
+
+# Embeddings are normalised before use, so their size only sets how fast a given learning rate turns them.
+_EMBEDDING_STD = 0.3
+_AIM_STRENGTH = 2.0
 
 
-def rms_norm(x, eps):
-    return F.rms_norm(x, x.shape[-1:], eps=eps)
+class AimedProjection(Linear):
+    """Makes queries or keys, with a bias that starts each head off looking a set distance back.
+
+    Under rotary positions, a constant query and key score highest at the distance by which their phases differ.
+    Starting head h at distance h + 1 hands a new model the preceding tokens, which it otherwise spends its first
+    hundreds of updates learning to find. The bias is trained like any other.
+    """
+
+    def __init__(self, config: GPTConfig, queries: bool) -> None:
+        self.config, self.queries = config, queries
+        super().__init__(config.n_embd, config.n_embd, 0.5 * config.n_embd**-0.5, config.attention_bias)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw the weights and aim the heads."""
+        super().reset_parameters()
+        if self.bias is None:
+            return
+        distances = torch.arange(1, self.config.n_head + 1, device=self.bias.device) * self.queries
+        phases = distances[:, None] * frequencies(self.config.head_width, self.config.rotary_base, self.bias.device)
+        aim = _AIM_STRENGTH * torch.cat((phases.cos(), phases.sin()), dim=1).flatten()
+        self.bias.copy_(placed_like(self.bias, aim))
 
 
 class ModernAttention(nn.Module):
@@ -23,44 +50,43 @@ class ModernAttention(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        width, bias = config.n_embd, config.attention_bias
-        self.q_proj = Linear(width, width, width**-0.5, bias)
-        self.k_proj = Linear(width, width, width**-0.5, bias)
-        self.v_proj = Linear(width, width, width**-0.5, bias)
-        self.o_proj = Linear(width, width, 0.0, bias)
+        width = config.n_embd
+        self.q_proj = AimedProjection(config, queries=True)
+        self.k_proj = AimedProjection(config, queries=False)
+        self.v_proj = Linear(width, width, width**-0.5, config.attention_bias)
+        self.o_proj = Linear(width, width, width**-0.5, config.attention_bias)
 
-    def forward(self, x: Tensor, angles: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
-        query, key, value = (
-            layer(x).unflatten(-1, (self.config.n_head, -1)).transpose(1, 2)
-            for layer in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        cos, sin = angles.cos()[:, None], angles.sin()[:, None]
-
-        def turn(y):
-            a, b = y.chunk(2, -1)
-            return rms_norm(torch.cat((a * cos + b * sin, b * cos - a * sin), -1), self.config.norm_eps).to(y.dtype)
-
-        query, key = turn(query), turn(key)
+    def forward(self, x: Tensor, rotation: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+        value = self.v_proj(x).unflatten(-1, (self.config.n_head, -1)).transpose(1, 2)
+        query, key = (part.transpose(1, 2) for part in self._queries_and_keys(x, rotation).to(value.dtype).unbind(2))
         if cache is not None:
             key, value = cache.extend(key, value)
         mixed = attend(query, key, value, causal=True, mask=mask, dropout=self.config.dropout * self.training)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
+    def _queries_and_keys(self, x: Tensor, rotation: Tensor) -> Tensor:
+        """Shaped (batch, positions, query or key, heads, features), with the features that turn together adjacent."""
+        heads, q, k = self.config.n_head, self.q_proj, self.k_proj
+        weight = pair_up(torch.cat((q.weight, k.weight)), 2 * heads)
+        bias = None if q.bias is None or k.bias is None else pair_up(torch.cat((q.bias, k.bias)), 2 * heads)
+        both = linear(x, weight, bias).unflatten(-1, (2 * heads, -1))
+        return rotate(rms_norm(both, self.config.norm_eps), rotation).unflatten(2, (2, heads))
+
 
 class ModernFeedForward(nn.Module):
-    """Two layers around a squared ReLU."""
+    """Two layers around a squared ReLU. The second starts at zero."""
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.fc1 = Linear(config.n_embd, config.inner_width, config.n_embd**-0.5)
+        self.fc1 = Linear(config.n_embd, config.inner_width, (2 / config.n_embd) ** 0.5)
         self.fc2 = Linear(config.inner_width, config.n_embd, 0.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.fc1(x).relu().square())
+        return self.fc2(squared_relu(self.fc1(x)))
 
 
 class ModernBlock(nn.Module):
-    """One block. Both of its output projections start at zero, so it starts as the identity."""
+    """Attention, then the feed-forward layers, each added to the residual stream."""
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -68,8 +94,8 @@ class ModernBlock(nn.Module):
         self.self_attn = ModernAttention(config)
         self.mlp = ModernFeedForward(config)
 
-    def forward(self, x: Tensor, angles: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
-        x = x + self.self_attn(rms_norm(x, self.eps), angles, mask, cache)
+    def forward(self, x: Tensor, rotation: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+        x = x + self.self_attn(rms_norm(x, self.eps), rotation, mask, cache)
         return x + self.mlp(rms_norm(x, self.eps))
 
 
@@ -79,14 +105,12 @@ class ModernTrunk(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        self.embed_tokens = Embedding(config.vocab_size, config.n_embd, 1.0)
+        self.embed_tokens = Embedding(config.vocab_size, config.n_embd, _EMBEDDING_STD)
         self.layers = nn.ModuleList(ModernBlock(config) for _ in range(config.n_layer))
 
     def forward(self, ids: Tensor, positions: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
-        width = self.config.head_width
-        frequencies = 1 / self.config.rope_theta ** (torch.arange(0, width, 2, device=ids.device) / width)
-        angles = positions[..., None] * frequencies
+        rotation = rotation_at(positions, self.config.head_width, self.config.rotary_base)
         x = rms_norm(self.embed_tokens(ids), self.config.norm_eps)
         for index, block in enumerate(self.layers):
-            x = block(x, angles, mask, cache.layers[index] if cache else None)
+            x = block(x, rotation, mask, cache.layers[index] if cache else None)
         return rms_norm(x, self.config.norm_eps)

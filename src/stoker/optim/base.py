@@ -1,4 +1,4 @@
-"""What stoker's optimizers share: a start without torch's compiler, and state that may be sharded."""
+"""What stoker's optimizers share: a start without torch's compiler, and a step taken group by group."""
 
 import inspect
 from collections.abc import Callable
@@ -39,13 +39,3 @@ class GroupOptimizer(Optimizer):
         if name not in state:
             state[name] = torch.zeros_like(parameter)
         return state[name]
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    """Whether this is a `DTensor`, told without the slow import of that class."""
-    return hasattr(tensor, "device_mesh")
-
-
-def local(tensor: Any) -> Tensor:
-    """This rank's part of a tensor."""
-    return tensor.to_local() if is_sharded(tensor) else tensor

@@ -8,25 +8,46 @@ import torch
 from torch import Tensor
 
 from stoker.optim.adamw import AdamW
-from stoker.optim.base import is_sharded
+from stoker.optim.shards import local, placed_like, whole
 from stoker.runtime.device import has_native_bf16
 
-_QUINTICS = ((3.4445, -4.7750, 2.0315),) * 5
+# Each row is the odd quintic that lies nearest to 1 on the range of singular values left by the row before.
+# Three rows lift those above 0.03 of the largest, and five those above 0.002; a small matrix gains nothing from five.
+_THREE_STEPS = ((7.3625, -20.7434, 15.1606), (2.9175, -2.1824, 0.4755), (2.0463, -1.4295, 0.3934))
+_FIVE_STEPS = (
+    (8.4268, -24.9361, 18.4925),
+    (4.1116, -3.0591, 0.5750),
+    (3.7146, -2.7781, 0.5429),
+    (2.7820, -2.0749, 0.4635),
+    (1.9931, -1.3758, 0.3878),
+)
+_MOST_ROWS_FOR_THREE_STEPS = 256
+_FEWEST_ROWS_FOR_BF16 = 128
+# The quintics soar just past their range, where rounding could otherwise push a singular value.
+_HEADROOM = 1.02
 # AdamW's updates have about this root mean square. Matching it lets one learning rate serve both rules.
 _UPDATE_RMS = 0.2
+_ELEMENTS_PER_BATCH = 1 << 25
+_TINY = 1e-30
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    x = x.bfloat16() if has_native_bf16(x.device) else x
-    for a, b, c in _QUINTICS:
+    """Bring the singular values of a batch of wide matrices near 1, keeping their singular vectors."""
+    rows = matrices.shape[1]
+    x = matrices.bfloat16() if rows >= _FEWEST_ROWS_FOR_BF16 and has_native_bf16(matrices.device) else matrices
+    for index, (a, b, c) in enumerate(_THREE_STEPS if rows <= _MOST_ROWS_FOR_THREE_STEPS else _FIVE_STEPS):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        if index == 0:
+            # This bounds the largest singular value more tightly than the matrix's own norm, which saves a step.
+            bound = torch.linalg.matrix_norm(gram, keepdim=True).clamp_(min=_TINY)
+            x, gram = x * bound.rsqrt(), gram / bound
+        factor = torch.baddbmm(gram, gram, gram, beta=b / _HEADROOM**3, alpha=c / _HEADROOM**5)
+        x = torch.baddbmm(x, factor, x, beta=a / _HEADROOM)
     return x
 
 
 class Muon(AdamW):
-    """Muon for the groups marked `"muon": True`, with `betas[0]` as its momentum, and AdamW for the others."""
+    """Muon for the groups marked `"muon": True`, with `betas[0]` as its Nesterov momentum, and AdamW for the others."""
 
     def update(self, parameters: list[Any], group: dict[str, Any]) -> None:
         if not group.get("muon"):
@@ -34,29 +55,40 @@ class Muon(AdamW):
             return
         alike = defaultdict(list)
         for parameter in parameters:
-            alike[parameter.shape, parameter.device, parameter.dtype].append(parameter)
-        for batch in alike.values():
-            self._update_alike(batch, group)
+            alike[parameter.numel(), min(_sides(parameter)), parameter.device].append(parameter)
+        for (size, _, _), same in alike.items():
+            count = max(1, _ELEMENTS_PER_BATCH // size)
+            for start in range(0, len(same), count):
+                self._update_alike(same[start : start + count], group)
 
     def _update_alike(self, parameters: list[Any], group: dict[str, Any]) -> None:
         beta = group["betas"][0]
-        directions = []
-        for parameter in parameters:
-            momentum = self.running(parameter, "momentum_buffer").lerp_(parameter.grad, 1 - beta)
-            direction = parameter.grad.lerp(momentum, beta)
-            directions.append((direction.full_tensor() if is_sharded(direction) else direction).flatten(1))
-        x = torch.stack(directions)
-        updates = orthogonalize(x.mT).mT if x.shape[1] > x.shape[2] else orthogonalize(x)
-        rate = group["lr"] * _UPDATE_RMS * math.sqrt(max(x.shape[1:]))
-        for parameter, update in zip(parameters, updates, strict=True):
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            parameter.add_(_placed_like(parameter, update.reshape(parameter.shape)), alpha=-rate)
+        grads = [parameter.grad for parameter in parameters]
+        momenta = [self.running(parameter, "momentum_buffer") for parameter in parameters]
+        torch._foreach_lerp_(momenta, grads, 1 - beta)
+        # An orthogonal matrix cannot be made from its shards, so each rank gathers the whole and repeats the work.
+        directions = torch.stack([_wide(whole(x)) for x in torch._foreach_lerp(grads, momenta, beta)]).float()
+        # Evening out the neurons first keeps those with large gradients from taking most of the update.
+        directions.mul_(directions.square().sum(1, keepdim=True).add_(_TINY).rsqrt_())
+        updates = [
+            local(placed_like(parameter, (update if _is_wide(parameter) else update.T).reshape(parameter.shape)))
+            for parameter, update in zip(parameters, orthogonalize(directions), strict=True)
+        ]
+        weights = [local(parameter) for parameter in parameters]
+        if group["weight_decay"]:
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(weights, updates, alpha=-group["lr"] * _UPDATE_RMS * math.sqrt(directions.shape[2]))
 
 
-def _placed_like(parameter: Any, update: Tensor) -> Tensor:
-    if not is_sharded(parameter):
-        return update
-    from torch.distributed.tensor import distribute_tensor
+def _sides(weight: Tensor) -> tuple[int, int]:
+    """Rows and columns of a weight as a matrix: a convolution has one row per filter."""
+    return weight.shape[0], weight.numel() // weight.shape[0]
 
-    # Every rank has computed the whole update, so each takes its part with no communication.
-    return distribute_tensor(update, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+def _is_wide(weight: Tensor) -> bool:
+    rows, columns = _sides(weight)
+    return rows < columns
+
+
+def _wide(weight: Tensor) -> Tensor:
+    return weight.flatten(1) if _is_wide(weight) else weight.flatten(1).T

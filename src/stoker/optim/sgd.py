@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from stoker.optim.base import GroupOptimizer, local
+from stoker.optim.base import GroupOptimizer
+from stoker.optim.shards import local
 
 
 class SGD(GroupOptimizer):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 # Below this many multiplications, oneDNN's longer way in costs more than its kernels save.
-_ONEDNN_MIN_WORK = 1 << 23
+_ONEDNN_MIN_WORK = 1 << 25
 
 
 def _mkl_leaves_avx512_idle() -> bool:
