@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -46,7 +47,12 @@ class GPT2FeedForward(nn.Module):
         self.c_proj = Conv1D(config.inner_width, config.n_embd, _residual_std(config))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+        x = self.c_fc(x)
+        if self.training or x.dtype != torch.float32:
+            return self.c_proj(F.gelu(x, approximate="tanh"))
+        # The same function, rounded as transformers rounds it. The published models' logits are so large
+        # that the fused form moves them by more than 1e-4.
+        return self.c_proj(0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 
 
 class GPT2Block(nn.Module):

@@ -37,6 +37,10 @@ class GPTConfig:
             value = getattr(self, name)
             if not (isinstance(value, int) and value > 0) and (name, value) != ("n_inner", None):
                 raise InputError(f"--{name.replace('_', '-')} must be a whole number above 0, not {value!r}.")
+        for name in ("norm_eps", "rope_theta", "logit_cap"):
+            value = getattr(self, name)
+            if not (isinstance(value, int | float) and value > 0) and (value is not None or name == "norm_eps"):
+                raise InputError(f"{name} must be a number above 0, not {value!r}.")
         if not 0 <= self.dropout < 1:
             raise InputError(f"--dropout must be at least 0 and below 1, not {self.dropout}.")
         if self.logit_cap is not None and self.architecture == "gpt2":

@@ -52,4 +52,5 @@ class Conv1D(Weights):
         super().__init__(inputs, outputs, std, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.T, self.bias)
+        # Evaluation keeps to torch's default library, and so rounds exactly as transformers does.
+        return (linear if self.training else F.linear)(x, self.weight.T, self.bias)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from stoker.models.gpt import GPT
 from stoker.models.gpt_config import GPTConfig
 from stoker.models.gpt_exchange import from_transformers, to_transformers
+from stoker.models.gpt_layers import Linear
+from stoker.runtime.device import HALF_DTYPES, Precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, read_json, write_json
 from stoker.runtime.hub import local_folder
@@ -54,6 +56,21 @@ def new_language_model(
         config = ours
     dropout = config.dropout if dropout is None else dropout
     return GPT(replace(config, vocab_size=vocab_size or config.vocab_size, dropout=dropout))
+
+
+def prepare_for_decoding(model: nn.Module, device: torch.device, precision: Precision) -> nn.Module:
+    """Move a model that will not be trained again to `device`, and store its matrices in `precision`.
+
+    Decoding one token reads every weight once and does little else, so half the bytes take about half the time.
+    Autocast alone would instead convert every weight anew for every token. Call the model under autocast as usual.
+    """
+    if precision != "fp32":
+        head = model.get_output_embeddings()  # type: ignore[operator]
+        for module in model.modules():
+            # transformers has a Conv1D of its own, and is not imported here for the sake of a name.
+            if module is head or isinstance(module, nn.Linear | Linear) or type(module).__name__ == "Conv1D":
+                module.to(HALF_DTYPES[precision])
+    return model.to(device).eval().requires_grad_(False)
 
 
 def context_length(model: Any) -> int:

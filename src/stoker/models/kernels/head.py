@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.models.kernels.matmul import compute_dtype, linear, product
+from stoker.models.kernels.matmul import compute_dtype, product
 
 IGNORED = -100
 
@@ -20,7 +20,8 @@ _ALIGNMENT = 64
 
 def head_logits(hidden: Tensor, weight: Tensor, cap: float | None = None) -> Tensor:
     """The score of every token at every position."""
-    return _capped(linear(hidden, weight), cap)
+    logits = F.linear(hidden, weight)
+    return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, cap: float | None = None) -> Tensor:
@@ -35,10 +36,6 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, cap: float | None
     if hidden.is_cpu and count < len(targets):  # On a GPU, picking rows would make the host wait.
         hidden, targets = hidden[real], targets[real]
     return _SummedLoss.apply(hidden, weight, targets, torch.is_grad_enabled()) / count
-
-
-def _capped(logits: Tensor, cap: float | None) -> Tensor:
-    return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
 def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
