@@ -1,7 +1,7 @@
 """Training and validation tokens from whatever a user names: text files, a prepared folder or bare token files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.data.text.bare_tokens import bare_tokenizer, open_bare
@@ -35,14 +35,13 @@ class Corpus:
 
 def open_corpus(train: Sequence[str], val: Sequence[str], options: TextOptions, workspace: Path) -> Corpus:
     """Open the data, preparing text into `workspace` unless it is there already."""
-    paths = _token_paths(train, "train")
-    if not paths and not _token_paths(val, "val"):
+    paths, val_paths = _token_paths(train, "train"), _token_paths(val, "val")
+    if not paths and not val_paths:
         prepared = prepare(train, val, options, workspace)
         return Corpus(prepared.open("train"), prepared.open("val") or None, prepared.tokenizer)
     if not paths:
-        val_paths = _token_paths(val, "val")
         tokenizer = _tokenizer_of(val_paths, options)
-        tokens = prepare(train, (), replace(options, val_fraction=0), workspace, tokenizer).open("train")
+        tokens = _tokenize_whole(train, tokenizer, options, workspace)
         return Corpus(tokens, _open(val_paths, tokenizer, workspace), tokenizer)
     tokenizer = _tokenizer_of(paths, options)
     tokens = _open(paths, tokenizer, workspace / "joined")
@@ -61,6 +60,10 @@ def tokenize_for_evaluation(
     """All of some text or token files as `tokenizer` reads them. Of a prepared folder, the validation tokens."""
     if paths := _token_paths(inputs, "val"):
         return _open(paths, tokenizer, workspace)
+    return _tokenize_whole(inputs, tokenizer, options, workspace)
+
+
+def _tokenize_whole(inputs: Sequence[str], tokenizer: Tokenizer, options: TextOptions, workspace: Path) -> TokenFile:
     reading = TextOptions("the model's tokenizer", None, 0, options.encoding, options.text_field)
     return prepare(inputs, (), reading, workspace, tokenizer).open("train")
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 
 from stoker.data.text import tokenizer_files, vocabulary
-from stoker.data.text.vocabulary import CJK
+from stoker.data.text.vocabulary import CJK, Texts
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
@@ -168,8 +168,13 @@ class Tokenizer:
             return False
 
 
-def build_tokenizer(spec: str | None, texts: Callable[[], Iterable[str]], vocab_size: int | None = None) -> Tokenizer:
-    """A tokenizer made for `texts` ("char", "bpe", or None to choose between them), or the one that `spec` names."""
+def build_tokenizer(
+    spec: str | None, texts: Texts, vocab_size: int | None = None, val_texts: Texts = list
+) -> Tokenizer:
+    """A tokenizer made for `texts` ("char", "bpe", or None to choose between them), or the one that `spec` names.
+
+    Characters also cover `val_texts`. BPE can spell anything, and learns nothing from them.
+    """
     if is_named(spec):
         tokenizer = Tokenizer.load(str(spec))
         if vocab_size not in (None, tokenizer.vocab_size):
@@ -178,7 +183,7 @@ def build_tokenizer(spec: str | None, texts: Callable[[], Iterable[str]], vocab_
                 "tokens. Leave it out, or train a vocabulary of that size with --tokenizer bpe."
             )
         return tokenizer
-    return Tokenizer(*vocabulary.learn(spec and spec.lower(), texts, vocab_size))
+    return Tokenizer(*vocabulary.learn(spec and spec.lower(), texts, vocab_size, val_texts))
 
 
 def is_named(spec: str | None) -> bool:

@@ -49,7 +49,7 @@ def read_csv_records(path: Path, reading: Reading, *, tabs: bool) -> Iterator[Re
     for line, cells in islice(rows, 1, None):
         if len(cells) != len(names) and (len(cells) < len(names) or any(map(str.strip, cells[len(names) :]))):
             raise InputError(
-                f"{path}, line {line}: the row has {len(cells)} cells and the header has {len(names)}. "
+                f"{path}, line {line}: the row has {len(cells)} cell{'s' * (len(cells) > 1)} and the header has {len(names)}. "
                 f"Mend the row; a cell that holds {layout.delimiter!r} or a line break needs double quotes around it."
             )
         if cells != header or len(header) == 1:  # Files joined with cat repeat their header.
@@ -107,7 +107,7 @@ def _find_layout(path: Path, reading: Reading, usual: str) -> _Layout | None:
         lines[0] = "\n"
     wanted = plain_name(reading.text_field or TEXT)
     samples = {delimiter: _sample(lines, delimiter) for delimiter in (*delimiters, _NO_DELIMITER)}
-    headers = {mark: row for mark, rows in samples.items() if (row := _find_header(rows, wanted, mark))}
+    headers = _find_headers(samples, wanted)
     if not headers:
         raise InputError(
             f"{path}, line 1: found no header row with the names of the columns. Add one, or name the column with "
@@ -149,21 +149,33 @@ def _sample(lines: list[str], delimiter: str) -> list[Row]:
     return rows
 
 
-def _find_header(rows: list[Row], wanted: str, delimiter: str) -> Row | None:
+def _find_header(rows: list[Row], wanted: str) -> Row | None:
     """The row that names the wanted column, or else the first one that is as full as the table and reads as names."""
     filled = Counter(_filled(cells) for _, cells in rows)
-    usual = max(filled, key=lambda count: (filled[count], count), default=0)
-    first_full = next((row for row in rows if _filled(row[1]) >= min(usual, 2)), None)
-    header = (
-        first_full if first_full and not any(_SENTENCE_OR_NUMBER.fullmatch(c.strip()) for c in first_full[1]) else None
-    )
-    for row in rows[:_MAX_TITLE_ROWS]:
-        if wanted in map(plain_name, row[1]):
-            is_data = header and header[0] < row[0] and _filled(header[1]) == len(row[1]) > 1 and _is_terse(header[1])
-            header = header if is_data else row
-            break
+    needed = min(2, max(filled, key=lambda count: (filled[count], count), default=0))
+    # pandas leaves the name of its first column empty.
+    full = next((row for row in rows if _filled(row[1]) >= needed or _filled(row[1][1:]) == len(row[1]) - 1 > 0), None)
+    header = None if not full or any(_SENTENCE_OR_NUMBER.fullmatch(cell.strip()) for cell in full[1]) else full
+    named = next((row for row in rows[:_MAX_TITLE_ROWS] if wanted in map(plain_name, row[1])), None)
+    if named and header and header[0] < named[0] and len(header[1]) == len(named[1]) > 1 and _is_terse(header[1]):
+        return header  # The wanted name is only a value in a later row.
+    return named or header
+
+
+def _find_headers(samples: dict[str, list[Row]], wanted: str) -> dict[str, Row]:
+    """The header under each delimiter that gives a plausible one."""
+    headers = {delimiter: row for delimiter, rows in samples.items() if (row := _find_header(rows, wanted))}
     # A single column has no delimiter, so commas in it are text.
-    return header if header and (len(header[1]) == 1) == (delimiter == _NO_DELIMITER) else None
+    headers = {
+        delimiter: row for delimiter, row in headers.items() if (len(row[1]) == 1) == (delimiter == _NO_DELIMITER)
+    }
+    widths = [{len(cells) for _, cells in rows[1:]} for rows in samples.values() if len(rows) > 3]
+    is_table = any(len(found) == 1 and found != {1} for found in widths)
+    if _NO_DELIMITER in headers:
+        [name] = headers[_NO_DELIMITER][1]
+        if plain_name(name) != wanted and (is_table or set(name) & set(_DELIMITERS)):
+            del headers[_NO_DELIMITER]
+    return headers
 
 
 def _filled(cells: list[str]) -> int:

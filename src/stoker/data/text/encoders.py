@@ -20,7 +20,10 @@ CACHED_WORDS = 400_000
 _LONGEST_CACHED_WORD = 40
 
 # The splitting rule of Llama 3, and of Qwen with single digits. It joins line breaks to the punctuation before them.
-_LLAMA_RULE = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA_RULE = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _SPACE_SEPARATED_RULES = (_LLAMA_RULE, _LLAMA_RULE.replace("{1,3}", ""))
 
 
@@ -102,7 +105,7 @@ class PlainEncoder:
         self._tokenizer = tokenizer
 
     def __call__(self, texts: Sequence[str], befores: Sequence[str]) -> Encoded:
-        # Many tokenizers put a space before a text, so a later piece is encoded behind its context, then parted from it.
+        # Many tokenizers put a space before a text, so a later piece is encoded behind its context.
         encode = self._tokenizer.encode_quietly
         rows = encode([before + text for before, text in zip(befores, texts, strict=True)])
         for number, before in enumerate(befores):

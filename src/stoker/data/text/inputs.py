@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -23,6 +24,7 @@ _FORMATS: dict[str, Format] = {
 }
 _COMPRESSION = re.compile(r"\.(gz|gzip|bz2|xz)$")
 _JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_OUR_DRAFT = re.compile(r"\..+\.(lock|partial)")
 _HIDDEN = re.compile(r"\..*|~\$.*|__macosx|__pycache__|desktop\.ini|thumbs\.db", re.IGNORECASE | re.DOTALL)
 
 
@@ -59,6 +61,8 @@ def find_inputs(names: Sequence[PathLike], encoding: str | None = None) -> Input
     inputs, seen = Inputs(), set[Path]()
     for name in names:
         named = Path(name).expanduser()
+        if _is_our_output(named):
+            raise InputError(f"{name} holds a run or prepared tokens. Give the text itself here.")
         for match in expand(name):
             for path in _walk(match, inputs, seen):
                 if kind := _format_of(path, encoding, named=path == named):
@@ -78,7 +82,9 @@ def expand(name: PathLike) -> list[Path]:
     path = Path(name).expanduser()
     if str(name) and os.path.lexists(path):
         return [path]
-    if matches := sorted(map(Path, glob.glob(str(path), recursive=True) if str(name) else ())):  # noqa: PTH207
+    is_output = cache(lambda folder: folder not in path.parents and _is_our_output(folder))
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True) if str(name) else ()))  # noqa: PTH207
+    if matches := [match for match in matches if not any(map(is_output, [match, *match.parents]))]:
         return matches
     if re.search(r"[*?]", str(name)):
         raise InputError(f"No file matches {name}. Check the pattern; ** matches folders at any depth.")
@@ -99,9 +105,11 @@ def _walk(path: Path, inputs: Inputs, seen: set[Path]) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"Cannot list {path}: {error.strerror}. Check its permissions.") from error
     for entry in entries:
+        if _is_our_output(entry) or _OUR_DRAFT.fullmatch(entry.name):
+            continue
         if _HIDDEN.fullmatch(entry.name):
             inputs.skipped.setdefault("hidden", []).append(entry)
-        elif not _is_our_output(entry):
+        else:
             yield from _walk(entry, inputs, seen)
 
 

@@ -1,10 +1,11 @@
 """Prepares text files into a folder of tokens, once, and whole or not at all."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -66,11 +67,12 @@ class _Preparation:
         self._note = cache(console.say)  # The files may be read twice, and each note is worth saying once.
         self._started = time.monotonic()
         self._text_bytes = 0
-        self._skipped = {"hidden": 0, "binary": 0, "blank": 0}
+        self._skipped = Counter(hidden=0, binary=0, blank=0)
         self._unknown_count = 0
 
     def make_tokenizer(self) -> Tokenizer:
-        return build_tokenizer(self._options.tokenizer, self._texts_to_learn_from, self._options.vocab_size)
+        train, val = (partial(self._texts, side) for side in SIDES)
+        return build_tokenizer(self._options.tokenizer, train, self._options.vocab_size, val)
 
     def write(self, folder: Path, tokenizer: Tokenizer) -> None:
         sources = {side: describe_sources(self._inputs[side]) for side in SIDES}
@@ -88,7 +90,7 @@ class _Preparation:
         console.say(
             f"Tokenized {console.byte_size(self._text_bytes)} of text from {_counted(files, 'file')} in "
             f"{console.duration(time.monotonic() - self._started)} with {about['kind']} "
-            f"({about['vocab_size']:,} tokens, {meta['token_bits']} bits each)."
+            f"(vocabulary {about['vocab_size']:,}, {meta['token_bits']}-bit ids)."
         )
         for side in SIDES:
             if meta[side]["tokens"]:
@@ -99,12 +101,9 @@ class _Preparation:
         reading = Reading(self._options.encoding, self._options.text_field, advance, self._note)
         return Documents(self._inputs[side].files, reading)
 
-    def _texts_to_learn_from(self) -> Iterator[str]:
-        """Characters must cover the validation text too. BPE can spell anything, so it is spared that text."""
-        sides = SIDES[:1] if (self._options.tokenizer or "").lower() == "bpe" else SIDES
-        with console.progress("Reading", sum(self._inputs[side].size() for side in sides)) as advance:
-            for side in sides:
-                yield from (piece.text for piece in self._documents(side, advance).pieces())
+    def _texts(self, side: str) -> Iterator[str]:
+        with console.progress("Reading", self._inputs[side].size()) as advance:
+            yield from (piece.text for piece in self._documents(side, advance).pieces())
 
     def _stage(self, side: str, folder: Path, tokenizer: Tokenizer) -> Staged:
         inputs = self._inputs[side]
@@ -157,8 +156,8 @@ class _Preparation:
         staged.ledger_path.unlink()
         if fraction != 0 and not counts["val"]["tokens"]:
             console.warn("there is too little distinct text to hold any out for validation.")
-        elif split.tail_share and staged.document_count > 1:
-            console.say(f"The documents are few and long, so validation is the last {split.tail_share:.1%} of each.")
+        elif split.divided.any() and staged.document_count > 1:
+            console.say(f"Documents too long to hold out whole give their last {100 * split.share:.2g}% to validation.")
         return {name: counts[name] for name in SIDES if name in counts}
 
     def _meta(self, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -13,24 +13,26 @@ DEFAULT_MAX_BYTES = 2_000_000
 MIN_VALIDATION_TOKENS = 2
 """One to read and one to predict."""
 
+_OVERSHOOT = 1.5
 _ROWS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
 class Split:
-    """What goes to validation: the documents in some buckets, and the same share of the end of each long one."""
+    """What goes to validation: the documents in `whole` buckets, and the ends of the long ones in `divided` buckets."""
 
-    buckets: np.ndarray
-    tail_share: float = 0.0
+    whole: np.ndarray
+    divided: np.ndarray
+    share: float
     long_from: int = LONG_DOCUMENT_TOKENS
 
     def held_out(self, rows: np.ndarray) -> np.ndarray:
         """For each ledger row, how many of its last tokens are for validation."""
-        lengths = rows["document_length"]
-        tails = np.where(lengths >= self.long_from, np.rint(lengths * self.tail_share).astype(np.int64), 0)
-        tails[(tails < MIN_VALIDATION_TOKENS) | (tails >= lengths)] = 0
-        of_document = np.where(self.buckets[rows["bucket"]], lengths, tails)
-        return np.clip(of_document - rows["following"], 0, rows["length"])
+        lengths, buckets = rows["document_length"], rows["bucket"]
+        tails = np.rint(lengths * self.share).astype(np.int64)
+        tails *= self.divided[buckets] & (lengths >= self.long_from)
+        tails *= (tails >= MIN_VALIDATION_TOKENS) & (tails < lengths)
+        return np.clip(np.where(self.whole[buckets], lengths, tails) - rows["following"], 0, rows["length"])
 
 
 def validation_share(fraction: float | None, text_bytes: float) -> float:
@@ -39,58 +41,81 @@ def validation_share(fraction: float | None, text_bytes: float) -> float:
 
 
 def choose_split(staged: Staged, fraction: float | None) -> Split:
-    """Take buckets in the order of their hashes until the share is reached, passing over those far too large."""
-    sizes, total = staged.bucket_tokens, staged.token_count
+    """Whole documents in the order of their hashes, unless most of the text is in ones too long to hold out whole."""
     share = validation_share(fraction, staged.text_bytes)
-    chosen, target, taken = np.zeros(BUCKETS, bool), share * total, 0
-    if share == 0 or staged.document_count == 1:
-        return Split(chosen, share, long_from=0)
-    occupied = np.flatnonzero(sizes)
-    for bucket, size in zip(occupied.tolist(), sizes[occupied].tolist(), strict=True):
-        if taken + size / 2 <= target and taken + size <= 1.5 * target and taken + size < total:
+    sizes, nothing = staged.bucket_tokens, np.zeros(BUCKETS, bool)
+    if share == 0:
+        return Split(nothing, nothing, share)
+    if staged.document_count == 1:
+        return Split(nothing, sizes > 0, share, long_from=0)
+    divided = _too_long(sizes, staged.has_long_document, share)
+    if sizes[divided].sum() <= staged.token_count / 2:
+        divided = nothing
+    candidates = np.flatnonzero(sizes * ~divided)
+    whole = _fill(candidates, sizes[candidates], share * sizes[~divided].sum())
+    if not whole.any() and not divided.any() and len(candidates) > 1:
+        whole[candidates[sizes[candidates].argmin()]] = True
+    return Split(whole, divided, share)
+
+
+def _too_long(sizes: np.ndarray, is_long: np.ndarray, share: float) -> np.ndarray:
+    """The buckets of long documents that would each overshoot the validation share of all the smaller ones."""
+    too_long, remaining = np.zeros(BUCKETS, bool), sizes.sum()
+    for bucket in sorted(np.flatnonzero(is_long), key=lambda bucket: -sizes[bucket]):
+        if sizes[bucket] < remaining * min(_OVERSHOOT * share, 1):
+            break
+        too_long[bucket], remaining = True, remaining - sizes[bucket]
+    return too_long
+
+
+def _fill(buckets: np.ndarray, sizes: np.ndarray, target: float) -> np.ndarray:
+    """Take each bucket in turn that brings the sum nearer to the target, but never all of them."""
+    chosen, taken, total = np.zeros(BUCKETS, bool), 0, int(sizes.sum())
+    for bucket, size in zip(buckets.tolist(), sizes.tolist(), strict=True):
+        if taken + size / 2 <= target and taken + size <= min(_OVERSHOOT * target, total - 1):
             chosen[bucket], taken = True, taken + size
         elif taken >= 0.95 * target:
             break
-    long_tokens = int(staged.long_bucket_tokens[~chosen].sum())
-    if taken < target / 2 and long_tokens:
-        return Split(chosen, (target - taken) / long_tokens)
-    if not taken and len(occupied) > 1:
-        chosen[occupied[sizes[occupied].argmin()]] = True
-    return Split(chosen)
+    return chosen
 
 
 def write_split(staged: Staged, split: Split, tokenizer: Tokenizer, kept: TokenWriter, held: TokenWriter) -> None:
     """Deal the staged tokens out. `kept` may overwrite the staged file, as it never overtakes the reading."""
     with staged.path.open("rb") as source:
         for rows in staged.ledger(_ROWS_AT_ONCE):
-            lengths = rows["length"]
+            lengths, is_last = rows["length"], rows["following"] == 0
             tokens = np.frombuffer(source.read(int(lengths.sum()) * tokenizer.dtype.itemsize), tokenizer.dtype)
-            stops, tails = lengths.cumsum(), split.held_out(rows)
-            tail_lines = rows["line"].copy()
-            for number in np.flatnonzero((tails > 0) & (tails < lengths)):
-                piece = tokens[stops[number] - lengths[number] : stops[number]]
-                cut = _whole_characters(piece, len(piece) - tails[number], tokenizer)
-                tails[number] = len(piece) - cut
-                tail_lines[number] += rows["plain"][number] * tokenizer.decode(piece[:cut]).count("\n")
+            tails, tail_lines = _find_tails(rows, tokens, split, tokenizer)
             is_held = np.repeat(np.tile([False, True], len(rows)), np.stack([lengths - tails, tails], 1).ravel())
-            held.write(
-                tokens[is_held], _index(rows, tails, tail_lines), np.count_nonzero(tails[rows["following"] == 0])
-            )
+            held.write(tokens[is_held], _index(rows, tails, tail_lines), np.count_nonzero(tails[is_last]))
+
             # The head of a divided document needs an end token as much as its tail does.
-            shares_end = (rows["following"] == 0) & (tails > 0) & ~split.buckets[rows["bucket"]]
-            shares_end &= staged.document_count > 1
-            is_held[stops[shares_end] - 1] = False
-            heads = lengths - tails + shares_end
-            is_first = lengths + rows["following"] == rows["document_length"]
+            shares_end = is_last & (tails > 0) & ~split.whole[rows["bucket"]] & (staged.document_count > 1)
+            is_held[lengths.cumsum()[shares_end] - 1] = False
+            heads, is_first = lengths - tails + shares_end, lengths + rows["following"] == rows["document_length"]
             kept.write(tokens[~is_held], _index(rows, heads, rows["line"]), np.count_nonzero(heads[is_first]))
 
 
-def _whole_characters(piece: np.ndarray, cut: int, tokenizer: Tokenizer) -> int:
+def _find_tails(
+    rows: np.ndarray, tokens: np.ndarray, split: Split, tokenizer: Tokenizer
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many tokens at the end of each piece are for validation, and the line on which they start."""
+    lengths, stops = rows["length"], rows["length"].cumsum()
+    tails, lines = split.held_out(rows), rows["line"].copy()
+    for number in np.flatnonzero((tails > 0) & (tails < lengths)):
+        piece = tokens[stops[number] - lengths[number] : stops[number]]
+        cut = _between_characters(piece, len(piece) - tails[number], tokenizer)
+        tails[number] = len(piece) - cut
+        lines[number] += rows["plain"][number] * tokenizer.decode(piece[:cut]).count("\n")
+    return tails, lines
+
+
+def _between_characters(piece: np.ndarray, cut: int, tokenizer: Tokenizer) -> int:
     """Move a cut back until it is not inside a character, as it can be between byte tokens."""
-    earlier = range(cut, max(cut - 16, 0), -1)
-    return next(
-        (place for place in earlier if not tokenizer.decode(piece[place : place + 4]).startswith("\ufffd")), cut
-    )
+    for place in range(cut, max(cut - 16, -1), -1):
+        if not tokenizer.decode(piece[place : place + 4]).startswith("\ufffd"):
+            return place
+    return cut
 
 
 def _index(rows: np.ndarray, lengths: np.ndarray, lines: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ class Staged:
         self.document_count = self.token_count = self.text_bytes = self.unknown_count = 0
         self.first_unknown = ""
         self.bucket_tokens = np.zeros(BUCKETS, np.int64)
-        self.long_bucket_tokens = np.zeros(BUCKETS, np.int64)
+        self.has_long_document = np.zeros(BUCKETS, bool)
         self._digest = hashlib.blake2s()
         self._open_document: list[tuple[int, int, int, bool]] = []
 
@@ -80,8 +80,7 @@ class Staged:
         rows = np.array(finished, LEDGER_ROW)
         self.token_count += sum(lengths)
         np.add.at(self.bucket_tokens, rows["bucket"], rows["length"])
-        long = rows[rows["document_length"] >= LONG_DOCUMENT_TOKENS]
-        np.add.at(self.long_bucket_tokens, long["bucket"], long["length"])
+        self.has_long_document[rows["bucket"][rows["document_length"] >= LONG_DOCUMENT_TOKENS]] = True
         ledger.write(rows.tobytes())
 
     def _close_document(self) -> list[tuple[int, ...]]:

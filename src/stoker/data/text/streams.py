@@ -90,7 +90,7 @@ def read_text(path: Path, reading: Reading) -> Iterator[str]:
     """A file's text in blocks, with no byte-order mark and with every line end as a line feed."""
     with open_bytes(path) as (stream, raw):
         block = stream.read(BLOCK_BYTES)
-        encoding = _choose_encoding(path, block, reading)
+        encoding, head = _choose_encoding(path, block, reading), block[:HEAD_BYTES]
         decoder = codecs.getincrementaldecoder(encoding)()
         line_ends = io.IncrementalNewlineDecoder(None, translate=True)
         offset, lines, reported = 0, 1, 0
@@ -98,7 +98,7 @@ def read_text(path: Path, reading: Reading) -> Iterator[str]:
             try:
                 text = line_ends.decode(decoder.decode(block, final=not block), final=not block)
             except UnicodeDecodeError as error:
-                raise _undecodable(path, encoding, error, offset + len(block), lines) from error
+                raise _undecodable(path, encoding, head, error, offset + len(block), lines) from error
             yield text if offset else text.lstrip("\ufeff")
             if not block:
                 return
@@ -175,7 +175,7 @@ def _choose_encoding(path: Path, head: bytes, reading: Reading) -> str:
     return _with_byte_order(reading.encoding)
 
 
-def _undecodable(path: Path, encoding: str, error: UnicodeDecodeError, end: int, lines: int) -> InputError:
+def _undecodable(path: Path, encoding: str, head: bytes, error: UnicodeDecodeError, end: int, lines: int) -> InputError:
     """`error.object` holds the bytes that the decoder had in hand, which stop at offset `end` of the file."""
     data = bytes(error.object)
     line = lines + data[: error.start].decode(encoding, "replace").count("\n")
@@ -183,8 +183,9 @@ def _undecodable(path: Path, encoding: str, error: UnicodeDecodeError, end: int,
         f"{path}, line {line}: the bytes {data[error.start : error.start + 4].hex(' ')} at offset "
         f"{end - len(data) + error.start} are not valid {encoding.upper()}."
     )
-    if _is_clearly_utf8(data[: error.start]) or (encoding != "utf-8" and error.end == len(data)):
-        return InputError(f"{problem} The text before them is, so the file is damaged or cut short there. Mend it.")
+    was_utf8 = _is_clearly_utf8(head) or _is_clearly_utf8(data[: error.start])
+    if was_utf8 or _marked(head) or (encoding != "utf-8" and error.end == len(data)):
+        return InputError(f"{problem} The file is damaged, cut short or in mixed encodings: mend it there.")
     start = max(data.rfind(b"\n", 0, error.start) + 1, error.start - 1024)
     if likely := _suggest_encoding(data[start : start + HEAD_BYTES], encoding):
         preview = data[max(start, error.start - 20) : error.start + 40].decode(likely, "ignore").strip()

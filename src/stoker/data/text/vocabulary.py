@@ -30,11 +30,12 @@ SAMPLE_DISTINCT_BYTES = 3_000_000
 _PASSAGE_CHARACTERS = 2**13
 _LONG_RUN = re.compile(r"(\S{200}|\s{200})")
 
+Texts = Callable[[], Iterable[str]]
 Learnt = tuple[tokenizers.Tokenizer, dict[str, Any]]
 """A tokenizer and the content of its tokenizer_config.json."""
 
 
-def learn(kind: str | None, texts: Callable[[], Iterable[str]], vocab_size: int | None) -> Learnt:
+def learn(kind: str | None, texts: Texts, vocab_size: int | None, val_texts: Texts) -> Learnt:
     """`kind` is "char", "bpe", or None for whichever suits the texts. They are read once."""
     if vocab_size is not None:
         _check_size(kind, vocab_size)
@@ -44,7 +45,7 @@ def learn(kind: str | None, texts: Callable[[], Iterable[str]], vocab_size: int 
         kind, reason = survey.suitable_kind()
         console.say(f"Picked --tokenizer {kind} for {console.byte_size(survey.size)} of {reason}.")
     if kind == "char":
-        return _character_tokenizer(survey.alphabet())
+        return _character_tokenizer(sorted({*survey.alphabet(), *_Survey(val_texts()).alphabet()}))
     tokenizer, config = _bpe_tokenizer(survey.sample(), vocab_size or suitable_bpe_size(survey.size))
     if vocab_size and tokenizer.get_vocab_size() < vocab_size:
         console.say(f"The text is too short for {vocab_size:,} tokens, so BPE stops at {tokenizer.get_vocab_size():,}.")
