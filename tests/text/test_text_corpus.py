@@ -1,6 +1,7 @@
 """Token files: the split, the index, reuse, and the checks made before training."""
 
 import json
+import re
 import shutil
 import tracemalloc
 
@@ -116,9 +117,11 @@ def test_every_position_leads_back_to_its_file_and_line(tmp_path, opened, monkey
     corpus = opened(tmp_path / "a.txt", tmp_path / "b.jsonl", val_fraction=0.2)
     for side in (corpus.train, corpus.val):
         starts = np.flatnonzero(np.isin(side.tokens, corpus.tokenizer.encode("ab")))
-        for start in starts[starts < len(side) - 12].tolist():
-            named = corpus.tokenizer.decode(side.tokens[start : start + 12]).split()[0]
-            assert side.sources(start, start + 5) == [str(tmp_path / named)]
+        texts = {start: corpus.tokenizer.decode(side.tokens[start : start + 14]) for start in starts.tolist()}
+        names = {start: match[0] for start, text in texts.items() if (match := re.match(r"\S+:\d+(?= is)", text))}
+        assert len(names) >= len(starts) - 1  # The split may have cut one short.
+        for start, name in names.items():
+            assert side.sources(start, start + 5) == [str(tmp_path / name)]
     assert len(corpus.val.sources(0, len(corpus.val))) == 1 + 2  # The end of the text, and a fifth of the rows.
 
 

@@ -10,27 +10,7 @@ import tokenizers
 
 from stoker.data.corpus import TextOptions, open_corpus
 
-WORDS = [
-    "the",
-    "of",
-    "and",
-    "a",
-    "to",
-    "in",
-    "it's",
-    "whale",
-    "sea",
-    "ship",
-    "Ahab",
-    "café",
-    "1851",
-    "naïve",
-    "中文",
-    "said,",
-    "long.",
-    '"Call"',
-    "me\n",
-]
+WORDS = ["the", "of", "a", "it's", "whale", "Ahab", "café", "1851", "naïve", "中文", "said,", "long.", '"Call"', "me\n"]
 
 
 def prose(words, seed=0):

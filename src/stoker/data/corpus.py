@@ -15,7 +15,7 @@ from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
-__all__ = ["Corpus", "TextOptions", "open_corpus", "tokenize_for_evaluation"]
+__all__ = ["Corpus", "TextOptions", "holds_tokens", "open_corpus", "tokenize_for_evaluation"]
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,11 @@ def tokenize_for_evaluation(
     if paths := _token_paths(inputs, "val"):
         return _open(paths, tokenizer, workspace)
     return _tokenize_whole(inputs, tokenizer, options, workspace)
+
+
+def holds_tokens(names: Sequence[str]) -> bool:
+    """Whether the names stand for a prepared folder or token files, and not for text."""
+    return bool(_token_paths(names, "train"))
 
 
 def _tokenize_whole(inputs: Sequence[str], tokenizer: Tokenizer, options: TextOptions, workspace: Path) -> TokenFile:

@@ -49,7 +49,7 @@ def read_csv_records(path: Path, reading: Reading, *, tabs: bool) -> Iterator[Re
     for line, cells in islice(rows, 1, None):
         if len(cells) != len(names) and (len(cells) < len(names) or any(map(str.strip, cells[len(names) :]))):
             raise InputError(
-                f"{path}, line {line}: the row has {len(cells)} cell{'s' * (len(cells) > 1)} and the header has {len(names)}. "
+                f"{path}, line {line}: the header has {len(names)} cells and this row has {len(cells)}. "
                 f"Mend the row; a cell that holds {layout.delimiter!r} or a line break needs double quotes around it."
             )
         if cells != header or len(header) == 1:  # Files joined with cat repeat their header.
@@ -153,8 +153,7 @@ def _find_header(rows: list[Row], wanted: str) -> Row | None:
     """The row that names the wanted column, or else the first one that is as full as the table and reads as names."""
     filled = Counter(_filled(cells) for _, cells in rows)
     needed = min(2, max(filled, key=lambda count: (filled[count], count), default=0))
-    # pandas leaves the name of its first column empty.
-    full = next((row for row in rows if _filled(row[1]) >= needed or _filled(row[1][1:]) == len(row[1]) - 1 > 0), None)
+    full = next((row for row in rows if _filled(row[1]) >= needed or _lacks_only_first(row[1])), None)
     header = None if not full or any(_SENTENCE_OR_NUMBER.fullmatch(cell.strip()) for cell in full[1]) else full
     named = next((row for row in rows[:_MAX_TITLE_ROWS] if wanted in map(plain_name, row[1])), None)
     if named and header and header[0] < named[0] and len(header[1]) == len(named[1]) > 1 and _is_terse(header[1]):
@@ -180,6 +179,11 @@ def _find_headers(samples: dict[str, list[Row]], wanted: str) -> dict[str, Row]:
 
 def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
+
+
+def _lacks_only_first(cells: list[str]) -> bool:
+    """pandas leaves the name of its first column empty."""
+    return _filled(cells[1:]) == len(cells) - 1 > 0
 
 
 def _is_terse(cells: list[str]) -> bool:

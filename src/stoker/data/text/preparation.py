@@ -23,6 +23,7 @@ from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_folder, write_json
+from stoker.runtime.run_folder import RunFolder
 
 
 def prepare(
@@ -51,9 +52,11 @@ def _reuse(
 ) -> Prepared:
     if changes := differences(prepared, inputs, options, tokenizer):
         listed = "".join(f"\n  {change}" for change in changes[:10]) + "\n  ..." * (len(changes) > 10)
+        run = next((folder for folder in prepared.folder.parents[:2] if RunFolder(folder).exists()), None)
+        fork = f" With --fork {run} as well, training carries on there from this run's weights." if run else ""
         raise InputError(
             f"{prepared.folder} was prepared from other data or settings:{listed}\n"
-            "Nothing was changed. Give the earlier ones again, or choose a new --output-dir."
+            f"Nothing was changed. Give the earlier ones again, or choose a new --output-dir.{fork}"
         )
     console.say(f"The tokens in {prepared.folder} are up to date.")
     return prepared
