@@ -1,0 +1,1 @@
+"""Passages with keywords: reading, extraction, prompts, batches and scores."""

@@ -1,0 +1,146 @@
+"""`stoker generate`: write text with a model."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from stoker.data.keywords.prompt_format import PromptFormat
+from stoker.data.keywords.rows import keywords_of, split_keywords
+from stoker.data.records import Record, find_field, read_records
+from stoker.data.tokenizer import Tokenizer
+from stoker.jobs.generate_settings import GenerateSettings
+from stoker.jobs.model_source import model_folder
+from stoker.models.decoding.options import DecodingOptions
+from stoker.models.decoding.writing import Output, Prompt, Writer
+from stoker.models.language import context_length, load_language_model, prepare_for_decoding, vocabulary_size
+from stoker.runtime import console
+from stoker.runtime.device import autocast, choose_device, choose_precision
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import read_json
+
+
+def run(settings: GenerateSettings) -> None:
+    """Print what the model writes for each prompt."""
+    prompts = _prompts(settings)
+    device = choose_device(settings.device)
+    precision = choose_precision(settings.precision, device)
+    writer = load_writer(model_folder(settings.model))
+    prepare_for_decoding(writer.model, device, precision)
+    writer.rows = settings.batch_size
+    options = settings.decoding(writer.prompt_format)
+    _check(prompts, writer, options, settings)
+    with autocast(device, precision):
+        if settings.json or len(prompts) * options.num_samples > 1:
+            outputs = writer.write(prompts, options, require_keywords=settings.require_keywords)
+            _summarize(_print_all(outputs, len(prompts) * options.num_samples, settings), settings)
+        else:
+            _stream(prompts[0], writer, options, settings)
+
+
+def load_writer(folder: Path) -> Writer:
+    """Load a model folder's model, tokenizer, prompt format and end tokens."""
+    model, tokenizer = load_language_model(folder), Tokenizer.load(folder)
+    if tokenizer.vocab_size > vocabulary_size(model):
+        raise InputError(
+            f"The tokenizer in {folder} has {tokenizer.vocab_size:,} tokens and the model only "
+            f"{vocabulary_size(model):,}. Use the tokenizer files that the model was trained with."
+        )
+    generation = folder / "generation_config.json"
+    ends = read_json(generation).get("eos_token_id") if generation.exists() else None
+    known = frozenset(end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int))
+    return Writer(model, tokenizer, PromptFormat.load(folder), other_end_ids=known)
+
+
+def _prompts(settings: GenerateSettings) -> list[Prompt]:
+    if settings.input is None:
+        keywords = [keyword for typed in settings.keywords for keyword in split_keywords(typed)]
+        return [Prompt(settings.prompt, split_keywords(keywords))]
+    if settings.prompt or settings.keywords:
+        raise InputError("--input brings its own prompts and keywords. Leave out --prompt and --keywords, or --input.")
+    prompts = [_prompt_of(record) for record in read_records([settings.input], settings.encoding, "prompt")]
+    if not prompts:
+        raise InputError(f'{settings.input} has no rows. Give one on each line, such as {{"prompt": "Once"}}.')
+    return prompts
+
+
+def _prompt_of(record: Record) -> Prompt:
+    key, keywords = find_field(record, "prompt"), keywords_of(record)
+    if key is None and keywords is None:
+        raise InputError(f'{record.place}: the row has no "prompt" or "keywords", only {list(record.fields)}. Add one.')
+    text = None if key is None else record.fields[key]
+    if not isinstance(text, str | None):
+        raise InputError(f'{record.place}: "prompt" must be text, not {text!r:.60}. Put it in quotes.')
+    return Prompt(text or "", keywords or (), record.place)
+
+
+def _check(prompts: Sequence[Prompt], writer: Writer, options: DecodingOptions, settings: GenerateSettings) -> None:
+    """Refuse flags that could have no effect, and warn of those that will not do what they seem to."""
+    has_keywords = any(prompt.keywords for prompt in prompts)
+    if settings.require_keywords and not has_keywords:
+        raise InputError("--require-keywords has no keywords to require. Give --keywords, or an --input that has them.")
+    if has_keywords and writer.prompt_format is None and not settings.require_keywords:
+        raise InputError(
+            f"{settings.model} was not trained on keywords, so it would ignore them. "
+            "Train it with `stoker keywords`, or add --require-keywords to force them into its text."
+        )
+    if writer.prompt_format is not None and not has_keywords:
+        console.warn("This model writes from keywords, and was given none. Add --keywords.")
+    if options.num_samples > 1 and not options.temperature and options.num_beams == 1 and not settings.require_keywords:
+        console.warn("At --temperature 0 every sample is the same. Raise it, or use --num-beams for different ones.")
+    limit = context_length(writer.model)
+    if too_long := sum(len(writer.window(prompt).tokens) > limit for prompt in prompts):
+        which = "The prompt is" if len(prompts) == 1 else f"{too_long} of {len(prompts)} prompts are"
+        console.warn(f"{which} longer than the model's context of {limit} tokens. The model reads only the end.")
+
+
+def _stream(prompt: Prompt, writer: Writer, options: DecodingOptions, settings: GenerateSettings) -> None:
+    outputs = writer.write([prompt], options, require_keywords=settings.require_keywords, on_text=_show)
+    _show(prompt.text)
+    [output] = outputs
+    _show("\n")
+    _report(output)
+    _summarize([output], settings)
+
+
+def _print_all(outputs: Iterable[Output], total: int, settings: GenerateSettings) -> list[Output]:
+    printed: list[Output] = []
+    with console.progress("Writing", total) as advance:
+        for output in outputs:
+            console.status("")
+            if settings.json:
+                _show(json.dumps(_as_json(output, len(printed) // settings.num_samples), ensure_ascii=False) + "\n")
+            else:
+                _show(("\n" if printed else "") + output.prompt.text + output.text + "\n")
+                _report(output)
+            printed.append(output)
+            advance(1)
+    return printed
+
+
+def _as_json(output: Output, number: int) -> dict[str, object]:
+    row = {"index": number, "prompt": output.prompt.text, "text": output.text, "ended": output.ended}
+    return row | ({"keywords": output.prompt.keywords, "missing": output.missing} if output.prompt.keywords else {})
+
+
+def _report(output: Output) -> None:
+    if keywords := output.prompt.keywords:
+        missing = output.missing
+        used = ", ".join(keyword for keyword in keywords if keyword not in missing) or "none"
+        console.say(f"Keywords used: {used}." + (f" Missing: {', '.join(missing)}." if missing else ""))
+
+
+def _summarize(outputs: Sequence[Output], settings: GenerateSettings) -> None:
+    wanted = sum(len(output.prompt.keywords) for output in outputs)
+    missing = sum(len(output.missing) for output in outputs)
+    if wanted and len(outputs) > 1:
+        console.say(f"{wanted - missing} of {wanted} keywords appear in the {len(outputs)} outputs.")
+    if missing and settings.require_keywords:
+        raise InputError(f"{missing} of the required keywords could not be placed. Raise --max-new-tokens.")
+    if missing:
+        console.say("--require-keywords guarantees them all.")
+
+
+def _show(text: str) -> None:
+    sys.stdout.write(text)
+    sys.stdout.flush()

@@ -1,0 +1,150 @@
+"""`stoker keywords`: train a language model to write a passage from keywords."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from stoker.data.keywords.examples import IGNORED, KeywordExamples, LengthGroupedLoader
+from stoker.data.keywords.matching import coverage, is_unspaced
+from stoker.data.keywords.prompt_format import PromptFormat
+from stoker.data.keywords.rows import KeywordRow, by_keyword_set, fingerprint, read_rows, sample_sets, split_rows
+from stoker.data.loader import Draw, SeekableLoader
+from stoker.data.tokenizer import Tokenizer, build_tokenizer
+from stoker.jobs.job import Example, Job, Workspace
+from stoker.jobs.keywords_recipe import fit_to_rows
+from stoker.jobs.keywords_settings import KeywordsSettings
+from stoker.jobs.language_scores import perplexity
+from stoker.jobs.samples import Samples, write_in_training
+from stoker.jobs.text_model import TextModel, describe
+from stoker.jobs.training import train
+from stoker.models.decoding.options import DecodingOptions
+from stoker.models.decoding.writing import Prompt
+from stoker.models.target_head import score_targets_only
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
+from stoker.trainer import Trainer
+
+# Writing costs far more than scoring, so each evaluation writes, greedily, for this many validation sets only.
+COVERAGE_SETS, SAMPLED_SETS = 64, 4
+
+
+def run(settings: KeywordsSettings) -> None:
+    """Start or continue the run."""
+    train("keywords", settings, build)
+
+
+def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
+    """Read the rows, and choose the tokenizer, the model and the recipe for them."""
+    model = TextModel.choose(settings)
+    train_rows, val_rows = _rows(settings)
+    spaced = not is_unspaced(row.text for row in train_rows[:: max(1, len(train_rows) // 200)])
+    # By characters, a keyword is a long string to copy; as a token or two, it is learnt much sooner.
+    name = model.tokenizer_name or ("bpe" if spaced else None)
+    tokenizer = build_tokenizer(name, partial(_texts, train_rows + val_rows, spaced), model.settings.vocab_size)
+    model, form = fit_to_rows(model, tokenizer, train_rows, spaced, workspace.device)
+    settings = model.settings
+
+    examples = KeywordExamples(
+        train_rows, tokenizer, form, settings.block_size, shuffle_keywords=True, extra_keywords=settings.extra_keywords
+    )
+    val_examples = KeywordExamples(
+        sorted(val_rows, key=lambda row: len(row.text)), tokenizer, form, settings.block_size
+    )
+    if examples.cut or val_examples.cut:
+        console.warn(
+            f"{examples.cut:,} training and {val_examples.cut:,} validation rows are longer than "
+            f"--block-size {settings.block_size}, and were cut."
+        )
+    greedy = DecodingOptions(
+        temperature=0, max_new_tokens=form.max_new_tokens, no_repeat_ngram_size=form.no_repeat_ngram_size
+    )
+    val_loader = SeekableLoader(val_examples, settings.eval_batch_size or settings.batch_size)
+    return Job(
+        settings=settings,
+        build_model=partial(_build_model, model),
+        describe_model=partial(_describe, tokenizer, form),
+        loader=LengthGroupedLoader(examples, settings.batch_size, shuffle=True),
+        fingerprints={
+            "train": fingerprint(train_rows),
+            "val": fingerprint(val_rows),
+            "tokenizer": tokenizer.fingerprint,
+        },
+        show=partial(_show, examples),
+        description=(
+            f"{len(train_rows):,} training and {len(val_rows):,} validation rows, "
+            f"from a vocabulary of {tokenizer.vocab_size:,}"
+        ),
+        callbacks=[Samples(tokenizer, _prompts(val_rows, SAMPLED_SETS), greedy, form)],
+        has_fixed_shapes=False,
+        evaluate=partial(_score, val_loader, val_examples, _prompts(val_rows, COVERAGE_SETS), greedy)
+        if val_rows
+        else None,
+        validation_examples=len(val_rows),
+        evaluates_each_epoch=True,
+    )
+
+
+def _rows(settings: KeywordsSettings) -> tuple[list[KeywordRow], list[KeywordRow]]:
+    if not settings.train_file:
+        raise InputError("--train-file is required, since the checkpoint to fork has no run folder around it.")
+    read = partial(
+        read_rows, encoding=settings.encoding, text_field=settings.text_field, keywords_field=settings.keywords_field
+    )
+    if not settings.val_file:
+        return split_rows(read(settings.train_file), settings.val_fraction)
+    train_rows, val_rows = read(settings.train_file), read(settings.val_file)
+    if shared := by_keyword_set(train_rows).keys() & by_keyword_set(val_rows).keys():
+        console.warn(f"{len(shared):,} keyword sets of the validation data are in the training data too.")
+    return train_rows, val_rows
+
+
+def _texts(rows: Sequence[KeywordRow], spaced: bool) -> Iterator[str]:
+    """Yield all that a new tokenizer must be able to write, spaced as the model will see it."""
+    form = PromptFormat(space=" " if spaced else "")
+    yield form.separator
+    for row in rows:
+        yield form.keyword_text(row.keywords) + form.space + form.closer + form.space + row.text
+
+
+def _prompts(rows: Sequence[KeywordRow], most: int) -> list[Prompt]:
+    return [Prompt(keywords=group[0].keywords) for group in sample_sets(rows, most)]
+
+
+def _build_model(choice: TextModel[KeywordsSettings]) -> nn.Module:
+    model: Any = choice.build()
+    score_targets_only(model)
+    if choice.settings.freeze_embeddings:
+        model.get_input_embeddings().requires_grad_(False)
+        model.get_output_embeddings().requires_grad_(False)
+    return model
+
+
+def _describe(tokenizer: Tokenizer, form: PromptFormat, model: nn.Module, folder: Path) -> None:
+    describe(tokenizer, model, folder)
+    form.save(folder)
+
+
+def _score(
+    loader: SeekableLoader,
+    examples: KeywordExamples,
+    prompts: Sequence[Prompt],
+    options: DecodingOptions,
+    trainer: Trainer,
+) -> dict[str, float]:
+    loss = trainer.evaluate(loader)["loss"]
+    outputs = write_in_training(trainer, examples.tokenizer, prompts, options, examples.format)
+    covered = coverage([prompt.keywords for prompt in prompts], [output.text for output in outputs])
+    return {"loss": loss, "perplexity": perplexity(loss), "coverage": covered}
+
+
+def _show(examples: KeywordExamples, draw: Draw) -> list[Example]:
+    batch = examples.fetch(draw)
+    shown = []
+    for index, inputs, labels in zip(draw.indices, batch["input_ids"], batch["shift_labels"], strict=True):
+        last = int((labels != IGNORED).nonzero()[-1])
+        text = examples.tokenizer.decode([*inputs[: last + 1], labels[last]], show_special=True)
+        shown.append(Example(text, examples.rows[index].place))
+    return shown

@@ -1,0 +1,100 @@
+"""`stoker evaluate` for a keyword model: its loss, whether the keywords lower it, and what it writes."""
+
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from stoker.data.keywords.bleu import corpus_bleu
+from stoker.data.keywords.examples import IGNORED, KeywordExamples
+from stoker.data.keywords.matching import coverage
+from stoker.data.keywords.rows import KeywordRow, read_rows, sample_sets
+from stoker.jobs.evaluate_settings import EvaluateSettings
+from stoker.jobs.generate import load_writer
+from stoker.jobs.language_scores import perplexity
+from stoker.models.decoding.options import DecodingOptions
+from stoker.models.decoding.writing import Prompt, Writer
+from stoker.models.language import context_length, prepare_for_decoding
+from stoker.models.target_head import score_targets_only
+from stoker.runtime import console
+from stoker.runtime.device import autocast, choose_device, choose_precision, to_device
+
+BATCH_SIZE = 32
+
+
+def evaluate(folder: Path, settings: EvaluateSettings) -> dict[str, float | str]:
+    """Score the model in a folder on passages with keywords. Rows with the same keywords are one set's references."""
+    rows = read_rows(
+        settings.data,
+        encoding=settings.encoding,
+        text_field=settings.text_field,
+        keywords_field=settings.keywords_field,
+    )
+    sets = sample_sets(rows, settings.max_sets)
+    device = choose_device(settings.device)
+    precision = choose_precision(settings.precision, device)
+    writer = load_writer(folder)
+    prepare_for_decoding(writer.model, device, precision)
+    writer.rows = settings.batch_size or 2 * BATCH_SIZE
+    score_targets_only(writer.model)
+    with autocast(device, precision):
+        writing = _writing_scores(writer, sets, settings.decoding(writer.prompt_format), settings.require_keywords)
+        return {**_loss_scores(writer, sets, settings.batch_size or BATCH_SIZE), **writing}
+
+
+def _writing_scores(
+    writer: Writer, sets: Sequence[Sequence[KeywordRow]], options: DecodingOptions, require_keywords: bool
+) -> dict[str, float | str]:
+    prompts = [Prompt(keywords=rows[0].keywords, place=rows[0].place) for rows in sets]
+    texts = []
+    with console.progress("Writing", len(prompts)) as advance:
+        for output in writer.write(prompts, options, require_keywords=require_keywords):
+            texts.append(output.text)
+            advance(1)
+    bleu, signature = corpus_bleu(texts, [[row.text for row in rows] for rows in sets])
+    covered = coverage([prompt.keywords for prompt in prompts], texts)
+    return {"coverage": covered, "bleu": bleu, "keyword_sets": len(sets), "bleu_signature": signature}
+
+
+def _loss_scores(writer: Writer, sets: Sequence[Sequence[KeywordRow]], batch_size: int) -> dict[str, float]:
+    assert writer.prompt_format is not None
+    rows = [row for group in sets for row in group]
+    examples = KeywordExamples(rows, writer.tokenizer, writer.prompt_format, context_length(writer.model))
+    if examples.cut:
+        console.warn(f"{examples.cut:,} rows are longer than the model's context, and only their start is scored.")
+    own = [examples.prompt(index) for index in range(len(rows))]
+    loss, count = _mean_loss(writer.model, examples, own, batch_size)
+    scores = {"loss": loss, "perplexity": perplexity(loss), "count": count}
+    if len(sets) > 1:
+        strangers = [own[index] for index in _rows_of_other_sets([len(group) for group in sets])]
+        scores["shuffled_loss"], _ = _mean_loss(writer.model, examples, strangers, batch_size)
+    return scores
+
+
+def _rows_of_other_sets(sizes: Sequence[int]) -> list[int]:
+    """Return for each row the first row of another set, so that no passage keeps its keywords by chance."""
+    ring = random.Random(0).sample(range(len(sizes)), len(sizes))
+    partner = dict(zip(ring, ring[1:] + ring[:1], strict=True))
+    firsts = np.cumsum([0, *sizes]).tolist()
+    return [firsts[partner[number]] for number, size in enumerate(sizes) for _ in range(size)]
+
+
+@torch.no_grad()
+def _mean_loss(
+    model: nn.Module, examples: KeywordExamples, prompts: Sequence[list[int]], batch_size: int
+) -> tuple[float, int]:
+    """Return the loss per target, and the number of targets, when each passage follows the given prompt."""
+    order = np.argsort(examples.lengths, kind="stable")
+    total, count = 0.0, 0
+    with console.progress("Scoring", len(order)) as advance:
+        for start in range(0, len(order), batch_size):
+            indices = order[start : start + batch_size]
+            batch = examples.batch(indices, [prompts[index] for index in indices])
+            targets = int((batch["shift_labels"] != IGNORED).sum())
+            total += float(model(**to_device(batch, next(model.parameters()).device)).loss) * targets
+            count += targets
+            advance(len(indices))
+    return total / count, count

@@ -1,0 +1,118 @@
+"""What `stoker keywords` picks when it is not told: the recipe, the block size and the limits of decoding."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from stoker.data.keywords.prompt_format import PromptFormat
+from stoker.data.keywords.rows import KeywordRow
+from stoker.data.tokenizer import Tokenizer
+from stoker.jobs.keywords_settings import KeywordsSettings
+from stoker.jobs.text_model import TextModel
+from stoker.models.language import context_length, new_language_model
+
+MEASURED_ROWS = 2000
+LONGEST_PICKED_BLOCK = 1024
+# Passages are short, so it takes this many to give the matrix products and the optimizer's step their due.
+FINE_TUNING_BATCH = 32
+# Copying keywords is a new skill, and takes a higher rate than a new subject does. Larger models get less.
+FINE_TUNING_RATE, RATE_TUNED_ON_PARAMETERS = 3e-4, 82e6
+PUBLISHED_VOCABULARY = 30_000
+FEWEST_UPDATES_FROM_SCRATCH, FEWEST_UPDATES_FINE_TUNING = 600, 100
+MOST_EPOCHS_FROM_SCRATCH, MOST_EPOCHS_FINE_TUNING = 20, 3
+
+
+def fit_to_rows(
+    model: TextModel[KeywordsSettings],
+    tokenizer: Tokenizer,
+    rows: Sequence[KeywordRow],
+    spaced: bool,
+    device: torch.device,
+) -> tuple[TextModel[KeywordsSettings], PromptFormat]:
+    """Return the model with every setting resolved, and the prompt format for it."""
+    form = (model.pretrained and PromptFormat.load(model.pretrained)) or PromptFormat.for_tokenizer(
+        tokenizer, spaced=spaced
+    )
+    sample = rows[:: max(1, len(rows) // MEASURED_ROWS)]
+    passages = [form.passage_ids(tokenizer, row.text) for row in sample]
+    lengths = [
+        len(form.prompt_ids(tokenizer, row.keywords)) + len(ids) for row, ids in zip(sample, passages, strict=True)
+    ]
+    model = model.fitted_to(tokenizer, int(np.mean(lengths) * len(rows)), device)
+    if model.pretrained:
+        settings = _for_fine_tuning(model, len(rows), spaced)
+    else:
+        settings = _from_scratch(model.settings, len(rows), lengths)
+    limits = {"max_new_tokens": _with_room(list(map(len, passages))), "no_repeat_ngram_size": _rare_repeat(passages)}
+    return replace(model, settings=settings), replace(form, **limits)
+
+
+def _for_fine_tuning(model: TextModel[KeywordsSettings], rows: int, spaced: bool) -> KeywordsSettings:
+    settings = model.settings
+    with torch.device("meta"):
+        outline = new_language_model(model.pretrained or "")
+    # A published embedding knows the words that training never shows, and staying put keeps them usable as keywords.
+    # It also spares the head's gradient and its share of the optimizer. On a script it hardly knows, it must learn.
+    knows_the_words = spaced and model.vocab_size >= PUBLISHED_VOCABULARY
+    settings = settings.suggest(freeze_embeddings=knows_the_words, block_size=context_length(outline))
+    if settings.model_size:
+        return settings
+    if settings.optimizer == "adamw":
+        parameters = sum(weight.numel() for weight in outline.parameters())
+        rate = FINE_TUNING_RATE * min(1.0, math.sqrt(RATE_TUNED_ON_PARAMETERS / parameters))
+        settings = settings.suggest(learning_rate=float(f"{rate:.1e}"))
+    settings = settings.suggest(batch_size=FINE_TUNING_BATCH, scheduler="warmuplinear")
+    settings = settings.suggest(num_epochs=_epochs(settings, rows, FEWEST_UPDATES_FINE_TUNING, MOST_EPOCHS_FINE_TUNING))
+    passes = settings.num_epochs if settings.max_steps == -1 else settings.max_steps * _window(settings) / rows
+    # Nothing is overfitted in a single pass, so dropout would only slow it.
+    return settings.suggest(dropout=0.0) if passes <= 1 else settings
+
+
+def _from_scratch(settings: KeywordsSettings, rows: int, lengths: Sequence[int]) -> KeywordsSettings:
+    settings = settings.suggest(freeze_embeddings=False)
+    if settings.model_size:
+        return settings
+    limit = LONGEST_PICKED_BLOCK
+    if settings.model_config:
+        with torch.device("meta"):
+            limit = context_length(new_language_model(settings.model_config))
+    # A batch is padded to its own longest row, so a roomy block costs nothing.
+    settings = settings.suggest(block_size=min(limit, _with_room(lengths)))
+    if settings.preset:
+        return settings
+    epochs = _epochs(settings, rows, FEWEST_UPDATES_FROM_SCRATCH, MOST_EPOCHS_FROM_SCRATCH)
+    return settings.suggest(max_steps=-1, num_epochs=epochs)
+
+
+def _window(settings: KeywordsSettings) -> int:
+    return settings.global_batch_size or settings.batch_size * settings.gradient_accumulation
+
+
+def _epochs(settings: KeywordsSettings, rows: int, fewest_updates: int, most: int) -> int:
+    return min(most, math.ceil(fewest_updates * _window(settings) / rows))
+
+
+def _with_room(lengths: Sequence[int]) -> int:
+    """Return a round length that holds all but the rarest of these, with a quarter to spare."""
+    return 32 * math.ceil(1.25 * max(1.0, float(np.quantile(lengths, 0.99))) / 32)
+
+
+def _rare_repeat(passages: Sequence[Sequence[int]]) -> int:
+    """Return the shortest run of tokens that under 5% of the passages repeat, or 0 if they repeat even long ones.
+
+    Beam search drifts into loops. Banning what real passages hardly do stops that, for any tokenizer and genre.
+    """
+    repeating = passages
+    for size in range(2, 33):
+        repeating = [ids for ids in repeating if _repeats(ids, size)]
+        if len(repeating) < 0.05 * len(passages):
+            return size
+    return 0
+
+
+def _repeats(ids: Sequence[int], size: int) -> bool:
+    runs = [tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)]
+    return len(set(runs)) < len(runs)

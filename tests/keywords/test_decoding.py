@@ -1,0 +1,202 @@
+"""Decoding against an uncached loop and against transformers' own `generate`."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from stoker.models.decoding.characters import CharacterStream
+from stoker.models.decoding.options import DecodingOptions
+from stoker.models.decoding.sampling import Sampling
+from stoker.models.decoding.search import Rules
+from stoker.models.decoding.writing import Prompt, Writer, write_text
+from stoker.runtime.errors import InputError, StokerError
+
+PROMPTS = ["The cat", "a", "sat by a red door, and a category of dogs", ""]
+GREEDY = DecodingOptions(temperature=0, max_new_tokens=12)
+
+
+def uncached_greedy(model, tokenizer, prompt, count, limit=10**6):
+    """One whole forward pass for each token. A full window drops to its last three quarters."""
+    window, new = (tokenizer.encode(prompt) or [tokenizer.end_id])[-limit:], []
+    for _ in range(count):
+        token = int(model(input_ids=torch.tensor([window])).logits[0, -1].argmax())
+        if token == tokenizer.end_id:
+            break
+        new.append(token)
+        window = [*window, token] if len(window) < limit else [*window, token][-(limit * 3 // 4) :]
+    return tokenizer.decode(new).rstrip("\ufffd")
+
+
+def stock_model(kind, tokenizer, **sizes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    ends = {"bos_token_id": tokenizer.end_id, "eos_token_id": tokenizer.end_id, "pad_token_id": None}
+    config = AutoConfig.for_model(kind, vocab_size=tokenizer.vocab_size, initializer_range=0.3, **ends, **sizes)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "modern"])
+def test_cached_batch_equals_one_uncached_prompt_at_a_time(random_gpt, characters, architecture):
+    model = random_gpt(characters, architecture)
+    expected = [uncached_greedy(model, characters, prompt, 12) for prompt in PROMPTS]
+    assert write_text(model, characters, PROMPTS, GREEDY) == expected
+    assert len(set(expected)) > 2
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "modern"])
+def test_prompt_and_output_may_be_longer_than_the_context(random_gpt, characters, architecture):
+    model = random_gpt(characters, architecture, block_size=16)
+    expected = [uncached_greedy(model, characters, prompt, 40, limit=16) for prompt in PROMPTS]
+    assert write_text(model, characters, PROMPTS, DecodingOptions(temperature=0, max_new_tokens=40)) == expected
+    assert max(map(len, expected)) > 16
+
+
+def test_keywords_stay_in_view_when_the_window_slides(random_gpt, characters):
+    from stoker.data.keywords.prompt_format import PromptFormat
+
+    model, reads = random_gpt(characters, block_size=16), []
+    model.register_forward_pre_hook(lambda _, args, inputs: reads.append(inputs["input_ids"][0]), with_kwargs=True)
+    list(Writer(model, characters, PromptFormat()).write([Prompt("The cat sat by a red door", ("dog",))], GREEDY))
+    whole_reads = [characters.decode(ids) for ids in reads if len(ids) > 1]
+    assert len(whole_reads) > 1
+    assert all(text.startswith(" dog =") for text in whole_reads)
+
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("llama", SMALL | {"intermediate_size": 64}),
+        ("mistral", SMALL | {"intermediate_size": 64, "num_key_value_heads": 1, "sliding_window": 6}),
+        ("opt", SMALL | {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.3}),
+        ("lfm2", SMALL | {"intermediate_size": 64, "num_key_value_heads": 1, "full_attn_idxs": [1]}),
+        ("bloom", SMALL),
+        ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2}),
+        ("mamba", {"hidden_size": 32, "num_hidden_layers": 1}),
+    ],
+)
+def test_other_architectures_write_as_without_a_cache(characters, kind, sizes):
+    model = stock_model(kind, characters, **sizes)
+    assert write_text(model, characters, PROMPTS, GREEDY) == [
+        uncached_greedy(model, characters, p, 12) for p in PROMPTS
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_beams": 1},
+        {"num_beams": 1, "no_repeat_ngram_size": 2},
+        {"num_beams": 4},
+        {"num_beams": 3, "length_penalty": 0.0},
+        {"num_beams": 3, "length_penalty": 2.0, "no_repeat_ngram_size": 2},
+    ],
+)
+def test_search_equals_stock_transformers(random_gpt, characters, save_model, settings):
+    from transformers import AutoModelForCausalLM
+
+    ours = random_gpt(characters)
+    with torch.no_grad():
+        ours.get_input_embeddings().weight[characters.end_id] *= 1.6  # So that some texts end early.
+    stock = AutoModelForCausalLM.from_pretrained(save_model(ours, characters))
+    prompts = PROMPTS[:3]
+    count = min(settings["num_beams"], 2)
+    expected = []
+    for ids in map(characters.encode, prompts):
+        rows = stock.generate(torch.tensor([ids]), max_new_tokens=10, num_return_sequences=count, **settings)
+        expected += [characters.decode(row[len(ids) :]) for row in rows]
+    options = DecodingOptions(temperature=0, max_new_tokens=10, num_samples=count, **settings)
+    assert write_text(ours, characters, prompts, options) == expected
+    assert write_text(stock, characters, prompts, options) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"temperature": 1}, [0.5, 0.3, 0.15, 0.05]),
+        ({"temperature": 0.5}, [0.685, 0.247, 0.062, 0.007]),
+        ({"temperature": 1, "top_k": 2}, [0.625, 0.375, 0, 0]),
+        ({"temperature": 1, "top_p": 0.9}, [0.526, 0.316, 0.158, 0]),
+        ({"temperature": 1, "top_p": 0.01}, [1, 0, 0, 0]),
+        ({"temperature": 1e-45}, [1, 0, 0, 0]),
+    ],
+)
+def test_samples_follow_the_distribution_asked_for(settings, expected):
+    search = Sampling(
+        Rules(DecodingOptions(max_new_tokens=10**4, **settings), frozenset()), torch.Generator().manual_seed(0)
+    )
+    logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
+    counts = Counter(search.step(logits)[0][1] for _ in range(1000))
+    assert [counts[token] / 1000 for token in range(4)] == pytest.approx(expected, abs=0.045)
+    assert not any(counts[token] for token in range(4) if not expected[token])
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_seed_alone_decides_the_samples(random_gpt, characters, beams):
+    model, prompts = random_gpt(characters), [Prompt(text) for text in PROMPTS]
+
+    def texts(seed, rows):
+        options = DecodingOptions(max_new_tokens=8, num_samples=2, num_beams=beams, temperature=3, seed=seed)
+        return [output.text for output in Writer(model, characters, rows=rows).write(prompts, options)]
+
+    assert texts(1, rows=1) == texts(1, rows=32) != texts(2, rows=32)
+    assert len(set(texts(1, rows=32))) > len(prompts)
+
+
+def test_writing_leaves_training_mode_and_random_state_alone(random_gpt, characters):
+    model = random_gpt(characters)
+    expected = write_text(model, characters, ["a"], DecodingOptions(max_new_tokens=8))
+    state = torch.get_rng_state()
+    assert write_text(model.train(), characters, ["a"], DecodingOptions(max_new_tokens=8)) == expected
+    assert all(module.training for module in model.modules())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_stream_gives_whole_characters_as_soon_as_they_are_whole(bpe):
+    text = "a 龘🜚é b"
+    ids = bpe.encode(text)
+    stream = CharacterStream(bpe, bpe.encode("白"))
+    pieces = [stream.add(token) for token in ids]
+    assert "" in pieces
+    assert ["".join(pieces[:n]) for n in range(len(ids) + 1)] == [
+        bpe.decode(ids[:n]).rstrip("\ufffd") for n in range(len(ids) + 1)
+    ]
+
+
+def test_first_space_survives_a_tokenizer_that_drops_it_when_decoding():
+    import tokenizers
+
+    from stoker.data.tokenizer import Tokenizer
+
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁cat": 1, "</s>": 2, "<unk>": 3}, "<unk>"))
+    backend.decoder = tokenizers.decoders.Metaspace()
+    stream = CharacterStream(Tokenizer(backend, {"eos_token": "</s>"}), [0])
+    assert [stream.add(1), stream.add(0)] == [" cat", " a"]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_streamed_text_is_the_output(random_gpt, bpe, beams):
+    pieces = []
+    options = DecodingOptions(max_new_tokens=40, num_beams=beams, temperature=2)
+    [output] = Writer(random_gpt(bpe), bpe).write([Prompt("白")], options, on_text=pieces.append)
+    assert "".join(pieces) == output.text
+    assert len(pieces) > 10 if beams == 1 else len(pieces) == 1
+
+
+def test_broken_weights_are_reported_and_not_sampled_from(random_gpt, characters):
+    model = random_gpt(characters)
+    torch.nn.init.constant_(model.get_input_embeddings().weight, float("nan"))
+    with pytest.raises(StokerError, match="not finite"):
+        write_text(model, characters, ["a"])
+
+
+@pytest.mark.parametrize("settings", [{"top_p": 0}, {"temperature": -1}, {"num_beams": 0}, {"max_new_tokens": 0}])
+def test_impossible_options_are_refused(settings):
+    with pytest.raises(InputError, match=next(iter(settings))):
+        DecodingOptions(**settings)
