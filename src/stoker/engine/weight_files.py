@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from stoker.engine.state_files import KeyMapping, State, fitted, listed, plain_name, read_state, renamed, write_state
+from stoker.backends.wrappers import plain_name
+from stoker.engine.stepper import as_list
+from stoker.engine.user_files import KeyMapping, State, fitted, listed, read_file, renamed, write_file
 from stoker.runtime.aliases import accepts_aliases
 from stoker.runtime.console import say, warn
 from stoker.runtime.errors import InputError, check_format_version
@@ -41,11 +43,10 @@ class WeightFiles:
         """Write the weights as a plain state dict, renamed by `mapping`: a dict or a function of the name."""
         state = self.backend.full_state_dict()
         if trainable_only:
-            parameters = self.unwrap_model().named_parameters(remove_duplicate=False)
-            trainable = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
+            trainable = {name for name, parameter in every_name(self.unwrap_model()) if parameter.requires_grad}
             state = {name: value for name, value in state.items() if name in trainable}
         if self.world.is_main:
-            write_state(renamed(state, mapping), save_path)
+            write_file(renamed(state, mapping), save_path)
         if trainable_only and verbose:
             say(f"Saved only the trainable weights to {save_path}: {trainable_share(self.unwrap_model())}.")
 
@@ -55,14 +56,15 @@ class WeightFiles:
     ) -> None:
         """Load weights from a file, or from several of which the later ones win. Nothing is loaded if they do not fit.
 
-        Names that are missing or left over are an error for one file and a warning for a list, unless `strict` is given.
+        Missing or extra names are an error for one file and a warning for a list, unless `strict` is given.
         """
         paths = list(load_path) if isinstance(load_path, list | tuple) else [load_path]
-        own = {plain_name(name): value for name, value in self.unwrap_model().state_dict().items()}
+        model = self.unwrap_model()
+        own = {plain_name(model, name): value for name, value in model.state_dict().items()}
         state: State = {}
         for path in paths:
             state |= fitted(renamed(read_weight_file(path), mapping), own)
-        state = with_tied_names(state, self.unwrap_model())
+        state = with_tied_names(state, model)
         source = ", ".join(map(str, paths))
         check_shapes(state, own, source)
         if difference := name_difference(state, own):
@@ -83,7 +85,7 @@ class WeightFiles:
             epoch, batches = self.epoch + finished, self.batch_step
         position = {"resume_step": step, "resume_epoch": epoch, "resume_batch": batches}
         if self.world.is_main:
-            write_state({"version": STEPS_FORMAT_VERSION, **position}, save_path)
+            write_file({"version": STEPS_FORMAT_VERSION, **position}, save_path)
 
     def load_steps_params(self, save_path: PathLike) -> dict[str, int]:
         """Make the next `fit` start where the file says, and return that position."""
@@ -114,7 +116,7 @@ class WeightFiles:
         for path, owner in zip(paths[1:3], (self.optimizer, self.scheduler), strict=True):
             if path and owner is not None and self.world.is_main:
                 several = isinstance(owner, list | tuple)
-                write_state([each.state_dict() for each in owner] if several else owner.state_dict(), path)
+                write_file([each.state_dict() for each in owner] if several else owner.state_dict(), path)
         if paths[3]:
             self.save_steps_params(paths[3])
         if verbose:
@@ -179,7 +181,7 @@ def read_weight_file(path: Any) -> Mapping[str, Any]:
     """The state dict in a file, or in the weights file of a folder."""
     if Path(path).is_dir():
         path = next(filter(Path.exists, [Path(path, WEIGHTS_FILE)]), Path(path, FILES_IN_FOLDER[0]))
-    state = read_state(path)
+    state = read_file(path)
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise InputError(f"{path} holds a {type(state).__name__}, not weights by name. Save a model's state_dict().")
     return state
@@ -187,7 +189,7 @@ def read_weight_file(path: Any) -> Mapping[str, Any]:
 
 def read_position(path: PathLike) -> dict[str, int]:
     """The epoch, step and number of batches in a file of step parameters. torch4keras' files have no version."""
-    stored = read_state(path)
+    stored = read_file(path)
     if isinstance(stored, dict):
         check_format_version(stored.pop("version", STEPS_FORMAT_VERSION), STEPS_FORMAT_VERSION, path)
         if all(isinstance(stored.get(key), int) for key in ("resume_step", "resume_epoch")):
@@ -201,8 +203,8 @@ def read_owned_states(path: Path | None, owner: Any, kind: str) -> list[tuple[Pa
         return []
     if owner is None:
         raise InputError(f"There is no {kind} to load {path} into. Call compile({kind}=...) first.")
-    stored = read_state(path)
-    owners, states = (list(each) if isinstance(each, list | tuple) else [each] for each in (owner, stored))
+    stored = read_file(path)
+    owners, states = as_list(owner), as_list(stored)
     if len(owners) != len(states):
         raise InputError(f"{path} holds {len(states)} {kind} states, and compile() was given {len(owners)}.")
     for state in states:
@@ -212,9 +214,14 @@ def read_owned_states(path: Path | None, owner: Any, kind: str) -> list[tuple[Pa
     return [(path, each, state) for each, state in zip(owners, states, strict=True)]
 
 
+def every_name(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """The parameters under their plain names; a tied one appears under each of its names."""
+    return [(plain_name(model, name), value) for name, value in model.named_parameters(remove_duplicate=False)]
+
+
 def with_tied_names(state: State, model: nn.Module) -> State:
     """`state` with every name of a tied parameter, since safetensors files hold only one of them."""
-    named = [(plain_name(name), id(value)) for name, value in model.named_parameters(remove_duplicate=False)]
+    named = [(name, id(parameter)) for name, parameter in every_name(model)]
     loaded = {identity: state[name] for name, identity in named if name in state}
     return {name: loaded[identity] for name, identity in named if identity in loaded} | state
 

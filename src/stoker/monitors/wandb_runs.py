@@ -28,6 +28,7 @@ class WandbWriter(Writer):
         self.options = options
         self._journal = None if self.folder is None else JsonlWriter(self.folder / "wandb-journal.jsonl")
         self._run: Any = None
+        self._watched: Any = None
         self._borrowed = False
         self._first_open_step = 0
 
@@ -35,6 +36,11 @@ class WandbWriter(Writer):
     def run(self) -> Any:
         """The wandb run, started when first needed."""
         return self._run or self._start()
+
+    def watch(self, model: Any, **options: Any) -> None:
+        """Have wandb record histograms of `model` until this writer is closed."""
+        self.run.watch(model, **options)
+        self._watched = model
 
     def write_events(self, events: Iterable[Event]) -> None:
         listed, run = list(events), self.run
@@ -61,6 +67,9 @@ class WandbWriter(Writer):
 
     def close(self) -> None:
         run, self._run = self._run, None
+        if run is not None and self._watched is not None:
+            run.unwatch(self._watched)
+            self._watched = None
         if run is not None and not self._borrowed:
             run.finish()
         if self._journal:
@@ -78,6 +87,8 @@ class WandbWriter(Writer):
         wandb = require("wandb", "wandb")
         self._borrowed = wandb.run is not None
         self._run = run = wandb.run or self._init(wandb)
+        if self._borrowed:
+            run.config.update(self.options.get("config", {}), allow_val_change=True)
         if self._journal and not self._borrowed:
             for step, row in self._journal.rows_from(self._first_open_step):
                 self._send(run, step, row)

@@ -1,6 +1,5 @@
-"""State dicts on disk: reading without running code, writing atomically, and fitting names to a model."""
+"""Files that a user names or another trainer wrote: reading and writing them, and fitting their names to a model."""
 
-import pickle
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, atomic_file
+from stoker.runtime.state_files import read_state, write_state
 from stoker.runtime.weights import read_weights, write_weights
 
 State = dict[str, Any]
@@ -20,32 +20,27 @@ WRAPPER_NAMES = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsd
 NAMES_SHOWN = 5
 
 
-def write_state(state: Any, path: PathLike) -> None:
+def write_file(state: Any, path: PathLike) -> None:
     """Write a file that is whole or absent: safetensors if its name says so, else torch's format."""
     if Path(path).is_dir():
         raise InputError(f"Cannot save to {path}: it is a folder. Name a file, such as {Path(path, 'model.pt')}.")
     with atomic_file(path) as draft:
-        if Path(path).suffix == ".safetensors":
-            write_weights(state, draft)
-        else:
-            # Given a file rather than a name, torch lets the system's reason for a failed write through.
-            with draft.open("wb") as file:
-                torch.save(state, file)
+        (write_weights if Path(path).suffix == ".safetensors" else write_state)(state, draft)
 
 
-def read_state(path: PathLike) -> Any:
+def read_file(path: PathLike) -> Any:
     """Read a file of tensors and plain values onto the CPU."""
     if not Path(path).is_file():
         raise InputError(f"Cannot read {path}: there is no such file. Check the path.")
     if Path(path).suffix == ".safetensors":
         return read_weights(path)
     # A schedule computed with NumPy leaves its scalars in the optimizer's state.
-    numpy_scalars = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "dfli?")]
+    numpy_scalars: list[Any] = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "dfli?")]
     try:
-        with torch.serialization.safe_globals(numpy_scalars):  # type: ignore[arg-type]
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError, ValueError) as error:
-        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+        with torch.serialization.safe_globals(numpy_scalars):
+            return read_state(Path(path))
+    except (OSError, LookupError, ValueError) as error:
+        if refused := re.search(r"GLOBAL (\S+)", str(error.__cause__)):
             raise InputError(
                 f"{path} holds a pickled {refused[1]}, and loading that could run code. "
                 "Save tensors and plain values only, as in torch.save(model.state_dict(), path)."
@@ -66,16 +61,12 @@ def renamed(state: Mapping[str, Any], mapping: KeyMapping) -> State:
     return result
 
 
-def plain_name(name: str) -> str:
-    """A weight's name without what compiling, checkpointing or sharding put into it."""
-    return WRAPPER_NAMES.sub("", name)
-
-
 def fitted(state: State, expected: Collection[str]) -> State:
-    """`state` without the traces of other trainers: wrappers' prefixes, and the weights of a loss saved with a model."""
+    """`state` without the traces of other trainers: wrappers' prefixes, and a loss saved with the model."""
     result: State = {}
     for name, value in state.items():
-        spellings = (name, plain_name(name), plain_name(name).removeprefix("module."))
+        unwrapped = WRAPPER_NAMES.sub("", name)
+        spellings = (name, unwrapped, unwrapped.removeprefix("module."))
         match = next((spelling for spelling in spellings if spelling in expected), None)
         if match or not name.startswith("criterion."):
             result[match or name] = value

@@ -1,0 +1,208 @@
+"""Callbacks that log to TensorBoard and wandb."""
+
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import torch
+
+from stoker.callbacks.base import Logs
+from stoker.callbacks.periodic import PeriodicCallback, continues_own_run, numbers_in, one_of
+from stoker.monitors.writers import TensorboardWriter, WandbWriter, Writer, WriterGroup
+from stoker.runtime.aliases import accepts_aliases
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import PathLike
+
+
+class DashboardCallback(PeriodicCallback):
+    """Sends the logs to a writer on rank 0, and keeps it in step with resumes and rollbacks.
+
+    Left unsaid, `method` is "step" if an interval is given and "epoch" if not.
+    """
+
+    counts_epochs = True
+    """Whether an epoch's values stand at the epoch's number, and not at its last step's."""
+
+    def __init__(self, method: str | None, interval: int | None, usual_interval: int, run_callback: bool) -> None:
+        method = method or ("epoch" if interval is None else "step")
+        super().__init__(method, usual_interval if interval is None else interval, run_callback)
+        self.writer: Writer = Writer()
+        self._logged_per_step: set[str] = set()
+
+    def open_writer(self) -> Writer:
+        """The writer for one fit."""
+        raise NotImplementedError
+
+    def tagged(self, logs: Logs) -> dict[str, float]:
+        """What to write for `logs`, by tag."""
+        return numbers_in(logs)
+
+    def on_train_begin(self, logs: Logs) -> None:
+        if self.trainer.world.is_main:
+            self.writer = WriterGroup([self.open_writer()])
+            if continues_own_run(self.trainer):
+                self.on_rollback(self.trainer.steps_done)
+            else:
+                self.writer.set_aside()
+
+    def on_rollback(self, step: int) -> None:
+        self.writer.rewind(self.trainer.progress.epoch if self.method == "epoch" and self.counts_epochs else step)
+
+    def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        step = self.trainer.steps_done
+        if self.method == "epoch":
+            self._write(epoch + 1 if self.counts_epochs else step, logs)
+        else:  # What only an epoch's end knows, such as validation, joins the curves at that step.
+            routine = {"lr", *self.trainer.progress.epoch_totals, *self._logged_per_step}
+            self._write(step, {name: value for name, value in logs.items() if name not in routine})
+
+    def process(self, number: int, logs: Logs) -> None:
+        self._logged_per_step.update(logs)
+        self._write(number, logs)
+
+    def on_train_end(self, logs: Logs) -> None:
+        self.writer.close()
+
+    def on_train_abort(self, error: BaseException) -> None:
+        self.writer.close()
+
+    def _write(self, position: int, logs: Logs) -> None:
+        if self.trainer.world.is_main:
+            self.writer.write_events([(tag, value, position) for tag, value in self.tagged(logs).items()])
+
+
+class Tensorboard(DashboardCallback):
+    """Writes the logs to `log_dir`. A name without a slash goes under `prefix`."""
+
+    @accepts_aliases
+    def __init__(
+        self,
+        log_dir: PathLike,
+        method: str | None = None,
+        interval: int | None = None,
+        prefix: str = "train",
+        on_epoch_end_scalar_epoch: bool = True,
+        *,
+        run_callback: bool = True,
+    ) -> None:
+        super().__init__(method, interval, 10, run_callback)
+        self.log_dir, self.prefix, self.counts_epochs = log_dir, prefix.strip(), on_epoch_end_scalar_epoch
+
+    def open_writer(self) -> Writer:
+        return TensorboardWriter(self.log_dir, series=re.sub(r"\W", "_", f"{self.prefix}_{self.method}"))
+
+    def tagged(self, logs: Logs) -> dict[str, float]:
+        numbers = numbers_in(logs).items()
+        return {name if "/" in name or not self.prefix else f"{self.prefix}/{name}": value for name, value in numbers}
+
+
+class SystemStateCallback(DashboardCallback):
+    """Writes the processor, memory and disk use of `pids` (by default this process), and GPU memory, to TensorBoard."""
+
+    @accepts_aliases
+    def __init__(
+        self,
+        log_dir: PathLike,
+        interval: int = 100,
+        gpu_id_list: Sequence[int] | None = None,
+        pids: int | Sequence[int] | None = None,
+        *,
+        run_callback: bool = True,
+    ) -> None:
+        super().__init__("step", interval, interval, run_callback)
+        self.log_dir, self.gpu_id_list = log_dir, gpu_id_list
+        self.pids = [pids] if isinstance(pids, int) else pids
+
+    def open_writer(self) -> Writer:
+        try:
+            watched = {f"Pid_{pid}": psutil.Process(pid) for pid in self.pids or ()}
+        except psutil.Error as error:
+            raise InputError(f"SystemStateCallback cannot watch a process in pids: {error}.") from error
+        if not set(self.gpu_id_list or ()) <= set(range(torch.cuda.device_count())):
+            raise InputError(f"gpu_id_list is {self.gpu_id_list}, and there are {torch.cuda.device_count()} GPUs.")
+        self._processes = watched or {"Process": psutil.Process()}
+        self._last_io: dict[str, tuple[float, Any]] = {}
+        self.tagged({})  # Rates are measured from the reading before.
+        return TensorboardWriter(self.log_dir, series="system")
+
+    def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        if self.trainer.steps_done % self.interval:  # So that a run shorter than the interval is measured too.
+            self._write(self.trainer.steps_done, logs)
+
+    def tagged(self, logs: Logs) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for name, process in self._processes.items():
+            with suppress(psutil.Error):  # A watched process may end before training does.
+                values[f"{name}/CPU percent"] = process.cpu_percent()
+                values[f"{name}/Memory percent"] = process.memory_percent()
+                values[f"{name}/Memory bytes"] = process.memory_info().rss
+                values |= self._disk_rates(name, process)
+        in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        for gpu in in_use if self.gpu_id_list is None else self.gpu_id_list:
+            free, total = torch.cuda.mem_get_info(gpu)
+            values[f"GPU_{gpu}/Memory bytes"] = total - free
+            with suppress(ImportError, RuntimeError):  # This figure needs the package nvidia-ml-py.
+                values[f"GPU_{gpu}/Utilisation percent"] = torch.cuda.utilization(gpu)
+        return values
+
+    def _disk_rates(self, name: str, process: psutil.Process) -> dict[str, float]:
+        try:
+            now, counters = time.monotonic(), process.io_counters()
+        except (AttributeError, ValueError, RuntimeError):  # macOS and some containers keep no such counters.
+            return {}
+        then, before = self._last_io.get(name, (now, counters))
+        self._last_io[name], seconds = (now, counters), max(now - then, 1e-9)
+        return {
+            f"{name}/Read bytes per second": (counters.read_bytes - before.read_bytes) / seconds,
+            f"{name}/Written bytes per second": (counters.write_bytes - before.write_bytes) / seconds,
+        }
+
+
+class WandbCallback(DashboardCallback):
+    """Logs to a wandb run named `trial_name`, in the group `run_name`. With `fit(run_dir=...)`, a resume continues it.
+
+    `watch` is "gradients", "parameters", "all" or "false": which histograms wandb also records.
+    """
+
+    @accepts_aliases
+    def __init__(
+        self,
+        method: str | None = None,
+        project: str | None = None,
+        trial_name: str | None = None,
+        run_name: str | None = None,
+        watch: str | bool | None = "gradients",
+        interval: int | None = None,
+        save_code: bool = False,
+        config: Mapping[str, Any] | None = None,
+        *,
+        run_callback: bool = True,
+    ) -> None:
+        super().__init__(method, interval, 100, run_callback)
+        self.project, self.trial_name, self.run_name = project, trial_name, run_name
+        self.watch = one_of(self, "watch", str(watch or "false"), ("gradients", "parameters", "all", "false"))
+        self.save_code, self.config = save_code, dict(config or {})
+        self.run_id: str | None = None
+
+    def open_writer(self) -> Writer:
+        trainer = self.trainer
+        settings = ("epochs", "steps_per_epoch", "batch_size", "grad_accumulation_steps")
+        self._wandb = WandbWriter(
+            trainer.run_log.run.folder.path / "logs" / "wandb-callback" if trainer.run_log else None,
+            project=self.project,
+            name=self.trial_name or self.run_name,
+            group=self.run_name,
+            save_code=self.save_code,
+            config={name: getattr(trainer, name) for name in settings} | self.config,
+        )
+        return self._wandb
+
+    def on_train_begin(self, logs: Logs) -> None:
+        super().on_train_begin(logs)
+        if self.trainer.world.is_main:
+            self.run_id = self._wandb.run.id
+            if self.watch != "false":
+                self._wandb.watch(self.model, log=self.watch, log_freq=max(100, self.interval))

@@ -1,0 +1,190 @@
+"""Progress bars: redrawn in place in a terminal or a notebook, and a plain line now and then in a pipe."""
+
+import io
+import shutil
+import sys
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from stoker.callbacks.base import Callback, Logs
+from stoker.callbacks.periodic import numbers_in, readable
+from stoker.runtime import console
+from stoker.runtime.errors import InputError, require
+
+REDRAW_SECONDS = 0.1
+SMOOTHED_UPDATES = 20
+NOTEBOOK_COLUMNS = 140
+
+
+@dataclass
+class Frame:
+    """What a bar shows at one moment."""
+
+    title: str
+    done: int
+    total: int | None
+    seconds_per_step: float
+    timing: str
+    figures: str
+    columns: int | None
+    """The room on the line, or None for a plain line that is not redrawn."""
+
+    @property
+    def count(self) -> str:
+        return f"{self.done}/{self.total}" if self.total else f"step {self.done}"
+
+
+class ProgressBar(Callback):
+    """The keras style. While an epoch runs it shows means of the last few updates, and at its end the exact ones."""
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._is_live = console.is_live()
+        self._recent: deque[Logs] = deque(maxlen=SMOOTHED_UPDATES)
+        self._first_step_at: float | None = None
+        self._steps_timed = 0
+        self._next_draw, self._next_line = 0.0, time.monotonic() + console.PLAIN_PROGRESS_SECONDS
+
+    def on_epoch_begin(self, global_step: int, epoch: int, logs: Logs) -> None:
+        self._epoch_began = time.monotonic(), self.trainer.steps_done
+
+    def on_step_end(self, step: int, logs: Logs) -> None:
+        if "skipped" not in logs:
+            self._recent.append(logs)
+        now = time.monotonic()
+        self._steps_timed += 1
+        if now >= self._next_draw:
+            self._draw(now)
+
+    def on_evaluation_end(self, step: int, logs: Logs) -> None:
+        if "size" in logs or "skipped" in logs:  # An evaluation at an epoch's end is shown on that epoch's line.
+            console.say(f"Step {step} - {figures({name: logs[name] for name in logs if name.startswith('val_')})}")
+
+    def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        seconds, steps = time.monotonic() - self._epoch_began[0], self.trainer.steps_done - self._epoch_began[1]
+        pace = seconds / max(steps, 1)
+        timing = f"{console.duration(seconds)}, {step_time(pace)}" if steps else console.duration(seconds)
+        console.say(self.render(self._frame(pace, timing, logs, None)))
+        self._next_line = time.monotonic() + console.PLAIN_PROGRESS_SECONDS
+
+    def on_rollback(self, step: int) -> None:
+        self._recent.clear()
+
+    def on_train_abort(self, error: BaseException) -> None:
+        console.status("")
+
+    def render(self, frame: Frame) -> str:
+        """One line of text for `frame`."""
+        parts = [f"{frame.title} {frame.count}", frame.timing, frame.figures]
+        room = min((frame.columns or 0) - len(" - ".join(parts)) - 4, 20)
+        if frame.total and room >= 5:  # On a narrow screen the figures matter more than the bar.
+            parts[0] += " " + console.bar(frame.done / frame.total, room // 5 * 5)
+        return " - ".join(filter(None, parts))
+
+    def _draw(self, now: float) -> None:
+        self._next_draw = now + REDRAW_SECONDS
+        if self._first_step_at is None:  # The first step pays for warming up, so the pace is taken from the second.
+            self._first_step_at, self._steps_timed = now, 0
+        if not self._is_live and now < self._next_line:
+            return
+        trainer, pace = self.trainer, (now - self._first_step_at) / max(self._steps_timed, 1)
+        timing = step_time(pace) if pace else ""
+        if pace and trainer.total_steps:
+            timing = f"{console.duration(max(trainer.total_steps - trainer.steps_done, 0) * pace)} left"
+        values = self._smoothed()
+        if self._is_live:
+            columns = shutil.get_terminal_size().columns if sys.stderr.isatty() else NOTEBOOK_COLUMNS
+            console.status(self.render(self._frame(pace, timing, values, columns)))
+        if now >= self._next_line:
+            self._next_line = now + console.PLAIN_PROGRESS_SECONDS
+            (console.record if self._is_live else console.say)(self.render(self._frame(pace, timing, values, None)))
+
+    def _smoothed(self) -> Logs:
+        latest = dict(self._recent[-1]) if self._recent else {}
+        for name in latest.keys() & self.trainer.progress.epoch_totals.keys() - self.trainer.stateful_metrics:
+            values = [logs[name] for logs in self._recent if name in logs]
+            latest[name] = sum(values) / len(values)
+        return {name: value for name, value in latest.items() if not name.startswith(("grad_", "val_"))}
+
+    def _frame(self, pace: float, timing: str, values: Logs, columns: int | None) -> Frame:
+        trainer, done = self.trainer, self.trainer.progress.steps_in_epoch
+        left_in_run = trainer.total_steps and trainer.total_steps - trainer.steps_done + done
+        total = min(filter(None, (trainer.steps_per_epoch, left_in_run)), default=None)
+        title = f"Epoch {trainer.epoch + 1}/{max(trainer.epochs, trainer.epoch + 1)}"
+        return Frame(title, done, total and max(total, done), pace, timing, figures(values), columns)
+
+
+class TqdmBar(ProgressBar):
+    """The same figures in tqdm's layout."""
+
+    def render(self, frame: Frame) -> str:
+        from tqdm import tqdm
+
+        is_unicode = "utf" in (getattr(sys.stderr, "encoding", None) or "").lower()
+        meter = tqdm.format_meter(
+            frame.done,
+            frame.total,
+            frame.done * frame.seconds_per_step,
+            prefix=frame.title,
+            ascii=not is_unicode,
+            unit="step",
+            postfix=frame.figures.replace(" - ", ", ").replace(": ", "="),
+        )
+        return str(meter)
+
+
+class Progressbar2Bar(ProgressBar):
+    """The same figures, laid out by the progressbar2 package."""
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._package = require("progressbar", "progressbar2")
+        super().on_train_begin(logs)
+
+    def render(self, frame: Frame) -> str:
+        if not frame.total:
+            return super().render(frame)
+        package, drawn = self._package, io.StringIO()
+        before, after = f"{frame.title} {frame.count} ", " " + " - ".join(filter(None, (frame.timing, frame.figures)))
+        # The package writes into a string, so that its line shares the console with stoker's other messages.
+        bar = package.ProgressBar(
+            max_value=frame.total,
+            widgets=[package.Percentage(), " ", package.Bar()],
+            term_width=24,
+            fd=drawn,
+            line_breaks=True,
+            enable_colors=False,
+        )
+        bar.start().update(frame.done, force=True)
+        line = drawn.getvalue().splitlines()[-1]
+        bar.finish(dirty=True)
+        return before + line + after
+
+
+STYLES: dict[str, type[ProgressBar]] = {"keras": ProgressBar, "tqdm": TqdmBar, "progressbar2": Progressbar2Bar}
+
+
+def progress_bar(style: str = "keras") -> Callback:
+    """The callback that draws a bar in `style`."""
+    if style not in STYLES:
+        raise InputError(f"There is no progress bar {style!r}. Choose from: {', '.join(STYLES)}.")
+    return STYLES[style]()
+
+
+def figures(logs: Logs) -> str:
+    """The numbers in `logs` as text, the loss first and the rate last."""
+    numbers = sorted(numbers_in(logs).items(), key=lambda item: (item[0] != "loss") + (item[0] == "lr"))
+    return " - ".join(figure(name.removeprefix("train/"), value) for name, value in numbers)
+
+
+def figure(name: str, value: float) -> str:
+    """One number with its name."""
+    if name.endswith("_per_sec"):
+        return f"{value:,.0f} {name.removesuffix('_per_sec')}/s"
+    return f"lr: {value:.3g}" if name == "lr" else f"{name}: {readable(value, 4)}"
+
+
+def step_time(seconds: float) -> str:
+    """Such as `12 ms/step`."""
+    if seconds >= 1:
+        return f"{seconds:.1f} s/step"
+    return f"{seconds * 1e3:.0f} ms/step" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us/step"

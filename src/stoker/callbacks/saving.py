@@ -1,0 +1,217 @@
+"""Callbacks that save to paths of the user's choosing: regularly, or whenever a score is the best so far."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stoker.callbacks.base import Logs
+from stoker.callbacks.monitoring import Monitors
+from stoker.callbacks.periodic import METHODS, PeriodicCallback, at_least, numbers_in, readable
+from stoker.callbacks.watching import agreed, direction, not_logged
+from stoker.engine.user_files import read_file, write_file
+from stoker.engine.weight_files import four_paths
+from stoker.monitors.writer import as_number
+from stoker.runtime.aliases import accepts_aliases
+from stoker.runtime.console import say
+from stoker.runtime.errors import InputError, check_format_version
+from stoker.runtime.files import PathLike
+
+RECORD_FORMAT_VERSION = 1
+
+
+class Final:
+    """Stands for `{epoch}` and `{step}` in the save at the end, whatever number format the template asks for."""
+
+    def __format__(self, specification: str) -> str:
+        return "final"
+
+
+class Checkpoint(PeriodicCallback):
+    """Saves after each epoch, or every `step_interval` updates, to the paths given or into the folder `save_dir`.
+
+    Paths are templates over `{epoch}`, `{step}` (both from 1) and any log, such as `{val_loss:.3f}`. With
+    `max_save_count`, only that many saves are kept: the latest, or the best by `monitor`.
+    """
+
+    inherited_by_forks = False  # A fork must not prune what its parent saved.
+
+    @accepts_aliases
+    def __init__(
+        self,
+        model_path: PathLike | None = None,
+        optimizer_path: PathLike | None = None,
+        scheduler_path: PathLike | None = None,
+        steps_params_path: PathLike | None = None,
+        method: str = "epoch",
+        step_interval: int = 100,
+        verbose: int = 0,
+        *,
+        save_dir: PathLike | None = None,
+        monitor: str | None = None,
+        mode: str = "auto",
+        max_save_count: int | None = None,
+        max_save_count_path: PathLike | None = None,
+        save_on_train_end: bool = False,
+        mapping: Any = None,
+        trainable_only: bool = False,
+        run_callback: bool = True,
+    ) -> None:
+        super().__init__(method, step_interval, run_callback)
+        if optimizer_path in METHODS:
+            raise InputError(f"Checkpoint's second argument is the optimizer's path. Write method={optimizer_path!r}.")
+        self.save_dir = save_dir
+        self.model_path, self.optimizer_path = model_path, optimizer_path
+        self.scheduler_path, self.steps_params_path = scheduler_path, steps_params_path
+        self.verbose = verbose
+        self.monitor = monitor
+        self.mode = direction(self, monitor or "", mode)
+        self.max_save_count = None if max_save_count is None else at_least(self, "max_save_count", max_save_count, 1)
+        self.max_save_count_path = max_save_count_path
+        self.save_on_train_end = save_on_train_end
+        self.mapping, self.trainable_only = mapping, trainable_only
+        self._saves: list[tuple[float | None, list[str]]] = []
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._check_destination()
+        if self.max_save_count_path and Path(self.max_save_count_path).exists():
+            record = read_file(self.max_save_count_path)
+            check_format_version(record.get("version"), RECORD_FORMAT_VERSION, self.max_save_count_path)
+            self._saves = record["saves"]
+
+    def on_train_end(self, logs: Logs) -> None:
+        if self.save_on_train_end:
+            self._save({**logs, "epoch": Final(), "step": Final()})
+
+    def process(self, number: int, logs: Logs) -> None:
+        files = self._save({**logs, "epoch": self.trainer.epoch + 1, "step": self.trainer.global_step + 1})
+        if self.max_save_count and self.trainer.world.is_main:
+            if self.monitor and self.monitor not in logs:
+                raise not_logged(self, self.monitor, list(numbers_in(logs)))
+            score = as_number(logs[self.monitor]) if self.monitor else None
+            self._saves = [save for save in self._saves if save[1] != files] + [(score, files)]
+            self._prune(self.max_save_count)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"saves": list(self._saves)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saves = [(score, files) for score, files in state["saves"]]
+
+    def _templates(self) -> list[PathLike | None]:
+        return [self.save_dir, self.model_path, self.optimizer_path, self.scheduler_path, self.steps_params_path]
+
+    def _check_destination(self) -> None:
+        four_paths(*self._templates())
+
+    def _save(self, fields: Mapping[str, Any]) -> list[str]:
+        paths = four_paths(*(template and filled(template, fields) for template in self._templates()))
+        self.trainer.save_to_checkpoint(*paths, mapping=self.mapping, trainable_only=self.trainable_only)
+        files = [str(path) for path in paths if path]
+        if self.verbose:
+            say(f"Saved {files[0]}")
+        return files
+
+    def _prune(self, count: int) -> None:
+        """Delete the files of all but the best `count` saves; among equals, the later is the better."""
+        ranked = sorted(reversed(self._saves), key=lambda save: self._badness(save[0]))
+        self._saves = [save for save in self._saves if save in ranked[:count]]
+        needed = {file for _, files in self._saves for file in files}
+        for file in {file for _, files in ranked[count:] for file in files} - needed:
+            Path(file).unlink(missing_ok=True)
+            with suppress(OSError):  # A folder that holds anything else stays.
+                Path(file).parent.rmdir()
+        if self.max_save_count_path:
+            write_file({"version": RECORD_FORMAT_VERSION, "saves": self._saves}, self.max_save_count_path)
+
+    def _badness(self, score: float | None) -> float:
+        if score is None or math.isnan(score):
+            return math.inf
+        return score if self.mode == "min" else -score
+
+
+class Evaluator(Checkpoint):
+    """Runs `evaluate`, adds its result to the logs, and saves as `Checkpoint` does whenever `monitor` is at its best.
+
+    Without a path it only evaluates. Further keywords are those of `Checkpoint`.
+    """
+
+    @accepts_aliases
+    def __init__(
+        self,
+        monitor: str = "perf",
+        mode: str = "auto",
+        verbose: int = 1,
+        model_path: PathLike | None = None,
+        optimizer_path: PathLike | None = None,
+        scheduler_path: PathLike | None = None,
+        steps_params_path: PathLike | None = None,
+        method: str = "epoch",
+        step_interval: int = 100,
+        **saving: Any,
+    ) -> None:
+        paths = (model_path, optimizer_path, scheduler_path, steps_params_path)
+        mode = direction(self, monitor, mode, otherwise="max")
+        super().__init__(*paths, method, step_interval, verbose, monitor=monitor, mode=mode, **saving)
+        self.monitor: str = monitor
+        self.best_perf = math.inf if mode == "min" else -math.inf
+        self._last_result: tuple[int, dict[str, Any]] = (-1, {})
+
+    @property
+    def logs_irregularly(self) -> bool:
+        """Whether an epoch may end without this callback's result in its logs."""
+        return self.method == "step"
+
+    def evaluate(self) -> float | Mapping[str, Any] | None:
+        """Override this to return a score, or a dict of them. None means that `monitor` is in the logs already."""
+        return None
+
+    def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        step, result = self._last_result
+        if self.method == "step" and step == self.trainer.steps_done:
+            logs.update(result)
+        super().on_epoch_end(global_step, epoch, logs)
+
+    def process(self, number: int, logs: Logs) -> None:
+        result = self.evaluate()
+        if not isinstance(result, Mapping):
+            result = {} if result is None else {self.monitor: result}
+        self._last_result = self.trainer.steps_done, agreed(self, {**result, **numbers_in(result)})
+        result = self._last_result[1]
+        logs.update(result)
+        for callback in self.trainer.callbacks:
+            if isinstance(callback, Monitors) and callback.run_callback:
+                callback.report_evaluation(result, logs)
+        score = as_number(logs.get(self.monitor))
+        if score is None:
+            raise not_logged(self, self.monitor, list(numbers_in(logs)))
+        improved = score <= self.best_perf if self.mode == "min" else score >= self.best_perf
+        self.best_perf = score if improved else self.best_perf
+        if self.verbose:
+            shown = numbers_in(result) | {self.monitor: score, f"best_{self.monitor}": self.best_perf}
+            say(" - ".join(f"{name}: {readable(value)}" for name, value in shown.items()))
+        if improved and any(self._templates()):
+            super().process(number, logs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"best_perf": self.best_perf}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.best_perf = state["best_perf"]
+
+    def _check_destination(self) -> None:
+        """An evaluator needs no place to save to."""
+
+
+def filled(template: PathLike, fields: Mapping[str, Any]) -> str:
+    """A path template with its fields filled in."""
+    try:
+        return os.fspath(template).format_map({**fields, **numbers_in(fields)})
+    except (LookupError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"Cannot fill in the path {template}: {'it names ' if isinstance(error, KeyError) else ''}{error}. "
+            f"Available: {', '.join(fields)}. A callback that adds a name must come earlier in the list."
+        ) from error
