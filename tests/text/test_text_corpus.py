@@ -102,6 +102,12 @@ def test_the_default_validation_share_is_capped(book, opened, monkeypatch):
     assert 80 < len(opened(book).val) <= 100
 
 
+def test_a_folder_prepared_without_validation_is_split_only_on_request(tmp_path, book, opened):
+    whole = opened(book, val_fraction=0)
+    assert (whole.val, opened(tmp_path / "out").fingerprints) == (None, whole.fingerprints)
+    assert len(opened(tmp_path / "out", val_fraction=0.5).val) == round(len(whole.train) / 2)
+
+
 def test_given_validation_text_is_kept_whole_and_covered_by_the_characters(tmp_path, book, opened):
     (tmp_path / "val.txt").write_text("Zürich", encoding="utf-8")
     corpus = opened(book, val=[tmp_path / "val.txt"], tokenizer="char")
@@ -163,6 +169,7 @@ def test_a_failure_leaves_nothing_and_other_files_are_never_overwritten(tmp_path
     inputs = [book, tmp_path / "bad.jsonl", "--tokenizer", tmp_path / "tokenizer"]
     assert "bad.jsonl, line 2" in cli("prepare", *inputs, "--output-dir", tmp_path / "out", status=2).err
     assert "something else" in cli("prepare", book, "--output-dir", tmp_path / "tokenizer", status=2).err
+    assert "Cannot create" in cli("prepare", book, "--output-dir", book / "out", status=2).err
     assert sorted(tmp_path.rglob("*")) == before
     with FileLock(tmp_path / ".out.lock"):
         assert "Another process" in cli("prepare", book, "--output-dir", tmp_path / "out", status=2).err

@@ -175,6 +175,7 @@ REFUSALS = [
     ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: not valid JSON"),
     ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2: not valid JSON"),
     ("a.jsonl", '{"text": "a"}\n{"txet": "b"}\n', "line 2: there is no field 'text'.*'txet'"),
+    ("a.jsonl", '{"title": "a"}\n{"title": "b", "text": "c"}\n', "line 1: there is no field 'text'"),
     ("a.jsonl", '{"text": "a"}\n{"text": 42}\n', "line 2: .* 42, which is not text"),
     ("a.jsonl", '{"text": "a"}\n17\n', "line 2: 17 is not an object"),
     ("a.jsonl", '{"text": "half \\ud83d"}\n', "line 1: .*half of a character"),

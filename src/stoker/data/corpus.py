@@ -51,6 +51,8 @@ def open_corpus(train: Sequence[str], val: Sequence[str], options: TextOptions, 
         return Corpus(tokens, None, tokenizer)
     if held := _validation_beside(train, paths, tokenizer, options, workspace):
         return Corpus(tokens, held, tokenizer)
+    if options.val_fraction is None and _prepared_around(paths[0]):
+        return Corpus(tokens, None, tokenizer)  # It was prepared to have no validation.
     return Corpus(*_split_at_end(tokens, options.val_fraction), tokenizer)
 
 

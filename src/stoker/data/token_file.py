@@ -68,7 +68,7 @@ class TokenWriter:
         self._tokens.write(data := tokens.tobytes())
         self._digest.update(data)
         self._token_count += len(tokens)
-        self._document_count += int(documents)
+        self._document_count += documents
 
     def finish(self) -> dict[str, Any]:
         """Drop whatever the file held beyond what was written, and describe the rest."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import tokenizers
@@ -32,7 +32,7 @@ class Tokenizer:
         backend.no_padding()
         self._backend, self._config = backend, config
         self._warned: set[str] = set()
-        self.end_id: int = backend.token_to_id(config["eos_token"])
+        self.end_id = cast(int, backend.token_to_id(config["eos_token"]))
 
     @classmethod
     def load(cls, name_or_folder: PathLike) -> Self:

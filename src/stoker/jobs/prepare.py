@@ -25,6 +25,8 @@ def run(settings: PrepareSettings) -> None:
         raise InputError(
             f"Another process is preparing {folder}. Wait for it, or choose a new --output-dir."
         ) from error
+    except OSError as error:
+        raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another --output-dir.") from error
     try:
         prepared = prepare(settings.inputs, settings.val_file, TextOptions.from_settings(settings), folder)
         for side in SIDES:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from stoker.data.text.fields import TEXT, Record, plain_name
 from stoker.data.text.streams import MAX_RECORD_CHARACTERS, Reading, read_lines, too_long
@@ -76,7 +77,7 @@ def _rows(path: Path, lines: Iterable[str], layout: _Layout, first: int = 1, spa
                 raise too_long(f"{path}, line {start}")
             yield line
 
-    quoting = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
     reader = csv.reader(
         within_limit(), delimiter=layout.delimiter, quoting=quoting, strict=True, skipinitialspace=spaced
     )

@@ -14,7 +14,7 @@ TEXT = "text"
 _ABOUT_THE_TEXT = re.compile(
     r"|unnamed: \d+|(.*[ _-])?(id|uuid|index|url|date|time|timestamp|source|lang|language|label|category|split|author)"
 )
-_NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ -]*")
+_NOT_WORDS = re.compile(r"[\W\d]+(e[-+]?\d+)?|\W*(nan|n/?a|inf(inity)?|null|none|true|false)\W*", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -55,20 +55,19 @@ class TextField:
     def __init__(self, name: str | None = None, *, besides: Collection[str] = ()) -> None:
         """`besides` names fields that are known to hold something else."""
         self._name, self._besides = name, {plain_name(other) for other in besides}
-        self._path: Path | None = None
+        self._first: Record | None = None
         self.key = name or TEXT
         """The field in use for the latest file."""
 
     def read(self, record: Record) -> str:
         """The record's text, which is empty if the field is blank or null."""
-        if record.path is not self._path and record.path != self._path:
-            self._path, self.key = record.path, self._name or find_field(record, TEXT) or self._only_prose(record)
+        if self._first is None or (record.path is not self._first.path and record.path != self._first.path):
+            self._first, self.key = record, self._name or find_field(record, TEXT) or self._only_prose(record)
+        if self._name is None and plain_name(self.key) != TEXT and find_field(record, TEXT):
+            raise _lacks(self._first, TEXT)  # The choice was made from a faulty row.
         key = find_field(record, self.key)
         if key is None:
-            raise InputError(
-                f"{record.place}: there is no field {self.key!r}; the fields are {_listed(record.fields)}."
-                f"{did_you_mean(self.key, record.fields)} Mend the row, or name another with --text-field."
-            )
+            raise _lacks(record, self.key)
         text = _as_text(record, key)
         if len(text) > MAX_RECORD_CHARACTERS:
             raise too_long(record.place)
@@ -85,12 +84,19 @@ class TextField:
         return prose[0]
 
 
+def _lacks(record: Record, name: str) -> InputError:
+    return InputError(
+        f"{record.place}: there is no field {name!r}; the fields are {_listed(record.fields)}."
+        f"{did_you_mean(name, record.fields)} Mend the row, or name another with --text-field."
+    )
+
+
 def _could_be_prose(key: str, value: Any) -> bool:
     if _ABOUT_THE_TEXT.fullmatch(plain_name(key)):
         return False
     if isinstance(value, list):
         return all(isinstance(item, str) for item in value)
-    return value is None or isinstance(value, bytes) or (isinstance(value, str) and not _NUMBER.fullmatch(value))
+    return value is None or isinstance(value, bytes) or (isinstance(value, str) and not _NOT_WORDS.fullmatch(value))
 
 
 def _as_text(record: Record, key: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 from stoker.data.records import read_file
@@ -33,6 +34,8 @@ class Piece:
     """Whether line breaks in the text are line breaks in the file."""
     last: bool = False
     """Whether the document ends here."""
+    alone: bool = False
+    """Whether it ends the only document that there is."""
 
 
 class Documents:
@@ -49,6 +52,16 @@ class Documents:
 
     def pieces(self) -> Iterator[Piece]:
         """Read the files. Documents with no text are counted and left out."""
+        pieces = self._read()
+        for piece in pieces:
+            if piece.last:  # Of the first document. Whether it is alone shows in the next piece.
+                following = list(islice(pieces, 1))
+                piece.alone = not following
+                yield from chain([piece], following, pieces)
+                return
+            yield piece
+
+    def _read(self) -> Iterator[Piece]:
         for number, file in enumerate(self.files):
             if file.format == "text":
                 pieces = _pieces(read_text(file.path, self._reading), number, 1, plain=True)

@@ -78,12 +78,12 @@ class _Preparation:
         return build_tokenizer(self._options.tokenizer, train, self._options.vocab_size, val)
 
     def write(self, folder: Path, tokenizer: Tokenizer) -> None:
+        tokenizer.save(folder)
         sources = {side: describe_sources(self._inputs[side]) for side in SIDES}
         if self._inputs["val"].files:
             counts = {side: self._write_side(side, folder, tokenizer, 0)[side] for side in SIDES}
         else:
             counts = self._write_side("train", folder, tokenizer, self._options.val_fraction)
-        tokenizer.save(folder)
         write_json(folder / SOURCES, sources)
         write_json(folder / META, self._meta(tokenizer) | counts)
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,21 @@ from stoker.runtime import console
 
 Source = dict[str, Any]
 
+_stamp = itemgetter("path", "bytes", "modified")
+_content = itemgetter("format", "fingerprint")
+
 
 def describe_sources(inputs: Inputs, earlier: Sequence[Source] = ()) -> list[Source]:
     """What identifies each file. In a large corpus, a file with the same path, size and time is not read again."""
     is_large = inputs.size() > ALWAYS_CHECKED_BYTES
-    known = {(file["path"], file["bytes"], file["modified"]): file["fingerprint"] for file in earlier if is_large}
+    known = {_stamp(file): file["fingerprint"] for file in earlier if is_large}
     sources = []
     with console.progress("Fingerprinting", inputs.size()) as advance:
         for file in inputs.files:
             status = file.path.stat()
-            stamp = {"path": str(file.path), "bytes": status.st_size, "modified": status.st_mtime_ns}
-            fingerprint = known.get(tuple(stamp.values())) or _fingerprint(file, advance)
-            sources.append(stamp | {"format": file.format, "fingerprint": fingerprint})
+            source = {"path": str(file.path), "bytes": status.st_size, "modified": status.st_mtime_ns}
+            fingerprint = known.get(_stamp(source)) or _fingerprint(file, advance)
+            sources.append(source | {"format": file.format, "fingerprint": fingerprint})
     return sources
 
 
@@ -71,14 +75,11 @@ def _same_tokenizer(prepared: Prepared, spec: str | None, tokenizer: Tokenizer |
 
 
 def _file_changes(before: Sequence[Source], now: Sequence[Source]) -> list[str]:
-    def content(file: Source) -> tuple[str, str]:
-        return file["format"], file["fingerprint"]
-
-    if list(map(content, before)) == list(map(content, now)):
+    if list(map(_content, before)) == list(map(_content, now)):
         return []
-    old_contents, new_contents = set(map(content, before)), set(map(content, now))
-    gone = [file["path"] for file in before if content(file) not in new_contents]
-    new = [file["path"] for file in now if content(file) not in old_contents]
+    old_contents, new_contents = set(map(_content, before)), set(map(_content, now))
+    gone = [file["path"] for file in before if _content(file) not in new_contents]
+    new = [file["path"] for file in now if _content(file) not in old_contents]
     both = set(gone) & set(new)
     changes = [f"{path} {'has changed' if path in both else 'is new'}" for path in new]
     changes += [f"{path} is no longer among the inputs" for path in gone if path not in both]

@@ -87,13 +87,13 @@ def write_split(staged: Staged, split: Split, tokenizer: Tokenizer, kept: TokenW
             tokens = np.frombuffer(source.read(int(lengths.sum()) * tokenizer.dtype.itemsize), tokenizer.dtype)
             tails, tail_lines = _find_tails(rows, tokens, split, tokenizer)
             is_held = np.repeat(np.tile([False, True], len(rows)), np.stack([lengths - tails, tails], 1).ravel())
-            held.write(tokens[is_held], _index(rows, tails, tail_lines), np.count_nonzero(tails[is_last]))
+            held.write(tokens[is_held], _index(rows, tails, tail_lines), int((tails[is_last] > 0).sum()))
 
             # The head of a divided document needs an end token as much as its tail does.
             shares_end = is_last & (tails > 0) & ~split.whole[rows["bucket"]] & (staged.document_count > 1)
             is_held[lengths.cumsum()[shares_end] - 1] = False
             heads, is_first = lengths - tails + shares_end, lengths + rows["following"] == rows["document_length"]
-            kept.write(tokens[~is_held], _index(rows, heads, rows["line"]), np.count_nonzero(heads[is_first]))
+            kept.write(tokens[~is_held], _index(rows, heads, rows["line"]), int((heads[is_first] > 0).sum()))
 
 
 def _find_tails(

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO
 
@@ -35,6 +34,7 @@ class Staged:
     """Every token of some documents in one file, and a ledger on disk with a row for each piece."""
 
     def __init__(self, path: Path, documents: Documents, tokenizer: Tokenizer) -> None:
+        """The tokenizer must already be saved beside `path`."""
         self.path, self.ledger_path = path, path.with_suffix(".ledger")
         self._documents, self._tokenizer = documents, tokenizer
         self.document_count = self.token_count = self.text_bytes = self.unknown_count = 0
@@ -46,14 +46,12 @@ class Staged:
 
     def write(self) -> None:
         """Read and encode the documents. Each ends with the end token, unless it is the only one."""
-        batches = encode_pieces(self._documents.pieces(), self._tokenizer)
+        batches = encode_pieces(self._documents.pieces(), self._tokenizer, self.path.parent)
         with self.path.open("wb") as tokens, self.ledger_path.open("wb") as ledger, closing(batches):
             try:
-                for (batch, (ids, lengths)), later in pairwise(chain(batches, [None])):
+                for batch, (ids, lengths) in batches:
                     self._count_unknown(batch, ids, lengths)
-                    ends = np.array([piece.last for piece in batch])
-                    if later is None and self.document_count + ends.sum() == 1:
-                        ends[-1] = False
+                    ends = np.array([piece.last and not piece.alone for piece in batch])
                     ids = np.insert(ids, lengths.cumsum()[ends], self._tokenizer.end_id)
                     tokens.write(ids.astype(self._tokenizer.dtype, copy=False).tobytes())
                     self._write_rows(ledger, batch, (lengths + ends).tolist())

@@ -6,7 +6,9 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
+from pathlib import Path
 
 from stoker.data.text.encoders import Encoded, Encoder, make_encoder
 from stoker.data.text.pieces import Piece
@@ -18,6 +20,8 @@ BATCHES_BEFORE_WORKERS = 32
 """A corpus with fewer batches is done before worker processes would have started."""
 MAX_WORKERS = 4
 """Each costs memory, and the one reader feeds no more. Further cores go to the tokenizer's threads in each."""
+
+EncodedBatch = tuple[list[Piece], Encoded]
 
 _PIECE_COST = 32  # In characters, so that a batch of very short documents is bounded too.
 _encoder: Encoder
@@ -36,14 +40,14 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def encode_pieces(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Generator[tuple[list[Piece], Encoded], None, None]:
-    """Each batch of pieces with its ids."""
+def encode_pieces(pieces: Iterable[Piece], tokenizer: Tokenizer, saved_in: Path) -> Generator[EncodedBatch, None, None]:
+    """Each batch of pieces with its ids. Worker processes load the tokenizer from the folder it is `saved_in`."""
     batches = _batches(pieces)
     first = deque(islice(batches, BATCHES_BEFORE_WORKERS))
     is_large = len(first) == BATCHES_BEFORE_WORKERS
     batches = chain((first.popleft() for _ in range(len(first))), batches)
     if is_large and usable_cores() > 1 and not tokenizer.is_character_level:
-        yield from _in_workers(batches, tokenizer)
+        yield from _in_workers(batches, saved_in)
         return
     encoder = make_encoder(tokenizer)
     for batch in batches:
@@ -69,17 +73,20 @@ def _texts(batch: list[Piece]) -> tuple[list[str], list[str]]:
     return [piece.text for piece in batch], [piece.before for piece in batch]
 
 
-def _in_workers(batches: Iterator[list[Piece]], tokenizer: Tokenizer) -> Iterator[tuple[list[Piece], Encoded]]:
+def _in_workers(batches: Iterator[list[Piece]], tokenizer_folder: Path) -> Iterator[EncodedBatch]:
     import multiprocessing
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
     workers = min(usable_cores(), MAX_WORKERS)
     threads = math.ceil(usable_cores() / workers)
     # Forking is not safe once the tokenizer or torch has started threads.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (tokenizer, threads))
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("spawn"), _start_worker, (tokenizer_folder, threads)
+    )
     jobs = ((batch, pool.submit(_encode, *_texts(batch))) for batch in batches)
     try:
-        waiting = deque(islice(jobs, 3 * workers))
+        with _interrupts_deferred():
+            waiting = deque(islice(jobs, 3 * workers))
         while waiting:
             waiting.extend(islice(jobs, 1))
             batch, job = waiting.popleft()
@@ -94,12 +101,25 @@ def _in_workers(batches: Iterator[list[Piece]], tokenizer: Tokenizer) -> Iterato
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(tokenizer: Tokenizer, threads: int) -> None:
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Processes started meanwhile inherit the mask, so Ctrl-C cannot catch them while they import."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def _start_worker(tokenizer_folder: Path, threads: int) -> None:
     global _encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent deals with it.
     os.environ.update(RAYON_NUM_THREADS=str(threads), TOKENIZERS_PARALLELISM=str(threads > 1).lower())
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    _encoder = make_encoder(tokenizer)
+    _encoder = make_encoder(Tokenizer.load(tokenizer_folder))
 
 
 def _end_with_parent() -> None:
