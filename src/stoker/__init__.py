@@ -6,10 +6,38 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "trainer": ["Trainer"],
     "callbacks.base": ["Callback"],
+    "callbacks.dashboards": ["SystemStateCallback", "Tensorboard", "WandbCallback"],
+    "callbacks.gradient_stats": ["GradientStats"],
+    "callbacks.history": ["BaseLogger", "History"],
+    "callbacks.lambdas": ["LambdaCallback"],
+    "callbacks.monitoring": ["Monitors"],
+    "callbacks.notify": ["EmailCallback", "RemoteMonitor"],
+    "callbacks.plateau": ["ReduceLROnPlateau"],
+    "callbacks.saving": ["Checkpoint", "Evaluator"],
+    "callbacks.stopping": ["EarlyStopping", "TerminateOnNaN"],
+    "callbacks.summary": ["Summary"],
+    "callbacks.text_log": ["Logger"],
+    "compat.base_model": ["BaseModel", "add_trainer"],
+    "compat.datasets": ["IterDataset", "ListDataset"],
+    "compat.distributed": [
+        "AccelerateTrainer",
+        "BaseModelDDP",
+        "BaseModelDP",
+        "DeepSpeedTrainer",
+        "TrainerDDP",
+        "TrainerDP",
+    ],
+    "engine.run": ["Run"],
+    "models.keyword_gpt": ["KeywordGPT"],
+    "monitors.base": ["BaseMonitor"],
+    "monitors.shared_writer": ["get_monitor"],
+    "monitors.system": ["CPUMemoryMonitor", "DiskIOMonitor", "MemoryMonitor", "NetworkIOMonitor"],
+    "monitors.training": ["EvalMonitor", "LRMonitor", "LossMonitor", "StepTimeMonitor", "TGSMonitor"],
     "optim.schedules": ["get_scheduler"],
+    "runtime.errors": ["InputError", "NonFiniteError", "TrainingError"],
     "runtime.randomness": ["seed_everything"],
+    "trainer": ["Trainer"],
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULE_OF)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from stoker.cli.config_file import read_config
 from stoker.jobs.options import Option, Settings, field_types, flag_of, without_none
-from stoker.runtime.errors import InputError, did_you_mean
+from stoker.runtime.errors import InputError, did_you_mean, naming
 
 _UNFLAGGED = "unflagged_"
 
@@ -51,8 +51,11 @@ class Parser(argparse.ArgumentParser):
             if (value := typed.pop(key)) and typed.setdefault(name, value) != value:
                 self.error(f"The data is given twice, as an argument and with {flag_of(name)}")
         self._expand_precision(typed, values)
+        # A flag wins even over another setting in the file that would outrank it.
         if "num_epochs" in typed:
-            values.pop("max_steps", None)  # Otherwise the file's length would win over the flag's.
+            values.pop("max_steps", None)
+        if "gradient_accumulation" in typed or ("batch_size" in typed and "gradient_accumulation" in values):
+            values.pop("global_batch_size", None)
         settings = self.settings.from_values(values | typed)
         for name, (_, about) in settings.options().items():
             inherited = name != "output_dir" and getattr(settings, "fork", None)
@@ -62,10 +65,8 @@ class Parser(argparse.ArgumentParser):
 
     def _from_config(self, path: str) -> dict[str, Any]:
         content = read_config(path)
-        try:
+        with naming(path):
             settings = self.settings.from_values(content)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from error
         return {name: getattr(settings, name) for name in settings.given}
 
     def _expand_precision(self, typed: dict[str, Any], from_config: dict[str, Any]) -> None:

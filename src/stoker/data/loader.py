@@ -127,12 +127,24 @@ class SeekableLoader:
             places = positions - epoch * len(self.examples)
             yield Draw(self._order_of(epoch)[places] if self.shuffle else places, positions, epoch, self.seed)
 
-    def span(self, update: int, global_batch_size: int) -> tuple[int, int]:
-        """The positions that the 0-based `update` covers. A pass ends with a short update rather than spill over."""
+    def span(self, update: int, global_batch_size: int, origin: int = 0) -> tuple[int, int]:
+        """The positions that an update covers, counting updates from 0 at the position `origin`.
+
+        A pass ends with a short update rather than spill over.
+        """
         size = len(self.examples)
-        epoch, within = divmod(update, -(-size // global_batch_size))
-        start = within * global_batch_size
-        return epoch * size + start, epoch * size + min(start + global_batch_size, size)
+        start, pass_end = origin + update * global_batch_size, (origin // size + 1) * size
+        if start >= pass_end:
+            left_in_first_pass = self.updates_between(origin, pass_end, global_batch_size)
+            passes, within = divmod(update - left_in_first_pass, -(-size // global_batch_size))
+            start, pass_end = pass_end + passes * size + within * global_batch_size, pass_end + (passes + 1) * size
+        return start, min(start + global_batch_size, pass_end)
+
+    def updates_between(self, origin: int, pass_end: int, global_batch_size: int) -> int:
+        """How many updates lead from the position `origin` to the end of some pass."""
+        size = len(self.examples)
+        passes, rest = divmod(max(pass_end - origin, 0), size)
+        return passes * -(-size // global_batch_size) + -(-rest // global_batch_size)
 
     def _order_of(self, epoch: int) -> Order:
         if self._cached_order is None or self._cached_order[0] != epoch:

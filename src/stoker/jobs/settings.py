@@ -67,15 +67,19 @@ class TrainingSettings(DeviceSettings):
     eps: float = option(1e-8, "AdamW's epsilon.", at_least=0)
     max_grad_norm: float = option(1.0, "Clip each update's gradient to this norm; 0 is off.", at_least=0)
     dropout: float | None = option(None, "Dropout rate; the model's own if unset.", at_least=0, at_most=0.99)
-    seed: int = option(0, "Seed of the weights, the data order and all other randomness.", at_least=0, at_most=2**32 - 1)
+    seed: int = option(
+        0, "Seed of the weights, the data order and all other randomness.", at_least=0, at_most=2**32 - 1
+    )
     patience: int | None = option(None, "Stop after this many evaluations without improvement.", at_least=1)
     on_nonfinite: Literal["stop", "skip", "rollback"] = option(
         "stop", "What to do when a loss or gradient is NaN or infinite.", harmless=True
     )
-    skip_steps: tuple[str, ...] = option((), "Updates to leave out, each N or A-B. Step numbers and the schedule go on.")
+    skip_steps: tuple[str, ...] = option(
+        (), "Updates to leave out, each N or A-B. Step numbers and the schedule go on."
+    )
     fork: str | None = option(None, "Start from this checkpoint or run; settings may differ from its.", harmless=True)
 
-    eval_steps: int | None = option(None, "Updates between evaluations; 0 for only the last.", at_least=0, harmless=True)
+    eval_steps: int | None = option(None, "Updates between evaluations; 0 for only the last.", at_least=0)
     eval_batch_size: int | None = option(None, "Examples per evaluation batch.", at_least=1, harmless=True)
     logging_steps: int = option(10, "Updates between logged rows.", at_least=1, harmless=True)
     log_to: tuple[Literal["tensorboard", "csv", "wandb"], ...] = option(
@@ -86,7 +90,9 @@ class TrainingSettings(DeviceSettings):
     save_steps: int = option(0, "Updates between checkpoints; 0 is off.", at_least=0, harmless=True)
     save_minutes: float = option(10.0, "Minutes between checkpoints; 0 is off.", at_least=0, harmless=True)
     save_each_epoch: bool = option(False, "After each epoch, save a checkpoint and model_epochN/.", harmless=True)
-    keep_checkpoints: int = option(3, "How many of the newest checkpoints to keep; 0 is all.", at_least=0, harmless=True)
+    keep_checkpoints: int = option(
+        3, "How many of the newest checkpoints to keep; 0 is all.", at_least=0, harmless=True
+    )
     dry_run: bool = option(False, "Show what the run would do and cost, and write nothing.", harmless=True)
 
     compile: bool | None = option(None, "Use torch.compile; if unset, on GPUs for long runs.", harmless=True)

@@ -1,7 +1,8 @@
 """The errors that stoker raises on purpose, each with its exit status."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from types import ModuleType
 
@@ -28,6 +29,17 @@ class NonFiniteError(TrainingError, FloatingPointError):
 
 class MissingPackageError(InputError, ImportError):
     """An optional package is needed and not installed."""
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Put a file and line before the message of an `InputError` raised inside. An empty place adds nothing."""
+    try:
+        yield
+    except InputError as error:
+        if not place:
+            raise
+        raise InputError(f"{place}: {error}") from error
 
 
 def require(module: str, extra: str) -> ModuleType:

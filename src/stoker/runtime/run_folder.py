@@ -16,8 +16,9 @@ CONFIG, SUMMARY, METRICS, EVENTS, LOG, LOCK = (
     "metrics.jsonl",
     "events.jsonl",
     "log.txt",
-    ".lock",
+    ".stoker.lock",
 )
+DATA = "data"
 MANIFEST = "manifest.json"
 """The file that makes a folder a checkpoint."""
 RECORD_KEYS = ("format_version", "job", "versions", "fingerprints", "parent")

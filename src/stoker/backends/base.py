@@ -1,0 +1,171 @@
+"""The protocol of a back end, written as the one for a single device. The others override what differs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stoker.backends.wrappers import plain_name, unwrap
+from stoker.runtime.device import Precision, autocast, choose_precision
+from stoker.runtime.errors import InputError
+from stoker.runtime.state_files import read_state, write_state
+from stoker.runtime.weights import WEIGHTS_FILE, read_weights, write_weights
+from stoker.runtime.world import World
+
+OPTIMIZER_FILE = "optimizer.pt"
+SMALLEST_LOSS_SCALE = 2.0**-14
+
+_NOTHING = nullcontext()
+
+
+class Backend:
+    """Wraps the model, runs backward and applies the update. It never owns the data or the step count."""
+
+    def __init__(self, world: World | None = None) -> None:
+        self.world = world or World()
+        self.precision: Precision = "fp32"
+        self.scaler: torch.amp.GradScaler | None = None
+        self.loss_factor = 1.0
+        """What a loss is multiplied by to undo the engine's own averaging of gradients."""
+
+    def build_model(
+        self, build: Callable[[], nn.Module], device: torch.device, *, recompute: bool = False
+    ) -> nn.Module:
+        """Build a job's model on its device. With `recompute`, its blocks checkpoint their activations."""
+        if recompute:
+            raise InputError("Activation checkpointing is not available.")
+        return build().to(device)
+
+    def attach(
+        self,
+        module: nn.Module,
+        optimizers: Sequence[Optimizer],
+        *,
+        precision: str = "fp32",
+        max_grad_norm: float | None = None,
+        accumulation: int = 1,
+    ) -> None:
+        """Take the settings of `compile`."""
+        self.module = unwrap(module)
+        self.runner = module
+        """What a forward pass calls: the module with its wrappers."""
+        self.optimizers, self.max_grad_norm, self.accumulation = list(optimizers), max_grad_norm, accumulation
+        self._wanted_precision = precision
+        self.begin()
+
+    def begin(self) -> None:
+        """Get ready to fit, evaluate or predict. The model may have moved since it was attached."""
+        self.device = device_of(self.module)
+        self.precision = choose_precision(self._wanted_precision, self.device)
+        if self.precision != "fp16":
+            self.scaler = None
+        elif self.scaler is None or self.scaler._device != self.device.type:
+            self.scaler = torch.amp.GradScaler(self.device.type)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return _NOTHING if self.precision == "fp32" else autocast(self.device, self.precision)
+
+    def inference_module(self) -> nn.Module:
+        """What evaluation and prediction call."""
+        return self.runner
+
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Encloses one forward and backward pass. Ranks exchange gradients only in an update's last."""
+        return _NOTHING
+
+    def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
+        (loss if self.scaler is None else self.scaler.scale(loss)).backward(retain_graph=retain_graph or None)
+
+    def gradients(self) -> list[Tensor]:
+        """The gradients that the optimizers would apply."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return [grad for group in groups for parameter in group["params"] if (grad := parameter.grad) is not None]
+
+    def finish_gradients(self) -> Tensor:
+        """Unscale the window's gradients and return their norm, the same on every rank, without reading it."""
+        if self.scaler is not None:
+            for optimizer in self.optimizers:
+                self.scaler.unscale_(optimizer)
+        gradients = [grad.coalesce().values() if grad.is_sparse else grad for grad in self.gradients()]
+        if not gradients:
+            raise InputError(
+                "No parameter of the optimizer received a gradient. Build the optimizer from this model's "
+                "parameters, and check that they are not all frozen."
+            )
+        return torch.linalg.vector_norm(stack(torch._foreach_norm(gradients)))
+
+    def apply(self, norm: float) -> None:
+        """Clip the finite gradients, whose norm is `norm`, update the weights and clear the gradients."""
+        if self.max_grad_norm and norm > self.max_grad_norm:
+            self.scale_gradients(self.max_grad_norm / (norm + 1e-6))
+        for optimizer in self.optimizers:
+            optimizer.step()
+        self.clear_gradients()
+
+    def scale_gradients(self, factor: float) -> None:
+        torch._foreach_mul_(self.gradients(), factor)
+
+    def clear_gradients(self) -> None:
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+
+    def update_loss_scale(self, overflowed: bool) -> bool:
+        """End an attempt, applied or not. True if the loss scale explains an overflow and has been lowered."""
+        if self.scaler is None:
+            return False
+        self.scaler.update()
+        return overflowed and self.scaler.get_scale() >= SMALLEST_LOSS_SCALE
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """The whole model under plain names. Every rank calls this; rank 0 at least gets the result."""
+        return {plain_name(self.module, key): value for key, value in self.module.state_dict().items()}
+
+    def load_full_state_dict(self, state: Mapping[str, Tensor], strict: bool = True) -> Any:
+        """Load weights under plain names; returns the missing and unexpected keys, as torch does."""
+        actual = {plain_name(self.module, key): key for key in self.module.state_dict()}
+        return self.module.load_state_dict({actual.get(key, key): value for key, value in state.items()}, strict)
+
+    def save(self, folder: Path) -> None:
+        """Write weights and optimizer state into a checkpoint. Every rank calls this."""
+        if self.world.is_main:
+            write_weights(self.full_state_dict(), folder / WEIGHTS_FILE)
+            write_state([optimizer.state_dict() for optimizer in self.optimizers], folder / OPTIMIZER_FILE)
+
+    def load(self, folder: Path, *, with_optimizers: bool = True) -> None:
+        """Read back what any back end's `save` wrote. Every rank calls this."""
+        self.load_full_state_dict(read_weights(folder / WEIGHTS_FILE))
+        if with_optimizers:
+            for optimizer, state in zip(self.optimizers, read_state(folder / OPTIMIZER_FILE), strict=True):
+                optimizer.load_state_dict(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The back end's own small state, the same on every rank."""
+        return {} if self.scaler is None else {"scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.scaler is not None and "scaler" in state:
+            self.scaler.load_state_dict(state["scaler"])
+
+
+def checkpoint_weights(folder: Path) -> dict[str, Tensor]:
+    """The whole model in a checkpoint, read by one process."""
+    return read_weights(folder / WEIGHTS_FILE)
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), torch.device("cpu"))
+
+
+def stack(scalars: Sequence[Tensor]) -> Tensor:
+    """`torch.stack`, also for a model that is spread over devices."""
+    try:
+        return torch.stack(list(scalars))
+    except RuntimeError:
+        return torch.stack([scalar.to(scalars[0].device) for scalar in scalars])

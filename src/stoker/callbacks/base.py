@@ -1,0 +1,86 @@
+"""The base class of callbacks."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from stoker.trainer import Trainer
+
+Logs = dict[str, Any]
+
+
+class Callback:
+    """Override the hooks that you need. Callbacks run in list order, on every rank, on one mutable `logs`.
+
+    One that defines `state_dict` and `load_state_dict` is checkpointed. On resume its state is restored after
+    `on_train_begin`, and after `on_epoch_begin` if the run continues inside an epoch.
+    """
+
+    trainer: "Trainer"
+    model: nn.Module
+    optimizer: Any
+    scheduler: Any
+    params: dict[str, Any]
+    """"epochs", "steps" (per epoch, or None), "verbose" and "metrics" (the names known before training)."""
+
+    run_callback = True
+    inherited_by_forks = True
+    """Whether a run forked from a checkpoint takes over this callback's state."""
+
+    def __init__(self, run_callback: bool = True) -> None:
+        self.run_callback = run_callback
+
+    def set_trainer(self, trainer: "Trainer") -> None:
+        self.trainer = trainer
+
+    def set_model(self, model: nn.Module) -> None:
+        self.model = model
+
+    def set_optimizer(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    def set_scheduler(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        self.params = params
+
+    def on_train_begin(self, logs: Logs) -> None:
+        """Training starts or resumes. `trainer.steps_done` says from where."""
+
+    def on_train_end(self, logs: Logs) -> None:
+        """Training has finished, or a callback stopped it. `logs` is the last epoch's."""
+
+    def on_train_abort(self, error: BaseException) -> None:
+        """An error or a signal ends training, in place of `on_train_end`. Release what you hold."""
+
+    def on_epoch_begin(self, global_step: int, epoch: int, logs: Logs) -> None:
+        """An epoch starts."""
+
+    def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        """An epoch has ended, perhaps cut short. `logs` holds its exact means, "lr" and any validation."""
+
+    def on_batch_begin(self, global_step: int, local_step: int, logs: Logs) -> None:
+        """An update starts. `logs` holds its "size" in examples and its "lr"."""
+
+    def on_train_step_end(self) -> None:
+        """A micro-batch has been through forward and backward."""
+
+    def on_before_update(self, logs: Logs) -> None:
+        """The gradients are summed over the window and the ranks, unscaled and finite, and not yet clipped."""
+
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        """An update has ended. `logs` has gained "loss", its terms, the metrics and "grad_norm", as floats."""
+
+    def on_step_end(self, step: int, logs: Logs) -> None:
+        """`step` steps are done. Unlike `on_batch_end`, this also follows a step that was left out."""
+
+    def on_evaluation_end(self, step: int, logs: Logs) -> None:
+        """The validation data has been scored after `step` steps. `logs` holds the "val_" values."""
+
+    def on_dataloader_end(self) -> None:
+        """The training loader has run out. Replace `trainer.train_dataloader` here to go on with other data."""
+
+    def on_rollback(self, step: int) -> None:
+        """Training goes back to the checkpoint at `step`. Forget what was recorded after it."""

@@ -1,0 +1,150 @@
+"""Writes a run's metrics, events and summary, with no gap and no doubled step across resumes."""
+
+import json
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from numbers import Real
+from typing import Any
+
+from stoker.callbacks.base import Callback, Logs
+from stoker.engine.run import Run
+from stoker.monitors.writers import WriterGroup, run_writers
+from stoker.runtime.files import atomic_file, without_nan, write_json
+from stoker.runtime.run_folder import EVENTS, SUMMARY
+from stoker.runtime.signals import Interrupted
+
+SUMMARY_SECONDS = 20.0
+LASTING_EVENTS = ("resume", "fork", "rollback", "interrupt", "failure")
+"""These did happen, even if training then went back to before them."""
+
+
+class RunLog(Callback):
+    """Runs last. The loop's own figures are logged as train/ every `logging_steps`, and validation as eval/.
+
+    Any other number that a callback puts in the logs is written under its own name at that very step.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.writer = WriterGroup([])
+        self.summary: dict[str, Any] = {}
+        """What summary.json holds. Callbacks may add to it."""
+        self.routine = {"lr", "grad_norm"}
+        """The log names that appear at every step, and are written as train/ at logging steps only."""
+        self._row: dict[str, float] = {}
+        self._written: set[str] = set()
+        self._started = self._summarised = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """Time spent in the run so far, over all its attempts."""
+        return time.monotonic() - self._started
+
+    def event(self, kind: str, **details: Any) -> None:
+        """Add a line to events.jsonl at the present step."""
+        if self.trainer.world.is_main:
+            event = {"kind": kind, "step": self.trainer.steps_done, "time": round(time.time(), 3), **details}
+            with (self.run.folder.path / EVENTS).open("a", encoding="utf-8") as file:
+                file.write(json.dumps(without_nan(event)) + "\n")
+
+    def note_evaluation(self, key: str, step: int, logs: Logs) -> None:
+        """Keep the validation scores in `logs` in the summary."""
+        scores = {name.removeprefix("val_"): value for name, value in logs.items() if name.startswith("val_")}
+        self.summary[key] = {"step": step, **scores}
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._started = time.monotonic()
+        is_resumed = bool(self.run.folder.checkpoints())
+        if self.trainer.world.is_main:
+            self.writer = run_writers(self.run.folder.path, self.run.log_to)
+        self._rewind(self.trainer.steps_done)
+        if is_resumed or self.run.fork:
+            self.event("resume" if is_resumed else "fork")
+        self.write_summary("running")
+
+    def on_rollback(self, step: int) -> None:
+        self._rewind(step)
+        self.event("rollback", from_step=self.trainer.global_step + 1)
+
+    def on_step_end(self, step: int, logs: Logs) -> None:
+        self.routine.update(self.trainer.progress.epoch_totals)
+        self._row, self._written = {}, set()
+        if "skipped" in logs:
+            self.event("skip", reason=logs["skipped"])
+        has_news = self._take(logs, with_routine=True)
+        if has_news or step % self.run.logging_steps == 0:
+            self._write_row()
+        if time.monotonic() - self._summarised > SUMMARY_SECONDS:
+            self.write_summary("running")
+
+    def on_evaluation_end(self, step: int, logs: Logs) -> None:
+        self.note_evaluation("last_evaluation", step, logs)
+
+    def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        whole_set = self.trainer.metrics.whole_set
+        news = {f"train/{name}" if name in whole_set else name: value for name, value in logs.items()}
+        if self._take(news, with_routine=False) or self.trainer.progress.finished:
+            self._write_row()
+
+    def on_train_end(self, logs: Logs) -> None:
+        self.writer.close()
+
+    def on_train_abort(self, error: BaseException) -> None:
+        was_signal = isinstance(error, Interrupted | KeyboardInterrupt)
+        with suppress(OSError):  # The disk may be the very cause; the first error is the one to show.
+            self.writer.close()
+        with suppress(OSError):
+            self.write_summary("interrupted" if was_signal else "failed", None if was_signal else str(error))
+            self.event("interrupt") if was_signal else self.event("failure", message=str(error))
+
+    def write_summary(self, status: str, error: str | None = None) -> None:
+        self._summarised = time.monotonic()
+        if not self.trainer.world.is_main:
+            return
+        trainer = self.trainer
+        state = {
+            "status": status,
+            "step": trainer.steps_done,
+            "total_steps": trainer.total_steps,
+            "skipped_steps": trainer.skipped_steps,
+            "parameters": sum(getattr(weight, "ds_numel", weight.numel()) for weight in self.model.parameters()),
+            "seconds": round(self.seconds, 3),
+        }
+        write_json(self.run.folder.path / SUMMARY, state | self.summary | ({"error": error} if error else {}))
+
+    def state_dict(self) -> dict[str, Any]:
+        self.writer.flush()  # What a checkpoint has passed must be in the logs already.
+        return {"seconds": self.seconds, "summary": self.summary, "row": self._row, "written": self._written}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._started = time.monotonic() - state["seconds"]
+        if self.run.folder.checkpoints():  # A fork has scores of its own.
+            self.summary, self._row, self._written = state["summary"], state["row"], state["written"]
+
+    def _take(self, logs: Logs, *, with_routine: bool) -> bool:
+        """Add the numbers in `logs` to this step's row. True if one of them is out of the routine."""
+        has_news = False
+        for name, value in logs.items():
+            if name == "size" or not (isinstance(value, Real) or getattr(value, "shape", None) == ()):
+                continue
+            if name not in self.routine:
+                has_news = True
+                self._row["eval/" + name[4:] if name.startswith("val_") else name] = float(value)
+            elif with_routine:
+                self._row[f"train/{name}"] = float(value)
+        return has_news
+
+    def _write_row(self) -> None:
+        trainer = self.trainer
+        within = trainer.progress.steps_in_epoch / trainer.steps_per_epoch if trainer.steps_per_epoch else 0
+        row = {"epoch": round(trainer.epoch + min(within, 1), 6), **self._row, "time": round(self.seconds, 3)}
+        self.writer.write_events([(tag, row[tag], trainer.steps_done) for tag in row if tag not in self._written])
+        self._written.update(row)
+
+    def _rewind(self, step: int) -> None:
+        self.writer.rewind(step)
+        if self.trainer.world.is_main and (events := self.run.folder.events()):
+            kept = [event for event in events if event["step"] <= step or event["kind"] in LASTING_EVENTS]
+            with atomic_file(self.run.folder.path / EVENTS) as draft:
+                draft.write_text("".join(json.dumps(event) + "\n" for event in kept), encoding="utf-8")

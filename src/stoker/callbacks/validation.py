@@ -1,0 +1,42 @@
+"""Scores the validation data during a fit."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stoker.callbacks.base import Callback, Logs
+
+
+class Validation(Callback):
+    """Puts what `evaluate` returns into the logs with the prefix "val_". A run always ends with an evaluation."""
+
+    inherited_by_forks = False
+
+    def __init__(
+        self, evaluate: Callable[[], Mapping[str, float]], *, every_steps: int = 0, each_epoch: bool = True
+    ) -> None:
+        self.evaluate, self.every_steps, self.each_epoch = evaluate, every_steps, each_epoch
+        self.step = -1
+        self.results: dict[str, float] = {}
+
+    def on_step_end(self, step: int, logs: Logs) -> None:
+        if self.every_steps and step % self.every_steps == 0:
+            self._add_to(logs)
+
+    def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        if self.each_epoch or self.trainer.progress.finished:
+            self._add_to(logs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "results": self.results}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step, self.results = state["step"], state["results"]
+
+    def _add_to(self, logs: Logs) -> None:
+        is_new = self.step != self.trainer.steps_done
+        if is_new:
+            self.step = self.trainer.steps_done
+            self.results = {f"val_{name}": value for name, value in self.evaluate().items()}
+        logs.update(self.results)
+        if is_new:
+            self.trainer.callbacks("on_evaluation_end", self.step, logs)

@@ -1,0 +1,86 @@
+"""Hands the loop one window of batches after another, and knows where in the data it stands."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+from stoker.data.loader import SeekableLoader
+from stoker.runtime.errors import InputError
+from stoker.runtime.world import World
+
+WINDOWS_AHEAD = 2
+
+
+class Feed(Protocol):
+    """A source of windows. At the end of a pass it is empty until `end_pass` is called, unless it is endless."""
+
+    endless: bool
+
+    def steps_per_pass(self) -> int | None: ...
+
+    def next_window(self) -> list[Any]:
+        """This rank's batches for the next update."""
+
+    def skip_window(self) -> bool:
+        """Move past the next update's batches. False if the pass had none left."""
+
+    def end_pass(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class SeekingFeed:
+    """The feed of a `SeekableLoader`. Its whole state is one number, whatever the number of ranks."""
+
+    def __init__(
+        self, loader: SeekableLoader, accumulation: int, world: World, *, endless: bool, on_end: Callable[[], None]
+    ) -> None:
+        self.size = len(loader.examples)
+        if not self.size:
+            raise InputError("The data has no examples. Check the files, and any filter or split applied to them.")
+        self.loader, self.world, self.endless, self.on_end = loader, world, endless, on_end
+        self.window_size = loader.global_batch_size or loader.batch_size * accumulation * world.size
+        self.position, self.pass_end = 0, self.size
+        self._pool = ThreadPoolExecutor(loader.num_workers, "stoker-feed") if loader.num_workers else None
+        self._ahead: dict[int, list[Future[Any]]] = {}
+
+    def steps_per_pass(self) -> int:
+        return -(-self.size // self.window_size)
+
+    def next_window(self) -> list[Any]:
+        start = self.position
+        if not self.skip_window():
+            return []
+        if self._pool is None:
+            return [self.loader.examples.fetch(draw) for draw in self._draws(start)]
+        wanted = [self.loader.span(ahead, self.window_size, start)[0] for ahead in range(WINDOWS_AHEAD + 1)]
+        fetch = self.loader.examples.fetch
+        self._ahead = {
+            first: self._ahead.get(first) or [self._pool.submit(fetch, draw) for draw in self._draws(first)]
+            for first in wanted
+        }
+        return [future.result() for future in self._ahead.pop(start)]
+
+    def skip_window(self) -> bool:
+        if self.position == self.pass_end:
+            if not self.endless:
+                return False
+            self.end_pass()
+        self.position = min(self.position + self.window_size, self.pass_end)
+        return True
+
+    def end_pass(self) -> None:
+        self.pass_end = self.position + self.size
+        self.on_end()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position, "pass_end": self.pass_end, "size": self.size}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("size") == self.size:  # A fork onto other data starts at its beginning.
+            self.position, self.pass_end = state["position"], state["pass_end"]
+
+    def _draws(self, start: int) -> Any:
+        return self.loader.draws(*self.loader.span(0, self.window_size, start), self.world.rank, self.world.size)

@@ -1,0 +1,40 @@
+"""Calls the callbacks, and saves and restores those that have state."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+
+class Hooks:
+    """The callbacks of one fit, in the order in which they run."""
+
+    def __init__(self, callbacks: Sequence[Any] = (), essential: Sequence[Any] = ()) -> None:
+        self.callbacks = list(callbacks)
+        self.essential = list(essential)
+        """Those that run even when `enabled` is off, because the other ranks or the run folder depend on them."""
+        self.enabled = True
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.callbacks)
+
+    def __call__(self, hook: str, *arguments: Any) -> None:
+        for callback in self.callbacks if self.enabled else self.essential:
+            if callback.run_callback:
+                getattr(callback, hook)(*arguments)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: callback.state_dict() for name, callback in self._stateful()}
+
+    def load_state_dict(self, states: Mapping[str, Any], *, is_fork: bool = False) -> None:
+        for name, callback in self._stateful():
+            if name in states and (callback.inherited_by_forks or not is_fork):
+                callback.load_state_dict(states[name])
+
+    def _stateful(self) -> Iterator[tuple[str, Any]]:
+        # Named by class, not by place in the list, so that adding a logger does not shift the others' states.
+        seen: Counter[str] = Counter()
+        for callback in self.callbacks:
+            if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+                kind = type(callback).__name__
+                seen[kind] += 1
+                yield f"{kind}-{seen[kind]}", callback

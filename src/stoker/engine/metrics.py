@@ -1,0 +1,127 @@
+"""Reads the `metrics` argument, and measures each micro-batch with what it names."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker.engine.builtin_metrics import ERRORS, LONG_NAMES, Auc, correct_sum, error_sum
+from stoker.engine.objective import Objective
+from stoker.engine.tally import Readings
+from stoker.runtime.device import to_device
+from stoker.runtime.errors import InputError, did_you_mean
+from stoker.runtime.world import World
+
+_NAMES = ("acc", "accuracy", "auc", *ERRORS)
+
+
+class Metrics:
+    """Means are measured per update. AUC and torchmetrics objects see a whole epoch or evaluation first."""
+
+    def __init__(self, wanted: Any, objective: Objective, world: World) -> None:
+        self.objective = objective
+        self.builtin: dict[str, str] = {}
+        self.functions: list[tuple[str | None, Callable[..., Any]]] = []
+        self.whole_set: dict[str, Any] = {}
+        self.names: list[str] = []
+        for name, metric in _entries(wanted):
+            if isinstance(metric, str):
+                kind = LONG_NAMES.get(metric.lower(), metric.lower())
+                if kind not in _NAMES:
+                    raise InputError(
+                        f"Unknown metric {metric!r}.{did_you_mean(metric, _NAMES)} "
+                        f"The names are {', '.join(_NAMES)}; for another, pass {{name: function}}."
+                    )
+                name = name or metric
+                if kind == "auc":
+                    self.whole_set[name] = Auc(objective.criterion, world)
+                else:
+                    self.builtin[name] = kind
+            elif all(hasattr(metric, method) for method in ("update", "compute", "reset")):
+                name = name or type(metric).__name__
+                self.whole_set[name] = copy.deepcopy(metric)  # Training and evaluation each need their own.
+            elif callable(metric):
+                self.functions.append((name, metric))
+            else:
+                raise InputError(f"A metric is a name, a function or a torchmetrics object, not {metric!r}.")
+            self.names += [name] if name else []
+        self.is_empty = not (self.builtin or self.functions or self.whole_set)
+
+    @torch.no_grad()
+    def measure(self, readings: Readings, output: Any, X: Any, y: Any, targets: float) -> None:
+        """Add one micro-batch. A user's function is taken to return a mean over its `targets`."""
+        for name, function in self.functions:
+            result = function(output, y)
+            named = result if isinstance(result, Mapping) else {name or getattr(function, "__name__", "metric"): result}
+            for key, value in named.items():
+                if not readings.add_mean(key, value, targets):
+                    raise InputError(f"The metric {key} must be one number, not {value!r:.80}.")
+        if not (self.builtin or self.whole_set):
+            return
+        scores, labels = self._scores_and_labels(output, X, y)
+        for name, kind in self.builtin.items():
+            is_accuracy = kind == "acc"
+            pair = (
+                correct_sum(scores, labels, self.objective.criterion)
+                if is_accuracy
+                else error_sum(kind, scores, labels)
+            )
+            readings.add_sum(name, *pair)
+        for metric in self.whole_set.values():
+            if isinstance(metric, nn.Module):
+                metric.to(scores.device)
+            metric.update(scores, labels)
+
+    def compute(self) -> dict[str, float]:
+        """The whole-set metrics since the last reset. Every rank calls this."""
+        results = {}
+        for name, metric in self.whole_set.items():
+            value = metric.compute()
+            for key, part in (value if isinstance(value, Mapping) else {name: value}).items():
+                numbers = torch.as_tensor(part, dtype=torch.float64, device="cpu").flatten().tolist()
+                results |= {key: numbers[0]} if len(numbers) == 1 else {f"{key}_{i}": n for i, n in enumerate(numbers)}
+        return results
+
+    def reset(self) -> None:
+        for metric in self.whole_set.values():
+            metric.reset()
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [part.metric_state | {"_update_count": getattr(part, "_update_count", 0)} for part in self._stateful()]
+
+    def load_state_dict(self, states: list[dict[str, Any]], device: torch.device) -> None:
+        for part, state in zip(self._stateful(), states, strict=False):
+            for name, value in state.items():
+                setattr(part, name, to_device(value, device))
+
+    def _stateful(self) -> Iterator[Any]:
+        for metric in self.whole_set.values():
+            parts = metric.modules() if isinstance(metric, nn.Module) else [metric]
+            yield from (part for part in parts if hasattr(type(part), "metric_state"))
+
+    def _scores_and_labels(self, output: Any, X: Any, y: Any) -> tuple[Tensor, Tensor]:
+        if not isinstance(output, Tensor):
+            output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+        scores, labels = (part[0] if isinstance(part, tuple | list) else part for part in (output, y))
+        if isinstance(X, Mapping) and "shift_labels" in X:
+            labels = X["shift_labels"]
+        elif self.objective.shifts_labels:
+            scores, labels = scores[:, :-1], X["labels"][:, 1:]
+        if not (isinstance(scores, Tensor) and isinstance(labels, Tensor)):
+            raise InputError(
+                f"The metrics {', '.join([*self.builtin, *self.whole_set])} need an output and labels that are "
+                "tensors. For other forms, pass metrics={name: function}."
+            )
+        return scores.detach(), labels
+
+
+def _entries(wanted: Any) -> Iterator[tuple[str | None, Any]]:
+    if isinstance(wanted, list | tuple | set):
+        for item in wanted:
+            yield from _entries(item)
+    elif isinstance(wanted, dict):
+        yield from ((name, name if metric is None else metric) for name, metric in wanted.items())
+    elif wanted is not None and not (isinstance(wanted, str) and wanted == "loss"):
+        yield None, wanted

@@ -1,0 +1,92 @@
+"""From a batch to an output and a loss, whatever form the model and the loss take."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from stoker.engine.batches import split_batch
+from stoker.engine.counting import Count, CountRule, check_count, choose_rule, shifts_labels, torch_loss_of
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
+
+
+class Objective:
+    """Knows how to call the model, how to read its loss, and what that loss is a mean over."""
+
+    def __init__(self, model: nn.Module, criterion: Any = None, count: Count = None) -> None:
+        if criterion is not None and not callable(criterion):
+            raise InputError(f"loss must be a function of (output, y), or None for the model's own, not {criterion!r}.")
+        check_count(count)
+        self.model, self.criterion, self._count = model, criterion, count
+        self.rule: CountRule | None = None
+        self.shifts_labels = False
+        self._is_keyword_batch = False
+
+    def rule_for(self, batch: Any) -> CountRule:
+        """The counting rule, which the first batch settles."""
+        if self.rule is None:
+            self.rule = choose_rule(self._count, self.criterion, self.model, batch)
+            self.shifts_labels = self.criterion is None and shifts_labels(self.model, split_batch(batch)[0])
+            self._is_keyword_batch = isinstance(batch, Mapping)
+        return self.rule
+
+    def state_rule(self, aloud: bool) -> None:
+        """Put the rule in the run's log, and also on the console if it decides the result."""
+        if self.rule is not None:
+            (console.say if aloud else console.record)(f"Micro-batches are weighted by {self.rule.description}.")
+
+    def forward(self, module: Callable[..., Any], X: Any) -> Any:
+        """Call `module`, which is the model or a wrapper of it."""
+        if isinstance(X, Tensor):
+            return module(X)
+        if isinstance(X, tuple | list):
+            return module(*X)
+        if isinstance(X, Mapping) and (self._is_keyword_batch or self.names_arguments(X)):
+            takes_labels = "labels" in self._argument_names or self.criterion is None
+            return module(**(X if takes_labels else {key: value for key, value in X.items() if key != "labels"}))
+        return module(X)
+
+    def names_arguments(self, X: Mapping[str, Any]) -> bool:
+        """Whether a dict of inputs is meant as keywords, rather than as the model's one argument."""
+        return not self._argument_names.isdisjoint(X)
+
+    def loss(self, output: Any, y: Any) -> tuple[Tensor, dict[str, Any]]:
+        """The loss to minimise, and further terms to log."""
+        if self.criterion is None:
+            result = _own_loss(output)
+        else:
+            wants_logits = (
+                not isinstance(output, Tensor) and hasattr(output, "logits") and torch_loss_of(self.criterion)
+            )
+            result = self.criterion(output.logits if wants_logits else output, y)
+        if isinstance(result, Tensor):
+            loss, detail = result, {}
+        elif isinstance(result, Mapping) and "loss" in result:
+            loss, detail = result["loss"], {name: term for name, term in result.items() if name != "loss"}
+        elif isinstance(result, tuple | list) and result:
+            loss, detail = result[0], {f"loss{number}": term for number, term in enumerate(result[1:], start=1)}
+        else:
+            raise InputError(f'The loss must be a tensor, a dict with "loss" or a tuple, not {result!r:.80}.')
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"type {type(loss).__name__}"
+            raise InputError(f'The loss must be a tensor of one number, but has {found}. Use reduction="mean".')
+        return loss, detail
+
+    @cached_property
+    def _argument_names(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.model.forward).parameters)
+
+
+def _own_loss(output: Any) -> Any:
+    if isinstance(output, Tensor) and output.numel() == 1:
+        return output
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise InputError(
+            'With loss=None the model must return its own .loss, and it did not. Put "labels" in the batch, '
+            "or give compile a loss."
+        )
+    return loss

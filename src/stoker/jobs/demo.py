@@ -1,0 +1,47 @@
+"""`stoker demo`: the whole path from text to sample, on text that every Python has."""
+
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from stoker.data.tokenizer import Tokenizer
+from stoker.jobs import pretrain
+from stoker.jobs.demo_settings import DemoSettings
+from stoker.jobs.model_source import model_folder
+from stoker.jobs.pretrain_settings import PretrainSettings
+from stoker.models.decoding.options import DecodingOptions
+from stoker.models.decoding.writing import write_text
+from stoker.models.language import load_language_model
+from stoker.runtime import console
+
+PROMPT = "The class "
+STEPS = 900
+
+
+def run(settings: DemoSettings) -> None:
+    console.say("Training a small GPT on Python's language reference, one character at a time.")
+    with tempfile.TemporaryDirectory() as scratch:
+        text = Path(scratch, "python-reference.txt")
+        text.write_text("\n".join(topics.values()), encoding="utf-8")
+        values = {"train_file": str(text), "output_dir": settings.output_dir, "preset": "nano", "max_steps": STEPS}
+        pretrain.run(PretrainSettings.from_values(values))
+
+    folder = model_folder(settings.output_dir)
+    options = DecodingOptions(max_new_tokens=300, temperature=0.7, seed=0)
+    [sample] = write_text(load_language_model(folder), Tokenizer.load(folder), [PROMPT], options)
+    console.say("\nA sample of what it has learnt:\n")
+    print(PROMPT + sample, flush=True)
+
+    # After `make demo` the program is in a venv that is not on the PATH.
+    program = "stoker" if shutil.which("stoker") else f"{shlex.quote(os.path.relpath(sys.executable))} -m stoker"
+    run_folder = shlex.quote(settings.output_dir)
+    console.say(
+        f"\nTry next:\n"
+        f'  {program} generate {run_folder} --prompt "A function "\n'
+        f"  {program} report {run_folder}\n"
+        f"  {program} pretrain YOUR_TEXT.txt --output-dir runs/mine"
+    )

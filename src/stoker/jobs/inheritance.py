@@ -1,0 +1,45 @@
+"""A run that continues or forks another takes over every setting that is not given anew."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stoker.engine.checkpoint import read_manifest
+from stoker.engine.run import checkpoint_to_fork
+from stoker.jobs.settings import TrainingSettings
+from stoker.runtime.errors import InputError, naming
+from stoker.runtime.run_folder import CONFIG, RunFolder, settings_in
+
+S = TypeVar("S", bound=TrainingSettings)
+
+_OF_THIS_LAUNCH = ("output_dir", "fork", "dry_run", "device", "compile", "nproc", "backend", "deepspeed_config")
+
+
+def earlier_config(settings: TrainingSettings, job: str) -> dict[str, Any]:
+    """The config.json of the run in the output folder, or else of the run being forked. Empty for a new run.
+
+    Its "parent" says where this run's own steps begin.
+    """
+    folder, parent = RunFolder(Path(settings.output_dir).expanduser()), {}
+    if settings.fork and not folder.exists():
+        checkpoint = checkpoint_to_fork(settings.fork)
+        folder, parent = RunFolder(checkpoint.parent), {"parent": read_manifest(checkpoint)}
+    if not folder.exists():
+        return parent
+    config = folder.config()
+    if config["job"] != job:
+        raise InputError(f"{folder.path} holds a {config['job']} run, not a {job} run. Choose another folder.")
+    return config | parent
+
+
+def inherit(settings: S, config: dict[str, Any]) -> S:
+    """`settings` with what `config` settled, so that no later preset or default can change a run under way."""
+    stored = {name: value for name, value in settings_in(config).items() if name in settings.options()}
+    if "num_epochs" in settings.given and "max_steps" not in settings.given:
+        settings = replace(settings, max_steps=-1, given=settings.given | {"max_steps"})
+    typed = {name: getattr(settings, name) for name in settings.given}
+    if any(typed.get(name, stored.get(name)) != stored.get(name) for name in ("batch_size", "gradient_accumulation")):
+        stored.pop("global_batch_size", None)
+    kept = {name: value for name, value in stored.items() if name not in _OF_THIS_LAUNCH}
+    with naming(CONFIG if kept else ""):
+        return settings.from_values(kept | typed)

@@ -1,0 +1,122 @@
+"""Works out the size of an update and the length of a run, and builds the Trainer for them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker.backends.base import Backend
+from stoker.engine.run import parse_steps
+from stoker.jobs.job import Job
+from stoker.jobs.settings import TrainingSettings
+from stoker.optim.build import build_optimizer
+from stoker.optim.schedules import get_scheduler
+from stoker.runtime.errors import InputError
+from stoker.runtime.randomness import seed_everything
+from stoker.trainer import Trainer
+
+WARMUP_SHARE = 0.05
+FLOPS_THAT_REPAY_COMPILING = 5e16
+"""About five minutes of a recent GPU, against a minute to compile."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A job with every setting resolved."""
+
+    job: Job
+    settings: TrainingSettings
+    accumulation: int
+    total_steps: int
+
+
+def make_plan(job: Job, ranks: int, parent: dict[str, Any] | None, *, keeps_accumulation: bool = False) -> Plan:
+    """Resolve the batch and the length, and set up the job's loader for them."""
+    settings, loader = job.settings, job.loader
+    window = settings.global_batch_size or settings.batch_size * settings.gradient_accumulation * ranks
+    loader.batch_size = min(settings.batch_size, -(-window // ranks))
+    loader.global_batch_size, loader.seed, loader.num_workers = window, settings.seed, settings.num_workers
+    accumulation = -(-window // (loader.batch_size * ranks))
+
+    first_step, origin = (parent["step"], parent["position"] or 0) if parent else (0, 0)
+    total = settings.max_steps
+    if total == -1:
+        total = first_step + loader.updates_between(origin, settings.num_epochs * len(loader.examples), window)
+    if total <= first_step:
+        raise InputError(
+            f"The run would make no update: it starts after step {first_step} and ends there or sooner. "
+            "Give a larger --max-steps or --epochs."
+        )
+    skipped = parse_steps(settings.skip_steps)
+    if any(first <= first_step + 1 and total <= last for first, last in skipped):
+        raise InputError("--skip-steps leaves out every step, so the run would make no update.")
+    if settings.min_lr > settings.learning_rate:
+        raise InputError(f"--min-lr {settings.min_lr:g} is above --learning-rate {settings.learning_rate:g}. Lower it.")
+    if settings.patience and job.evaluate is None:
+        raise InputError("--patience needs validation data. Give some, or a --val-fraction above 0.")
+
+    resolved = replace(
+        settings,
+        global_batch_size=window,
+        gradient_accumulation=settings.gradient_accumulation if keeps_accumulation else accumulation,
+        warmup_steps=int(total * WARMUP_SHARE) if settings.warmup_steps is None else settings.warmup_steps,
+        eval_steps=_evaluation_interval(job, total) if settings.eval_steps is None else settings.eval_steps,
+    )
+    return Plan(job, resolved, accumulation, total)
+
+
+def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer:
+    """The model, its optimizer and its schedule, compiled into a Trainer."""
+    job, settings = plan.job, plan.settings
+    seed_everything(settings.seed)
+    model = backend.build_model(job.build_model, device, recompute=settings.activation_checkpointing)
+    if backend.world.rank:
+        seed_everything(settings.seed + backend.world.rank * 2**32 + backend.world.rank)  # Its own dropout masks.
+    if _repays_compiling(plan, model, device) if settings.compile is None else settings.compile:
+        model.compile()
+    optimizer = build_optimizer(
+        model,
+        settings.optimizer,
+        learning_rate=settings.learning_rate,
+        weight_decay=settings.weight_decay,
+        betas=settings.betas,
+        eps=settings.eps,
+        lr_scale=job.lr_scale,
+    )
+    floor = settings.min_lr / settings.learning_rate if settings.min_lr else 0.0
+    trainer = Trainer(model)
+    trainer.compile(
+        job.loss,
+        optimizer,
+        get_scheduler(settings.scheduler, optimizer, settings.warmup_steps or 0, plan.total_steps, min_lr_ratio=floor),
+        clip_grad_norm=settings.max_grad_norm or None,
+        mixed_precision=False if settings.precision == "fp32" else settings.precision,
+        metrics=job.metrics,
+        grad_accumulation_steps=plan.accumulation,
+        count=job.count,
+        backend=backend,
+        on_nonfinite=settings.on_nonfinite,
+    )
+    return trainer
+
+
+def _evaluation_interval(job: Job, total: int) -> int:
+    """Up to ten evaluations, but never so many that they take over a tenth of the time."""
+    if job.evaluates_each_epoch:
+        return 0
+    # Scoring an example costs about a third of training on it.
+    affordable = 10 * job.validation_examples // (3 * (job.loader.global_batch_size or 1))
+    interval = max(affordable, -(-total // 10), 50)
+    return -(-interval // 50) * 50 if interval < total else 0
+
+
+def _repays_compiling(plan: Plan, model: nn.Module, device: torch.device) -> bool:
+    if device.type != "cuda" or not plan.job.has_fixed_shapes or plan.settings.backend not in ("auto", "ddp"):
+        return False
+    from torch.utils._triton import has_triton
+
+    tokens = plan.total_steps * plan.job.loader.batch_size * plan.accumulation * getattr(plan.settings, "block_size", 1)
+    return (
+        6 * tokens * sum(weight.numel() for weight in model.parameters()) > FLOPS_THAT_REPAY_COMPILING and has_triton()
+    )

@@ -1,0 +1,135 @@
+"""Chooses the model, the tokenizer and the recipe of a text job from its flags."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+
+from stoker.data.tokenizer import Tokenizer
+from stoker.jobs.model_source import model_folder
+from stoker.jobs.options import flag_of
+from stoker.jobs.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_settings
+from stoker.jobs.settings import TextJobSettings
+from stoker.models import language
+from stoker.models.gpt_config import GPTConfig
+from stoker.runtime.errors import InputError, did_you_mean
+
+S = TypeVar("S", bound=TextJobSettings)
+
+_SHAPE = ("architecture", "n_layer", "n_head", "n_embd")
+_FINE_TUNING = {"optimizer": "adamw", "learning_rate": 5e-5, "scheduler": "warmupcosine", "weight_decay": 0.01}
+_RATES = {"adamw": 2e-3, "muon": 1e-2, "sgd": 5e-2}
+"""For training from scratch, when the optimizer is not the one that a recipe's rate was tuned for."""
+
+
+@dataclass(frozen=True)
+class TextModel(Generic[S]):
+    """Use it in three steps: `choose`, then get a tokenizer that agrees with `tokenizer_name`, then `fitted_to`."""
+
+    settings: S
+    pretrained: Path | None
+    vocab_size: int = 0
+
+    @classmethod
+    def choose(cls, settings: S) -> "TextModel[S]":
+        """Check the flags, find any pretrained model, and apply the named recipe."""
+        _check_sources(settings)
+        published = settings.model_size if not settings.from_scratch else None
+        source = settings.pretrained_model or published
+        recipe = dict(CLASSIC_RECIPE | MODEL_SIZES[settings.model_size]) if settings.model_size else {}
+        recipe |= PRESETS[settings.preset] if settings.preset else {}
+        if source:
+            recipe = (recipe or {"batch_size": 4, "block_size": 256}) | _FINE_TUNING | {"tokenizer": None}
+        chosen = cls(_with_recipe(settings, recipe, fine_tunes=bool(source)), model_folder(source) if source else None)
+        if not source and (recipe or {"n_embd", "n_head"} <= settings.given):
+            chosen._config()  # An impossible shape is refused before the data is prepared.
+        return chosen
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        """What to tokenize with: a pretrained model's own tokenizer, else the flag's or the recipe's, else None."""
+        return str(self.pretrained) if self.pretrained else self.settings.tokenizer
+
+    def fitted_to(self, tokenizer: Tokenizer, train_tokens: int, device: torch.device) -> "TextModel[S]":
+        """With the settings that depend on the data, and checked against the model's own limits."""
+        settings = self.settings
+        if not (self.pretrained or settings.preset or settings.model_size):
+            picked = pick_settings(train_tokens, tokenizer.vocab_size, device.type)
+            settings = _with_recipe(settings, picked, fine_tunes=False)
+        fitted = replace(self, settings=settings, vocab_size=tokenizer.vocab_size)
+        if not (self.pretrained or settings.model_config):
+            fitted._config()
+            return fitted
+        with torch.device("meta"):
+            outline = language.new_language_model(self.pretrained or settings.model_config or "")
+        if self.pretrained:
+            _check_tokenizer(self.pretrained, settings, tokenizer, language.vocabulary_size(outline))
+        return replace(fitted, settings=_within_limits(settings, outline))
+
+    def build(self) -> nn.Module:
+        settings = self.settings
+        if self.pretrained:
+            return language.load_language_model(self.pretrained, settings.dropout)
+        return language.new_language_model(settings.model_config or self._config(), self.vocab_size, settings.dropout)
+
+    def _config(self) -> GPTConfig:
+        shape = {name: getattr(self.settings, name) for name in (*_SHAPE, "block_size")}
+        return GPTConfig(vocab_size=self.vocab_size or 1, **shape)
+
+
+def describe(tokenizer: Tokenizer, model: nn.Module, folder: Path) -> None:
+    """Write what makes a folder of weights a language model that stock transformers loads."""
+    tokenizer.save(folder)
+    language.describe_language_model(model, folder, tokenizer.end_id)
+
+
+def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
+    if "num_epochs" in settings.given:
+        recipe = recipe | {"max_steps": -1}
+    suggested = settings.suggest(**recipe)
+    if suggested.optimizer != recipe.get("optimizer", suggested.optimizer):
+        suggested = suggested.suggest(learning_rate=_RATES[suggested.optimizer] / (40 if fine_tunes else 1))
+    return suggested
+
+
+def _check_sources(settings: TextJobSettings) -> None:
+    if settings.preset and settings.preset not in PRESETS:
+        raise InputError(
+            f"Unknown preset {settings.preset}.{did_you_mean(settings.preset, PRESETS)} "
+            f"Choose from: {', '.join(PRESETS)}."
+        )
+    sources = [name for name in ("preset", "model_size", "pretrained_model", "model_config") if getattr(settings, name)]
+    if len(sources) > 1 and sources not in (["model_size", "pretrained_model"], ["preset", "model_config"]):
+        raise InputError(f"{flag_of(sources[0])} and {flag_of(sources[1])} both choose the model. Give only one.")
+    if not settings.from_scratch and not (settings.model_size or settings.pretrained_model):
+        raise InputError("--no-from-scratch needs weights to start from. Add --model-size or --pretrained-model.")
+
+
+def _check_tokenizer(pretrained: Path, settings: TextJobSettings, tokenizer: Tokenizer, embeddings: int) -> None:
+    asked = settings.tokenizer
+    if asked and (asked in ("char", "bpe") or Tokenizer.load(asked).fingerprint != tokenizer.fingerprint):
+        raise InputError(
+            f"The model in {pretrained} was trained with its own tokenizer, and the ids of {asked} would mean other "
+            "text to it. Leave out --tokenizer."
+        )
+    if tokenizer.vocab_size > embeddings:
+        raise InputError(
+            f"The tokenizer in {pretrained} has {tokenizer.vocab_size:,} tokens, but the model only {embeddings:,}. "
+            "Use a folder whose model and tokenizer belong together."
+        )
+
+
+def _within_limits(settings: S, outline: Any) -> S:
+    """The settings with the shape of a model that is given as a whole."""
+    context = language.context_length(outline)
+    if settings.block_size > context and "block_size" in settings.given:
+        raise InputError(
+            f"--block-size {settings.block_size} is longer than the model's context of {context} tokens. Lower it."
+        )
+    shape = {name: getattr(outline.config, name) for name in _SHAPE if isinstance(outline.config, GPTConfig)}
+    for name in shape.keys() & settings.given:
+        if getattr(settings, name) != shape[name]:
+            raise InputError(f"{flag_of(name)} cannot change a given model, which has {shape[name]}. Leave it out.")
+    return replace(settings, block_size=min(settings.block_size, context), **shape)

@@ -1,0 +1,195 @@
+"""Runs a training job: the run folder, resuming, forking, logging and saving are the same for all three."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from stoker.backends.choose import choose_backend
+from stoker.callbacks.base import Callback
+from stoker.callbacks.validation import Validation
+from stoker.engine.identity import Identity, model_fingerprint
+from stoker.engine.run import Run
+from stoker.jobs.inheritance import earlier_config, inherit
+from stoker.jobs.job import Job, Workspace
+from stoker.jobs.keeping_models import KeepModels
+from stoker.jobs.narration import Narrator, Throughput, announce
+from stoker.jobs.plan import Plan, build_trainer, make_plan
+from stoker.jobs.settings import TrainingSettings
+from stoker.optim.schedule_shapes import schedule_name
+from stoker.runtime import console
+from stoker.runtime.device import choose_device, choose_precision, has_native_bf16
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import remove
+from stoker.runtime.run_folder import DATA, LOCK
+from stoker.runtime.world import World
+from stoker.trainer import Trainer
+
+S = TypeVar("S", bound=TrainingSettings)
+
+_DATA_SETTINGS = ("train_file", "val_file", "data_path")
+
+
+def train(name: str, typed: S, build: Callable[[S, Workspace], Job]) -> None:
+    """Start, continue or fork the run that the settings describe."""
+    device = choose_device(typed.device)
+    backend = choose_backend(typed.backend, typed.deepspeed_config)
+    world = backend.world
+    earlier = world.on_main(lambda: earlier_config(typed, name))
+    settings = _for_device(inherit(typed, earlier), typed, device)
+    run = Run(settings.output_dir)
+    with _workspace(run, world, settings.dry_run) as data:
+        job = _main_first(world, lambda: build(settings, Workspace(data, device)))
+        is_inherited = "global_batch_size" in settings.given - typed.given
+        plan = make_plan(job, world.size, earlier.get("parent"), keeps_accumulation=is_inherited)
+        run.identity = _identity(name, plan, follows_device=settings.precision != typed.precision)
+        if world.on_main(partial(_has_finished, run)) and not settings.dry_run:
+            console.say(f"The run in {run.path} has already finished. To train on, --fork it into a new folder.")
+            return
+        trainer = build_trainer(plan, backend, device)
+        fingerprints = {**job.fingerprints, "model": model_fingerprint(trainer.unwrap_model())}
+        run.identity = replace(run.identity, fingerprints=fingerprints)
+        _refuse_other_meaning(fingerprints, earlier)
+        announce(plan, trainer, typed)
+        if settings.dry_run:
+            from stoker.jobs.dry_run import rehearse
+
+            rehearse(plan, trainer)
+            return
+        _fit(plan, trainer, run)
+
+
+def _fit(plan: Plan, trainer: Trainer, run: Run) -> None:
+    job, settings = plan.job, plan.settings
+    for name in ("save_steps", "save_minutes", "save_each_epoch", "keep_checkpoints", "logging_steps", "log_to"):
+        setattr(run, name, getattr(settings, name))
+    run.fork, run.skip_steps = settings.fork, settings.skip_steps
+    run.describe_model = partial(job.describe_model, trainer.unwrap_model())
+    trainer.fit(
+        job.loader, callbacks=_callbacks(plan, trainer, run), verbose=0, run_dir=run, max_steps=plan.total_steps
+    )
+    console.say(f"Finished. The models are in {run.folder.path / 'best'} and {run.folder.path / 'final'}.")
+
+
+def _callbacks(plan: Plan, trainer: Trainer, run: Run) -> list[Callback]:
+    job, settings = plan.job, plan.settings
+    callbacks: list[Callback] = [
+        Throughput(job.unit, settings.logging_steps),
+        Narrator(job.unit, settings.logging_steps),
+    ]
+    if settings.gradient_stats_steps:
+        from stoker.callbacks.gradient_stats import GradientStats
+
+        callbacks.append(GradientStats(settings.gradient_stats_steps))
+    callbacks += job.callbacks
+    if (score := job.evaluate) is not None:
+
+        def evaluate() -> Any:
+            with job.published_weights():
+                return score(trainer)
+
+        each_epoch = job.evaluates_each_epoch or settings.save_each_epoch
+        callbacks.append(Validation(evaluate, every_steps=settings.eval_steps or 0, each_epoch=each_epoch))
+    if settings.monitors:
+        from stoker.callbacks.monitoring import Monitors
+        from stoker.monitors.catalog import monitors_by_name
+
+        callbacks.append(Monitors(monitors_by_name(settings.monitors)))
+    return [*callbacks, KeepModels(job, run)]
+
+
+def _for_device(settings: S, typed: S, device: torch.device) -> S:
+    """Resolve the precision, and switch on what the device does well."""
+    schedule_name(settings.scheduler)  # A misspelt name is refused before the data is prepared.
+    precision = settings.precision
+    is_native = device.type == "cuda" if precision == "fp16" else precision != "bf16" or has_native_bf16(device)
+    if typed.precision == "auto" and not is_native:
+        precision = "auto"  # The run has moved to hardware that lacks the format it began in.
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")
+        settings = settings.suggest(num_workers=2)
+    name = device.type if typed.device == "auto" else typed.device
+    return replace(settings, device=name, precision=choose_precision(precision, device))
+
+
+def _identity(name: str, plan: Plan, *, follows_device: bool) -> Identity:
+    values = plan.settings.values()
+    for key in values.keys() & set(_DATA_SETTINGS):  # A fork or `inspect` may be run from another folder.
+        paths = values[key]
+        values[key] = paths and (_absolute(paths) if isinstance(paths, str) else [*map(_absolute, paths)])
+    harmless = {key for key, (_, about) in plan.settings.options().items() if about.harmless}
+    if follows_device:
+        harmless.add("precision")
+    if plan.settings.max_steps != -1:
+        harmless.add("num_epochs")
+    if not plan.settings.patience:
+        harmless.add("eval_steps")
+    return Identity(name, values, plan.job.fingerprints, frozenset(harmless))
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _has_finished(run: Run) -> bool:
+    if run.identity is None or not run.folder.exists():
+        return False
+    run.identity.refuse_changes(run.folder)
+    return run.is_finished()
+
+
+def _refuse_other_meaning(fingerprints: dict[str, str], earlier: dict[str, Any]) -> None:
+    for name, stored in earlier.get("fingerprints", {}).items():
+        if name not in ("train", "val") and fingerprints.get(name, stored) != stored:
+            remedy = "give that checkpoint as --tokenizer" if name == "tokenizer" else f"leave the {name} as it was"
+            raise InputError(f"The {name} differs from that of the checkpoint to start from. To go on, {remedy}.")
+
+
+def _main_first(world: World, build: Callable[[], Job]) -> Job:
+    """Rank 0 prepares the data; the others then find it ready."""
+    built: list[Job] = []
+    world.on_main(lambda: built.append(build()))
+    world.together(lambda: None if built else built.append(build()))
+    return built[0]
+
+
+@contextmanager
+def _workspace(run: Run, world: World, is_dry: bool) -> Iterator[Path]:
+    """Hold the run folder and yield its data folder. If the run never starts, nothing is left behind."""
+    folder = run.folder
+    is_new = world.on_main(partial(_check_is_free, run))
+    if is_dry:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield world.broadcast(Path(scratch, DATA) if is_new else folder.path / DATA)
+        return
+    was_there = folder.path.exists()
+    with run.hold(world):
+        world.on_main(lambda: None if folder.exists() else remove(folder.path / DATA))
+        try:
+            yield folder.path / DATA
+        finally:
+            if world.is_main and not folder.exists():
+                remove(folder.path / DATA)
+                with suppress(OSError):
+                    remove(folder.path / LOCK)
+                    if not was_there:
+                        folder.path.rmdir()
+
+
+def _check_is_free(run: Run) -> bool:
+    """Whether the folder is yet to become a run. One that holds anything else is refused."""
+    path = run.folder.path
+    if run.folder.exists():
+        return False
+    names = {entry.name for entry in path.iterdir() if not entry.name.startswith(".")} if path.is_dir() else set()
+    if (path / LOCK).exists():
+        names.discard(DATA)  # Left by a start that was killed while it prepared the data.
+    if names:
+        raise InputError(f"{path} holds {min(names)} and is not a stoker run. Choose a new or empty --output-dir.")
+    return True
