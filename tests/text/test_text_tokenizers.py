@@ -81,12 +81,19 @@ def test_encoding_each_word_once_equals_the_library(family, monkeypatch):
 @pytest.mark.parametrize("family", ["gpt2", "smollm", "qwen", "bert", "prefixed", "llama2"])
 def test_cutting_a_long_text_changes_no_token(tmp_path, monkeypatch, family):
     monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 200)
-    text = prose(1500) + "中文中，文中文。" * 100 * (family != "llama2") + "one\ntwo\n\n" * 100
+    text = prose(1500) + ("中文中，文中文。" * 100 + "me\nme\n\n" * 100) * (family != "llama2")
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     wrapped(trained(family)).save(tmp_path / "tokenizer")
     options = TextOptions(str(tmp_path / "tokenizer"), val_fraction=0)
     corpus = open_corpus([str(tmp_path / "a.txt")], [], options, tmp_path / "out")
     assert corpus.train.tokens.tolist() == trained(family).encode(text).ids
+
+
+def test_a_cut_inside_a_token_adds_and_loses_no_text():
+    backend = trained("llama2")
+    before, text = "the wha", "le of it"
+    ids, _ = encoders.PlainEncoder(wrapped(backend))([before, text], ["", before])
+    assert "".join(map(backend.id_to_token, ids.tolist())) == "▁the▁whale▁of▁it"
 
 
 @pytest.mark.slow

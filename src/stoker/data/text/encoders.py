@@ -106,14 +106,20 @@ class PlainEncoder:
 
     def __call__(self, texts: Sequence[str], befores: Sequence[str]) -> Encoded:
         # Many tokenizers put a space before a text, so a later piece is encoded behind its context.
-        encode = self._tokenizer.encode_quietly
-        rows = encode([before + text for before, text in zip(befores, texts, strict=True)])
+        rows = self._tokenizer.encode_quietly([before + text for before, text in zip(befores, texts, strict=True)])
         for number, before in enumerate(befores):
             if before:
-                [context], row = encode([before]), rows[number]
-                parted = row[: len(context)] == context
-                rows[number] = row[len(context) :] if parted else encode([texts[number]])[0]
+                rows[number] = self._without_context(rows[number], before, texts[number])
         return np.fromiter(chain.from_iterable(rows), self._tokenizer.dtype), _lengths(rows)
+
+    def _without_context(self, row: list[int], before: str, text: str) -> list[int]:
+        """If a token spans the cut, a stand-in for the context still keeps a space from being made up there."""
+        encode = self._tokenizer.encode_quietly
+        for context in (before, "0", "\n"):
+            [prefix], [ids] = encode([context]), [row] if context is before else encode([context + text])
+            if ids[: len(prefix)] == prefix:
+                return ids[len(prefix) :]
+        return encode([text])[0]
 
 
 def _lengths(items: Sequence[Sequence[Any]]) -> np.ndarray:
