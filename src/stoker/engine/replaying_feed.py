@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from stoker.engine.batches import fingerprint
-from stoker.engine.dealing import DealtLoader, length_of, own_batches
+from stoker.engine.dealing import length_of, own_batches
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import random_state, set_random_state
@@ -105,7 +105,6 @@ class ReplayingFeed:
         if not isinstance(self.loader, Iterable) and not hasattr(self.loader, "__getitem__"):
             raise InputError(f"The loader must be an iterable of batches, not {type(self.loader).__name__}.")
         self.source = own_batches(self.loader, self.world)
-        self.is_dealt = isinstance(self.source, DealtLoader)
         self._batches: Iterator[Any] | None = None
 
     def _start_pass(self) -> Iterator[Any]:
@@ -120,7 +119,7 @@ class ReplayingFeed:
         return self._batches
 
     def _read(self, wanted: int) -> list[Any]:
-        batches = self._batches or self._start_pass()
+        batches = self._start_pass() if self._batches is None else self._batches
         before = random_state() if self.resumable else None
         read = list(islice(batches, wanted))
         if read:

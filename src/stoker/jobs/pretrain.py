@@ -10,6 +10,7 @@ from stoker.data.windows import TokenWindows
 from stoker.jobs.job import Example, Job, Workspace
 from stoker.jobs.language_scores import LanguageScores
 from stoker.jobs.pretrain_settings import PretrainSettings
+from stoker.jobs.samples import Samples
 from stoker.jobs.text_model import TextModel, describe
 from stoker.jobs.training import train
 from stoker.runtime.errors import InputError
@@ -47,6 +48,7 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
             f"{len(corpus.train):,} training and {len(corpus.val or ()):,} validation tokens, "
             f"from a vocabulary of {corpus.tokenizer.vocab_size:,}"
         ),
+        callbacks=[Samples.of_text(corpus.val)] if corpus.val and scores else [],
         evaluate=scores,
         validation_examples=len(scores.loader.examples) if scores else 0,
     )

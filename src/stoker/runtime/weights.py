@@ -31,7 +31,7 @@ def write_weights(state: Mapping[str, torch.Tensor], path: PathLike) -> None:
         tensors[name] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
         storages.add(storage)
     try:
-        save_file(tensors, path, metadata={"format": "pt", "ties": json.dumps(ties)})
+        save_file(tensors, path, metadata={"format": "pt"} | ({"ties": json.dumps(ties)} if ties else {}))
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from error
 

@@ -1,0 +1,80 @@
+"""Flags, config files and their precedence."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from stoker.cli.main import COMMANDS
+from stoker.cli.parser import Parser
+from stoker.jobs.pretrain_settings import PretrainSettings
+from stoker.runtime.errors import InputError
+
+
+def read(*flags):
+    return Parser("pretrain", PretrainSettings).read(["book.txt", "--output-dir", "run", *map(str, flags)])
+
+
+def test_spellings_of_one_flag_agree():
+    assert read("--max_steps=5", "--lr", 0.1, "--bf16") == read(
+        "--max-steps", 5, "--learning_rate", 0.1, "--precision", "bf16"
+    )
+    assert (read().compile, read("--compile").compile, read("--no_compile").compile) == (None, True, False)
+    assert read("--max-steps", -1, "--betas", 0.5, 0.6).betas == (0.5, 0.6)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.toml", b"max-steps = 7\nlr = 1e-3\nseed = 1"),
+        ("a.YML", b"max_steps: 7\r\nlr: 1e-3\r\nseed: 1"),
+        ("a.json", '{"max_steps": 7, "learning_rate": 0.001, "seed": 1}'.encode("utf-16")),
+    ],
+)
+def test_flags_win_over_a_config_file(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    settings = read("--seed", 2, "--config", tmp_path / name)
+    assert (settings.max_steps, settings.learning_rate, settings.seed) == (7, 0.001, 2)
+    assert read("--epochs", 2, "--config", tmp_path / name).max_steps == -1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("max_step: 1", "Did you mean max_steps"),
+        ("seed: [1", "Mend it"),
+        ("", "holds no settings"),
+        ("compile: maybe", "true or false"),
+        ("a: &a [1]\nb: *a", "aliases"),
+        ("seed: !!python/name:print", "constructor"),
+        pytest.param("#" * 2**21, "over 1 MB", id="oversized"),
+    ],
+)
+def test_a_bad_config_file_is_named_with_its_fault(tmp_path, content, message):
+    (tmp_path / "bad.yaml").write_text(content)
+    with pytest.raises(InputError, match=rf"bad\.yaml.*{message}"):
+        read("--config", tmp_path / "bad.yaml")
+
+
+def test_a_config_file_wins_over_a_preset_and_a_runs_own_repeats_it(cli, book, tmp_path):
+    (tmp_path / "short.toml").write_text('preset = "nano"\nmax_steps = 3')
+    cli("pretrain", book, "--config", tmp_path / "short.toml", "--output-dir", tmp_path / "a")
+    cli("pretrain", "--config", tmp_path / "a" / "config.json", "--output-dir", tmp_path / "b")
+    assert json.loads((tmp_path / "b" / "summary.json").read_text())["step"] == 3
+    first, second = ((tmp_path / name / "final" / "model.safetensors").read_bytes() for name in "ab")
+    assert first == second
+
+
+def test_a_misspelt_command_gets_a_suggestion(cli):
+    assert "Did you mean pretrain" in cli("pretrian", status=2).err
+
+
+def test_help_imports_no_torch():
+    script = f"""
+import sys
+from stoker.cli.main import main
+assert [main([*command, "--help"]) for command in {[[], *([name] for name in COMMANDS)]}] == [0] * {len(COMMANDS) + 1}
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
