@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.models.gpt_classic import INIT_STD, GPT2Trunk
+from stoker.models.gpt_classic import GPT2Trunk
 from stoker.models.gpt_config import GPTConfig
-from stoker.models.gpt_layers import Linear, Weights
+from stoker.models.gpt_layers import INIT_STD, Linear, Weights
 from stoker.models.gpt_modern import ModernTrunk
 from stoker.models.kernels.attention import visibility
 from stoker.models.kernels.head import IGNORED, head_logits, head_loss

@@ -7,12 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.models.gpt_config import GPTConfig
-from stoker.models.gpt_layers import Conv1D, Embedding
+from stoker.models.gpt_layers import INIT_STD, Conv1D, Embedding
 from stoker.models.kernels.attention import attend
 from stoker.models.kernels.dropout import dropout
 from stoker.models.kv_cache import KVCache, LayerCache
-
-INIT_STD = 0.02
 
 
 def _residual_std(config: GPTConfig) -> float:

@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 from stoker.models.kernels.matmul import linear
 
+INIT_STD = 0.02
+
 
 class Weights(nn.Module):
     """A matrix drawn from a normal distribution, with a bias that starts at zero or with none."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.models.gpt_config import GPTConfig
-from stoker.models.gpt_layers import Embedding, Linear
+from stoker.models.gpt_layers import INIT_STD, Embedding, Linear
 from stoker.models.kernels.attention import attend
 from stoker.models.kernels.matmul import linear
 from stoker.models.kernels.pointwise import rms_norm, squared_relu
@@ -15,8 +15,6 @@ from stoker.models.kernels.rotary import frequencies, pair_up, rotate, rotation_
 from stoker.models.kv_cache import KVCache, LayerCache
 from stoker.optim.shards import placed_like
 
-# Embeddings are normalised before use, so their size only sets how fast a given learning rate turns them.
-_EMBEDDING_STD = 0.3
 _AIM_STRENGTH = 2.0
 
 
@@ -105,7 +103,10 @@ class ModernTrunk(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        self.embed_tokens = Embedding(config.vocab_size, config.n_embd, _EMBEDDING_STD)
+        # Embeddings are normalised before use, so their size only sets how fast the learning rate turns them.
+        # Each row of a large vocabulary is seen seldom, and has to turn faster.
+        std = INIT_STD if config.tied else min(0.3, 2.5 * config.vocab_size**-0.5)
+        self.embed_tokens = Embedding(config.vocab_size, config.n_embd, std)
         self.layers = nn.ModuleList(ModernBlock(config) for _ in range(config.n_layer))
 
     def forward(self, ids: Tensor, positions: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:

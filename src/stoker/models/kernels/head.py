@@ -13,7 +13,7 @@ IGNORED = -100
 # Logits per matrix product: enough rows to use the processor well, and at most 512 MB.
 _CHUNK = 1 << 27
 # Logits per softmax on a CPU, so that its fp32 temporaries stay in cache.
-_SLAB = 1 << 19
+_SLAB = 1 << 17
 # A GPU's matrix units need aligned rows, which GPT-2's 50,257 tokens don't give.
 _ALIGNMENT = 64
 
