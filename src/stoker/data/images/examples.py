@@ -53,10 +53,6 @@ class TrainingExamples:
             targets = shares * targets + (1 - shares) * self._targets(partners)
         return torch.from_numpy(self.preprocessing.normalise(views)), torch.from_numpy(targets)
 
-    def sources(self, draw: Draw) -> list[str]:
-        """The files behind a batch."""
-        return [self.images.names[index] for index in draw.indices]
-
     def _views(self, indices: Integers, draw: Draw, stream: int) -> Pixels:
         # Each image changes sides every epoch: a coin would repeat the last view half of the time.
         flips = scramble(indices, draw.seed, _SIDE) % 2 != draw.epoch % 2

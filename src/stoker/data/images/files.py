@@ -3,7 +3,6 @@
 import contextlib
 import io
 import lzma
-import os
 import tarfile
 import warnings
 import zipfile
@@ -124,15 +123,14 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[Ima
     if real in ancestors:
         return
     try:
-        with os.scandir(folder) as scan:
-            entries = sorted((entry for entry in scan if not _is_system(entry.name)), key=lambda entry: entry.name)
+        names = sorted(entry.name for entry in folder.iterdir() if not _is_system(entry.name))
     except OSError as error:
         raise InputError(f"{folder} can't be listed ({error.strerror}). Check its permissions.") from error
-    for entry in entries:
-        if os.path.isdir(entry):
-            yield from _walk(Path(entry), f"{prefix}{entry.name}/", ancestors | {real})
-        elif os.path.isfile(entry) or not os.path.exists(entry):  # A dead link is reported; a pipe would block.
-            yield ImageFile.on_disk(Path(entry), prefix + entry.name)
+    for entry in map(folder.joinpath, names):
+        if entry.is_dir():
+            yield from _walk(entry, f"{prefix}{entry.name}/", ancestors | {real})
+        elif entry.is_file() or not entry.exists():  # A dead link is reported; a pipe would block.
+            yield ImageFile.on_disk(entry, prefix + entry.name)
 
 
 def _member_name(stored: str) -> str:

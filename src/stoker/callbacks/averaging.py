@@ -1,0 +1,81 @@
+"""A moving average of the weights, which often scores better than the weights themselves."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.callbacks.base import Callback, Logs
+from stoker.optim.shards import local, placed_like, whole
+from stoker.runtime.errors import InputError
+
+
+class WeightAveraging(Callback):
+    """Keeps an exponential moving average of the trained weights and batch statistics, and ends the fit with it.
+
+    The decay starts low and rises to `decay`, so that a short run is not held back by its first weights.
+    """
+
+    def __init__(self, decay: float = 0.999) -> None:
+        self.decay = decay
+        self.updates = 0
+        self._weights: list[Tensor] = []
+        self._averages: list[Tensor] = []
+
+    def on_train_begin(self, logs: Logs) -> None:
+        if any(hasattr(weight, "ds_numel") for weight in self.model.parameters()):
+            raise InputError("--ema does not work with ZeRO stage 3. Use a lower stage, or --backend fsdp.")
+        self._drop_gathered_copies()
+        # Frozen weights are their own average, and a copy of them could be most of the memory.
+        self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self._weights += [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
+        self.updates, self._averages = 0, []
+
+    @torch.no_grad()
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        if "skipped" in logs:
+            return
+        if self._averages:
+            decay = min(self.decay, self.updates / (self.updates + 9))
+            current = [local(weight).float() for weight in self._weights]
+            torch._foreach_lerp_([local(average) for average in self._averages], current, 1 - decay)
+        else:
+            self._averages = [weight.detach().to(torch.float32, copy=True) for weight in self._weights]
+        self.updates += 1
+
+    def on_train_end(self, logs: Logs) -> None:
+        self._put_in_model(self._averages)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within the block, the model has the averaged weights."""
+        trained = [weight.detach().clone() for weight in self._weights] if self._averages else []
+        self._put_in_model(self._averages)
+        try:
+            yield
+        finally:
+            self._put_in_model(trained)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, "averages": [whole(average).cpu() for average in self._averages]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # A fork that freezes other parts starts its average anew.
+        fits = [average.shape for average in state["averages"]] == [weight.shape for weight in self._weights]
+        pairs = zip(self._weights, state["averages"], strict=True) if fits else ()
+        self._averages = [placed_like(weight, average.to(weight.device)) for weight, average in pairs]
+        self.updates = state["updates"] if fits else 0
+
+    @torch.no_grad()
+    def _put_in_model(self, values: list[Tensor]) -> None:
+        self._drop_gathered_copies()
+        for weight, value in zip(self._weights, values, strict=False):
+            local(weight).copy_(local(value))
+
+    def _drop_gathered_copies(self) -> None:
+        """After a forward pass FSDP may keep whole weights, and would go on using them."""
+        for module in self.model.modules():
+            if reshard := getattr(module, "reshard", None):
+                reshard()

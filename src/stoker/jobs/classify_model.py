@@ -1,0 +1,153 @@
+"""From `--model` and the data to a classifier, and to the recipe that suits it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stoker.data.images.augmentation import SMALL_IMAGE
+from stoker.data.images.layout import some_of
+from stoker.data.images.preprocessing import Preprocessing
+from stoker.jobs.classify_settings import ClassifySettings
+from stoker.jobs.model_source import model_folder
+from stoker.jobs.options import flag_of
+from stoker.models.gpt import GPT
+from stoker.models.gpt_config import GPTConfig
+from stoker.models.language import load_language_model
+from stoker.models.vision.classifier import Classifier, is_own_classifier, load_own_classifier
+from stoker.models.vision.convnet import ConvNet, ConvNetConfig
+from stoker.models.vision.patch_gpt import PatchGPT
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import read_json
+
+_SMALLEST_SIZE, _PHOTO_SIZE = 16, 64
+_SHAPE_SETTINGS = ("n_layer", "n_head", "n_embd", "patch_size")
+_FEWEST_UPDATES_FROM_SCRATCH, _FEWEST_UPDATES_TO_TUNE, _MOST_EPOCHS = 500, 100, 60
+
+
+def build_classifier(settings: ClassifySettings, classes: tuple[str, ...], image_edge: int | None) -> Classifier:
+    """The model to train. `image_edge` is the usual shorter edge of the images, which sets a new model's input size."""
+    preprocessing = _new_preprocessing(settings.input_size, image_edge)
+    if settings.model == "convnet":
+        return Classifier(_new_convnet(settings, preprocessing.size, len(classes)), classes, preprocessing)
+    if settings.model == "gpt2" and settings.from_scratch:
+        shape = GPTConfig(n_layer=4, n_head=settings.n_head or 4, n_embd=settings.n_embd or 128)
+        return Classifier(_patch_gpt(settings, shape, preprocessing.size, len(classes)), classes, preprocessing)
+    if settings.from_scratch and "from_scratch" in settings.given:
+        raise InputError(f"--from-scratch is for convnet and gpt2. {settings.model} is fine-tuned; leave the flag out.")
+
+    folder = model_folder(settings.model)
+    if read_json(folder / "config.json").get("model_type") == "gpt2":
+        classifier = _from_language_model(settings, folder, classes, preprocessing)
+    else:
+        _refuse_shape(settings, _SHAPE_SETTINGS)
+        classifier = _from_image_model(settings, folder, classes, image_edge)
+    names = list(classifier.model.state_dict())
+    new = [name for name in names if name not in classifier.loaded]
+    console.say(
+        f"Loaded {len(names) - len(new)} of {len(names)} weights from {settings.model}. New: {some_of(new) or 'none'}."
+    )
+    return classifier
+
+
+def with_recipe(settings: ClassifySettings, classifier: Classifier, images: int, ranks: int) -> ClassifySettings:
+    """The settings, with what was not given picked for this kind of model and this many images."""
+    recipe, fewest_updates = _recipe(settings, classifier, images)
+    settings = settings.suggest(**recipe, input_size=classifier.preprocessing.size, from_scratch=not classifier.loaded)
+    if settings.given.isdisjoint(("batch_size", "gradient_accumulation")):
+        settings = settings.suggest(global_batch_size=settings.batch_size)  # More ranks then change only the speed.
+    window = settings.global_batch_size or settings.batch_size * settings.gradient_accumulation * ranks
+    per_epoch = -(-images // window)
+    settings = settings.suggest(num_epochs=max(settings.num_epochs, min(-(-fewest_updates // per_epoch), _MOST_EPOCHS)))
+    epochs = settings.num_epochs if settings.max_steps == -1 else -(-settings.max_steps // per_epoch)
+    # Over many short epochs, scoring after each would take a good part of the time.
+    between_evaluations = 1 if epochs <= 10 or settings.patience else -(-epochs // 6)
+    return settings.suggest(eval_steps=between_evaluations * per_epoch)
+
+
+def _recipe(settings: ClassifySettings, classifier: Classifier, images: int) -> tuple[dict[str, Any], int]:
+    """Defaults, and the number of updates below which the epochs are raised."""
+    is_convnet = isinstance(classifier.model, ConvNet)
+    if classifier.loaded:
+        recipe = {"batch_size": 32, "num_epochs": 3, "weight_decay": 0.05, "betas": (0.9, 0.999)}
+        if settings.freeze_backbone or is_convnet:
+            return recipe | {"learning_rate": 2e-3}, _FEWEST_UPDATES_TO_TUNE
+        return recipe | {"learning_rate": 1e-4, "layer_decay": 0.75}, _FEWEST_UPDATES_TO_TUNE
+    batch_size = min(max(images // 20, 16), 100)
+    recipe = {"batch_size": batch_size, "num_epochs": 20, "optimizer": "muon"}
+    rates = {"muon": 3e-3, "adamw": 1e-3, "sgd": 0.05}
+    if is_convnet:
+        recipe |= {"scheduler": "warmuplinear", "betas": (0.7, 0.95), "smoothing": 0.2}
+        rates |= {"muon": 0.03, "adamw": 5e-3}
+    optimizer = settings.suggest(**recipe).optimizer
+    recipe["learning_rate"] = float(f"{rates[optimizer] * math.sqrt(batch_size / 100):.2g}")
+    recipe["weight_decay"] = 5e-4 if optimizer == "sgd" else 0.3 if is_convnet else 0.05
+    return recipe, _FEWEST_UPDATES_FROM_SCRATCH
+
+
+def _new_preprocessing(size: int | None, image_edge: int | None) -> Preprocessing:
+    size = size or min(max((image_edge or _PHOTO_SIZE) // 8 * 8, _SMALLEST_SIZE), _PHOTO_SIZE)
+    has_margin = size > SMALL_IMAGE and (image_edge or 0) > size
+    return Preprocessing(size, size * 8 // 7 if has_margin else size, mean=(0.47,) * 3, std=(0.25,) * 3)
+
+
+def _new_convnet(settings: ClassifySettings, size: int, classes: int) -> ConvNet:
+    _refuse_shape(settings, ("n_layer", "n_head", "patch_size"))
+    if settings.freeze_backbone or not settings.from_scratch:
+        raise InputError(
+            "convnet has no published weights to start from or to freeze. "
+            "Give a trained run or a Hugging Face name as --model, such as facebook/dinov2-small."
+        )
+    return ConvNet(ConvNetConfig.for_input(size, settings.n_embd or 128, settings.flip, settings.dropout or 0), classes)
+
+
+def _patch_gpt(settings: ClassifySettings, shape: GPTConfig, size: int, classes: int) -> PatchGPT:
+    patch_size = settings.patch_size or size // 8
+    if patch_size > size or (settings.patch_size and size % patch_size):
+        raise InputError(f"--patch-size {patch_size} does not divide the input size of {size}. Change either.")
+    patches, layers = (size // patch_size) ** 2, settings.n_layer or shape.n_layer
+    return PatchGPT(
+        replace(shape, n_layer=layers, block_size=patches, dropout=settings.dropout or 0), patch_size, classes
+    )
+
+
+def _from_language_model(
+    settings: ClassifySettings, folder: Path, classes: tuple[str, ...], preprocessing: Preprocessing
+) -> Classifier:
+    _refuse_shape(settings, ("n_head", "n_embd"))
+    source = load_language_model(folder)
+    if not isinstance(source, GPT):
+        raise InputError(
+            f"{settings.model} is a variant of GPT-2 whose blocks differ from ours. Use the published gpt2."
+        )
+    if (settings.n_layer or 0) > source.config.n_layer:
+        raise InputError(f"{settings.model} has {source.config.n_layer} blocks. Give that --n-layer or a lower one.")
+    model = _patch_gpt(settings, source.config, preprocessing.size, len(classes))
+    missing = model.load_state_dict(source.transformer.state_dict(), strict=False).missing_keys
+    return Classifier(model, classes, preprocessing, frozenset(model.state_dict().keys() - set(missing)))
+
+
+def _from_image_model(
+    settings: ClassifySettings, folder: Path, classes: tuple[str, ...], image_edge: int | None
+) -> Classifier:
+    if is_own_classifier(folder):
+        classifier = load_own_classifier(folder, classes, settings.dropout)
+        if settings.input_size not in (None, size := classifier.preprocessing.size):
+            raise InputError(f"{settings.model} was built for {size} pixels. Leave out --input-size.")
+        if isinstance(classifier.model, ConvNet):
+            classifier.model.config = replace(classifier.model.config, mirror=settings.flip)
+        return classifier
+    from stoker.models.vision.pretrained import load_for_training
+
+    classifier = load_for_training(folder, classes, settings.input_size, settings.dropout)
+    if image_edge and image_edge <= (size := classifier.preprocessing.size):  # Thumbnails have no margin to spare.
+        return replace(classifier, preprocessing=replace(classifier.preprocessing, edge=size))
+    return classifier
+
+
+def _refuse_shape(settings: ClassifySettings, names: Sequence[str]) -> None:
+    for name in names:
+        if getattr(settings, name) is not None:
+            raise InputError(f"{flag_of(name)} does not apply to --model {settings.model}. Leave it out.")

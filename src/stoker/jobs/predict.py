@@ -1,0 +1,85 @@
+"""`stoker predict`: the likeliest class of each image, as CSV."""
+
+import csv
+import io
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from stoker.data.images.cache import decode_files
+from stoker.data.images.dataset import report_broken
+from stoker.data.images.files import ImageFile, list_folder
+from stoker.data.images.preprocessing import Pixels, Preprocessing
+from stoker.jobs.model_source import model_folder
+from stoker.jobs.predict_settings import PredictSettings
+from stoker.models.vision.classifier import class_scores
+from stoker.models.vision.loading import load_classifier
+from stoker.runtime import console
+from stoker.runtime.device import autocast, choose_device, choose_precision
+from stoker.runtime.errors import InputError
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+
+
+def run(settings: PredictSettings) -> None:
+    """Print a row for every image that can be read, and then report those that can't."""
+    files = [file for name in settings.inputs for file in _find_images(name)]
+    device = choose_device(settings.device)
+    precision = choose_precision(settings.precision, device)
+    classifier = load_classifier(model_folder(settings.model))
+    model = classifier.model.to(device)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # File names go out as they came in.
+    _print_row("path", "label", "probability")
+    problems: list[str] = []
+    views = _views(files, classifier.preprocessing, problems)
+    while batch := list(islice(views, settings.batch_size)):
+        pixels = classifier.preprocessing.normalise(np.stack([view for _, view in batch]))
+        with torch.inference_mode(), autocast(device, precision):
+            best = class_scores(model(torch.from_numpy(pixels).to(device))).softmax(1).max(1)
+        console.status("")
+        for (name, _), number, probability in zip(batch, best.indices.tolist(), best.values.tolist(), strict=True):
+            _print_row(as_text_cell(name), as_text_cell(classifier.classes[number]), f"{probability:.4f}")
+    sys.stdout.flush()
+    report_broken(problems, len(files), settings.skip_bad_files)
+
+
+def as_text_cell(text: str) -> str:
+    """`text`, behind an apostrophe if a spreadsheet would take it for a formula."""
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r", "\n")) else text
+
+
+def _print_row(*cells: str) -> None:
+    # Some spreadsheets split on semicolons or tabs, which would let a formula start in the middle of a cell.
+    risky = any(mark in cell for cell in cells for mark in ";\t\r")
+    csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL).writerow(cells)
+
+
+def _find_images(name: str) -> list[ImageFile]:
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise InputError(f"{name} does not exist. Give image files, or folders that hold some.")
+    if not path.is_dir():
+        return [ImageFile.on_disk(path, name)]
+    images = list_folder(path).images
+    if not images:
+        raise InputError(f"There are no images in {name}, at any depth. Check the path.")
+    return [replace(file, name=str(path / file.name)) for file in images]
+
+
+def _views(
+    files: Sequence[ImageFile], preprocessing: Preprocessing, problems: list[str]
+) -> Iterator[tuple[str, Pixels]]:
+    with console.progress("Predicting", len(files)) as advance:
+        for file, decoded in zip(files, decode_files(files, preprocessing), strict=True):
+            if decoded.problem:
+                problems.append(f"{file.name}: {decoded.problem}")
+            else:
+                yield file.name, preprocessing.frame(decoded.pixels)
+            advance(1)
