@@ -116,7 +116,7 @@ class Checkpoint(PeriodicCallback):
 
     def _prune(self, count: int) -> None:
         """Delete the files of all but the best `count` saves; among equals, the later is the better."""
-        ranked = sorted(reversed(self._saves), key=lambda save: self._badness(save[0]))
+        ranked = sorted(self._saves[::-1], key=lambda save: self._badness(save[0]))
         self._saves = [save for save in self._saves if save in ranked[:count]]
         needed = {file for _, files in self._saves for file in files}
         for file in {file for _, files in ranked[count:] for file in files} - needed:

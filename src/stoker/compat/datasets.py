@@ -32,7 +32,7 @@ class ListDataset(Dataset[Any]):
 
     @staticmethod
     def load_data(file_path: Any) -> Any:
-        """Override this to read your files. As it stands, a list is taken as the examples and a file gives its lines."""
+        """Override this to read your files. By default a list is the examples, and a file gives its lines."""
         return list(read_lines(file_path)) if isinstance(file_path, str | os.PathLike) else file_path
 
 

@@ -1,0 +1,157 @@
+"""Callbacks that log, draw and measure."""
+
+import io
+import logging
+import os
+import re
+import sys
+
+import pytest
+import torch
+from logs_on_disk import csv_rows, jsonl_rows, tensorboard_scalars, wandb_history
+from small_fits import batches, fit_with_a_crash, small_trainer, weights
+from torch.utils.data import DataLoader
+
+import stoker
+from stoker import Evaluator, Logger, Monitors, Summary, SystemStateCallback, Tensorboard, WandbCallback
+from stoker.callbacks import progress
+from stoker.monitors.catalog import monitors_by_name
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
+
+
+def steps_of(points):
+    return [step for step, _ in points]
+
+
+def test_constructors_touch_nothing_and_need_no_optional_package(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    for kind in (Logger, Tensorboard, SystemStateCallback, stoker.Checkpoint, stoker.EmailCallback):
+        kind("place/name")
+    callback, trainer = WandbCallback(), small_trainer()
+    assert not os.listdir()
+    with pytest.raises(InputError, match="pip install"):
+        trainer.fit(batches(), callbacks=[callback])
+    assert trainer.steps_done == 0
+
+
+def test_tensorboard_has_each_step_and_epoch_once_across_a_resume(tmp_path):
+    def callbacks():
+        return [Tensorboard(tmp_path / "steps", interval=1), Tensorboard(tmp_path / "epochs", prefix="")]
+
+    _, history = fit_with_a_crash(callbacks, tmp_path / "run", 9, save_steps=6, epochs=3, validation_data=batches())
+    steps, epochs = tensorboard_scalars(tmp_path / "steps"), tensorboard_scalars(tmp_path / "epochs")
+    assert steps_of(steps["train/loss"]) == list(range(1, 13))
+    assert steps_of(steps["train/val_loss"]) == [4, 8, 12]
+    assert dict(epochs["loss"]) == pytest.approx(dict(zip(history.epoch, history.history["loss"], strict=True)))
+    assert steps_of(epochs["val_loss"]) == [1, 2, 3]
+
+
+def test_a_new_run_in_the_same_log_folder_keeps_the_earlier_one_apart(tmp_path):
+    for epochs in (3, 1):
+        small_trainer().fit(batches(), epochs=epochs, callbacks=Tensorboard(tmp_path), verbose=0)
+    assert steps_of(tensorboard_scalars(tmp_path)["train/loss"]) == [1]
+    assert steps_of(tensorboard_scalars(tmp_path / "earlier-1")["train/loss"]) == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_wandb_has_each_step_once_across_a_resume(tmp_path):
+    trainer, _ = fit_with_a_crash(lambda: [WandbCallback(interval=1)], tmp_path, 5, epochs=2)
+    logged = jsonl_rows(tmp_path / "metrics.jsonl")
+    assert [(row["_step"], row["loss"]) for row in wandb_history(tmp_path)] == [
+        (row["step"], row["train/loss"]) for row in logged
+    ]
+    assert len(logged) == 8
+    assert not trainer.unwrap_model()[0].weight._backward_hooks
+
+
+def test_system_state_is_written_even_by_a_short_run(tmp_path):
+    small_trainer().fit(batches(), callbacks=SystemStateCallback(tmp_path), verbose=0)
+    ((step, memory),) = tensorboard_scalars(tmp_path)["Process/Memory bytes"]
+    assert step == 4
+    assert memory > 1e7
+
+
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_logger_has_each_line_once_across_a_resume_and_leaves_logging_alone(tmp_path, monkeypatch, mode):
+    monkeypatch.chdir(tmp_path)
+    handlers = list(logging.getLogger().handlers)
+    fit_with_a_crash(lambda: [Logger("log.txt", interval=2, mode=mode)], "run", 5, epochs=2)
+    positions = re.findall(r"\] (\w+=\d+)\t.*loss=", (tmp_path / "log.txt").read_text())
+    assert positions == ["step=2", "step=4", "epoch=1", "step=6", "step=8", "epoch=2"]
+    assert logging.getLogger().handlers == handlers
+
+
+def test_summary_shows_shapes_and_counts_without_disturbing_the_data(capsys):
+    results = []
+    for callbacks in ([], [Summary()]):
+        trainer = small_trainer()
+        trainer.fit(DataLoader(batches(), batch_size=None, shuffle=True), callbacks=callbacks, verbose=0)
+        results.append(weights(trainer))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+    printed = capsys.readouterr().out
+    assert re.search(r"0 \(Linear\) +\[5, 8\] +40\n", printed)
+    assert "67 of 67" in printed
+
+
+def test_monitors_without_a_config_join_the_run_folders_rows(tmp_path):
+    options = {"epochs": 2, "validation_data": batches()}
+    fit_with_a_crash(lambda: [Monitors(monitors_by_name(["all"]))], tmp_path, 5, **options)
+    rows = jsonl_rows(tmp_path / "metrics.jsonl")
+    assert [row["step"] for row in rows] == list(range(1, 9))
+    assert all(row["Training Loss"] == row["train/loss"] and row["Learning Rate"] == 0.1 for row in rows)
+    assert all(row["Step Time"] > 0 and row["TGS"] > 0 for row in rows)
+    assert [row.get("Metric loss") for row in rows] == [row.get("eval/loss") for row in rows]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_monitors_with_a_config_see_evaluators_and_continue_across_a_resume(tmp_path, order):
+    class StepNumber(Evaluator):
+        def evaluate(self):
+            return self.trainer.steps_done
+
+    def callbacks():
+        config = {"csv_monitor": {"enabled": True, "output_path": tmp_path, "job_name": "job"}}
+        monitors = Monitors([stoker.LossMonitor(config), stoker.EvalMonitor(config)])
+        return [StepNumber(method="step", step_interval=2), monitors][::order]
+
+    fit_with_a_crash(callbacks, tmp_path / "run", 5, epochs=2)
+    rows = csv_rows(tmp_path / "job/monitors.csv")
+    assert [row["Metric perf"] for row in rows] == ["", "2", "", "4", "", "6", "", "8"]
+    assert all(row["Training Loss"] for row in rows)
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Notebook(io.StringIO):
+    __module__ = "ipykernel.iostream"
+
+
+@pytest.mark.parametrize("style", progress.STYLES)
+@pytest.mark.parametrize("screen", [Terminal, Notebook, io.StringIO])
+@pytest.mark.parametrize("has_length", [True, False])
+def test_a_bar_is_redrawn_only_where_it_can_be_and_leaves_one_exact_line(monkeypatch, style, screen, has_length):
+    monkeypatch.setattr(sys, "stderr", screen())
+    monkeypatch.setattr(progress, "REDRAW_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+    data = batches() if has_length else iter(batches())
+    history = small_trainer(bar=style, metrics="acc").fit(data).history
+    *redrawn, lasting = sys.stderr.getvalue().split("\r")
+    assert lasting.count("\n") == 1
+    assert re.search(rf"loss(: |=){history['loss'][0]:.4f}.*acc(: |=){history['acc'][0]:.4f}", lasting)
+    assert ("4/4" in lasting) == has_length
+    assert sum("loss" in line for line in redrawn) == (0 if screen is io.StringIO else 4)
+    assert all(len(line) < 100 for line in redrawn if screen is Terminal)
+
+
+def test_a_pipe_gets_plain_lines_during_a_long_epoch(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "REDRAW_SECONDS", 0)
+    monkeypatch.setattr(console, "PLAIN_PROGRESS_SECONDS", 0)
+    small_trainer().fit(batches(), epochs=2, max_steps=6)
+    counts = re.findall(r"^Epoch (\d/2 \d/\d)", capsys.readouterr().err, flags=re.MULTILINE)
+    assert counts == ["1/2 1/4", "1/2 2/4", "1/2 3/4", "1/2 4/4", "1/2 4/4", "2/2 1/2", "2/2 2/2", "2/2 2/2"]
