@@ -1,0 +1,41 @@
+"""What counts as a spike in the loss. One rule serves a run as it goes and its logs afterwards, without torch."""
+
+from dataclasses import dataclass
+from math import isfinite
+
+WARM_UP = 20
+NOISE_MULTIPLE = 5.0
+"""In mean differences between neighbouring losses, which is 5.6 standard deviations of normal noise."""
+LEAST_SHARE_OF_LEVEL, LEAST_SHARE_OF_START = 0.03, 0.02
+"""A very smooth curve, or one near zero, has bumps that are large against its noise and matter to nobody."""
+SAME_SPIKE_STEPS = 5
+
+
+@dataclass(slots=True)
+class SpikeDetector:
+    """Follows the level and the noise of a loss, at a fixed cost per value."""
+
+    count: int = 0
+    start: float = 0.0
+    level: float = 0.0
+    noise: float = 0.0
+    previous: float = 0.0
+
+    def observe(self, loss: float) -> float | None:
+        """Take the next loss. If it is a spike, return the level that was expected instead."""
+        if not isfinite(loss):
+            return None
+        if not self.count:
+            self.start = self.level = self.previous = loss
+        expected = self.level
+        margin = max(
+            NOISE_MULTIPLE * self.noise, LEAST_SHARE_OF_LEVEL * abs(expected), LEAST_SHARE_OF_START * abs(self.start)
+        )
+        is_spike = self.count >= WARM_UP and loss > expected + margin > expected
+        if is_spike:
+            loss = expected + margin  # One spike must not hide the next, yet a lasting rise becomes the new level.
+        self.count += 1
+        self.level += (loss - expected) * max(0.1, 1 / self.count)
+        self.noise += (abs(loss - self.previous) - self.noise) * max(0.03, 1 / self.count)
+        self.previous = loss
+        return expected if is_spike else None
