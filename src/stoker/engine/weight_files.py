@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from stoker.backends.wrappers import plain_name
-from stoker.engine.stepper import as_list
+from stoker.engine.stepper import Progress, as_list
 from stoker.engine.user_files import KeyMapping, State, fitted, listed, read_file, renamed, write_file
 from stoker.runtime.aliases import accepts_aliases
 from stoker.runtime.console import say, warn
@@ -28,13 +28,10 @@ class WeightFiles:
     optimizer: Any
     scheduler: Any
     unwrap_model: Callable[..., nn.Module]
-    epoch: int
-    local_step: int
+    progress: Progress
     steps_per_epoch: Any
     resume_step: int
     resume_epoch: int
-    batch_step: int
-    resume_batch: int
 
     @accepts_aliases
     def save_weights(
@@ -79,11 +76,14 @@ class WeightFiles:
 
     def save_steps_params(self, save_path: PathLike) -> None:
         """Write where training stands, so that a later `fit` goes on after the update that is now ending."""
-        epoch, step, batches = self.resume_epoch, self.resume_step, self.resume_batch
-        if self.batch_step:
-            finished, step = divmod(self.local_step + 1, self.steps_per_epoch or self.local_step + 2)
-            epoch, batches = self.epoch + finished, self.batch_step
-        position = {"resume_step": step, "resume_epoch": epoch, "resume_batch": batches}
+        epoch, step = self.progress.epoch, self.progress.steps_in_epoch
+        if not self.progress.steps:
+            epoch, step = self.resume_epoch, self.resume_step
+        elif not self.progress.in_epoch:
+            step = 0
+        elif step == self.steps_per_epoch:
+            epoch, step = epoch + 1, 0
+        position = {"resume_step": step, "resume_epoch": epoch}
         if self.world.is_main:
             write_file({"version": STEPS_FORMAT_VERSION, **position}, save_path)
 
@@ -166,7 +166,6 @@ class WeightFiles:
 
     def _start_from(self, position: dict[str, int]) -> None:
         self.resume_step, self.resume_epoch = position["resume_step"], position["resume_epoch"]
-        self.resume_batch = position.get("resume_batch", 0)
 
 
 def four_paths(folder: PathLike | None, *given: PathLike | None) -> list[Path | None]:
@@ -188,7 +187,7 @@ def read_weight_file(path: Any) -> Mapping[str, Any]:
 
 
 def read_position(path: PathLike) -> dict[str, int]:
-    """The epoch, step and number of batches in a file of step parameters. torch4keras' files have no version."""
+    """The epoch and step in a file of step parameters. torch4keras' files have no version."""
     stored = read_file(path)
     if isinstance(stored, dict):
         check_format_version(stored.pop("version", STEPS_FORMAT_VERSION), STEPS_FORMAT_VERSION, path)
