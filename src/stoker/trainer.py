@@ -63,7 +63,7 @@ class Trainer(Stepper, WeightFiles):
         stateful_metrics: Iterable[str] | None = None,
         grad_accumulation_steps: int = 1,
         *,
-        bar: str = "keras",
+        bar: str | None = "keras",
         to_model_device: bool = True,
         count: Count = None,
         backend: str | Backend = "auto",
@@ -78,7 +78,8 @@ class Trainer(Stepper, WeightFiles):
         _check_choice("mixed_precision", mixed_precision, tuple(_PRECISIONS))
         _check_choice("on_nonfinite", on_nonfinite, ("stop", "skip", "rollback"))
         _check_optimizers(optimizer, scheduler, clip_grad_norm)
-        progress_bar(bar)  # An unknown style is refused now, not at fit.
+        if bar is not None:
+            progress_bar(bar)  # An unknown style is refused now, not at fit.
         self.objective = Objective(self.unwrap_model(), loss, count)
         self.backend = choose_backend(backend)
         self.metrics = Metrics(metrics, self.objective, self.world)
@@ -87,7 +88,7 @@ class Trainer(Stepper, WeightFiles):
         self.stateful_metrics = frozenset(
             [stateful_metrics] if isinstance(stateful_metrics, str) else stateful_metrics or ()
         )
-        self.grad_accumulation_steps, self.clip_grad_norm = grad_accumulation_steps, clip_grad_norm
+        self.grad_accumulation_steps = grad_accumulation_steps
         self.mixed_precision, self.to_model_device, self.on_nonfinite = mixed_precision, to_model_device, on_nonfinite
         self.backend.attach(
             self.module,
@@ -192,12 +193,14 @@ class Trainer(Stepper, WeightFiles):
         for callback in own:
             if not isinstance(callback, Callback):
                 raise InputError(f"callbacks takes instances of Callback, not {callback!r}.")
-        history, self.run_log = History(), run and RunLog(run)
+        history, self.run_log = History(), RunLog(run) if run else None
         first = [] if validation_data is None else [Validation(partial(self.evaluate, validation_data))]
-        bar = [progress_bar(self.bar)] if self.verbose else []
+        bar = [progress_bar(self.bar)] if self.verbose and self.bar else []
         last = [history, *as_list(self.run_log)]
         enabled, self.callbacks = self.run_callbacks, Hooks([*first, *bar, *own, *last], essential=[*first, *last])
         self.run_callbacks = enabled
+        running = {type(callback).__name__ for callback in own if callback.run_callback and enabled}
+        self.callbacks.on_every_rank = set.intersection(*self.world.gather(running))
         names = ["loss", *self.metrics.names]
         params = {"epochs": self.epochs, "steps": self.steps_per_epoch, "verbose": self.verbose, "metrics": names}
         for callback in self.callbacks:
@@ -211,7 +214,8 @@ class Trainer(Stepper, WeightFiles):
     def _finish(self, run: Run) -> None:
         weights = self.backend.full_state_dict()
         self.world.on_main(lambda: run.save_model("final", weights))
-        self.world.on_main(lambda: self.run_log and self.run_log.write_summary("finished"))
+        if self.run_log:
+            self.run_log.write_summary("finished")
 
     def _reopen_finished(self, run: Run, keeper: RunKeeper, history: History) -> None:
         """Leave the model and the History as the finished run left them."""

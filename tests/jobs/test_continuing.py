@@ -146,3 +146,10 @@ def test_a_finished_run_is_extended_by_a_fork_with_another_rate(cli, command, tm
 def test_export_overwrites_nothing(cli, command, tmp_path):
     cli(*command, "--output-dir", tmp_path / "run")
     assert "already holds" in cli("export", tmp_path / "run", tmp_path, status=2).err
+
+
+@pytest.mark.slow
+def test_a_short_soak_of_random_kills_ends_bit_for_bit():
+    soak = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+    done = subprocess.run([sys.executable, soak, "--kills", "5"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

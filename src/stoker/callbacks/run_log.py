@@ -10,6 +10,7 @@ from typing import Any
 from stoker.callbacks.base import Callback, Logs
 from stoker.engine.run import Run
 from stoker.monitors.writers import WriterGroup, run_writers
+from stoker.runtime import console
 from stoker.runtime.files import atomic_file, without_nan, write_json
 from stoker.runtime.run_folder import EVENTS, SUMMARY
 from stoker.runtime.signals import Interrupted
@@ -96,7 +97,11 @@ class RunLog(Callback):
             self.writer.close()
         with suppress(OSError):
             self.write_summary("interrupted" if was_signal else "failed", None if was_signal else str(error))
-            self.event("interrupt") if was_signal else self.event("failure", message=str(error))
+            if was_signal:
+                self.event("interrupt")
+            else:
+                console.record(f"Error: {error}")
+                self.event("failure", message=str(error))
 
     def write_summary(self, status: str, error: str | None = None) -> None:
         self._summarised = time.monotonic()

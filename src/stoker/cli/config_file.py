@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,7 @@ MAX_CONFIG_BYTES = 2**20
 def read_config(name: str) -> dict[str, Any]:
     """The settings in a TOML, YAML or JSON file. A run's own config.json will do."""
     path = Path(name)
-    parse = {".toml": tomllib.loads, ".json": json.loads, ".yaml": _parse_yaml, ".yml": _parse_yaml}.get(
-        path.suffix.lower()
-    )
+    parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise InputError(f"{path}: a config file's name must end in .toml, .yaml, .yml or .json.")
     try:
@@ -44,3 +43,11 @@ def _parse_yaml(text: str) -> Any:
         return yaml.safe_load(text)
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).split())) from error
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".toml": tomllib.loads,
+    ".json": json.loads,
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+}

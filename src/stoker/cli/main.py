@@ -1,5 +1,6 @@
 """The program: finds the command, reads its settings, runs it, and turns the outcome into an exit status."""
 
+import gc
 import os
 import signal
 import sys
@@ -33,7 +34,9 @@ COMMANDS = {
 def program() -> NoReturn:
     """Run as a process of its own, where process-wide settings are ours to change."""
     tune_process()
-    sys.exit(main(sys.argv[1:]))
+    status = main(sys.argv[1:])
+    gc.freeze()  # Everything is saved and closed, so a last collection would only delay the exit.
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -4,10 +4,10 @@ import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import Field
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from stoker.cli.config_file import read_config
-from stoker.jobs.options import Option, Settings, field_types, flag_of, without_none
+from stoker.jobs.options import Option, Settings, flag_of, without_none
 from stoker.runtime.errors import InputError, did_you_mean, naming
 
 _UNFLAGGED = "unflagged_"
@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
-        self.settings = settings
+        self.settings, self.types = settings, get_type_hints(settings)
         self.flags: list[str] = ["--config"]
         self.add_argument("--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags win over it.")
         for name, (field, about) in settings.options().items():
@@ -78,7 +78,7 @@ class Parser(argparse.ArgumentParser):
                 from_config["precision"] = "fp32"
 
     def _add_option(self, name: str, field: "Field[Any]", about: Option) -> None:
-        kind = without_none(field_types(self.settings)[name])
+        kind = without_none(self.types[name])
         many = get_origin(kind) is tuple
         member = get_args(kind)[0] if many else kind
         text = about.help.replace("%", "%%")
@@ -86,8 +86,9 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(_UNFLAGGED + name, metavar=about.positional, nargs="*" if many else "?", help=text)
         if not about.flag:
             return
-        if field.default not in (None, "", (), False):
-            text += f" Default: {' '.join(map(str, field.default)) if many else field.default}."
+        default: Any = field.default
+        if default not in (None, "", (), False):
+            text += f" Default: {' '.join(map(str, default)) if many else default}."
         if kind is bool:
             self._add_flag(name, about.aliases, action=argparse.BooleanOptionalAction, help=text)
             return

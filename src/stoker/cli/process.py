@@ -1,6 +1,7 @@
 """Process-wide settings. They belong to the command line's own process, never to `import stoker`."""
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -10,6 +11,7 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # From glibc's malloc.h
 def tune_process() -> None:
     """Set up the allocator and the libraries. Call it before torch is imported."""
     _keep_freed_memory()
+    gc.set_threshold(200_000, 20, 20)  # Importing torch makes a million objects that are never garbage.
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not os.isatty(2):

@@ -14,8 +14,8 @@ from stoker.runtime.errors import InputError
 
 Count = Callable[..., Any] | str | None
 
-_CLASS_LOSSES = {nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss}
-_ELEMENT_LOSSES = {
+_CLASS_LOSSES: dict[type, Any] = {nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss}
+_ELEMENT_LOSSES: dict[type, Any] = {
     nn.MSELoss: F.mse_loss,
     nn.L1Loss: F.l1_loss,
     nn.SmoothL1Loss: F.smooth_l1_loss,
@@ -43,7 +43,7 @@ class CountRule:
 def torch_loss_of(criterion: Any) -> Callable[..., Tensor] | None:
     """The function of torch's that `criterion` is, as a module, a partial or itself."""
     function = criterion.func if isinstance(criterion, partial) else criterion
-    known: dict[type, Callable[..., Tensor]] = {**_CLASS_LOSSES, **_ELEMENT_LOSSES}
+    known = _CLASS_LOSSES | _ELEMENT_LOSSES
     return next((twin for kind, twin in known.items() if function is twin or isinstance(function, kind)), None)
 
 

@@ -23,7 +23,8 @@ def evaluate(
     """The loss and each metric, as if the data were one batch. Training's random state is left as it was."""
     backend, objective, world = trainer.backend, trainer.objective, trainer.world
     totals: Totals = {}
-    with evaluating(trainer.module), forked_random(), console.progress("Evaluating", length_of(loader)) as advance:
+    progress = console.progress("Evaluating", length_of(loader), quiet=not trainer.verbose)
+    with evaluating(trainer.module), forked_random(), progress as advance:
         batches = _batches(loader, world)
         while window := plan_window(_next_batch(batches), objective, world):
             for part in window.parts:

@@ -16,6 +16,14 @@ class Feed(Protocol):
 
     endless: bool
 
+    @property
+    def size(self) -> int | None:
+        """Examples in a pass, if they are addressed by position."""
+
+    @property
+    def position(self) -> int | None:
+        """Examples consumed over all passes, if they are addressed by position."""
+
     def steps_per_pass(self) -> int | None: ...
 
     def next_window(self) -> list[Any]:

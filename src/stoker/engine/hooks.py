@@ -13,6 +13,8 @@ class Hooks:
         self.essential = list(essential)
         """Those that run even when `enabled` is off, because the other ranks or the run folder depend on them."""
         self.enabled = True
+        self.on_every_rank: set[str] = set()
+        """Class names of the callbacks that run on all ranks. Only those may start a collective."""
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.callbacks)

@@ -9,6 +9,7 @@ from stoker.engine.stepper import Stepper
 from stoker.engine.tally import means, merge
 from stoker.engine.update import Updater
 from stoker.engine.window import Window, plan_window
+from stoker.runtime import console
 from stoker.runtime.errors import InputError, NonFiniteError
 from stoker.runtime.modes import TrainingMode
 
@@ -110,7 +111,7 @@ class Loop:
         if not self.has_seen_targets:
             self.has_seen_targets = True
             trainer.objective.state_rule(aloud=bool(trainer.verbose) and len(window.parts) * trainer.world.size > 1)
-        logs = {"size": window.examples, "lr": self._learning_rate()}
+        logs: dict[str, Any] = {"size": window.examples, "lr": self._learning_rate()}
         self.hooks("on_batch_begin", trainer.global_step, trainer.local_step, logs)
         self.mode.restore()
         logs["lr"] = self._learning_rate()  # A callback may just have set it.
@@ -143,7 +144,9 @@ class Loop:
     def _act_on_nonfinite(self, what: str) -> None:
         self.skips_in_a_row += 1
         may_skip = self.trainer.on_nonfinite == "skip" and self.skips_in_a_row <= MOST_SKIPS_IN_A_ROW
-        if not may_skip and not self.keeper.agree_to_stop():
+        if may_skip:
+            console.warn(f"the {what} is not finite at step {self.trainer.progress.steps}, so that step is skipped.")
+        elif not self.keeper.agree_to_stop():
             raise NonFiniteError(
                 f"The {what} is not finite at step {self.trainer.progress.steps}, so no update was made from it. "
                 "Lower the learning rate or check that step's data; to pass over such steps, set on_nonfinite "

@@ -76,7 +76,7 @@ class Metrics:
 
     def compute(self) -> dict[str, float]:
         """The whole-set metrics since the last reset. Every rank calls this."""
-        results = {}
+        results: dict[str, float] = {}
         for name, metric in self.whole_set.items():
             value = metric.compute()
             for key, part in (value if isinstance(value, Mapping) else {name: value}).items():

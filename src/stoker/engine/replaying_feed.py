@@ -15,6 +15,8 @@ from stoker.runtime.world import World
 class ReplayingFeed:
     """Windows from a DataLoader, a list or a generator. `current_loader` is asked anew, so it may be replaced."""
 
+    size = position = None
+
     def __init__(
         self,
         current_loader: Callable[[], Iterable[Any]],
@@ -28,6 +30,7 @@ class ReplayingFeed:
         self.current_loader, self.accumulation, self.world = current_loader, accumulation, world
         self.endless, self.on_end, self.resumable = endless, on_end, resumable
         self.passes = 0
+        self._batches: Iterator[Any] | None = None
         self._take_loader()
         if resumable and getattr(self.loader, "persistent_workers", False):
             console.warn(
@@ -105,7 +108,7 @@ class ReplayingFeed:
         if not isinstance(self.loader, Iterable) and not hasattr(self.loader, "__getitem__"):
             raise InputError(f"The loader must be an iterable of batches, not {type(self.loader).__name__}.")
         self.source = own_batches(self.loader, self.world)
-        self._batches: Iterator[Any] | None = None
+        self._batches = None
 
     def _start_pass(self) -> Iterator[Any]:
         for holder in (self.loader, *self._samplers()):

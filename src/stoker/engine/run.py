@@ -136,6 +136,11 @@ def checkpoint_to_fork(source: PathLike) -> Path:
     )
 
 
+def position_of_fork(parent: Mapping[str, Any], examples: int | None) -> int:
+    """Where in its data a fork starts: where the parent stood, or at the beginning of other data."""
+    return (parent["position"] or 0) if parent.get("examples", examples) == examples else 0
+
+
 def parse_steps(items: Sequence[int | str]) -> list[list[int]]:
     """Steps written as N or A-B, as [first, last] pairs."""
     ranges = []

@@ -9,7 +9,7 @@ from stoker.engine.checkpoint import verify_checkpoint, write_checkpoint
 from stoker.engine.feed import Feed
 from stoker.engine.identity import Identity
 from stoker.engine.keeper import Keeper
-from stoker.engine.run import Run, checkpoint_to_fork, parse_steps
+from stoker.engine.run import Run, checkpoint_to_fork, parse_steps, position_of_fork
 from stoker.engine.snapshot import Snapshot, write_snapshot
 from stoker.engine.stepper import Stepper
 from stoker.runtime import console
@@ -107,7 +107,7 @@ class RunKeeper(Keeper):
             if trainer.world.is_main and self.run.describe_model:
                 self.run.describe_model(draft)
 
-        facts = {"step": trainer.steps_done, "position": getattr(self.feed, "position", None)}
+        facts = {"step": trainer.steps_done, "position": self.feed.position, "examples": self.feed.size}
         write_checkpoint(folder, trainer.world, fill, facts)
         if trainer.world.is_main and self.run.keep_checkpoints:
             for old in list(self.run.folder.checkpoints().values())[: -self.run.keep_checkpoints]:
@@ -134,7 +134,8 @@ class RunKeeper(Keeper):
         if run.fork and not run.folder.checkpoints():
             source = checkpoint_to_fork(run.fork)
             manifest = verify_checkpoint(source)
-            parent = {"checkpoint": str(source.resolve()), "step": manifest["step"], "position": manifest["position"]}
+            position = position_of_fork(manifest, self.feed.size)
+            parent = {"checkpoint": str(source.resolve()), "step": manifest["step"], "position": position}
         elif run.fork and run.folder.exists() and not run.folder.config().get("parent"):
             raise InputError(f"{run.path} already holds a run that is not a fork. Give the fork a new folder.")
         had_begun = run.folder.exists()

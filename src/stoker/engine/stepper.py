@@ -50,14 +50,14 @@ class Stepper:
         self.objective = Objective(unwrap(module))
         self.callbacks = Hooks()
         self.progress = Progress()
-        self.optimizer: Any = None
+        self.optimizer = None
         self.scheduler: Any = None
         self.grad_accumulation_steps = 1
         self.stateful_metrics: frozenset[str] = frozenset()
         self.to_model_device = True
         self.on_nonfinite = "stop"
 
-        self.global_step = self.local_step = self.epoch = self.resume_step = self.resume_epoch = self.resume_batch = 0
+        self.global_step = self.local_step = self.epoch = self.resume_step = self.resume_epoch = 0
         self.epochs, self.verbose = 0, 1
         self.steps_per_epoch: int | None = None
         self.total_steps: int | None = None
@@ -84,6 +84,22 @@ class Stepper:
         self.objective.criterion, self.objective.rule = loss, None
 
     @property
+    def optimizer(self) -> Any:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, one_or_many: Any) -> None:
+        self._optimizer, self.backend.optimizers = one_or_many, as_list(one_or_many)
+
+    @property
+    def clip_grad_norm(self) -> float | None:
+        return self.backend.max_grad_norm
+
+    @clip_grad_norm.setter
+    def clip_grad_norm(self, norm: float | None) -> None:
+        self.backend.max_grad_norm = norm
+
+    @property
     def run_callbacks(self) -> bool:
         return self.callbacks.enabled
 
@@ -103,10 +119,6 @@ class Stepper:
     def steps_done(self) -> int:
         """Steps completed, which is what files and flags call the step. It counts the update in `on_batch_end`."""
         return self.progress.steps
-
-    @property
-    def batch_step(self) -> int:
-        return self.progress.steps * self.grad_accumulation_steps
 
     @property
     def skipped_steps(self) -> int:

@@ -15,18 +15,20 @@ class KeepModels(Callback):
 
     def __init__(self, job: Job, run: Run) -> None:
         self.job, self.run = job, run
-        self.best: float | None = None
+        self.best: tuple[float, float] | None = None
         self.evaluations_since_best = 0
 
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
         score = logs[f"val_{self.job.watched}"] * (-1 if self.job.higher_is_better else 1)
-        if math.isfinite(score) and (self.best is None or score < self.best):
-            self.best, self.evaluations_since_best = score, 0
+        has_improved = math.isfinite(score) and (self.best is None or score < self.best[0])
+        # Accuracy on little data soon stops rising; among equals, the lower loss is the better model.
+        rank = (score, logs.get("val_loss", 0.0))
+        if has_improved or (self.best is not None and rank < self.best):
+            self.best = rank
             self._save("best")
             if self.trainer.run_log:
                 self.trainer.run_log.note_evaluation("best_evaluation", step, logs)
-            return
-        self.evaluations_since_best += 1
+        self.evaluations_since_best = 0 if has_improved else self.evaluations_since_best + 1
         if self.evaluations_since_best == self.job.settings.patience:
             console.say(f"Stopping early: {self.evaluations_since_best} evaluations have not beaten the best.")
             self.trainer.stop_training = True

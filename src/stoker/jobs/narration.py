@@ -25,7 +25,9 @@ def announce(plan: Plan, trainer: Trainer, typed: TrainingSettings) -> None:
     parameters = sum(getattr(weight, "ds_numel", weight.numel()) for weight in trainer.module.parameters())
     ranks = f"{trainer.world.size} ranks of " * (trainer.world.size > 1)
     console.say(f"Data: {plan.job.description}.")
-    if picked := [name for name in _WORTH_TELLING if name in values and name not in typed.given]:
+    if values.get("pretrained_model") or values.get("model_config"):
+        values |= dict.fromkeys(_WORTH_TELLING[:4])  # Its shape was not ours to pick.
+    if picked := [name for name in _WORTH_TELLING if values.get(name) is not None and name not in typed.given]:
         console.say("Picked: " + " ".join(f"{flag_of(name)} {values[name]}" for name in picked))
     console.say(
         f"Training {parameters:,} parameters for {plan.total_steps:,} updates of {settings.global_batch_size} "
@@ -78,8 +80,6 @@ class Narrator(Callback):
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         step, total, now = self.trainer.steps_done, self.trainer.total_steps or 1, time.monotonic()
-        if "skipped" in logs and self.trainer.on_nonfinite == "skip" and logs["skipped"].startswith("non-finite"):
-            console.warn(f"step {step} had a {logs['skipped']} and was skipped.")
         is_milestone = step == self._first_step + 1 or step * 10 // total > (step - 1) * 10 // total
         is_overdue = step % self.logging_steps == 0 and now - self._said > LONGEST_SILENCE_SECONDS
         if is_milestone or (is_overdue and not self._is_live):

@@ -4,7 +4,6 @@ import math
 import types
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields, replace
-from functools import cache
 from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from stoker.runtime.errors import InputError, did_you_mean
@@ -55,12 +54,12 @@ class Settings:
     def from_values(cls, values: Mapping[str, Any]) -> Self:
         """Settings from flags or a config file, checked and converted to each field's type."""
         names = {alias: name for name, (_, about) in cls.options().items() for alias in (name, *about.aliases)}
-        converted = {}
+        types_of, converted = get_type_hints(cls), {}
         for key, value in values.items():
             name = names.get(str(key).replace("-", "_"))
             if name is None:
                 raise InputError(f"Unknown setting {key}.{did_you_mean(str(key), names)}")
-            converted[name] = _convert(value, field_types(cls)[name], name, cls.options()[name][1])
+            converted[name] = _convert(value, types_of[name], name, cls.options()[name][1])
         return cls(given=frozenset(converted), **converted)
 
     def suggest(self, **values: Any) -> Self:
@@ -69,11 +68,6 @@ class Settings:
 
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.options()}
-
-
-@cache
-def field_types(settings: type) -> dict[str, Any]:
-    return get_type_hints(settings)
 
 
 def without_none(kind: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from stoker.backends.base import Backend
-from stoker.engine.run import parse_steps
+from stoker.engine.run import parse_steps, position_of_fork
 from stoker.jobs.job import Job
 from stoker.jobs.settings import TrainingSettings
 from stoker.optim.build import build_optimizer
@@ -39,7 +39,7 @@ def make_plan(job: Job, ranks: int, parent: dict[str, Any] | None, *, keeps_accu
     loader.global_batch_size, loader.seed, loader.num_workers = window, settings.seed, settings.num_workers
     accumulation = -(-window // (loader.batch_size * ranks))
 
-    first_step, origin = (parent["step"], parent["position"] or 0) if parent else (0, 0)
+    first_step, origin = (parent["step"], position_of_fork(parent, len(loader.examples))) if parent else (0, 0)
     total = settings.max_steps
     if total == -1:
         total = first_step + loader.updates_between(origin, settings.num_epochs * len(loader.examples), window)
@@ -94,6 +94,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
         mixed_precision=False if settings.precision == "fp32" else settings.precision,
         metrics=job.metrics,
         grad_accumulation_steps=plan.accumulation,
+        bar=None,
         count=job.count,
         backend=backend,
         on_nonfinite=settings.on_nonfinite,

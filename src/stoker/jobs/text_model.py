@@ -18,7 +18,8 @@ from stoker.runtime.errors import InputError, did_you_mean
 
 S = TypeVar("S", bound=TextJobSettings)
 
-_SHAPE = ("architecture", "n_layer", "n_head", "n_embd")
+_SHAPE = {"architecture": "", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_embd": "hidden_size"}
+"""Our flags for a model's shape, and transformers' names for them."""
 _FINE_TUNING = {"optimizer": "adamw", "learning_rate": 5e-5, "scheduler": "warmupcosine", "weight_decay": 0.01}
 _RATES = {"adamw": 2e-3, "muon": 1e-2, "sgd": 5e-2}
 """For training from scratch, when the optimizer is not the one that a recipe's rate was tuned for."""
@@ -38,12 +39,12 @@ class TextModel(Generic[S]):
         _check_sources(settings)
         published = settings.model_size if not settings.from_scratch else None
         source = settings.pretrained_model or published
-        recipe = dict(CLASSIC_RECIPE | MODEL_SIZES[settings.model_size]) if settings.model_size else {}
+        recipe: dict[str, Any] = dict(CLASSIC_RECIPE | MODEL_SIZES[settings.model_size]) if settings.model_size else {}
         recipe |= PRESETS[settings.preset] if settings.preset else {}
         if source:
             recipe = (recipe or {"batch_size": 4, "block_size": 256}) | _FINE_TUNING | {"tokenizer": None}
         chosen = cls(_with_recipe(settings, recipe, fine_tunes=bool(source)), model_folder(source) if source else None)
-        if not source and (recipe or {"n_embd", "n_head"} <= settings.given):
+        if not source and all(getattr(chosen.settings, name) for name in _SHAPE):
             chosen._config()  # An impossible shape is refused before the data is prepared.
         return chosen
 
@@ -86,8 +87,6 @@ def describe(tokenizer: Tokenizer, model: nn.Module, folder: Path) -> None:
 
 
 def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
-    if "num_epochs" in settings.given:
-        recipe = recipe | {"max_steps": -1}
     suggested = settings.suggest(**recipe)
     if suggested.optimizer != recipe.get("optimizer", suggested.optimizer):
         suggested = suggested.suggest(learning_rate=_RATES[suggested.optimizer] / (40 if fine_tunes else 1))
@@ -128,8 +127,9 @@ def _within_limits(settings: S, outline: Any) -> S:
         raise InputError(
             f"--block-size {settings.block_size} is longer than the model's context of {context} tokens. Lower it."
         )
-    shape = {name: getattr(outline.config, name) for name in _SHAPE if isinstance(outline.config, GPTConfig)}
+    is_ours = isinstance(outline.config, GPTConfig)
+    shape = {name: getattr(outline.config, name if is_ours else theirs, None) for name, theirs in _SHAPE.items()}
     for name in shape.keys() & settings.given:
-        if getattr(settings, name) != shape[name]:
+        if getattr(settings, name) not in (shape[name], None):
             raise InputError(f"{flag_of(name)} cannot change a given model, which has {shape[name]}. Leave it out.")
     return replace(settings, block_size=min(settings.block_size, context), **shape)

@@ -12,9 +12,11 @@ import torch
 
 from stoker.backends.choose import choose_backend
 from stoker.callbacks.base import Callback
+from stoker.callbacks.spikes import Spikes
 from stoker.callbacks.validation import Validation
 from stoker.engine.identity import Identity, model_fingerprint
 from stoker.engine.run import Run
+from stoker.jobs.dry_run import rehearse
 from stoker.jobs.inheritance import earlier_config, inherit
 from stoker.jobs.job import Job, Workspace
 from stoker.jobs.keeping_models import KeepModels
@@ -24,7 +26,7 @@ from stoker.jobs.settings import TrainingSettings
 from stoker.optim.schedule_shapes import schedule_name
 from stoker.runtime import console
 from stoker.runtime.device import choose_device, choose_precision, has_native_bf16
-from stoker.runtime.errors import InputError
+from stoker.runtime.errors import InputError, TrainingError
 from stoker.runtime.files import remove
 from stoker.runtime.run_folder import DATA, LOCK
 from stoker.runtime.world import World
@@ -57,11 +59,15 @@ def train(name: str, typed: S, build: Callable[[S, Workspace], Job]) -> None:
         _refuse_other_meaning(fingerprints, earlier)
         announce(plan, trainer, typed)
         if settings.dry_run:
-            from stoker.jobs.dry_run import rehearse
-
             rehearse(plan, trainer)
             return
-        _fit(plan, trainer, run)
+        try:
+            _fit(plan, trainer, run)
+        except torch.OutOfMemoryError as error:
+            raise TrainingError(
+                f"{device} ran out of memory. Run again with a smaller --batch-size and --global-batch-size "
+                f"{plan.settings.global_batch_size}, which gives the same updates, or with --activation-checkpointing."
+            ) from error
 
 
 def _fit(plan: Plan, trainer: Trainer, run: Run) -> None:
@@ -70,9 +76,7 @@ def _fit(plan: Plan, trainer: Trainer, run: Run) -> None:
         setattr(run, name, getattr(settings, name))
     run.fork, run.skip_steps = settings.fork, settings.skip_steps
     run.describe_model = partial(job.describe_model, trainer.unwrap_model())
-    trainer.fit(
-        job.loader, callbacks=_callbacks(plan, trainer, run), verbose=0, run_dir=run, max_steps=plan.total_steps
-    )
+    trainer.fit(job.loader, callbacks=_callbacks(plan, trainer, run), run_dir=run, max_steps=plan.total_steps)
     console.say(f"Finished. The models are in {run.folder.path / 'best'} and {run.folder.path / 'final'}.")
 
 
@@ -81,6 +85,7 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run) -> list[Callback]:
     callbacks: list[Callback] = [
         Throughput(job.unit, settings.logging_steps),
         Narrator(job.unit, settings.logging_steps),
+        Spikes(),
     ]
     if settings.gradient_stats_steps:
         from stoker.callbacks.gradient_stats import GradientStats

@@ -74,7 +74,7 @@ def transcript() -> Iterator[Callable[[Path], None]]:
 
 
 @contextmanager
-def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
+def progress(description: str, total: float | None = None, *, quiet: bool = False) -> Iterator[Callable[[float], None]]:
     """Show the progress of a task other than training. Call the yielded function with each amount done."""
     start = shown = time.monotonic()
     live, done = is_live(), 0.0
@@ -83,7 +83,7 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
         nonlocal done, shown
         done += amount
         now = time.monotonic()
-        if now - shown < (0.2 if live else PLAIN_PROGRESS_SECONDS):
+        if quiet or now - shown < (0.2 if live else PLAIN_PROGRESS_SECONDS):
             return
         shown = now
         line = f"{description} {done:,.0f}"

@@ -44,7 +44,7 @@ class RunFolder:
         try:
             return "job" in read_json(self.path / CONFIG)
         except InputError:
-            return (self.path / CONFIG).exists() and (self.path / LOCK).exists()  # A run whose config is damaged.
+            return (self.path / CONFIG).exists() and (self.path / SUMMARY).exists()  # A run whose config is damaged.
 
     def config(self) -> dict[str, Any]:
         if not self.exists():
