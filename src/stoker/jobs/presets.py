@@ -55,16 +55,14 @@ class _Size(NamedTuple):
         return shared | self._asdict() | changes
 
 
-_NANO = _Size(2, 2, 64, 64, 12, 1, 0.018, 0)
+_NANO = _Size(2, 2, 64, 64, 32, 1, 0.025, 0)
 _TINY = _Size(3, 4, 128, 128, 16, 1, 0.012, 0)
 _SMALL = _Size(4, 4, 256, 256, 16, 1, 0.008, None)
 _MEDIUM = _Size(8, 8, 512, 512, 16, 2, 0.004, None)
 _LARGE = _Size(12, 6, 768, 1024, 8, 16, 0.003, None)
 
 PRESETS: dict[str, Recipe] = {
-    "nano": _NANO.recipe(
-        tokenizer="char", max_steps=300, betas=(0.85, 0.95), weight_decay=0.0, eval_steps=0, eval_batch_size=32
-    ),
+    "nano": _NANO.recipe(tokenizer="char", max_steps=125, betas=(0.8, 0.95), weight_decay=0.0, eval_steps=0),
     "tiny": _TINY.recipe(tokenizer="char", max_steps=800, block_size=64, batch_size=24, learning_rate=0.01),
     "small": _SMALL.recipe(num_epochs=2),
     "medium": _MEDIUM.recipe(num_epochs=1),
