@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stoker.backends.blocks import recompute_blocks
+from stoker.backends.shard_files import is_sharded, read_optimizer_shards, read_weight_shards
 from stoker.backends.wrappers import plain_name, unwrap
+from stoker.optim.shards import local
 from stoker.runtime.device import Precision, autocast, choose_precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.state_files import read_state, write_state
@@ -32,14 +35,21 @@ class Backend:
         self.scaler: torch.amp.GradScaler | None = None
         self.loss_factor = 1.0
         """What a loss is multiplied by to undo the engine's own averaging of gradients."""
+        self.monitor_config: Mapping[str, Any] | None = None
+        """Where the engine's own config file asks monitors to write."""
+
+    def complete(self, module: nn.Module, optimizer: Any, scheduler: Any) -> tuple[Any, Any]:
+        """The optimizer and scheduler to train with: those given, or else those that the engine's config names."""
+        return optimizer, scheduler
 
     def build_model(
         self, build: Callable[[], nn.Module], device: torch.device, *, recompute: bool = False
     ) -> nn.Module:
         """Build a job's model on its device. With `recompute`, its blocks checkpoint their activations."""
+        model = build().to(device)
         if recompute:
-            raise InputError("Activation checkpointing is not available.")
-        return build().to(device)
+            recompute_blocks(model)
+        return model
 
     def attach(
         self,
@@ -67,6 +77,9 @@ class Backend:
         elif self.scaler is None or self.scaler._device != self.device.type:
             self.scaler = torch.amp.GradScaler(self.device.type)
 
+    def check_batch_size(self, batch_size: int | None) -> None:
+        """Refuse a loader whose batches contradict the engine's own config."""
+
     def autocast(self) -> AbstractContextManager[Any]:
         return _NOTHING if self.precision == "fp32" else autocast(self.device, self.precision)
 
@@ -81,10 +94,22 @@ class Backend:
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         (loss if self.scaler is None else self.scaler.scale(loss)).backward(retain_graph=retain_graph or None)
 
+    def parameter_groups(self) -> list[list[Any]]:
+        """The parameters of each group of each optimizer, whatever the engine has put in their place."""
+        return [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
+
     def gradients(self) -> list[Tensor]:
         """The gradients that the optimizers would apply."""
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        return [grad for group in groups for parameter in group["params"] if (grad := parameter.grad) is not None]
+        return [grad for group in self.parameter_groups() for weight in group if (grad := weight.grad) is not None]
+
+    def gradient_pieces(self) -> dict[str, Tensor]:
+        """This rank's flat share of each finished gradient, so that squares and products add up over the ranks."""
+        named = ((name, weight.grad) for name, weight in self._named_parameters())
+        return {name: self._piece(grad) for name, grad in named if grad is not None}
+
+    def weight_pieces(self) -> dict[str, Tensor]:
+        """The same shares of the weights."""
+        return {name: self._piece(weight) for name, weight in self._named_parameters()}
 
     def finish_gradients(self) -> Tensor:
         """Unscale the window's gradients and return their norm, the same on every rank, without reading it."""
@@ -93,28 +118,24 @@ class Backend:
                 self.scaler.unscale_(optimizer)
         gradients = [grad.coalesce().values() if grad.is_sparse else grad for grad in self.gradients()]
         if not gradients:
-            raise InputError(
-                "No parameter of the optimizer received a gradient. Build the optimizer from this model's "
-                "parameters, and check that they are not all frozen."
-            )
+            raise no_gradient_error()
         return torch.linalg.vector_norm(stack(torch._foreach_norm(gradients)))
 
     def apply(self, norm: float) -> None:
         """Clip the finite gradients, whose norm is `norm`, update the weights and clear the gradients."""
-        if self.max_grad_norm and norm > self.max_grad_norm:
-            self.scale_gradients(self.max_grad_norm / (norm + 1e-6))
+        self.clip(norm)
         for optimizer in self.optimizers:
             optimizer.step()
         self.clear_gradients()
 
-    def scale_gradients(self, factor: float) -> None:
-        torch._foreach_mul_(self.gradients(), factor)
+    def clip(self, norm: float) -> None:
+        if self.max_grad_norm and norm > self.max_grad_norm:
+            torch._foreach_mul_([local(grad) for grad in self.gradients()], self.max_grad_norm / (norm + 1e-6))
 
     def clear_gradients(self) -> None:
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = None
+        for group in self.parameter_groups():
+            for weight in group:
+                weight.grad = None
 
     def update_loss_scale(self, overflowed: bool) -> bool:
         """End an attempt, applied or not. True if the loss scale explains an overflow and has been lowered."""
@@ -122,6 +143,14 @@ class Backend:
             return False
         self.scaler.update()
         return overflowed and self.scaler.get_scale() >= SMALLEST_LOSS_SCALE
+
+    def shapes(self) -> dict[str, Tensor]:
+        """The whole model's state dict under plain names, as tensors without data."""
+        return {
+            name: torch.empty(getattr(tensor, "ds_shape", tensor.shape), dtype=tensor.dtype, device="meta")
+            for name, tensor in self._named_state().items()
+            if isinstance(tensor, Tensor)
+        }
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """The whole model under plain names. Every rank calls this; rank 0 at least gets the result."""
@@ -132,18 +161,30 @@ class Backend:
         actual = {plain_name(self.module, key): key for key in self.module.state_dict()}
         return self.module.load_state_dict({actual.get(key, key): value for key, value in state.items()}, strict)
 
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        """Each optimizer's whole state dict. Every rank calls this; rank 0 at least gets the result."""
+        return [optimizer.state_dict() for optimizer in self.optimizers]
+
+    def load_optimizer_states(self, states: Sequence[dict[str, Any]]) -> None:
+        """Load whole state dicts, which every rank passes."""
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            optimizer.load_state_dict(state)
+
     def save(self, folder: Path) -> None:
         """Write weights and optimizer state into a checkpoint. Every rank calls this."""
-        if self.world.is_main:
-            write_weights(self.full_state_dict(), folder / WEIGHTS_FILE)
-            write_state([optimizer.state_dict() for optimizer in self.optimizers], folder / OPTIMIZER_FILE)
+        weights, states = self.full_state_dict(), self.optimizer_states()
+
+        def write() -> None:
+            write_weights(weights, folder / WEIGHTS_FILE)
+            write_state(states, folder / OPTIMIZER_FILE)
+
+        self.world.on_main(write)
 
     def load(self, folder: Path, *, with_optimizers: bool = True) -> None:
         """Read back what any back end's `save` wrote. Every rank calls this."""
-        self.load_full_state_dict(read_weights(folder / WEIGHTS_FILE))
+        self.load_full_state_dict(checkpoint_weights(folder))
         if with_optimizers:
-            for optimizer, state in zip(self.optimizers, read_state(folder / OPTIMIZER_FILE), strict=True):
-                optimizer.load_state_dict(state)
+            self.load_optimizer_states(checkpoint_optimizers(folder))
 
     def state_dict(self) -> dict[str, Any]:
         """The back end's own small state, the same on every rank."""
@@ -153,10 +194,32 @@ class Backend:
         if self.scaler is not None and "scaler" in state:
             self.scaler.load_state_dict(state["scaler"])
 
+    def _named_parameters(self) -> list[tuple[str, Any]]:
+        return [(plain_name(self.module, name), weight) for name, weight in self.module.named_parameters()]
+
+    def _named_state(self) -> dict[str, Any]:
+        """The parameters and buffers themselves, under every plain name that the state dict has for them."""
+        return {plain_name(self.module, key): value for key, value in self.module.state_dict(keep_vars=True).items()}
+
+    def _piece(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to_dense().flatten().tensor_split(self.world.size)[self.world.rank]
+
 
 def checkpoint_weights(folder: Path) -> dict[str, Tensor]:
     """The whole model in a checkpoint, read by one process."""
-    return read_weights(folder / WEIGHTS_FILE)
+    return read_weight_shards(folder) if is_sharded(folder) else read_weights(folder / WEIGHTS_FILE)
+
+
+def checkpoint_optimizers(folder: Path) -> list[dict[str, Any]]:
+    """The optimizers' whole states in a checkpoint, read by one process."""
+    return read_optimizer_shards(folder) if is_sharded(folder) else read_state(folder / OPTIMIZER_FILE)
+
+
+def no_gradient_error() -> InputError:
+    return InputError(
+        "No parameter of the optimizer received a gradient. Build the optimizer from this model's "
+        "parameters, and check that they are not all frozen."
+    )
 
 
 def device_of(module: nn.Module) -> torch.device:

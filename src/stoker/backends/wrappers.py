@@ -3,6 +3,8 @@
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from stoker.runtime.errors import InputError
+
 
 def _wrapped_child(module: nn.Module) -> str | None:
     if isinstance(module, DataParallel | DistributedDataParallel):
@@ -26,3 +28,9 @@ def plain_name(root: nn.Module, key: str) -> str:
         child = module._modules.get(part)
         module = module if child is None else child
     return ".".join(kept)
+
+
+def refuse_parallel_wrapper(module: nn.Module, engine: str) -> None:
+    """An engine that exchanges gradients cannot run inside another."""
+    if isinstance(module, DataParallel | DistributedDataParallel):
+        raise InputError(f"{engine} cannot train a model wrapped in {type(module).__name__}. Pass the model itself.")

@@ -36,9 +36,18 @@ class DealtLoader:
         if isinstance(self.loader, DataLoader) and _has_listable_batches(self.loader):
             yield from self._load_own_batches(self.loader)
             return
-        batches = iter(self.loader)
-        while hand := list(islice(batches, self.world.size)):
-            yield hand[self.world.rank] if self.world.rank < len(hand) else None
+        rank, size = self.world.rank, self.world.size
+        if isinstance(self.loader, list | tuple):
+            yield from islice(chain(self.loader[rank::size], [None]), len(self))
+            return
+        # Only rank 0 reads: a stream may shuffle with random numbers that differ between the ranks.
+        batches = iter(self.loader if self.world.is_main else ())
+        while True:
+            hand = list(islice(batches, size))
+            is_round, own = self.world.scatter([(bool(hand), batch) for batch in (hand + [None] * size)[:size]])
+            if not is_round:
+                return
+            yield own
 
     def _load_own_batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
         # These two draws are those of iter(loader), so the order is the one that a single process gets.
@@ -54,7 +63,11 @@ def own_batches(loader: Iterable[Any], world: World, *, for_evaluation: bool = F
     """This rank's batches: a share of the loader if all ranks hold the same data, else the loader itself."""
     if world.size == 1:
         return loader
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    batch_sampler: Any = getattr(loader, "batch_sampler", None)
+    if isinstance(loader, DataLoader) and hasattr(batch_sampler, "even_batches"):
+        # Accelerate has prepared it, and would fill the last round with examples that were seen already.
+        return DealtLoader(_with_batches(loader, batch_sampler.batch_sampler), world)
+    sampler = getattr(batch_sampler, "sampler", None)
     if isinstance(loader, DataLoader) and isinstance(sampler, DistributedSampler):
         if not for_evaluation:
             return loader
@@ -91,7 +104,7 @@ def _has_listable_batches(loader: DataLoader[Any]) -> bool:
     return is_indexed and length_of(loader) is not None
 
 
-def _with_batches(loader: DataLoader[Any], batches: list[Any], generator: Any = None) -> DataLoader[Any]:
+def _with_batches(loader: DataLoader[Any], batches: Iterable[Any], generator: Any = None) -> DataLoader[Any]:
     kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
     settings = {name: getattr(loader, name) for name in (*kept, "multiprocessing_context")}
     return DataLoader(loader.dataset, batch_sampler=batches, generator=generator, **settings)

@@ -1,0 +1,53 @@
+"""Whole weights in and out of a model that is spread over the ranks, one tensor at a time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import _IncompatibleKeys
+
+from stoker.backends.parallel import ParallelBackend
+from stoker.runtime.errors import InputError
+
+
+class ShardedBackend(ParallelBackend):
+    """Only rank 0 ever holds a whole state dict, and it holds it in host memory."""
+
+    def gathered(self, tensor: Any) -> Tensor:
+        """The whole of a parameter or buffer. Every rank calls this."""
+        raise NotImplementedError
+
+    def overwrite(self, tensor: Any, value: Tensor) -> None:
+        """Set a parameter or buffer to the whole `value`, which every rank has."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def full_state_dict(self) -> dict[str, Tensor]:
+        named, copies = self._named_state(), {}
+        for key, tensor in {id(tensor): tensor for tensor in named.values()}.items():  # Tied weights stay one.
+            whole = self.gathered(tensor) if isinstance(tensor, Tensor) else tensor
+            if self.world.is_main:
+                copies[key] = whole.detach().cpu() if isinstance(whole, Tensor) else whole
+        return {name: copies[id(tensor)] for name, tensor in named.items()} if self.world.is_main else {}
+
+    @torch.no_grad()
+    def load_full_state_dict(self, state: Mapping[str, Tensor], strict: bool = True) -> Any:
+        """Load rank 0's `state`. The others' is not looked at."""
+        named, shapes = self._named_state(), self.shapes()
+        difference = self.world.on_main(lambda: _compare(state, shapes, strict))
+        for name, blank in shapes.items():
+            if name not in difference.missing_keys:
+                dtype = torch.promote_types(blank.dtype, torch.float32) if blank.is_floating_point() else blank.dtype
+                value = torch.empty(blank.shape, dtype=dtype, device=self.device)
+                self.copy_from_main([value.copy_(state[name]) if self.world.is_main else value])
+                self.overwrite(named[name], value)
+        return difference
+
+
+def _compare(state: Mapping[str, Tensor], own: Mapping[str, Tensor], strict: bool) -> Any:
+    missing, extra = [name for name in own if name not in state], [name for name in state if name not in own]
+    misfits = [name for name in own if name in state and state[name].shape != own[name].shape]
+    if wrong := misfits + (missing + extra) * strict:
+        raise InputError(f"The weights do not fit the model at {', '.join(wrong[:3])}. Load this model's own weights.")
+    return _IncompatibleKeys(missing, extra)

@@ -1,0 +1,92 @@
+"""`--nproc`: the same command in several processes on this machine. It imports no torch, and so costs no time."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from types import FrameType
+
+from stoker.runtime import console
+from stoker.runtime.cores import threads_per_rank
+
+GRACE_SECONDS = 30.0
+"""How long the other ranks have to report and leave by themselves after one has failed."""
+
+_LOOPBACK = "127.0.0.1"
+
+
+def launch(arguments: Sequence[str], nproc: int) -> int:
+    """Run `stoker ARGUMENTS` as `nproc` ranks, pass signals on to them, and return the exit status of the whole."""
+    shared = _environment(nproc)
+    ranks: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, _: FrameType | None) -> None:
+        for process in ranks:
+            process.send_signal(signal.SIGTERM if number not in (signal.SIGINT, signal.SIGTERM) else number)
+
+    signals = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    previous = {n: signal.signal(n, pass_on) for n in signals if signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        for rank in range(nproc):
+            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            # In a session of its own, so that Ctrl-C reaches it once, through us, and not a second time directly.
+            command = [sys.executable, "-m", "stoker", *arguments]
+            ranks.append(subprocess.Popen(command, env=environment, start_new_session=True))
+        return _wait_for(ranks)
+    finally:
+        for process in ranks:
+            process.kill()
+            process.wait()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def follow_launcher() -> None:
+    """In a rank: take the death of `launch`'s process as a SIGTERM, so that no rank trains on unseen."""
+    if sys.platform == "linux" and os.environ.get("STOKER_LAUNCHER") == str(os.getppid()):
+        import ctypes
+
+        set_parent_death_signal = 1  # From linux/prctl.h.
+        ctypes.CDLL(None).prctl(set_parent_death_signal, int(signal.SIGTERM))
+
+
+def _environment(nproc: int) -> dict[str, str]:
+    with socket.socket() as probe:
+        probe.bind((_LOOPBACK, 0))
+        port = probe.getsockname()[1]
+    defaults = {"OMP_NUM_THREADS": str(threads_per_rank(nproc))}
+    # gloo would use the address of the host's name, which on a laptop may not resolve and is open to the network.
+    with suppress(OSError):
+        defaults |= {"GLOO_SOCKET_IFNAME": name for _, name in socket.if_nameindex() if name in ("lo", "lo0")}
+    meeting = {"MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(port), "STOKER_LAUNCHER": str(os.getpid())}
+    return defaults | dict(os.environ) | meeting | {"WORLD_SIZE": str(nproc), "LOCAL_WORLD_SIZE": str(nproc)}
+
+
+def _wait_for(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
+    """The first failure is the cause, and gives the status. The others' only follow from it."""
+    failure, deadline = 0, float("inf")
+    while time.monotonic() < deadline:
+        statuses = [process.poll() for process in ranks]
+        if not failure and (failed := [(status, rank) for rank, status in enumerate(statuses) if status]):
+            failure, deadline = _explain(*max(failed, key=lambda pair: pair[0] != 1)), time.monotonic() + GRACE_SECONDS
+        if None not in statuses:
+            break
+        time.sleep(0.05)
+    return failure
+
+
+def _explain(status: int, rank: int) -> int:
+    if status > 0:
+        return status
+    if -status in (signal.SIGINT, signal.SIGTERM):  # It came before training began, with nothing to save.
+        return 128 - status
+    cause = " The system does that when memory runs out." * (-status == 9)
+    console.say(
+        f"Error: rank {rank} was ended by signal {-status} ({signal.strsignal(-status)}).{cause} "
+        "The same command continues the run from its last checkpoint."
+    )
+    return 1
