@@ -46,7 +46,9 @@ def reference() -> str:
     lines += [*table(TrainingSettings), "## Both text jobs", "", *table(TextJobSettings, TrainingSettings.options())]
     for command, summary in COMMANDS.items():
         settings = settings_class(command)
-        shared = next((base.options() for base in (TextJobSettings, TrainingSettings) if issubclass(settings, base)), ())
+        shared = next(
+            (base.options() for base in (TextJobSettings, TrainingSettings) if issubclass(settings, base)), ()
+        )
         lines += [f"## {command}", "", summary, "", *table(settings, shared)]
     return "\n".join(lines)
 

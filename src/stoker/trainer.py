@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stoker.backends.base import Backend
@@ -164,6 +165,19 @@ class Trainer(Stepper, WeightFiles):
         with evaluating(self.module):
             return self.objective.forward(module, inputs[0] if len(inputs) == 1 else inputs)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """The module's own methods, such as `to`, `parameters` and `state_dict`."""
+            if name.startswith("_") or not callable(getattr(nn.Module, name, None)):
+                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+            def method(*args, **kwargs):
+                result = getattr(self.module, name)(*args, **kwargs)
+                return self if result is self.module else result
+
+            return method
+
     def _check_fit(self, run: Run | None, **lengths: int | None) -> None:
         if not self._is_compiled or self.optimizer is None:
             raise NotCompiledError("Call compile(loss=..., optimizer=...) before fit.")
@@ -172,6 +186,14 @@ class Trainer(Stepper, WeightFiles):
                 _check_whole_number(name, value)
         if self.on_nonfinite == "rollback" and run is None:
             raise InputError('on_nonfinite="rollback" needs checkpoints to return to. Give fit a run_dir.')
+        overrides = (getattr(getattr(owner, "train_step", None), "__code__", None) for owner in (self, self.module))
+        if self.grad_accumulation_steps > 1 and any(
+            code and "grad_accumulation_steps" in code.co_names for code in overrides
+        ):
+            console.warn(
+                "train_step seems to divide by grad_accumulation_steps. Each micro-batch is weighted already, "
+                "so hand loss_backward the plain mean loss."
+            )
 
     def _open_feed(self, *, endless: bool, resumable: bool) -> Feed:
         def on_end() -> None:

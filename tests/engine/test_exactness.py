@@ -57,7 +57,7 @@ def test_any_split_equals_the_single_batch(name, split):
     trainer.compile(
         criterion,
         optimizer,
-        metrics=count is None and metrics or None,
+        metrics=(count is None and metrics) or None,
         grad_accumulation_steps=len(batches),
         count=count,
     )

@@ -172,7 +172,8 @@ import os, signal, sys, stoker
 assert "torch" not in sys.modules
 import torch
 def state():
-    return dict(vars(torch.nn.Module)), dict(os.environ), torch.get_num_threads(), signal.getsignal(2), torch.initial_seed()
+    patched = dict(vars(torch.nn.Module)), dict(os.environ), signal.getsignal(signal.SIGINT)
+    return patched, torch.get_num_threads(), torch.initial_seed()
 before = state()
 for name in stoker.__all__:
     getattr(stoker, name)

@@ -67,10 +67,10 @@ def test_stock_transformers_gives_the_same_logits_and_scores(cli, small, book, t
 @pytest.mark.parametrize("model", ["modern", "gpt2", pytest.param("llama", marks=pytest.mark.slow)])
 def test_labels_are_shifted_exactly_once(cli, small, tmp_path, model):
     (tmp_path / "abc.txt").write_text("abc" * 600)
-    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     (tmp_path / "llama.json").write_text(json.dumps({"model_type": "llama", **shape}))
     flags = ["--model-config", tmp_path / "llama.json"] if model == "llama" else ["--architecture", model]
-    recipe = ["--optimizer", "adamw", "--lr", 0.005, "--max-steps", 80]
+    recipe = ["--optimizer", "adamw", "--lr", 0.01, "--max-steps", 80, "--n-embd", 32]
     cli(*small, "--train-file", tmp_path / "abc.txt", "--output-dir", tmp_path / "run", *flags, *recipe)
     written = cli("generate", tmp_path / "run", "--prompt", "a", "--temperature", 0, "--max-new-tokens", 5, "--json")
     assert json.loads(written.out)["text"] == "bcabc"

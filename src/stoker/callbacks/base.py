@@ -1,5 +1,6 @@
 """The base class of callbacks."""
 
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -10,6 +11,11 @@ if TYPE_CHECKING:
 Logs = dict[str, Any]
 
 
+def _lenient(hook: Any) -> Any:
+    """An empty hook with the same name and documentation that takes any arguments."""
+    return wraps(hook)(lambda *arguments, **keywords: None)
+
+
 class Callback:
     """Override the hooks that you need. Callbacks run in list order, on every rank, on one mutable `logs`.
 
@@ -17,10 +23,11 @@ class Callback:
     `on_train_begin`, and after `on_epoch_begin` if the run continues inside an epoch.
     """
 
-    trainer: "Trainer"
-    model: nn.Module
-    optimizer: Any
-    scheduler: Any
+    # `fit` sets these five.
+    trainer: "Trainer" = None  # type: ignore[assignment]
+    model: nn.Module = None  # type: ignore[assignment]
+    optimizer: Any = None
+    scheduler: Any = None
     params: dict[str, Any]
     """"epochs", "steps" (per epoch, or None), "verbose" and "metrics" (the names known before training)."""
 
@@ -84,3 +91,10 @@ class Callback:
 
     def on_rollback(self, step: int) -> None:
         """Training goes back to the checkpoint at `step`. Forget what was recorded after it."""
+
+    if not TYPE_CHECKING:
+        # Subclasses written for torch4keras call these through super() both with and without `logs`.
+        on_train_begin, on_train_end = _lenient(on_train_begin), _lenient(on_train_end)
+        on_epoch_begin, on_epoch_end = _lenient(on_epoch_begin), _lenient(on_epoch_end)
+        on_batch_begin, on_batch_end = _lenient(on_batch_begin), _lenient(on_batch_end)
+        on_train_step_end, on_dataloader_end = _lenient(on_train_step_end), _lenient(on_dataloader_end)

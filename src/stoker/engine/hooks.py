@@ -1,7 +1,8 @@
 """Calls the callbacks, and saves and restores those that have state."""
 
+import inspect
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -13,6 +14,7 @@ class Hooks:
         self.essential = list(essential)
         """Those that run even when `enabled` is off, because the other ranks or the run folder depend on them."""
         self.enabled = True
+        self._listeners: dict[str, list[tuple[Any, Callable[..., Any]]]] = {}
         self.on_every_rank: set[str] = set()
         """Class names of the callbacks that run on all ranks. Only those may start a collective."""
 
@@ -20,9 +22,11 @@ class Hooks:
         return iter(self.callbacks)
 
     def __call__(self, hook: str, *arguments: Any) -> None:
-        for callback in self.callbacks if self.enabled else self.essential:
-            if callback.run_callback:
-                getattr(callback, hook)(*arguments)
+        if hook not in self._listeners:
+            self._listeners[hook] = [found for each in self.callbacks if (found := _listener(each, hook, arguments))]
+        for callback, method in self._listeners[hook]:
+            if callback.run_callback and (self.enabled or callback in self.essential):
+                method(*arguments)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: callback.state_dict() for name, callback in self._stateful()}
@@ -40,3 +44,16 @@ class Hooks:
                 kind = type(callback).__name__
                 seen[kind] += 1
                 yield f"{kind}-{seen[kind]}", callback
+
+
+def _listener(callback: Any, hook: str, arguments: tuple[Any, ...]) -> tuple[Any, Callable[..., Any]] | None:
+    """`callback` with its method for `hook`; None if that is the base class's, which does nothing."""
+    method = getattr(callback, hook)
+    if getattr(method, "__module__", None) == "stoker.callbacks.base":
+        return None
+    if not arguments:
+        try:
+            inspect.signature(method).bind()
+        except (TypeError, ValueError):  # torch4keras hands even these hooks a `logs`.
+            return callback, lambda: method({})
+    return callback, method

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from stoker.backends.wrappers import plain_name
 from stoker.engine.batches import fingerprint
@@ -51,10 +52,11 @@ class Identity:
 
 def model_fingerprint(model: nn.Module) -> str:
     """Of the parameters' names and shapes, whatever wraps or shards them."""
-    named = model.named_parameters()
-    return fingerprint(
-        [(plain_name(model, name), *getattr(weight, "ds_shape", weight.shape)) for name, weight in named]
-    )
+    shapes = {
+        name: () if is_lazy(weight) else getattr(weight, "ds_shape", weight.shape)
+        for name, weight in model.named_parameters()
+    }
+    return fingerprint([(plain_name(model, name), *shape) for name, shape in shapes.items()])
 
 
 def identify_fit(

@@ -1,7 +1,11 @@
 """What the loop asks between steps, answered for a fit that has no run folder."""
 
+from math import gcd
+
+from stoker.engine.dealing import length_of
 from stoker.engine.feed import Feed
 from stoker.engine.stepper import Progress, Stepper
+from stoker.runtime import console
 from stoker.runtime.errors import NonFiniteError
 
 
@@ -15,15 +19,18 @@ class Keeper:
         """Set `trainer.progress` to where `resume_epoch` and `resume_step` point."""
         trainer, epoch, step = self.trainer, self.trainer.resume_epoch, self.trainer.resume_step
         steps = epoch * (trainer.steps_per_epoch or 0) + step
-        finished = epoch >= trainer.epochs
+        if finished := epoch >= trainer.epochs:
+            console.say(f"There is nothing to train: {epoch} epochs are done, and {trainer.epochs} were asked for.")
         trainer.progress = Progress(steps, epoch=epoch, steps_in_epoch=step, in_epoch=step > 0, finished=finished)
 
     def restore(self) -> None:
         """Load the state that belongs to `trainer.progress`. Without a checkpoint, that is the place in the data."""
         progress = self.trainer.progress
         if progress.steps and not progress.finished:
-            in_pass = progress.steps % (self.feed.steps_per_pass() or progress.steps + 1)
-            for _ in range(in_pass if self.feed.endless else progress.steps_in_epoch):
+            # Windows that run on across passes come round to the same batches after this many.
+            batches = length_of(self.trainer.train_dataloader) or 0
+            period = batches // gcd(batches, self.trainer.grad_accumulation_steps) or progress.steps + 1
+            for _ in range(progress.steps % period if self.feed.endless else progress.steps_in_epoch):
                 self.feed.skip_window()
 
     def leaves_out(self, step: int) -> bool:

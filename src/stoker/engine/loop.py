@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import time
 from typing import Any
 
 from stoker.engine.feed import Feed
@@ -49,6 +50,7 @@ class Loop:
                 self.keeper.roll_back(error)
                 self._take_up()
         self.hooks("on_train_end", logs)
+        trainer.resume_epoch = trainer.resume_step = 0  # They have served; a later fit starts at its beginning.
 
     def _take_up(self) -> None:
         # The state goes over whatever on_epoch_begin does, so a hook that must run once per epoch counts once.
@@ -90,6 +92,7 @@ class Loop:
     def _run_step(self) -> bool:
         """Take the next step. False if the pass over the data has ended instead."""
         trainer, progress = self.trainer, self.trainer.progress
+        asked = time.perf_counter()
         if self.keeper.leaves_out(progress.steps + 1):
             if not self.feed.skip_window():
                 return False
@@ -99,6 +102,7 @@ class Loop:
         elif (window := plan_window(self.feed.next_window(), trainer.objective, trainer.world)) is None:
             return False
         elif window.parts:
+            trainer.data_seconds = time.perf_counter() - asked
             self._update(window)
         else:
             self._pass_over("no targets")

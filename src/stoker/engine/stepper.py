@@ -71,6 +71,8 @@ class Stepper:
         self.loss: Any = None
         self.loss_detail: dict[str, Any] = {}
         self.grad_norm = 0.0
+        self.data_seconds = 0.0
+        """How long the update in progress waited for its batches."""
         self.loss_weight = 1.0
         """The share of the update that the micro-batch in progress has."""
         self.backward_has_run = False
@@ -110,6 +112,10 @@ class Stepper:
     @property
     def device(self) -> torch.device:
         return device_of(self.module)
+
+    @device.setter
+    def device(self, device: torch.device | str) -> None:
+        self.module.to(device)
 
     @property
     def world(self) -> World:

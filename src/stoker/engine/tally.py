@@ -1,6 +1,7 @@
 """Losses and metrics as sums and counts, so that how the data was cut up never shows in a mean."""
 
 from collections.abc import Iterable
+from math import hypot
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,8 @@ from stoker.backends.base import stack
 
 Totals = dict[str, list[float]]
 """Each name's [sum, count]."""
+
+_EXACT_ENOUGH = (torch.float32, torch.float64)
 
 SUMMED = -1.0
 """The count of a value that is a plain sum. Being negative, it stays recognisable when counts are added."""
@@ -38,33 +41,40 @@ class Readings:
 
     def __init__(self) -> None:
         self._entries: list[tuple[str, Any, float, Any]] = []
+        self._tensors: list[Tensor] = []
+        self.norms: list[Tensor] = []
+        """Parts of the gradient's norm. Joining them on the host saves two calls into torch."""
 
     def add_mean(self, name: str, mean: Any, count: float) -> bool:
         """Note a mean over `count` targets, or a plain sum if `count` is `SUMMED`. False if it is not one number."""
         is_number = mean.numel() == 1 if isinstance(mean, Tensor) else isinstance(mean, Real)
         if is_number:
-            self._entries.append((name, mean, abs(count), count))
+            self._entries.append((name, self._hold(mean), abs(count), count))
         return is_number
 
     def add_sum(self, name: str, total: Tensor, count: Tensor | float) -> None:
-        self._entries.append((name, total, 1.0, count))
+        self._entries.append((name, self._hold(total), 1.0, self._hold(count)))
 
     def read(self) -> Totals:
         """Everything noted, summed by name."""
-        tensors = [_scalar(part) for entry in self._entries for part in entry[1::2] if isinstance(part, Tensor)]
-        with torch.no_grad():
-            numbers = iter(stack(tensors).tolist() if tensors else ())
+        tensors = self._tensors + self.norms
+        numbers = iter(stack(tensors).tolist() if tensors else ())
         totals: Totals = {}
         for name, value, factor, count in self._entries:
-            total = factor * (next(numbers) if isinstance(value, Tensor) else float(value))
-            count = next(numbers) if isinstance(count, Tensor) else count
+            total = factor * (next(numbers) if value is None else value)
+            count = next(numbers) if count is None else count
             entry = totals.setdefault(name, [0.0, 0.0])
             entry[0] += total
             entry[1] += count
+        if self.norms:
+            totals["grad_norm"] = [hypot(*numbers), 1.0]
         return totals
 
-
-def _scalar(tensor: Tensor) -> Tensor:
-    tensor = tensor.reshape(()) if tensor.ndim else tensor
-    # Half precision would round counts.
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+    def _hold(self, value: Any) -> float | None:
+        """A number as it is. A tensor is kept for `read`, and None stands in its place."""
+        if not isinstance(value, Tensor):
+            return float(value)
+        value = value.detach().reshape(()) if value.ndim else value.detach()
+        # Half precision would round counts.
+        self._tensors.append(value if value.dtype in _EXACT_ENOUGH else value.float())
+        return None

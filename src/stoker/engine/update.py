@@ -1,12 +1,15 @@
 """One optimizer update, equal to that of the window taken as a single batch."""
 
 from dataclasses import dataclass
+from functools import cache
 from math import isfinite
 from typing import Any
 
+import torch
+
 from stoker.engine.batches import split_batch
 from stoker.engine.metrics import Metrics
-from stoker.engine.stepper import Stepper
+from stoker.engine.stepper import Stepper, as_list
 from stoker.engine.tally import Readings, Totals, means, merge
 from stoker.engine.window import MicroBatch, Window
 from stoker.runtime.device import to_device
@@ -48,7 +51,7 @@ class Updater:
                 note_micro_batch(readings, trainer.metrics, part, *step)
                 trainer.callbacks("on_train_step_end")
 
-        readings.add_mean("grad_norm", backend.finish_gradients(), 1)
+        readings.norms = as_list(backend.finish_gradients())
         totals = readings.read()  # The update's only wait for the device.
         if backend.world.size > 1:
             totals = merge({}, backend.world.gather(totals))
@@ -92,7 +95,11 @@ class Updater:
 
 
 def inputs_and_labels(part: MicroBatch, trainer: Stepper) -> tuple[Any, Any]:
-    return split_batch(to_device(part.batch, trainer.backend.device) if trainer.to_model_device else part.batch)
+    may_move = trainer.to_model_device and (_has_accelerator() or trainer.backend.device.type != "cpu")
+    return split_batch(to_device(part.batch, trainer.backend.device) if may_move else part.batch)
+
+
+_has_accelerator = cache(torch.accelerator.is_available)
 
 
 def note_micro_batch(

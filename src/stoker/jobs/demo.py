@@ -19,7 +19,7 @@ from stoker.models.language import load_language_model
 from stoker.runtime import console
 
 PROMPT = "The class "
-STEPS = 900
+STEPS = 500
 
 
 def run(settings: DemoSettings) -> None:

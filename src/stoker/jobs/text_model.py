@@ -89,7 +89,8 @@ def describe(tokenizer: Tokenizer, model: nn.Module, folder: Path) -> None:
 def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
     suggested = settings.suggest(**recipe)
     if suggested.optimizer != recipe.get("optimizer", suggested.optimizer):
-        suggested = suggested.suggest(learning_rate=_RATES[suggested.optimizer] / (40 if fine_tunes else 1))
+        rate = _RATES[suggested.optimizer] / (40 if fine_tunes else 1)
+        suggested = suggested.suggest(learning_rate=rate, warmup_steps=None)
     return suggested
 
 

@@ -1,0 +1,76 @@
+"""Install stoker outside the checkout, into a new venv, and use it as a stranger would.
+
+It runs the demo and each job without extras, then installs each named extra alone and imports it.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+SAMPLES = CHECKOUT / "tests" / "release" / "samples"
+MODULE_OF_EXTRA = {
+    "accelerate": "accelerate",
+    "deepspeed": "deepspeed",
+    "wandb": "wandb",
+    "progressbar2": "progressbar",
+}
+COMMANDS = [
+    "demo",
+    "report runs/demo",
+    "inspect runs/demo --step 5",
+    "keywords rows.jsonl --preset nano --max-steps 3 --output-dir runs/keywords",
+    "generate runs/keywords --keywords fox --require-keywords",
+    "classify pictures --max-steps 3 --output-dir runs/classify",
+    "predict runs/classify pictures",
+]
+NAMES_IMPORT = "import stoker; [getattr(stoker, name) for name in stoker.__all__]"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--from-git", action="store_true", help="Install the last commit by a git URL, not a wheel.")
+    parser.add_argument("--pin", nargs="*", default=[], help="Requirements to install first, such as torch==2.13.0.")
+    parser.add_argument("--extras", nargs="*", default=[], choices=list(MODULE_OF_EXTRA))
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        work = shutil.copytree(SAMPLES, Path(scratch, "work"))
+        python = Path(scratch, "venv", "bin", "python")
+
+        def run(*command: object) -> str:
+            done = subprocess.run(list(map(str, command)), cwd=work, capture_output=True, text=True)
+            if done.returncode:
+                sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+            return done.stdout
+
+        def installed() -> set[str]:
+            return {entry["name"] for entry in json.loads(run(python, "-m", "pip", "list", "--format", "json"))}
+
+        source = f"git+{CHECKOUT.as_uri()}"
+        if not options.from_git:
+            run(sys.executable, "-m", "build", CHECKOUT, "--outdir", Path(scratch, "dist"))
+            source = next(Path(scratch, "dist").glob("*.whl")).as_uri()
+        venv.create(python.parents[1], with_pip=True)
+        install = (python, "-m", "pip", "install", "--no-compile")
+        for requirement in (*options.pin, f"stoker @ {source}"):
+            run(*install, requirement)
+        run(python, "-c", NAMES_IMPORT)
+        for command in COMMANDS:
+            run(python.with_name("stoker"), *command.split())
+            print(f"ok: stoker {command}")
+
+        bare = installed()
+        for extra in options.extras:
+            run(*install, f"stoker[{extra}] @ {source}")
+            run(python, "-c", f"import {MODULE_OF_EXTRA[extra]}")
+            run(python, "-m", "pip", "uninstall", "--yes", *(installed() - bare))
+            print(f"ok: stoker[{extra}]")
+
+
+if __name__ == "__main__":
+    main()
