@@ -40,6 +40,10 @@ trainer = Trainer(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 trainer.compile(nn.CrossEntropyLoss(), optimizer, metrics=["acc"], grad_accumulation_steps=4)
 history = trainer.fit(
-    train, epochs=3, validation_data=validation, run_dir="runs/tagger", callbacks=[EarlyStopping("val_loss", patience=2)]
+    train,
+    epochs=3,
+    validation_data=validation,
+    run_dir="runs/tagger",
+    callbacks=[EarlyStopping("val_loss", patience=2)],
 )
 print(f"Validation accuracy: {history.history['val_acc'][-1]:.3f}")

@@ -1,7 +1,7 @@
 """Callbacks that stop, lower the rate, evaluate and save."""
 
 import math
-import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +20,10 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 def fit(*callbacks, epochs, trainer=None, **options):
     return (trainer or small_trainer()).fit(batches(), epochs=epochs, callbacks=list(callbacks), verbose=0, **options)
+
+
+def names_in(folder="."):
+    return sorted(path.name for path in Path(folder).iterdir())
 
 
 class Scripted(Evaluator):
@@ -101,7 +105,7 @@ def test_terminate_on_nan_ends_quietly_with_the_weights_from_before():
 def test_checkpoint_paths_are_templates_over_epoch_step_and_logs():
     by_step = Checkpoint("step{step}-of-{epoch}.pt", epoch_or_step="step", interval=3)
     fit(Scores(0.5, 0.25), Checkpoint("{epoch:02}_{score:.3f}.pt", save_on_train_end=True), by_step, epochs=2)
-    assert sorted(os.listdir()) == ["01_0.500.pt", "02_0.250.pt", "final_0.250.pt", "step3-of-1.pt", "step6-of-2.pt"]
+    assert names_in() == ["01_0.500.pt", "02_0.250.pt", "final_0.250.pt", "step3-of-1.pt", "step6-of-2.pt"]
 
 
 @pytest.mark.parametrize(("monitor", "kept"), [(None, ["3", "4"]), ("score", ["2", "4"])])
@@ -110,7 +114,7 @@ def test_only_the_latest_or_best_saves_are_kept_also_across_a_resume(tmp_path, m
         return [Scores(5, 1, math.nan, 2), Checkpoint("saves/{epoch}", monitor=monitor, max_save_count=2)]
 
     fit_with_a_crash(callbacks, tmp_path / "run", 11, epochs=4)
-    assert sorted(os.listdir("saves")) == kept
+    assert names_in("saves") == kept
 
 
 def test_pruning_deletes_nothing_but_its_own_outdated_files(tmp_path):
@@ -127,7 +131,7 @@ def test_an_evaluator_saves_only_its_best_also_across_a_resume(tmp_path):
 
     _, history = fit_with_a_crash(callbacks, tmp_path / "run", 11, epochs=4)
     assert history.history["perf"] == [1, 3, 2, 4]
-    assert sorted(os.listdir("best")) == ["1.pt", "2.pt", "4.pt"]
+    assert names_in("best") == ["1.pt", "2.pt", "4.pt"]
 
 
 def test_a_plain_evaluator_keeps_the_lowest_validation_loss():

@@ -30,6 +30,8 @@ def test_the_hugging_face_model_learns_its_sentence(run_example):
 
 
 def test_the_custom_callback_stops_and_the_custom_monitor_records(run_example):
-    updates = int(re.fullmatch(r"y = 3.00 x -1.00 after (\d+) updates\n", run_example("custom_callback_and_monitor"))[1])
+    updates = int(
+        re.fullmatch(r"y = 3.00 x -1.00 after (\d+) updates\n", run_example("custom_callback_and_monitor"))[1]
+    )
     assert updates < 200
     assert [row["Largest Input"] > 0 for row in jsonl_rows("runs/line/metrics.jsonl")] == [True] * updates

@@ -48,7 +48,10 @@ def test_all_nine_monitors_wrap_a_loop_of_ones_own_and_share_one_writer(config, 
                 batch = {"input_ids": torch.ones(2, 3, dtype=torch.long)}
                 item.update(step=1, mode=mode, batch=batch, loss=torch.tensor(0.5), lr=0.25, eval_result={"acc": 1.0})
     scalars = tensorboard_scalars(tmp_path / "trial")
-    rates = [f"{kind} bytes/second" for kind in ("Network IO (Sent)", "Network IO (Recv)", "Disk IO (Read)", "Disk IO (Write)")]
+    rates = [
+        f"{kind} bytes/second"
+        for kind in ("Network IO (Sent)", "Network IO (Recv)", "Disk IO (Read)", "Disk IO (Write)")
+    ]
     plain = ["Step Time", "TGS", "Memory Allocated", "CPU Memory Used", "Training Loss", "Learning Rate", "Metric acc"]
     assert sorted(scalars) == sorted(plain + rates)
     assert all(len(points) == 1 for points in scalars.values())
@@ -58,6 +61,7 @@ def test_all_nine_monitors_wrap_a_loop_of_ones_own_and_share_one_writer(config, 
 
 def test_step_time_is_the_time_inside_the_block(two_second_steps):
     assert measured(StepTimeMonitor()) == {"Step Time": 2}
+    assert measured(StepTimeMonitor(), data_seconds=1) == {"Step Time": 3}
 
 
 IDS = torch.tensor([[5, 6, 7, 8], [5, 6, 0, 0]])

@@ -82,7 +82,9 @@ def test_mail_goes_to_every_receiver_after_each_epoch_and_at_the_end(serve):
     server, receivers = serve(Mail), ["a@example.org", "b@example.org"]
     account = {"mail_host": server.address, "mail_user": "me", "mail_pwd": "word"}
     history = fit(EmailCallback(mail_receivers=receivers, mail_subject="Trial", **account)).history
-    assert [mail["Subject"] for mail in server.received] == [f"Trial | {end}" for end in ("Epoch 1", "Epoch 2", "Training finished")]
+    assert [mail["Subject"] for mail in server.received] == [
+        f"Trial | {end}" for end in ("Epoch 1", "Epoch 2", "Training finished")
+    ]
     assert server.received[0]["To"] == "a@example.org, b@example.org"
     assert f"loss: {history['loss'][0]:.5f}" in server.received[0].get_payload()
     assert server.login == b"\0me\0word"
@@ -105,7 +107,9 @@ def test_a_server_that_fails_costs_a_warning_and_not_the_run(capsys, build, list
     assert "Training goes on" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("callback", "remedy"), [(RemoteMonitor(), "root="), (EmailCallback("a@example.org"), "mail_host=")])
+@pytest.mark.parametrize(
+    ("callback", "remedy"), [(RemoteMonitor(), "root="), (EmailCallback("a@example.org"), "mail_host=")]
+)
 def test_without_an_address_nothing_is_contacted(monkeypatch, capsys, callback, remedy):
     attempts = []
     monkeypatch.setattr(socket, "create_connection", lambda *arguments, **options: attempts.append(arguments))

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import re
 import sys
 
@@ -30,7 +29,7 @@ def test_constructors_touch_nothing_and_need_no_optional_package(tmp_path, monke
     for kind in (Logger, Tensorboard, SystemStateCallback, stoker.Checkpoint, stoker.EmailCallback):
         kind("place/name")
     callback, trainer = WandbCallback(), small_trainer()
-    assert not os.listdir()
+    assert not list(tmp_path.iterdir())
     with pytest.raises(InputError, match="pip install"):
         trainer.fit(batches(), callbacks=[callback])
     assert trainer.steps_done == 0
@@ -155,3 +154,10 @@ def test_a_pipe_gets_plain_lines_during_a_long_epoch(monkeypatch, capsys):
     small_trainer().fit(batches(), epochs=2, max_steps=6)
     counts = re.findall(r"^Epoch (\d/2 \d/\d)", capsys.readouterr().err, flags=re.MULTILINE)
     assert counts == ["1/2 1/4", "1/2 2/4", "1/2 3/4", "1/2 4/4", "1/2 4/4", "2/2 1/2", "2/2 2/2", "2/2 2/2"]
+
+
+def test_monitors_follow_the_runs_logging_steps(tmp_path):
+    run = stoker.Run(tmp_path, logging_steps=3)
+    small_trainer().fit(batches(), callbacks=Monitors(stoker.LossMonitor()), run_dir=run, verbose=0)
+    rows = jsonl_rows(tmp_path / "metrics.jsonl")
+    assert [(row["step"], row["epoch"]) for row in rows if "Training Loss" in row] == [(3, 0.75), (4, 1)]

@@ -28,7 +28,9 @@ def assert_same(one, other):
     torch.testing.assert_close(one, other, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("name", "read"), [("w.pt", torch.load), ("weights", torch.load), ("w.safetensors", load_file)])
+@pytest.mark.parametrize(
+    ("name", "read"), [("w.pt", torch.load), ("weights", torch.load), ("w.safetensors", load_file)]
+)
 def test_weights_are_a_plain_state_dict_under_a_bare_file_name(name, read):
     saved, loaded = pair(), pair()
     saved.save_weights(name)
@@ -50,7 +52,10 @@ def test_no_wrapper_leaves_its_prefix_in_a_name():
 
 def test_prefixes_and_loss_weights_left_by_other_trainers_are_seen_through():
     source, trainer = weights(pair()), pair()
-    torch.save({f"module._orig_mod.{name}": value for name, value in source.items()} | {"criterion.weight": torch.ones(2)}, "w.pt")
+    torch.save(
+        {f"module._orig_mod.{name}": value for name, value in source.items()} | {"criterion.weight": torch.ones(2)},
+        "w.pt",
+    )
     trainer.load_weights("w.pt")
     assert_same(weights(trainer), source)
 
@@ -166,3 +171,21 @@ def test_the_trainable_share_is_printed_in_percent(capsys):
     trainer.unwrap_model()[0].requires_grad_(False)
     trainer.print_trainable_parameters()
     assert "6 of 12 parameters (50.00%)" in capsys.readouterr().out
+
+
+def test_lazy_layers_and_extra_state_load():
+    class Noted(nn.Sequential):
+        note = None
+
+        def get_extra_state(self):
+            return self.note
+
+        def set_extra_state(self, note):
+            self.note = note
+
+    saved, loaded = Noted(nn.Linear(2, 3)), Noted(nn.LazyLinear(3))
+    saved.note = {"classes": ["a", "b", "c"]}
+    Trainer(saved).save_weights("w.pt")
+    Trainer(loaded).load_weights("w.pt")
+    assert loaded.note == saved.note
+    assert_same(loaded[0].weight, saved[0].weight)

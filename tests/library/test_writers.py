@@ -31,7 +31,9 @@ def log_steps(writer, steps):
 
 
 @pytest.mark.slow
-def test_every_log_has_each_step_once_after_a_kill(tmp_path):
+def test_every_log_has_each_step_once_after_a_kill(tmp_path, monkeypatch):
+    # A child that shared this process's wandb service would leave its run open there.
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)
     killed = subprocess.run([sys.executable, "-c", KILLED_AT_14, tmp_path], check=False, timeout=120)
     assert killed.returncode == -signal.SIGKILL
     writers = run_writers(tmp_path, ["csv", "tensorboard", "wandb"])
@@ -78,7 +80,9 @@ def test_a_missing_wandb_is_reported_at_the_start_and_not_by_the_constructor(tmp
 
 
 ACTIONS = st.lists(
-    st.tuples(st.sampled_from(["a", "b,c", 'd"', "a", "b,c", "rewind", "reopen"]), st.integers(0, 6), st.integers(0, 99)),
+    st.tuples(
+        st.sampled_from(["a", "b,c", 'd"', "a", "b,c", "rewind", "reopen"]), st.integers(0, 6), st.integers(0, 99)
+    ),
     max_size=15,
 )
 

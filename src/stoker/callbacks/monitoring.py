@@ -16,7 +16,7 @@ from stoker.runtime.errors import InputError
 class Monitors(Callback):
     """Enters each monitor before an update and leaves it afterwards, and does the same for each evaluation.
 
-    A monitor built without a config writes to `config`'s writer, or else to the logs of the run folder.
+    A monitor built without a config writes to `config`'s writer, or else to the run folder at its logging steps.
     """
 
     @accepts_aliases
@@ -30,7 +30,13 @@ class Monitors(Callback):
                 raise InputError(f"Monitors takes instances of BaseMonitor, such as LossMonitor(), not {monitor!r}.")
         self._default = config if isinstance(config, Writer) else get_monitor(config)
         self._writers: list[Writer] = []
+        self._entered: list[BaseMonitor] = []
         self._open_step: Item = {}
+
+    def fall_back_on(self, writer: Writer) -> None:
+        """Have the monitors that were given no place write to `writer`."""
+        if not has_destination(self._default):
+            self._default = writer
 
     def on_train_begin(self, logs: Logs) -> None:
         for monitor in self.monitors:
@@ -55,6 +61,7 @@ class Monitors(Callback):
         self._open_step = self._enter(
             "train", global_step + 1, batch=batches[-1] if batches else None, micro_batches=batches
         )
+        self._open_step["data_seconds"] = self.trainer.data_seconds
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         self._leave_step(logs)
@@ -79,10 +86,18 @@ class Monitors(Callback):
         trainer = self.trainer
         position = {"step": step, "global_batch_idx": step, "epoch_idx": trainer.epoch, "batch_idx": trainer.local_step}
         item = {"mode": mode, "device": trainer.backend.device, **position, **fields}
-        for monitor in self.monitors if trainer.world.is_main else ():
+        self._entered = [monitor for monitor in self.monitors if self._is_due(monitor, mode, step)]
+        for monitor in self._entered:
             monitor.item = item
             monitor.__enter__()
         return item
+
+    def _is_due(self, monitor: BaseMonitor, mode: str, step: int) -> bool:
+        trainer = self.trainer
+        if mode == "train" and trainer.run_log and isinstance(monitor.monitor, RunWriter):
+            is_logged = step % trainer.run_log.run.logging_steps == 0 or step == trainer.total_steps
+            return is_logged and trainer.world.is_main
+        return trainer.world.is_main
 
     def _leave_step(self, logs: Logs) -> None:
         """End the update's measurement, once: an `Evaluator` earlier in the list gets here before `on_batch_end`."""
@@ -92,7 +107,7 @@ class Monitors(Callback):
             self._leave()
 
     def _leave(self) -> None:
-        for monitor in self.monitors if self.trainer.world.is_main else ():
+        for monitor in self._entered:
             monitor.__exit__(None, None, None)
 
     def _close(self) -> None:

@@ -15,6 +15,8 @@ class ReduceLROnPlateau(PatientCallback):
     It then rests for `cooldown` checks. A scheduler carries on from the lowered rates instead of undoing them.
     """
 
+    cooldown_counter: int
+
     @accepts_aliases
     def __init__(
         self,
@@ -53,7 +55,7 @@ class ReduceLROnPlateau(PatientCallback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.cooldown_counter: int = state["cooldown_counter"]
+        self.cooldown_counter = state["cooldown_counter"]
 
     def _reset(self) -> None:
         super()._reset()

@@ -86,7 +86,7 @@ class Checkpoint(PeriodicCallback):
             self._save({**logs, "epoch": Final(), "step": Final()})
 
     def process(self, number: int, logs: Logs) -> None:
-        files = self._save({**logs, "epoch": self.trainer.epoch + 1, "step": self.trainer.global_step + 1})
+        files = self._save({**logs, "epoch": self.trainer.epoch + 1, "step": self.trainer.steps_done})
         if self.max_save_count and self.trainer.world.is_main:
             if self.monitor and self.monitor not in logs:
                 raise not_logged(self, self.monitor, list(numbers_in(logs)))
@@ -108,7 +108,10 @@ class Checkpoint(PeriodicCallback):
 
     def _save(self, fields: Mapping[str, Any]) -> list[str]:
         paths = four_paths(*(template and filled(template, fields) for template in self._templates()))
-        self.trainer.save_to_checkpoint(*paths, mapping=self.mapping, trainable_only=self.trainable_only)
+        model, optimizer, scheduler, steps = paths
+        self.trainer.save_to_checkpoint(
+            model, optimizer, scheduler, steps, self.mapping, trainable_only=self.trainable_only
+        )
         files = [str(path) for path in paths if path]
         if self.verbose:
             say(f"Saved {files[0]}")
@@ -116,7 +119,7 @@ class Checkpoint(PeriodicCallback):
 
     def _prune(self, count: int) -> None:
         """Delete the files of all but the best `count` saves; among equals, the later is the better."""
-        ranked = sorted(self._saves[::-1], key=lambda save: self._badness(save[0]))
+        ranked = sorted(self._saves, key=lambda save: (self._badness(save[0]), -self._saves.index(save)))
         self._saves = [save for save in self._saves if save in ranked[:count]]
         needed = {file for _, files in self._saves for file in files}
         for file in {file for _, files in ranked[count:] for file in files} - needed:

@@ -18,6 +18,8 @@ class EarlyStopping(PatientCallback):
     With `restore_best_weights`, stopping puts back the weights of the best check.
     """
 
+    best_weights: dict[str, Any] | None
+
     @accepts_aliases
     def __init__(
         self,
@@ -54,7 +56,7 @@ class EarlyStopping(PatientCallback):
     def _reset(self) -> None:
         super()._reset()
         self.best = self.best if self.baseline is None else float(self.baseline)
-        self.best_weights: dict[str, Any] | None = None
+        self.best_weights = None
         self.stopped_iteration = 0
 
     def _stop(self, number: int) -> None:

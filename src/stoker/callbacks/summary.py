@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from stoker.callbacks.base import Callback, Logs
-from stoker.engine.weight_files import trainable_share
+from stoker.engine.weight_files import count_parameters, trainable_share
 from stoker.runtime.aliases import accepts_aliases
 from stoker.runtime.console import status
 
@@ -60,7 +60,7 @@ class Summary(Callback):
         for name, layer in self._layers():
             kind = type(layer).__name__
             label = f"{'  ' * (name.count('.') + 1)}{name.rpartition('.')[2]} ({kind})" if name else kind
-            count = sum(parameter.numel() for parameter in layer.parameters())
+            count = count_parameters(layer.parameters())
             rows.append((label, self._shapes.get(name, ""), f"{count:,}"))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"{label:<{widths[0]}}  {shape:<{widths[1]}}  {count:>{widths[2]}}" for label, shape, count in rows]

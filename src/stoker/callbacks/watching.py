@@ -42,6 +42,11 @@ def agreed(callback: Callback, value: Any) -> Any:
 class PatientCallback(PeriodicCallback):
     """Counts in `wait` the checks since `monitor` last improved by more than `min_delta`."""
 
+    best: float
+    wait: int
+    _latest: float | None
+    _available: list[str]
+
     def __init__(
         self, monitor: str, mode: str, min_delta: float, patience: int, method: str, run_callback: bool
     ) -> None:
@@ -101,11 +106,11 @@ class PatientCallback(PeriodicCallback):
         self._ever_logged, self._latest = state["ever_logged"], state["latest"]
 
     def _reset(self) -> None:
-        self.best: float = math.inf if self.mode == "min" else -math.inf
+        self.best = math.inf if self.mode == "min" else -math.inf
         self.wait = 0
         self._ever_logged = False
-        self._latest: float | None = None
-        self._available: list[str] = []
+        self._latest = None
+        self._available = []
 
     def _may_be_logged_later(self) -> bool:
         """Whether a callback may add the name only now and then, so that one epoch without it proves nothing."""

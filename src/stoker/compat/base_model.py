@@ -149,12 +149,13 @@ def add_trainer(
     included, excluded = known_names(include), known_names(exclude)
     for name in included:
         vars(obj).pop(name, None)
-    obj.__class__ = training_class(type(obj), included, excluded)
+    kind: Any = type(obj)
+    obj.__class__ = training_class(kind, included, excluded)
     return obj
 
 
 @functools.cache
-def training_class(kind: type[nn.Module], included: frozenset[str], excluded: frozenset[str]) -> type[nn.Module]:
+def training_class(kind: Any, included: frozenset[str], excluded: frozenset[str]) -> type[nn.Module]:
     """A subclass of `kind` with the trainer's names. It keeps `kind`'s name, which saved models record."""
 
     def is_added(name: str) -> bool:
@@ -169,7 +170,7 @@ def training_class(kind: type[nn.Module], included: frozenset[str], excluded: fr
     return type(kind.__name__, bases, {**members, "__module__": kind.__module__, "__reduce_ex__": reduce})
 
 
-def blank_module(kind: type[nn.Module], included: frozenset[str], excluded: frozenset[str]) -> nn.Module:
+def blank_module(kind: Any, included: frozenset[str], excluded: frozenset[str]) -> nn.Module:
     """An empty instance for pickle to fill, since it cannot find a class made at run time by its name."""
     return object.__new__(training_class(kind, included, excluded))
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
+from stoker.backends.wrappers import plain_name
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, atomic_file
 from stoker.runtime.state_files import read_state, write_state
@@ -71,6 +73,38 @@ def fitted(state: State, expected: Collection[str]) -> State:
         if match or not name.startswith("criterion."):
             result[match or name] = value
     return result
+
+
+def every_name(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """The parameters under their plain names; a tied one appears under each of its names."""
+    return [(plain_name(model, name), value) for name, value in model.named_parameters(remove_duplicate=False)]
+
+
+def with_tied_names(state: State, model: nn.Module) -> State:
+    """`state` with every name of a tied parameter, since safetensors files hold only one of them."""
+    named = [(name, id(parameter)) for name, parameter in every_name(model)]
+    loaded = {identity: state[name] for name, identity in named if name in state}
+    return {name: loaded[identity] for name, identity in named if identity in loaded} | state
+
+
+def check_shapes(state: State, own: State, source: str) -> None:
+    """Refuse a weight whose shape is not the model's."""
+    for name in state.keys() & own.keys():
+        saved, current = state[name], own[name]
+        if not isinstance(current, torch.Tensor) or nn.parameter.is_lazy(current):
+            continue
+        if getattr(saved, "shape", None) != current.shape:
+            raise InputError(
+                f"{source} has {name} with shape {tuple(getattr(saved, 'shape', ()))}, and the model needs "
+                f"{tuple(current.shape)}. Build the model as it was when saved."
+            )
+
+
+def name_difference(state: State, own: State) -> str:
+    """In words, the names that only one side has; empty if there are none."""
+    missing, extra = [name for name in own if name not in state], [name for name in state if name not in own]
+    parts = [f"{words} {listed(names)}" for words, names in (("it lacks", missing), ("it also has", extra)) if names]
+    return "; ".join(parts)
 
 
 def listed(names: Collection[str]) -> str:

@@ -1,15 +1,24 @@
 """The Trainer's methods for files that the user names: weights, and the four-file checkpoint."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from stoker.backends.wrappers import plain_name
 from stoker.engine.stepper import Progress, as_list
-from stoker.engine.user_files import KeyMapping, State, fitted, listed, read_file, renamed, write_file
+from stoker.engine.user_files import (
+    KeyMapping,
+    State,
+    check_shapes,
+    every_name,
+    fitted,
+    name_difference,
+    read_file,
+    renamed,
+    with_tied_names,
+    write_file,
+)
 from stoker.runtime.aliases import accepts_aliases
 from stoker.runtime.console import say, warn
 from stoker.runtime.errors import InputError, check_format_version
@@ -56,12 +65,12 @@ class WeightFiles:
         Missing or extra names are an error for one file and a warning for a list, unless `strict` is given.
         """
         paths = list(load_path) if isinstance(load_path, list | tuple) else [load_path]
-        model = self.unwrap_model()
-        own = {plain_name(model, name): value for name, value in model.state_dict().items()}
+        # A rank of several may hold only shards. One alone may hold more than shapes: lazy layers and extra state.
+        own = self.backend.shapes() if self.world.size > 1 else self.backend.full_state_dict()
         state: State = {}
         for path in paths:
             state |= fitted(renamed(read_weight_file(path), mapping), own)
-        state = with_tied_names(state, model)
+        state = with_tied_names(state, self.unwrap_model())
         source = ", ".join(map(str, paths))
         check_shapes(state, own, source)
         if difference := name_difference(state, own):
@@ -113,10 +122,10 @@ class WeightFiles:
         paths = four_paths(save_dir, model_path, optimizer_path, scheduler_path, step_params_path)
         if paths[0]:
             self.save_weights(paths[0], mapping, trainable_only, verbose)
-        for path, owner in zip(paths[1:3], (self.optimizer, self.scheduler), strict=True):
-            if path and owner is not None and self.world.is_main:
-                several = isinstance(owner, list | tuple)
-                write_file([each.state_dict() for each in owner] if several else owner.state_dict(), path)
+        if paths[1]:
+            self._write_states(self.backend.optimizer_states(), paths[1])
+        if paths[2]:
+            self._write_states([scheduler.state_dict() for scheduler in as_list(self.scheduler)], paths[2])
         if paths[3]:
             self.save_steps_params(paths[3])
         if verbose:
@@ -140,20 +149,20 @@ class WeightFiles:
         if self.scheduler is None and not (paths[2] and paths[2].exists() and scheduler_path):
             paths[2] = None  # Saving without a scheduler writes no such file.
         # Everything is read first, so that a missing or damaged file leaves the trainer as it was.
-        restorations = [
-            *read_owned_states(paths[1], self.optimizer, "optimizer"),
-            *read_owned_states(paths[2], self.scheduler, "scheduler"),
-        ]
+        optimizer_states = read_states(paths[1], len(as_list(self.optimizer)), "optimizer")
+        scheduler_states = read_states(paths[2], len(as_list(self.scheduler)), "scheduler")
         position = read_position(paths[3]) if paths[3] else None
         if paths[0]:
             self.load_weights(paths[0], strict, mapping)
-        for path, owner, state in restorations:
+        if optimizer_states:
             try:
-                owner.load_state_dict(state)
+                self.backend.load_optimizer_states(optimizer_states)
             except (ValueError, KeyError) as error:
                 raise InputError(
-                    f"{path} does not fit this {type(owner).__name__} ({error}). Build it as it was when saved."
+                    f"{paths[1]} does not fit the optimizer ({error}). Build it as it was then."
                 ) from error
+        for scheduler, state in zip(as_list(self.scheduler), scheduler_states, strict=False):
+            scheduler.load_state_dict(state)
         if position:
             self._start_from(position)
         if verbose:
@@ -163,6 +172,10 @@ class WeightFiles:
         """Print how many of the model's parameters are trained."""
         if self.world.is_main:
             print(f"Trainable: {trainable_share(self.unwrap_model())}")
+
+    def _write_states(self, states: list[State], path: Path) -> None:
+        if states and self.world.is_main:
+            write_file(states if len(states) > 1 else states[0], path)
 
     def _start_from(self, position: dict[str, int]) -> None:
         self.resume_step, self.resume_epoch = position["resume_step"], position["resume_epoch"]
@@ -196,58 +209,29 @@ def read_position(path: PathLike) -> dict[str, int]:
     raise InputError(f"{path} holds no resume_step and resume_epoch. Name the file that save_steps_params wrote.")
 
 
-def read_owned_states(path: Path | None, owner: Any, kind: str) -> list[tuple[Path, Any, State]]:
-    """Each optimizer or scheduler in `owner`, with its state from `path`."""
+def read_states(path: Path | None, count: int, kind: str) -> list[State]:
+    """The states of `count` optimizers or schedulers; none without a path."""
     if path is None:
         return []
-    if owner is None:
+    if not count:
         raise InputError(f"There is no {kind} to load {path} into. Call compile({kind}=...) first.")
-    stored = read_file(path)
-    owners, states = as_list(owner), as_list(stored)
-    if len(owners) != len(states):
-        raise InputError(f"{path} holds {len(states)} {kind} states, and compile() was given {len(owners)}.")
+    states = as_list(read_file(path))
+    if len(states) != count:
+        raise InputError(f"{path} holds {len(states)} {kind} states, and compile() was given {count}.")
     for state in states:
         # A scheduler takes any dict as its attributes, so swapped files would otherwise load in silence.
         if not isinstance(state, dict) or ("param_groups" in state) != (kind == "optimizer"):
             raise InputError(f"{path} does not hold the state of a {kind}. Check the order of the paths.")
-    return [(path, each, state) for each, state in zip(owners, states, strict=True)]
+    return states
 
 
-def every_name(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    """The parameters under their plain names; a tied one appears under each of its names."""
-    return [(plain_name(model, name), value) for name, value in model.named_parameters(remove_duplicate=False)]
-
-
-def with_tied_names(state: State, model: nn.Module) -> State:
-    """`state` with every name of a tied parameter, since safetensors files hold only one of them."""
-    named = [(name, id(parameter)) for name, parameter in every_name(model)]
-    loaded = {identity: state[name] for name, identity in named if name in state}
-    return {name: loaded[identity] for name, identity in named if identity in loaded} | state
-
-
-def check_shapes(state: State, own: State, source: str) -> None:
-    """Refuse a weight whose shape is not the model's."""
-    for name in state.keys() & own.keys():
-        saved, current = state[name], own[name]
-        if not isinstance(current, torch.Tensor) or nn.parameter.is_lazy(current):
-            continue
-        # A sharded or offloaded parameter may be empty here, and its back end knows the real shape.
-        if current.numel() and getattr(saved, "shape", None) != current.shape:
-            raise InputError(
-                f"{source} has {name} with shape {tuple(getattr(saved, 'shape', ()))}, and the model needs "
-                f"{tuple(current.shape)}. Build the model as it was when saved."
-            )
-
-
-def name_difference(state: State, own: State) -> str:
-    """In words, the names that only one side has; empty if there are none."""
-    missing, extra = [name for name in own if name not in state], [name for name in state if name not in own]
-    parts = [f"{words} {listed(names)}" for words, names in (("it lacks", missing), ("it also has", extra)) if names]
-    return "; ".join(parts)
+def count_parameters(parameters: Iterable[nn.Parameter]) -> int:
+    """How many numbers the parameters hold, also when DeepSpeed has split them up or a lazy layer has none yet."""
+    return sum(getattr(each, "ds_numel", None) or each.numel() for each in parameters if not nn.parameter.is_lazy(each))
 
 
 def trainable_share(model: nn.Module) -> str:
     """Such as `1,024 of 4,096 parameters (25.00%)`."""
-    total = sum(parameter.numel() for parameter in model.parameters())
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    total = count_parameters(model.parameters())
+    trainable = count_parameters(parameter for parameter in model.parameters() if parameter.requires_grad)
     return f"{trainable:,} of {total:,} parameters ({trainable / max(total, 1):.2%})"

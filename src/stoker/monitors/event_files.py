@@ -5,14 +5,13 @@ holds events in a queue that a kill loses, and cannot take any back.
 """
 
 import functools
-import os
 import struct
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from stoker.monitors.writer import Event, Writer, rows_by_step, unused_path
+from stoker.monitors.writer import Event, FileWriter, rows_by_step, unused_path
 from stoker.runtime.files import PathLike, atomic_file
 
 # A record is its length (8 bytes), that length's checksum (4), the message, and the message's checksum (4).
@@ -20,13 +19,12 @@ HEADER_BYTES, FOOTER_BYTES = 12, 4
 CRC32C_POLYNOMIAL, CRC_MASK = 0x82F63B78, 0xA282EAD8
 
 
-class TensorboardWriter(Writer):
+class TensorboardWriter(FileWriter):
     """Writes scalars into `folder`. Writers with different `series` names can share it and leave each other alone."""
 
     def __init__(self, folder: PathLike, series: str = "stoker") -> None:
         self.folder = Path(folder)
         self.series = series
-        self._file: BinaryIO | None = None
         self._already_written: set[tuple[str, int]] = set()
 
     def write_events(self, events: Iterable[Event]) -> None:
@@ -62,15 +60,6 @@ class TensorboardWriter(Writer):
             shelf.mkdir()
             for path in earlier:
                 path.rename(shelf / path.name)
-
-    def flush(self) -> None:
-        if self._file:
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            file.close()
 
     def _own_files(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("events.out.tfevents.*") if path.suffix == f".{self.series}")

@@ -19,15 +19,19 @@ class TimedMonitor(BaseMonitor):
         return super().__enter__()
 
     def elapsed(self) -> float:
-        """Seconds since the step began."""
+        """Seconds since this monitor was entered."""
         return max(settled_clock() - self._started, 1e-9)
+
+    def step_seconds(self) -> float:
+        """The whole step, with the wait for batches that were fetched before this monitor was entered."""
+        return self.elapsed() + self.item.get("data_seconds", 0)
 
 
 class StepTimeMonitor(TimedMonitor):
     """Records `Step Time`, in seconds."""
 
     def measure(self) -> dict[str, Any]:
-        return {"Step Time": self.elapsed()}
+        return {"Step Time": self.step_seconds()}
 
 
 class TGSMonitor(TimedMonitor):
@@ -51,7 +55,7 @@ class TGSMonitor(TimedMonitor):
         self.pad_token_id = pad_token_id
 
     def measure(self) -> dict[str, Any]:
-        seconds = self.elapsed()
+        seconds = self.step_seconds()
         batches = self.item.get("micro_batches") or [self.item.get("batch")]
         tokens = sum(count_tokens(batch, self.pad_token_id) for batch in batches)
         return {"TGS": tokens / (seconds * self.pp_size * self.tp_size) if tokens else None}

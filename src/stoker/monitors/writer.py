@@ -2,9 +2,10 @@
 
 import itertools
 import numbers
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from stoker.runtime.console import warn
 from stoker.runtime.errors import InputError
@@ -34,6 +35,21 @@ class Writer:
 
     def close(self) -> None:
         """Release files and connections."""
+
+
+class FileWriter(Writer):
+    """A writer that keeps one file open."""
+
+    _file: BinaryIO | None = None
+
+    def flush(self) -> None:
+        if self._file:
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
 
 
 class WriterGroup(Writer):
@@ -72,7 +88,7 @@ class WriterGroup(Writer):
 def as_number(value: Any) -> float | None:
     """The plain number in a Python, NumPy or torch scalar; None for anything else."""
     if type(value) in (float, int):
-        return value  # type: ignore[no-any-return]
+        return value
     try:
         value = value.item() if hasattr(value, "item") else value
     except (ValueError, RuntimeError):
