@@ -57,6 +57,11 @@ def _blocks(queries: int, keys: int, causal: bool) -> Iterator[tuple[slice, int]
         yield slice(start, stop), stop if causal else keys
 
 
+def _first(x: Tensor, count: int) -> Tensor:
+    """The first positions, copied. oneDNN would copy the slice anyway, and after a transpose that is far slower."""
+    return x[:, :count].contiguous()
+
+
 class _BlockAttention(torch.autograd.Function):
     """Takes the queries a block at a time, so that most of the masked half of the scores is never computed."""
 
@@ -69,7 +74,7 @@ class _BlockAttention(torch.autograd.Function):
         output = q.new_empty(batch, queries, heads, features).transpose(1, 2)
         saved: list[Tensor | None] = []
         for rows, seen in _blocks(queries, k.shape[1], causal):
-            scores = q[:, rows] @ k[:, :seen].mT
+            scores = q[:, rows] @ _first(k, seen).mT
             if causal:
                 scores[:, :, rows].add_(future[: seen - rows.start, : seen - rows.start])
             weights = scores.softmax(-1)
@@ -85,17 +90,17 @@ class _BlockAttention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, *saved = ctx.saved_tensors
-        batch_and_heads = grad.shape[:2]
-        grad = (grad / (1 - ctx.dropout) if ctx.dropout else grad).flatten(0, 1)
+        grad = grad / (1 - ctx.dropout) if ctx.dropout else grad
         grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         blocks = _blocks(q.shape[1], k.shape[1], ctx.causal)
         for (rows, seen), weights, keep in zip(blocks, saved[::2], saved[1::2], strict=True):
-            grad_v[:, :seen].add_((weights if keep is None else weights * keep).mT @ grad[:, rows])
-            grad_weights = grad[:, rows] @ v[:, :seen].mT
+            grad_block = grad[:, :, rows].flatten(0, 1).contiguous()
+            grad_v[:, :seen].add_((weights if keep is None else weights * keep).mT @ grad_block)
+            grad_weights = grad_block @ _first(v, seen).mT
             if keep is not None:
                 grad_weights.mul_(keep)
             grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
             grad_q[:, rows] = grad_scores @ k[:, :seen]
             grad_k[:, :seen].add_(grad_scores.mT @ q[:, rows])
         grad_q.mul_(q.shape[-1] ** -0.5)
-        return *(x.unflatten(0, batch_and_heads) for x in (grad_q, grad_k, grad_v)), None, None
+        return *(x.unflatten(0, grad.shape[:2]) for x in (grad_q, grad_k, grad_v)), None, None
