@@ -55,7 +55,7 @@ def plain_attention(query, key, value, causal, keep=1.0):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("length", [1, 7, 128, 300])
+@pytest.mark.parametrize("length", [1, 7, 128, 530])
 def test_attention_in_blocks_with_dropout(monkeypatch, causal, length):
     keep = torch.rand(4, length, length, generator=torch.Generator().manual_seed(2)) > 0.25
     blocks = iter(keep.split(128, dim=1))

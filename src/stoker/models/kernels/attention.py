@@ -11,6 +11,8 @@ from stoker.models.kernels.dropout import keep_mask
 from stoker.models.kernels.matmul import eager_on_cpu
 
 _QUERY_BLOCK = 128
+# Attention weights grow with the square of the length. Those over more keys than this are computed again, not kept.
+_MOST_KEYS_KEPT = 512
 
 
 def attend(
@@ -62,6 +64,15 @@ def _first(x: Tensor, count: int) -> Tensor:
     return x[:, :count].contiguous()
 
 
+def _weights(q: Tensor, k: Tensor, rows: slice, seen: int, causal: bool) -> Tensor:
+    """How much a block of scaled queries attends to each key that it can see."""
+    scores = q[:, rows] @ _first(k, seen).mT
+    if causal:
+        size = seen - rows.start
+        scores[:, :, rows].add_(q.new_full((size, size), -torch.inf).triu_(1))
+    return scores.softmax(-1)
+
+
 class _BlockAttention(torch.autograd.Function):
     """Takes the queries a block at a time, so that most of the masked half of the scores is never computed."""
 
@@ -70,18 +81,14 @@ class _BlockAttention(torch.autograd.Function):
         batch, heads, queries, features = query.shape
         q, k, v = (x.contiguous().flatten(0, 1) for x in (query, key, value))
         q = q * features**-0.5
-        future = q.new_full((_QUERY_BLOCK, _QUERY_BLOCK), -torch.inf).triu_(1)
         output = q.new_empty(batch, queries, heads, features).transpose(1, 2)
         saved: list[Tensor | None] = []
         for rows, seen in _blocks(queries, k.shape[1], causal):
-            scores = q[:, rows] @ _first(k, seen).mT
-            if causal:
-                scores[:, :, rows].add_(future[: seen - rows.start, : seen - rows.start])
-            weights = scores.softmax(-1)
+            weights = _weights(q, k, rows, seen, causal)
             keep = keep_mask(weights.shape, dropout) if dropout else None
             kept = weights if keep is None else weights * keep
             output[:, :, rows] = (kept @ v[:, :seen]).unflatten(0, (batch, heads))
-            saved += [weights, keep]
+            saved += [weights if seen <= _MOST_KEYS_KEPT else None, keep]
         ctx.save_for_backward(q, k, v, *saved)
         ctx.causal, ctx.dropout = causal, dropout
         return output.div_(1 - dropout) if dropout else output
@@ -93,7 +100,8 @@ class _BlockAttention(torch.autograd.Function):
         grad = grad / (1 - ctx.dropout) if ctx.dropout else grad
         grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         blocks = _blocks(q.shape[1], k.shape[1], ctx.causal)
-        for (rows, seen), weights, keep in zip(blocks, saved[::2], saved[1::2], strict=True):
+        for (rows, seen), stored, keep in zip(blocks, saved[::2], saved[1::2], strict=True):
+            weights = _weights(q, k, rows, seen, ctx.causal) if stored is None else stored
             grad_block = grad[:, :, rows].flatten(0, 1).contiguous()
             grad_v[:, :seen].add_((weights if keep is None else weights * keep).mT @ grad_block)
             grad_weights = grad_block @ _first(v, seen).mT
