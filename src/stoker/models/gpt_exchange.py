@@ -92,12 +92,14 @@ def _from_gpt2(stored: Mapping[str, Any], dropout: float | None) -> GPTConfig | 
 def _from_nanochat(stored: Mapping[str, Any], dropout: float | None) -> GPTConfig | None:
     heads, width = stored.get("num_attention_heads", 6), stored.get("hidden_size", 768)
     rope = stored.get("rope_parameters") or {}
+    base = rope.get("rope_theta", stored.get("rope_theta", 10000.0))
     if (
         stored.get("num_key_value_heads") not in (None, heads)
         or ("head_dim" in stored and stored["head_dim"] * heads != width)
         or stored.get("hidden_act", "relu2") != "relu2"
         or rope.get("rope_type", "default") != "default"
         or stored.get("rope_scaling")
+        or base is None
     ):
         return None
     return GPTConfig(
@@ -111,7 +113,7 @@ def _from_nanochat(stored: Mapping[str, Any], dropout: float | None) -> GPTConfi
         n_inner=stored.get("intermediate_size", 8192),
         norm_eps=stored.get("rms_norm_eps", 1e-6),
         tie_embeddings=stored.get("tie_word_embeddings", False),
-        rope_theta=rope.get("rope_theta", stored.get("rope_theta", 10000.0)),
+        rope_theta=base,
         attention_bias=stored.get("attention_bias", False),
         logit_cap=stored.get("final_logit_softcapping", 15.0),
     )
