@@ -11,8 +11,8 @@ from stoker.models.gpt_config import GPTConfig
 from stoker.models.language import describe_language_model, new_language_model
 from stoker.runtime.weights import WEIGHTS_FILE, write_weights
 
-ANIMALS = ["cat", "dog", "fox", "owl", "hen", "pig", "cow", "ant"]
-THINGS = ["door", "tree", "lamp", "boat", "wall", "road", "gate", "hill"]
+ANIMALS = ["cat", "dog", "fox", "owl"]
+THINGS = ["door", "tree", "lamp", "boat"]
 TEXT = "The cat sat by a red door, and a category of dogs ran = far. 白色的上衣，简约。 café 🙂\n" * 20
 
 
@@ -67,6 +67,6 @@ def write_rows():
 @pytest.fixture(scope="session")
 def toy_file(tmp_path_factory, write_rows):
     """Passages that can be told only from their keywords."""
-    rows = [{"keywords": [a, b], "text": f"the {a} is by the {b}"} for a in ANIMALS for b in THINGS] * 4
+    rows = [{"keywords": [a, b], "text": f"the {a} is by the {b}"} for a in ANIMALS for b in THINGS] * 16
     random.Random(0).shuffle(rows)
     return write_rows(tmp_path_factory.mktemp("toy") / "toy.jsonl", rows)

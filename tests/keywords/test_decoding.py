@@ -3,8 +3,11 @@
 from collections import Counter
 
 import pytest
+import tokenizers
 import torch
 
+from stoker.data.keywords.prompt_format import PromptFormat
+from stoker.data.tokenizer import Tokenizer
 from stoker.models.decoding.characters import CharacterStream
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.sampling import Sampling
@@ -54,8 +57,6 @@ def test_prompt_and_output_may_be_longer_than_the_context(random_gpt, characters
 
 
 def test_keywords_stay_in_view_when_the_window_slides(random_gpt, characters):
-    from stoker.data.keywords.prompt_format import PromptFormat
-
     model, reads = random_gpt(characters, block_size=16), []
     model.register_forward_pre_hook(lambda _, args, inputs: reads.append(inputs["input_ids"][0]), with_kwargs=True)
     list(Writer(model, characters, PromptFormat()).write([Prompt("The cat sat by a red door", ("dog",))], GREEDY))
@@ -169,15 +170,24 @@ def test_stream_gives_whole_characters_as_soon_as_they_are_whole(bpe):
     ]
 
 
-def test_first_space_survives_a_tokenizer_that_drops_it_when_decoding():
-    import tokenizers
+@pytest.fixture
+def llama_like():
+    vocabulary = {"▁a": 0, "▁cat": 1, "</s>": 2, "<unk>": 3, "<s>": 4}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    backend.add_special_tokens(["<s>", "</s>"])
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 4)])
+    return Tokenizer(backend, {"eos_token": "</s>"})
 
-    from stoker.data.tokenizer import Tokenizer
 
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁cat": 1, "</s>": 2, "<unk>": 3}, "<unk>"))
-    backend.decoder = tokenizers.decoders.Metaspace()
-    stream = CharacterStream(Tokenizer(backend, {"eos_token": "</s>"}), [0])
+def test_first_space_survives_a_tokenizer_that_drops_it_when_decoding(llama_like):
+    stream = CharacterStream(llama_like, [0])
     assert [stream.add(1), stream.add(0)] == [" cat", " a"]
+
+
+def test_a_prompt_gets_the_start_token_that_its_tokenizer_calls_for(random_gpt, llama_like):
+    writer = Writer(random_gpt(llama_like), llama_like)
+    assert [writer.window(Prompt(text)).tokens for text in ("a cat", "")] == [(4, 0, 1), (4,)]
 
 
 @pytest.mark.parametrize("beams", [1, 2])

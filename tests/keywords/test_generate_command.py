@@ -105,6 +105,8 @@ def test_a_bad_row_is_named_before_any_output(cli, folder, tmp_path, write_rows)
         ({}, True, 5, 0),
         ({"top_p": 0.9}, True, 1, 0.8),
         ({"temperature": 0}, True, 1, 0),
+        ({"num_samples": 3}, True, 1, 0.8),
+        ({"num_samples": 3, "num_beams": 4}, True, 4, 0),
         ({"num_beams": 1}, True, 1, 0),
         ({"require_keywords": True}, False, 5, 0),
         ({"require_keywords": True, "temperature": 1}, True, 5, 1),

@@ -33,6 +33,7 @@ def shown(tokenizer, batch, row=0):
         ["cat", " red  door", "Cat", "", None],
         "cat, red door",
         "cat;red door;",
+        "cat, red door.",
         "cat，red door",
         "cat； red door",
         "cat、red door",
@@ -47,7 +48,7 @@ def test_every_way_to_list_keywords_gives_the_same_ones(value):
 
 def test_a_list_item_or_a_number_is_not_split_at_its_comma():
     assert split_keywords(["Paris, Texas", 1984]) == ("Paris, Texas", "1984")
-    assert split_keywords("1,000 miles,2019,2020") == ("1,000 miles", "2019", "2020")
+    assert split_keywords("1,000 miles,2019,2020, U.S.") == ("1,000 miles", "2019", "2020", "U.S.")
 
 
 def test_a_table_reads_like_json_lines(tmp_path):

@@ -76,6 +76,13 @@ class Tokenizer:
         return self._backend.model.token_to_id(token) if token else None
 
     @cached_property
+    def opening_ids(self) -> tuple[int, ...]:
+        """The special tokens that transformers would put before a text, such as Llama's start token."""
+        spellable = next(filter(None, (self.decode([index]).strip() for index in sorted(self.tokens))), "")
+        encoding = self._backend.encode(spellable)
+        return tuple(encoding.ids[: encoding.sequence_ids.index(0)]) if 0 in encoding.sequence_ids else ()
+
+    @cached_property
     def is_character_level(self) -> bool:
         """Whether each character is one token, whatever stands around it."""
         model, steps = self.definition["model"], ("normalizer", "pre_tokenizer")

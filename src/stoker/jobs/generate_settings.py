@@ -36,10 +36,11 @@ class DecodingSettings(Settings):
 
     def decoding(self, prompt_format: "PromptFormat | None") -> DecodingOptions:
         """Return the options that these flags ask for, filled in with what suits the model."""
-        chosen = {item.name: getattr(self, item.name, None) for item in fields(DecodingOptions)}
-        chosen = {name: value for name, value in chosen.items() if value is not None}
+        names = {item.name for item in fields(DecodingOptions)}
+        chosen = {name: value for name, value in self.values().items() if name in names and value is not None}
         names_sampling = chosen.keys() & {"temperature", "top_k", "top_p"}
-        wants_beams = self.require_keywords or (prompt_format is not None and not names_sampling)
+        wants_variety = names_sampling or (chosen.get("num_samples", 1) > 1 and not self.num_beams)
+        wants_beams = self.require_keywords or (prompt_format is not None and not wants_variety)
         defaults = DecodingOptions(num_beams=self.num_beams or (DEFAULT_BEAMS if wants_beams else 1))
         if (wants_beams or defaults.num_beams > 1) and not names_sampling:
             defaults = replace(defaults, temperature=0)

@@ -46,8 +46,8 @@ def fit_to_rows(
         settings = _for_fine_tuning(model, len(rows), spaced)
     else:
         settings = _from_scratch(model.settings, len(rows), lengths)
-    limits = {"max_new_tokens": _with_room(list(map(len, passages))), "no_repeat_ngram_size": _rare_repeat(passages)}
-    return replace(model, settings=settings), replace(form, **limits)
+    form = replace(form, max_new_tokens=_with_room([*map(len, passages)]), no_repeat_ngram_size=_rare_repeat(passages))
+    return replace(model, settings=settings), form
 
 
 def _for_fine_tuning(model: TextModel[KeywordsSettings], rows: int, spaced: bool) -> KeywordsSettings:

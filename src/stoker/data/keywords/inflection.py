@@ -31,8 +31,8 @@ withdraw withdrew withdrawn|wring wrung|write wrote written
 _IRREGULAR_NOUNS = """
 analysis analyses|cactus cacti|calf calves|child children|crisis crises|criterion criteria|elf elves|foot feet
 fungus fungi|goose geese|half halves|hoof hooves|index indices|knife knives|leaf leaves|life lives|loaf loaves
-louse lice|matrix matrices|mouse mice|ox oxen|person people|phenomenon phenomena|scarf scarves|shelf shelves
-thief thieves|tooth teeth|wife wives|wolf wolves
+louse lice|man men|matrix matrices|mouse mice|ox oxen|person people|phenomenon phenomena|scarf scarves
+shelf shelves|thief thieves|tooth teeth|wife wives|wolf wolves|woman women
 """
 
 
@@ -57,6 +57,8 @@ def word_forms(word: str) -> frozenset[str]:
 
 def _bases(word: str) -> set[str]:
     """Return the word and what it may be an inflection of."""
+    if not word.endswith(("s", "ed", "ing")):
+        return {word, _SINGULARS.get(word, word)}
     import snowballstemmer  # It loads every language.
 
     cuts = {word[:-size] + ending for size in range(1, 5) for ending in ("", "e", "y")}

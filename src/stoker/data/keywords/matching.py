@@ -1,5 +1,6 @@
 """Whether a keyword appears in a text: as whole words and their inflections, or as a substring in Chinese."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -25,7 +26,7 @@ def normalize(text: str) -> str:
 def missing_keywords(keywords: Iterable[str], text: str) -> list[str]:
     """Return the keywords that do not appear in the text, in their given order."""
     text = normalize(text)
-    return [keyword for keyword in keywords if not _pattern(keyword).search(text)]
+    return [keyword for keyword in keywords if not _appears(keyword, text)]
 
 
 def coverage(keyword_sets: Sequence[Sequence[str]], texts: Sequence[str]) -> float:
@@ -65,17 +66,28 @@ def is_unspaced(texts: Iterable[str]) -> bool:
     return sum(sum(map(len, _UNSPACED_RUN.findall(text))) - len(_WORD.findall(text)) for text in texts) > 0
 
 
+def _appears(keyword: str, text: str) -> bool:
+    pattern, start = _pattern(keyword), 0
+    while found := pattern.search(text, start):
+        first, last = found.span()
+        if has_unspaced_script(found[0]) or not (_splits_word(text, first) or _splits_word(text, last)):
+            return True
+        start = first + 1
+    return False
+
+
+def _splits_word(text: str, place: int) -> bool:
+    return 0 < place < len(text) and _WORD.fullmatch(text, place - 1, place + 1) is not None
+
+
 @lru_cache(maxsize=10_000)
-def _pattern(keyword: str) -> regex.Pattern[str]:
+def _pattern(keyword: str) -> re.Pattern[str]:
     keyword = normalize(keyword).strip()
-    if has_unspaced_script(keyword):
-        return regex.compile(regex.escape(keyword))
-    before = rf"(?<!{_LETTER})" if is_letter(keyword[:1]) else ""
-    after = rf"(?!{_LETTER})" if is_letter(keyword[-1:]) else ""
-    return regex.compile(before + "".join(map(_piece_pattern, _PIECE.finditer(keyword))) + after, regex.V1)
+    pieces = [re.escape(keyword)] if has_unspaced_script(keyword) else map(_piece_pattern, _PIECE.finditer(keyword))
+    return re.compile("".join(pieces))
 
 
 def _piece_pattern(piece: regex.Match[str]) -> str:
     if piece["word"]:
-        return "(?:" + "|".join(sorted(word_forms(piece["word"]))) + ")"
-    return r"[\s-]+" if piece["gap"] else regex.escape(piece[0])
+        return "(?:" + "|".join(sorted(word_forms(piece["word"]), key=len, reverse=True)) + ")"
+    return r"[\s-]+" if piece["gap"] else re.escape(piece[0])

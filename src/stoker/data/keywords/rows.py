@@ -20,6 +20,8 @@ VAL_FRACTION, MOST_VAL_ROWS = 0.05, 1000
 
 # The comma of "1,000" separates nothing.
 _SEPARATOR = re.compile(r"[;，；、\n]|(?<!\d),|,(?!\d{3}(?!\d))")
+# A list may be typed like a sentence, but the last stop of "U.S." belongs to it.
+_FULL_STOP = re.compile(r"(?<=\w\w)\.$|。$")
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def keywords_of(record: Record, name: str | None = None) -> tuple[str, ...] | No
 def split_keywords(value: object) -> tuple[str, ...]:
     """Return the distinct keywords of a list, or of a string with commas or semicolons between them."""
     if isinstance(value, str):
-        value = _spelt_list(value.strip()) or _SEPARATOR.split(value.strip().removeprefix("[]"))
+        value = _spelt_list(value.strip()) or _SEPARATOR.split(_FULL_STOP.sub("", value.strip().removeprefix("[]")))
     keywords: dict[str, str] = {}
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(item, bool) or not isinstance(item, str | int | float | None):

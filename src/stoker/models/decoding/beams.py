@@ -17,6 +17,7 @@ from stoker.runtime.errors import InputError
 
 # What one token of a keyword is worth, in log-probability, when texts at different stages compete for spare places.
 KEYWORD_TOKEN_REWARD = 2.0
+PATIENCE_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -137,8 +138,13 @@ class BeamSearch:
 
     def _is_settled(self) -> bool:
         """Tell whether a beam's worth of texts has ended, all better than any that goes on."""
-        if len(self._finished) < self._beams:
+        if not self._alive or len(self._finished) < self._beams:
             return not self._alive
+        if self._requirements:
+            # Texts that put their keywords off look good for ever, so they get only so long to overtake the best.
+            best = len(self._finished[0].tokens)
+            if len(self._alive[0].tokens) > best + max(PATIENCE_TOKENS, best // 2):
+                return True
         return all(self._score(alive) <= self._score(self._finished[-1]) for alive in self._alive)
 
     def _score(self, text: Hypothesis) -> float:

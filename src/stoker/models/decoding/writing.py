@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -20,6 +19,7 @@ from stoker.models.decoding.sampling import Sampling
 from stoker.models.decoding.search import Rules, Search
 from stoker.models.language import context_length
 from stoker.runtime.errors import StokerError, naming
+from stoker.runtime.modes import evaluating
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,8 @@ class Writer:
     def window(self, prompt: Prompt) -> Window:
         """Return the tokens that a prompt becomes."""
         if self.prompt_format is None:
-            return Window(tuple(self.tokenizer.encode(prompt.text) or [self.tokenizer.end_id]))
+            opening = self.tokenizer.opening_ids
+            return Window((*opening, *self.tokenizer.encode(prompt.text)) or (self.tokenizer.end_id,), len(opening))
         keywords = self.prompt_format.prompt_ids(self.tokenizer, prompt.keywords)
         return Window((*keywords, *self.prompt_format.passage_ids(self.tokenizer, prompt.text)), len(keywords))
 
@@ -138,7 +139,7 @@ class Writer:
 
     def _outputs(self, tasks: list[_Task], on_text: Callable[[str], None] | None) -> Iterator[Output]:
         for batch in _batches(tasks, self.rows if can_pad(self.model) and not on_text else 1):
-            with torch.no_grad(), evaluating(self.model):
+            with evaluating(self.model):
                 self._search(batch)
             for task in batch:
                 continuation = Continuation(self.tokenizer, task.window.tokens)
@@ -172,18 +173,6 @@ def write_text(
     """Return the text that a language model adds to each prompt, `num_samples` times over."""
     outputs = Writer(model, tokenizer).write([Prompt(text) for text in prompts], options or DecodingOptions())
     return [output.text for output in outputs]
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off, and give each module its own mode back afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _generator(seed: int, prompt_number: int, sample: int) -> torch.Generator:
