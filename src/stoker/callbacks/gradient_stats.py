@@ -2,31 +2,34 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stoker.backends.base import stack
+from stoker.backends.wrappers import plain_name
 from stoker.callbacks.base import Callback, Logs
 from stoker.callbacks.blocks import find_blocks
-from stoker.optim.shards import local, placed_like, whole
+from stoker.callbacks.spike_detector import SPIKE_TAG
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
-Key = tuple[int, str]
-"""A block's number, and the name of a parameter inside it."""
+Pieces = dict[str, Tensor]
+"""This rank's flat share of a tensor for each parameter, by the parameter's name."""
 
 
 class GradientStats(Callback):
-    """Logs three figures for each block `i` at every `every_steps`-th step. It changes nothing in training.
+    """Logs three figures for each block `i` at every `every_steps`-th step, and at each flagged spike.
 
     - `grad_norm_block_{i}`: the norm of the update's whole gradient, unscaled and before clipping.
     - `grad_cos_sim_block_{i}`: its cosine with the gradient of the update before.
     - `update_ratio_block_{i}`: the norm of the change in the weights, over the norm of the weights.
 
     `pattern` is a regular expression for the blocks' module names, where they are not found unaided.
+    Nothing in training changes. With several ranks, all of them must have this callback.
     """
 
     def __init__(self, every_steps: int = 10, pattern: str | None = None) -> None:
@@ -41,40 +44,44 @@ class GradientStats(Callback):
         """The blocks by name, in the order of their numbers, once training has begun."""
 
     def on_train_begin(self, logs: Logs) -> None:
-        if hasattr(self.trainer.backend, "engine"):
-            raise InputError("Gradient statistics need gradients that DeepSpeed keeps to itself. Use ddp or fsdp.")
         self.blocks = find_blocks(self.model, self.pattern)
-        if not any(weight.requires_grad for weight in self._parameters().values()):
+        names = {weight: plain_name(self.model, name) for name, weight in self.model.named_parameters()}
+        self._members = [[names[weight] for weight in block.parameters()] for block in self.blocks.values()]
+        if not any(weight.requires_grad for block in self.blocks.values() for weight in block.parameters()):
             console.warn("every block is frozen, so there are no gradient statistics.")
-        self._previous: dict[Key, Tensor] = {}
+        self._previous: Pieces = {}
         self._previous_update = -1
-        self._weights_before: dict[Key, Tensor] = {}
+        self._weights_before: Pieces = {}
         self._figures: dict[str, float] = {}
 
     @torch.no_grad()
     def on_before_update(self, logs: Logs) -> None:
         step, update = self.trainer.steps_done + 1, self.trainer.steps_done - self.trainer.skipped_steps
-        reports_now, reports_next = step % self.every_steps == 0, (step + 1) % self.every_steps == 0
+        reports_now, reports_next = (
+            step % self.every_steps == 0 or SPIKE_TAG in logs,
+            (step + 1) % self.every_steps == 0,
+        )
         previous, self._previous = self._previous if self._previous_update == update - 1 else {}, {}
         if not (reports_now or reports_next):
             return
-        weights = self._parameters()
-        gradients = {key: _dense(weight.grad) for key, weight in weights.items() if weight.grad is not None}
+        pieces = self.trainer.backend.gradient_pieces()
+        gradients = {name: pieces[name] for names in self._members for name in names if name in pieces}
         if reports_now:
             self._figures = self._gradient_figures(gradients, previous)
             del previous  # So that at most one copy of the gradient is held beside that of the weights.
-            self._weights_before = {key: weights[key].detach().clone() for key in gradients}
+            weights = self.trainer.backend.weight_pieces()
+            self._weights_before = {name: weights[name].clone() for name in gradients}
         if reports_next:
-            self._previous, self._previous_update = {key: grad.clone() for key, grad in gradients.items()}, update
+            self._previous, self._previous_update = {name: grad.clone() for name, grad in gradients.items()}, update
 
     @torch.no_grad()
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         changes, self._weights_before = self._weights_before, {}
         if not changes:
             return
-        weights, sizes = self._parameters(), self._dot_by_block(changes, changes)
-        for key, before in changes.items():
-            local(before).sub_(local(weights[key]))
+        weights, sizes = self.trainer.backend.weight_pieces(), self._dot_by_block(changes, changes)
+        for name, before in changes.items():
+            before.sub_(weights[name])
         moved = self._dot_by_block(changes, changes)
         ratios = {f"update_ratio_block_{i}": math.sqrt(moved[i] / size) for i, size in sizes.items() if size}
         logs.update(self._figures | ratios)
@@ -83,20 +90,18 @@ class GradientStats(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """Empty of tensors, unless the very next step reports."""
-        return {"update": self._previous_update, "previous": {key: whole(g).cpu() for key, g in self._previous.items()}}
+        by_rank = self.trainer.world.gather({name: piece.cpu() for name, piece in self._previous.items()})
+        return {"update": self._previous_update, "layout": self._layout(), "previous": by_rank}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        weights, saved = self._parameters(), state["previous"]
-        fits = all(key in weights and weights[key].shape == grad.shape for key, grad in saved.items())
-        self._previous = {key: placed_like(weights[key], saved[key].to(weights[key].device)) for key in saved if fits}
-        self._previous_update = state["update"]
+        # Under another layout the gradient is cut up differently, and one cosine is left out.
+        own = state["previous"][self.trainer.world.rank] if state["layout"] == self._layout() else {}
+        self._previous, self._previous_update = own, state["update"]
 
-    def _parameters(self) -> dict[Key, nn.Parameter]:
-        # Looked up at each use, since sharding replaces a module's parameters.
-        blocks = enumerate(self.blocks.values())
-        return {(i, name): weight for i, block in blocks for name, weight in block.named_parameters()}
+    def _layout(self) -> str:
+        return f"{type(self.trainer.backend).__name__} on {self.trainer.world.size}"
 
-    def _gradient_figures(self, now: dict[Key, Tensor], before: dict[Key, Tensor]) -> dict[str, float]:
+    def _gradient_figures(self, now: Pieces, before: Pieces) -> dict[str, float]:
         squares, earlier_squares = self._dot_by_block(now, now), self._dot_by_block(before, before)
         figures = {f"grad_norm_block_{i}": math.sqrt(square) for i, square in squares.items()}
         for i, product in self._dot_by_block(now, before).items():
@@ -104,33 +109,20 @@ class GradientStats(Callback):
                 figures[f"grad_cos_sim_block_{i}"] = max(-1.0, min(product / lengths, 1.0))
         return figures
 
-    def _dot_by_block(self, left: dict[Key, Tensor], right: dict[Key, Tensor]) -> dict[int, float]:
-        """Each block's dot product, over the parameters that both sides have and over all shards."""
-        keys = [key for key in left if key in right]
-        products = stack([_dot(left[key], right[key]) for key in keys]).tolist() if keys else []
-        shards = [_shard_count(left[key]) for key in keys]
-        if any(count > 1 for count in shards):
-            products = _sum_over_shards(self.trainer.world.gather(products), shards)
-        totals: dict[int, float] = {}
-        for (block, _), product in zip(keys, products, strict=True):
-            totals[block] = totals.get(block, 0.0) + product
+    def _dot_by_block(self, left: Pieces, right: Pieces) -> dict[int, float]:
+        """Each block's dot product, over the parameters that both sides have and over all ranks."""
+        shared = [
+            (i, name) for i, names in enumerate(self._members) for name in names if name in left and name in right
+        ]
+        own = stack([_dot(left[name], right[name]) for _, name in shared]).tolist() if shared else []
+        totals: dict[int, float] = defaultdict(float)
+        for products in self.trainer.world.gather(own):
+            for (block, _), product in zip(shared, products, strict=True):
+                totals[block] += product
         return totals
-
-
-def _dense(gradient: Tensor) -> Tensor:
-    return gradient.to_dense() if gradient.is_sparse else gradient
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
     kind = torch.promote_types(left.dtype, torch.float32)  # A sum of squares overflows in half precision.
-    return torch.vdot(local(left).flatten().to(kind), local(right).flatten().to(kind)).real
-
-
-def _shard_count(tensor: Any) -> int:
-    placements = enumerate(getattr(tensor, "placements", ()))
-    return math.prod(tensor.device_mesh.size(axis) for axis, placement in placements if not placement.is_replicate())
-
-
-def _sum_over_shards(by_rank: Sequence[Sequence[float]], shards: Sequence[int]) -> list[float]:
-    """A shard that several ranks hold counts once."""
-    return [sum(parts) * count / len(by_rank) for *parts, count in zip(*by_rank, shards, strict=True)]
+    left, right = left.to(kind), right.to(left.device, kind)
+    return torch.vdot(left, right).real if left.is_complex() else torch.dot(left, right)

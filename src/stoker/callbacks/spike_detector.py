@@ -9,6 +9,8 @@ NOISE_MULTIPLE = 5.0
 LEAST_SHARE_OF_LEVEL, LEAST_SHARE_OF_START = 0.03, 0.02
 """A very smooth curve, or one near zero, has bumps that are large against its noise and matter to nobody."""
 SAME_SPIKE_STEPS = 5
+SPIKE_TAG = "spike_above"
+"""In the logs of a flagged step only: the loss that was expected."""
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from stoker.callbacks.base import Callback, Logs
-from stoker.callbacks.spike_detector import SAME_SPIKE_STEPS, SpikeDetector
+from stoker.callbacks.spike_detector import SAME_SPIKE_STEPS, SPIKE_TAG, SpikeDetector
 from stoker.runtime import console
 
 MOST_WARNINGS = 10
@@ -18,13 +18,17 @@ class Spikes(Callback):
     def on_train_begin(self, logs: Logs) -> None:
         self.detector, self.last_step, self.warnings = SpikeDetector(), 0, 0
 
+    def on_before_update(self, logs: Logs) -> None:
+        # This early, a later callback can still look at the step's gradient.
+        if (expected := self.detector.observe(logs["loss"])) is not None:
+            logs[SPIKE_TAG] = expected
+
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        if "skipped" in logs or (expected := self.detector.observe(logs["loss"])) is None:
+        if SPIKE_TAG not in logs:
             return
         step = self.trainer.steps_done
-        logs["spike_above"] = expected
         if step - self.last_step > SAME_SPIKE_STEPS:
-            self._flag(step, logs["loss"], expected)
+            self._flag(step, logs["loss"], logs[SPIKE_TAG])
         self.last_step = step
 
     def state_dict(self) -> dict[str, Any]:

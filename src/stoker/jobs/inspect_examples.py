@@ -1,0 +1,128 @@
+"""Rebuilds a run's job to find the examples of one update, and scores each under a checkpoint."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker.backends.base import checkpoint_weights
+from stoker.data.loader import Draw, SeekableLoader
+from stoker.engine.batches import split_batch
+from stoker.engine.checkpoint import read_manifest, verify_checkpoint
+from stoker.engine.objective import Objective
+from stoker.jobs.job import Job, Workspace
+from stoker.report.record import Record
+from stoker.runtime import console
+from stoker.runtime.device import choose_device, to_device
+from stoker.runtime.errors import InputError, naming
+from stoker.runtime.modes import evaluating
+from stoker.runtime.run_folder import DATA, is_checkpoint, settings_in
+
+_JOBS = ("pretrain", "keywords", "classify")
+
+
+def rank_examples(record: Record, step: int, device_name: str) -> dict[str, Any]:
+    """The "examples" of a step from the highest loss down, the "checkpoint" that scored them, and a "note" on that."""
+    if record.config["job"] not in _JOBS:
+        note = "Its examples cannot be shown: the run was made by fit, from a loader that only its script has."
+        return {"checkpoint": None, "note": note, "examples": []}
+    # A run in progress may need all of its accelerator's memory.
+    device = choose_device("cpu" if device_name == "auto" and record.status == "running" else device_name)
+    with _reopened(record, device) as job:
+        draws = list(job.loader.draws(*_span(record, job.loader, step)))
+        shown = [example for draw in draws for example in job.show(draw)]
+        saved, checkpoint, weights = _nearest_checkpoint(record, step)
+        losses = _losses(job, weights, draws, device) if checkpoint else [math.nan] * len(draws)
+    examples = [
+        {"loss": loss, "source": example.source, "text": example.text}
+        for loss, example in zip(losses, shown, strict=True)
+    ]
+    examples.sort(key=lambda example: -math.inf if math.isnan(example["loss"]) else -example["loss"])
+    if checkpoint is None:
+        note = "in the order of training, since the run has no sound checkpoint to score them with"
+    else:
+        note = f"by loss under {checkpoint}"
+        note += " (the run keeps no earlier checkpoint, so this one has seen them)" if saved >= step else ""
+    return {
+        "checkpoint": checkpoint and str(checkpoint),
+        "note": f"Its {len(examples)} example{'s' * (len(examples) != 1)}, {note}:",
+        "examples": examples,
+    }
+
+
+@contextmanager
+def _reopened(record: Record, device: torch.device) -> Iterator[Job]:
+    """The job, built over links to the run's data, so that whatever it writes lands outside the run."""
+    name, config = record.config["job"], record.config
+    kind = getattr(import_module(f"stoker.jobs.{name}_settings"), f"{name.capitalize()}Settings")
+    stored = {key: value for key, value in settings_in(config).items() if key in kind.options()}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        data = Path(scratch, DATA)
+        if (record.path / DATA).is_dir():
+            shutil.copytree(record.path / DATA, data, copy_function=_link, ignore=shutil.ignore_patterns(".*"))
+        with naming(f"The examples of {record.path} cannot be read again"):
+            settings = kind.from_values(stored | {"output_dir": scratch})
+            job = import_module(f"stoker.jobs.{name}").build(settings, Workspace(data, device, is_reopened=True))
+        for part, fingerprint in job.fingerprints.items():
+            if part != "val" and config["fingerprints"].get(part, fingerprint) != fingerprint:
+                raise InputError(
+                    f"The {'training data' if part == 'train' else part} of {record.path} has changed since the run, "
+                    "so its examples would not be the ones that were trained on. Put the files back as they were."
+                )
+        job.loader.batch_size, job.loader.seed = 1, config["seed"]
+        job.loader.global_batch_size = config["global_batch_size"]
+        yield job
+
+
+def _link(source: str, link: str) -> None:
+    try:
+        Path(link).symlink_to(Path(source).absolute())
+    except OSError:
+        shutil.copy2(source, link)
+
+
+def _span(record: Record, loader: SeekableLoader, step: int) -> tuple[int, int]:
+    """The positions in the data that a step covers."""
+    window = record.config["global_batch_size"]
+    first, origin = (record.parent["step"], record.parent["position"] or 0) if record.parent else (0, 0)
+    # A fork onto other data starts at its beginning instead, which shows in the position that it has reached.
+    for saved, checkpoint in record.folder.checkpoints().items():
+        with suppress(InputError):
+            expected = loader.span(saved - first - 1, window, origin)[1] if saved > first else origin
+            origin = origin if read_manifest(checkpoint)["position"] == expected else 0
+            break
+    return loader.span(step - first - 1, window, origin)
+
+
+def _nearest_checkpoint(record: Record, step: int) -> tuple[int, Path | None, dict[str, torch.Tensor]]:
+    """The last sound checkpoint before the step, or else the first after it."""
+    checkpoints = record.folder.checkpoints()
+    if record.parent and is_checkpoint(source := Path(record.parent["checkpoint"])):
+        checkpoints.setdefault(record.parent["step"], source)
+    for saved in sorted(checkpoints, key=lambda saved: (saved >= step, abs(step - saved))):
+        try:
+            verify_checkpoint(checkpoints[saved])
+            return saved, checkpoints[saved], checkpoint_weights(checkpoints[saved])
+        except (InputError, FileNotFoundError) as error:  # A run in progress may have just pruned it.
+            console.warn(f"{error} It is not used.")
+    return 0, None, {}
+
+
+def _losses(job: Job, weights: dict[str, torch.Tensor], draws: Sequence[Draw], device: torch.device) -> list[float]:
+    model = job.build_model()
+    model.load_state_dict(weights)
+    objective, losses = Objective(model.to(device), job.loss, job.count), []
+    with evaluating(model), console.progress("Scoring the examples", len(draws)) as advance:
+        for draw in draws:
+            batch = job.loader.examples.fetch(draw)
+            objective.rule_for(batch)
+            X, y = split_batch(to_device(batch, device))
+            losses.append(objective.loss(objective.forward(model, X), y)[0].item())
+            advance(1)
+    return losses

@@ -1,0 +1,114 @@
+"""Turns runs into the plain data that page.js draws: curves and heat maps of a bounded size."""
+
+import html
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.callbacks.spike_detector import SPIKE_TAG
+from stoker.report.metrics import BLOCK_TAG, Numbers, Series, by_block, smoothed, thinned
+from stoker.report.record import Record
+from stoker.report.story import Happening, label
+
+POINTS_IN_A_PAGE, MOST_POINTS, FEWEST_POINTS, SMOOTH_POINTS = 60_000, 3000, 200, 300
+CELLS_IN_A_MAP, MOST_COLUMNS = 20_000, 400
+
+_AXES = {"tokens": "train/tokens", "images": "train/images", "epoch": "epoch", "time": "time"}
+_UNDRAWN = {*_AXES.values(), SPIKE_TAG}
+_FIRST = ("loss", "acc1", "bits_per_byte", "coverage", "lr", "grad_norm", "tokens_per_sec", "images_per_sec")
+_HEAT_MAPS = {
+    "grad_norm": "Gradient norm",
+    "grad_cos_sim": "Cosine with the previous gradient",
+    "update_ratio": "Update size relative to the weights",
+}
+
+
+def common_axes(records: Sequence[Record]) -> list[str]:
+    """What the runs can be drawn against."""
+    logged = [record for record in records if record.metrics]
+    return ["step", *(axis for axis, tag in _AXES.items() if logged and all(tag in run.metrics for run in logged))]
+
+
+def curve_charts(records: Sequence[Record]) -> list[dict[str, Any]]:
+    """A chart for each quantity, in which training and validation, and all the runs, lie over each other."""
+    tags = [[tag for tag in run.metrics if tag not in _UNDRAWN and not BLOCK_TAG.fullmatch(tag)] for run in records]
+    points = min(max(POINTS_IN_A_PAGE // max(sum(map(len, tags)), 1), FEWEST_POINTS), MOST_POINTS)
+    axes, curves = common_axes(records), dict[str, list[dict[str, Any]]]()
+    for run, record in enumerate(records):
+        for tag in sorted(tags[run], key=lambda tag: tag.startswith("eval/")):
+            quantity = tag.removeprefix("train/").removeprefix("eval/")
+            curves.setdefault(quantity, []).extend(
+                {"run": run, "style": style, "x": _places(record, series.steps, axes), "y": _rounded(series.values)}
+                for style, series in _styled(tag, record.metrics[tag], points).items()
+            )
+    order = sorted(curves, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
+    return [{"quantity": name, "title": _capital(label(name)), "curves": curves[name]} for name in order]
+
+
+def marks(record: Record, told: Sequence[Happening], axes: Sequence[str]) -> dict[str, Any]:
+    """Where the happenings go on the loss chart."""
+    return {
+        "x": _places(record, np.array([happening.step for happening in told], float), axes),
+        "kind": [happening.kind for happening in told],
+        "text": [as_chart_text(f"{happening.kind} at {happening.steps}: {happening.text:.90}") for happening in told],
+    }
+
+
+def heat_maps(record: Record, axes: Sequence[str]) -> list[dict[str, Any]]:
+    """Each gradient statistic by block and step. A cell for several steps has their mean cosine, or their peak."""
+    maps = []
+    for figure, title in _HEAT_MAPS.items():
+        if not (blocks := by_block(record.metrics, figure)):
+            continue
+        steps = np.unique(np.concatenate([series.steps for series in blocks.values()]))
+        columns = min(MOST_COLUMNS, max(CELLS_IN_A_MAP // len(blocks), 1))
+        starts, is_signed = steps[:: -(-len(steps) // columns)], figure == "grad_cos_sim"
+        maps.append(
+            {
+                "title": title,
+                "signed": is_signed,
+                "x": _places(record, starts, axes),
+                "blocks": list(blocks),
+                "names": [as_chart_text(record.block_name(block)) for block in blocks],
+                "z": [_rounded(_cells(series, starts, is_signed), 3) for series in blocks.values()],
+            }
+        )
+    return maps
+
+
+def as_chart_text(text: str) -> str:
+    """Plotly reads tags in its labels, links among them."""
+    return html.escape(text, quote=False)
+
+
+def _styled(tag: str, series: Series, points: int) -> dict[str, Series]:
+    if tag.startswith("eval/"):
+        return {"validation": thinned(series, points)}
+    if tag != "train/lr" and len(series.steps) >= 100 and tag.startswith("train/"):
+        return {"raw": thinned(series, points), "trend": smoothed(series, SMOOTH_POINTS)}
+    return {"plain": thinned(series, points)}
+
+
+def _cells(series: Series, starts: Numbers, take_mean: bool) -> Numbers:
+    columns = np.searchsorted(starts, series.steps, side="right") - 1
+    cells = np.full(len(starts), np.nan)
+    if take_mean:
+        counts = np.bincount(columns, minlength=len(starts))
+        return np.divide(np.bincount(columns, series.values, len(starts)), counts, out=cells, where=counts > 0)
+    np.fmax.at(cells, columns, series.values)
+    return cells
+
+
+def _places(record: Record, steps: Numbers, axes: Sequence[str]) -> dict[str, list[float | None]]:
+    others = {axis: record.metrics.get(_AXES[axis]) for axis in axes[1:]}
+    places = {axis: _rounded(np.interp(steps, *series), 7) if series else [] for axis, series in others.items()}
+    return {"step": steps.astype(np.int64).tolist(), **places}
+
+
+def _rounded(values: Numbers, digits: int = 5) -> list[float | None]:
+    return [float(f"{value:.{digits}g}") if value == value else None for value in values.tolist()]
+
+
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,60 @@
+"""What sets several runs apart: their names, their settings, and what makes their scores unlike."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from stoker.report.record import Record
+from stoker.runtime.run_folder import settings_in
+
+
+def short_names(paths: Sequence[Path]) -> list[str]:
+    """The fewest last parts of the paths that tell them apart."""
+    parts = [path.resolve().parts for path in paths]
+    longest = max(map(len, parts))
+    length = next((n for n in range(1, longest) if len({each[-n:] for each in parts}) == len(parts)), longest)
+    return [Path(*each[-length:]).as_posix() for each in parts]
+
+
+def settings_table(records: Sequence[Record]) -> dict[str, list[str]]:
+    """Each setting's value in each run: all the settings of one run, or only those in which several differ."""
+    runs = [{"job": record.config["job"], **settings_in(record.config)} for record in records]
+    names = dict.fromkeys(name for run in runs for name in run if name != "output_dir")
+    table = {name: [_spell(run.get(name)) for run in runs] for name in names}
+    return {name: values for name, values in table.items() if len(records) == 1 or len(set(values)) > 1}
+
+
+def cautions(runs: dict[str, Record]) -> list[str]:
+    """The reasons why these runs' scores should not be read against each other."""
+
+    def fingerprint(name: str) -> Callable[[Record], Any]:
+        return lambda record: record.config.get("fingerprints", {}).get(name)
+
+    found = []
+    if groups := _split(runs, lambda record: record.config["job"]):
+        found.append(f"These are different jobs ({groups}), so their losses do not measure the same thing.")
+    if tokenizers := _split(runs, fingerprint("tokenizer")):
+        found.append(
+            f"The tokenizers differ ({tokenizers}), so loss and perplexity per token are not comparable. "
+            "Bits per byte is, on the same text."
+        )
+    if groups := _split(runs, fingerprint("val")):
+        doubt = ", or is the same text in other tokens" if groups == tokenizers else ""
+        found.append(f"The validation data differs ({groups}){doubt}. Scores on different data are not comparable.")
+    return found
+
+
+def _split(runs: dict[str, Record], key: Callable[[Record], Any]) -> str:
+    """The runs in groups that agree on `key`, as text. Empty if all that have it agree."""
+    groups = defaultdict(list)
+    for name, record in runs.items():
+        if (value := key(record)) not in (None, "none"):
+            groups[value].append(name)
+    return " against ".join(", ".join(names) for names in groups.values()) if len(groups) > 1 else ""
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_spell, value)) or "none"
+    return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,79 @@
+"""A run in words: its headline figures, and what happened to it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stoker.report.record import Record
+
+_LABELS = {"acc1": "top-1 accuracy", "acc5": "top-5 accuracy", "lr": "learning rate", "grad_norm": "gradient norm"}
+
+
+@dataclass
+class Happening:
+    """An event, or a run of like events at neighbouring steps."""
+
+    kind: str
+    step: int
+    last_step: int
+    text: str
+
+    @property
+    def steps(self) -> str:
+        return f"{self.step}" if self.step == self.last_step else f"{self.step}-{self.last_step}"
+
+
+def happenings(record: Record) -> list[Happening]:
+    """Spikes, skips, rollbacks, resumes and the like, in the order of their steps."""
+    told: list[Happening] = []
+    for event in record.events:
+        kind, step, text = event["kind"], event["step"], _describe(event, record)
+        if kind == "skip" and told and (told[-1].text, told[-1].last_step) == (text, step - 1):
+            told[-1].last_step = step
+        elif kind not in ("sample", "spike"):
+            told.append(Happening(kind, step, step, text))
+    for spike in record.spikes:
+        text = f"The loss rose to {number(spike.loss)} from about {number(spike.expected)}."
+        told.append(Happening("spike", spike.step, spike.last_step, text))
+    return sorted(told, key=lambda happening: happening.step)
+
+
+def most_telling(record: Record, most: int) -> tuple[list[Happening], int]:
+    """Up to `most` happenings, and how many are left out. Skips and the mildest spikes go first."""
+    told = happenings(record)
+    rises = {spike.step: spike.loss - spike.expected for spike in record.spikes}
+    ranked = sorted(told, key=lambda h: (h.kind == "skip", h.kind == "spike", -rises.get(h.step, 0.0)))
+    return sorted(ranked[:most], key=lambda happening: happening.step), max(len(told) - most, 0)
+
+
+def scores_of(evaluation: dict[str, Any]) -> dict[str, str]:
+    """An evaluation in the summary, as labelled numbers."""
+    return {label(name): number(value) for name, value in evaluation.items() if name != "step"}
+
+
+def label(name: str) -> str:
+    return _LABELS.get(name, name.replace("_per_sec", " per second").replace("_", " "))
+
+
+def number(value: Any) -> str:
+    """Four significant digits, without an exponent where one is not needed."""
+    if not isinstance(value, int | float):
+        return "not finite" if value is None else str(value)
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def _describe(event: dict[str, Any], record: Record) -> str:
+    match event["kind"]:
+        case "resume":
+            return "Resumed from the checkpoint of this step."
+        case "fork":
+            return f"Forked from {Path(*Path((record.parent or {}).get('checkpoint', '')).parts[-2:])}."
+        case "rollback":
+            return f"Rolled back to here, since step {event.get('from_step')} was not finite."
+        case "skip":
+            return f"No update: {event.get('reason')}."
+        case "interrupt":
+            return "Stopped by a signal."
+        case "failure":
+            return str(event.get("message"))
+    return ", ".join(f"{name} {value}" for name, value in event.items() if name not in ("kind", "step", "time"))
