@@ -53,7 +53,9 @@ class AccelerateBackend(DDPBackend):
                 raise _contradiction("mixed_precision", own_precision, "mixed_precision", precision)
             settings["precision"] = choose_precision(own_precision, self.accelerator.device)
         if own_accumulation not in (1, accumulation := settings.get("accumulation", 1)):
-            raise _contradiction("gradient_accumulation_steps", own_accumulation, "grad_accumulation_steps", accumulation)
+            raise _contradiction(
+                "gradient_accumulation_steps", own_accumulation, "grad_accumulation_steps", accumulation
+            )
         self.loss_factor = float(self.world.size * own_accumulation)
         self.scaler = self.accelerator.scaler
         super().attach(module.to(self.accelerator.device), optimizers, **settings)

@@ -1,6 +1,7 @@
 """The protocol of a back end, written as the one for a single device. The others override what differs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
@@ -111,15 +112,15 @@ class Backend:
         """The same shares of the weights."""
         return {name: self._piece(weight) for name, weight in self._named_parameters()}
 
-    def finish_gradients(self) -> Tensor:
-        """Unscale the window's gradients and return their norm, the same on every rank, without reading it."""
+    def finish_gradients(self) -> Sequence[Tensor]:
+        """Unscale the window's gradients. Returns norms, unread and alike on all ranks, whose own norm is theirs."""
         if self.scaler is not None:
             for optimizer in self.optimizers:
                 self.scaler.unscale_(optimizer)
         gradients = [grad.coalesce().values() if grad.is_sparse else grad for grad in self.gradients()]
         if not gradients:
             raise no_gradient_error()
-        return torch.linalg.vector_norm(stack(torch._foreach_norm(gradients)))
+        return torch._foreach_norm(gradients)
 
     def apply(self, norm: float) -> None:
         """Clip the finite gradients, whose norm is `norm`, update the weights and clear the gradients."""
@@ -175,8 +176,10 @@ class Backend:
         weights, states = self.full_state_dict(), self.optimizer_states()
 
         def write() -> None:
-            write_weights(weights, folder / WEIGHTS_FILE)
-            write_state(states, folder / OPTIMIZER_FILE)
+            with ThreadPoolExecutor(1) as pool:
+                written = pool.submit(write_weights, weights, folder / WEIGHTS_FILE)
+                write_state(states, folder / OPTIMIZER_FILE)
+                written.result()
 
         self.world.on_main(write)
 

@@ -1,6 +1,6 @@
 """DistributedDataParallel: every rank holds the whole model, and gradients are averaged during backward."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -64,7 +64,9 @@ class DDPBackend(ParallelBackend):
                     self._follow_changes()
                 yield
                 return
-            self._own_wrapper.require_forward_param_sync = False  # Its forward pass sets this again if it will exchange.
+            self._own_wrapper.require_forward_param_sync = (
+                False  # Its forward pass sets this again if it will exchange.
+            )
             with nullcontext() if is_last else self._own_wrapper.no_sync():
                 yield
             self._has_exchanged = self._own_wrapper.require_forward_param_sync
@@ -77,7 +79,7 @@ class DDPBackend(ParallelBackend):
     def run_backward(self, loss: Tensor, retain_graph: bool) -> None:
         super().backward(loss, retain_graph)
 
-    def finish_gradients(self) -> Tensor:
+    def finish_gradients(self) -> Sequence[Tensor]:
         exchanged = {key for key, *_ in self._known} if self._has_exchanged else set()
         self.average_by_hand([w for w in self._optimized() if w.requires_grad and id(w) not in exchanged])
         return super().finish_gradients()

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -106,11 +107,11 @@ class DeepSpeedBackend(ShardedBackend):
     def parameter_groups(self) -> list[list[Any]]:
         return super().parameter_groups() if self.zero is None else self.zero.groups
 
-    def finish_gradients(self) -> Tensor:
+    def finish_gradients(self) -> Sequence[Tensor]:
         if not self._has_gradients:
             raise InputError("train_step calls loss.backward() itself. With DeepSpeed, call self.loss_backward(loss).")
         if self.zero is not None:
-            return self.zero.gradient_norm(self.device)
+            return [self.zero.gradient_norm(self.device)]
         self.average_by_hand(self._outside_the_model())
         return super().finish_gradients()
 
@@ -211,7 +212,7 @@ class DeepSpeedBackend(ShardedBackend):
         self._deepspeed.utils.logger.setLevel(self.log_level)
         config = self.config.for_engine(stage, self.accumulation, self.max_grad_norm, self.precision)
         # On a CPU it would first spend a minute compiling an exchange that only its inference kernels use.
-        with replaced(self._deepspeed.comm.torch, "build_shm_op", lambda: None), redirect_stdout(sys.stderr):
+        with replaced(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None), redirect_stdout(sys.stderr):
             try:
                 optimizer = next(iter(self.optimizers), None)
                 return self._deepspeed.initialize(model=inside, optimizer=optimizer, config=config)[0]

@@ -140,7 +140,9 @@ class DeepSpeedConfig:
                 raise InputError(f'{self.name} has "{key}", but stoker splits only the data between ranks. Remove it.')
         for part in ("offload_optimizer", "offload_param"):
             if self.get(f"zero_optimization.{part}.device") == "nvme":
-                raise InputError(f'{self.name}: "{part}" on nvme cannot be checkpointed by stoker. Use "device": "cpu".')
+                raise InputError(
+                    f'{self.name}: "{part}" on nvme cannot be checkpointed by stoker. Use "device": "cpu".'
+                )
 
     def _agree(self, path: str, ours: Any, our_name: str, shown: Any = None) -> None:
         if self.get(path) not in (None, ours):

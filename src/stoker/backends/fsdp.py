@@ -58,7 +58,7 @@ class FSDPBackend(ShardedBackend):
         with self.world.in_touch():
             yield
 
-    def finish_gradients(self) -> Tensor:
+    def finish_gradients(self) -> Sequence[Tensor]:
         self._root.reshard()
         self._usage.drop_unused_gradients(self.world.gather)
         self.average_by_hand([w for w in self._optimized() if w.requires_grad and not isinstance(w, DTensor)])
@@ -71,7 +71,7 @@ class FSDPBackend(ShardedBackend):
             # With the norm among them, an overflow in one rank's slice lowers the scale on all.
             holders = [SimpleNamespace(grad=grad) for grad in (*map(local, gradients), norm)]
             self.scaler.unscale_(SimpleNamespace(param_groups=[{"params": holders}]))  # type: ignore[arg-type]
-        return norm
+        return [norm]
 
     def gathered(self, tensor: Any) -> Tensor:
         return whole(tensor)

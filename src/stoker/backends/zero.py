@@ -34,7 +34,10 @@ class Zero:
         self.shards_weights = hasattr(wrapper, "fp32_partitioned_groups_flat")
         find = self._stretch_in_stage_3 if self.shards_weights else self._stretch_in_stages_1_and_2
         self.stretches = {
-            weight: find(weight, number) for number, group in enumerate(groups) for weight in group if weight.requires_grad
+            weight: find(weight, number)
+            for number, group in enumerate(groups)
+            for weight in group
+            if weight.requires_grad
         }
         self._measure = "_get_norm_groups" if self.shards_weights else "scaled_global_norm"
         self._measured: Any = None

@@ -21,7 +21,7 @@ _LOOPBACK = "127.0.0.1"
 
 def launch(arguments: Sequence[str], nproc: int) -> int:
     """Run `stoker ARGUMENTS` as `nproc` ranks, pass signals on to them, and return the exit status of the whole."""
-    shared = _environment(nproc)
+    shared = local_environment(nproc)
     ranks: list[subprocess.Popen[bytes]] = []
 
     def pass_on(number: int, _: FrameType | None) -> None:
@@ -54,7 +54,8 @@ def follow_launcher() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, int(signal.SIGTERM))
 
 
-def _environment(nproc: int) -> dict[str, str]:
+def local_environment(nproc: int) -> dict[str, str]:
+    """The environment in which `nproc` ranks on this machine find each other, but for each one's own number."""
     with socket.socket() as probe:
         probe.bind((_LOOPBACK, 0))
         port = probe.getsockname()[1]
