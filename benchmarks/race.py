@@ -113,6 +113,7 @@ def main() -> None:
     print(f"nano is {ratio:.1f} times sooner" if reached else "nano did not reach the baseline's loss")
     curves = [sorted(nanos, key=lambda curve: curve.seconds)[len(nanos) // 2], *others, baseline]
     if options.plot:
+        options.plot.parent.mkdir(parents=True, exist_ok=True)
         options.plot.write_text(draw(curves), encoding="utf-8")
     sys.exit(0 if reached and ratio >= options.at_least else 1)
 

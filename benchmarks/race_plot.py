@@ -22,7 +22,9 @@ class Curve:
 
 def draw(curves: Sequence[Curve]) -> str:
     """Lines for the training losses and dots for the validation losses. The last curve is the baseline."""
-    longest = 10 * math.ceil(max(curve.seconds for curve in curves) / 10)
+    slowest = max(curve.seconds for curve in curves)
+    tick = 10 * math.ceil(slowest / 120)
+    longest = tick * math.ceil(slowest / tick)
     lowest = math.floor(5 * min(loss for curve in curves for _, loss in [*curve.points, (0, curve.loss)])) / 5
     highest = lowest + 1.4
 
@@ -38,7 +40,7 @@ def draw(curves: Sequence[Curve]) -> str:
     parts = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>']
     for loss in (lowest + 0.2 * step for step in range(8)):
         parts += [rule(loss, 'stroke="#e9ecef"'), _text(LEFT - 8, y(loss) + 4, f"{loss:.1f}", "end")]
-    parts += [_text(x(mark), HEIGHT - BOTTOM + 18, str(mark)) for mark in range(0, longest + 1, 10)]
+    parts += [_text(x(mark), HEIGHT - BOTTOM + 18, str(mark)) for mark in range(0, longest + 1, tick)]
     parts.append(_text(x(longest / 2), HEIGHT - 8, "Seconds since the process started"))
     parts.append(_text(LEFT, 22, "Loss per character: training (lines) and final validation (dots)", "start"))
     parts.append(rule(curves[-1].loss, f'stroke="{GREY}" stroke-dasharray="4 4"'))
