@@ -4,12 +4,15 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-export PATH := $(abspath $(BIN)):$(PATH)
+DATA ?= ../shared/data
 
 .PHONY: demo test quick lint wheel bench
 
 demo: $(VENV)/.installed
 	@$(BIN)/stoker demo
+
+# DeepSpeed looks for ninja on the PATH.
+test quick: export PATH := $(abspath $(BIN)):$(PATH)
 
 test: lint
 	$(BIN)/pytest
@@ -23,11 +26,27 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Installs a built wheel into a new venv, and runs the demo and each job there.
+wheel: $(VENV)/.installed-dev
+	$(BIN)/python scripts/check_wheel.py --pin "$(TORCH)"
+
+# The headline table of docs/performance.md. DATA holds tinyshakespeare.txt and english_novels.txt.
+bench: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/race.py $(DATA)/tinyshakespeare.txt --also tiny --plot runs/race.svg
+	$(BIN)/python benchmarks/race.py $(DATA)/english_novels.txt --characters 1115394
+	$(BIN)/python benchmarks/gpt2_update.py
+	$(BIN)/python benchmarks/generation.py
+	$(BIN)/python benchmarks/startup.py $(DATA)/tinyshakespeare.txt
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "$(TORCH)"
 	$(PIP) -e .
 	$(BIN)/python -m compileall -q src
+	@touch $@
+
+$(VENV)/.installed-bench: $(VENV)/.installed-dev
+	$(PIP) -e ".[bench]"
 	@touch $@
 
 # The two torch4keras releases are the tests' independent answer. They cannot share one site-packages.

@@ -1,0 +1,76 @@
+"""Runs the commands and the Python of each page in order, on made-up data, and follows the links."""
+
+import contextlib
+import re
+import shlex
+import shutil
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from torch import nn
+
+from stoker.cli.main import settings_class
+from stoker.cli.parser import Parser
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+IS_SIGNATURE = re.compile(r"\w+\(")
+NEEDS_THE_HUB = re.compile(r"distilbert/|facebook/")
+
+
+def blocks_of(page):
+    found = BLOCK.findall(page.read_text(encoding="utf-8"))
+    return [(kind, code) for kind, code in found if "stoker " in code or (kind == "python" and not IS_SIGNATURE.match(code))]
+
+
+def page_case(page):
+    needs_the_hub = any(NEEDS_THE_HUB.search(code) for _, code in blocks_of(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.hub] if needs_the_hub else [])
+
+
+def what_the_pages_take_as_given():
+    net, batches = nn.Linear(2, 2), [(torch.randn(4, 2), torch.randint(2, (4,)))] * 4
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    return dict(nn=nn, net=net, optimizer=optimizer, loader=batches, val_loader=batches, train_one_step=lambda _: 1.0)
+
+
+def run_line(cli, line):
+    words = shlex.split(line.split(" > ")[0], comments=True)
+    if "stoker" not in words or words[0] == "git":
+        return
+    command, *arguments = words[words.index("stoker") + 1 :]
+    if words[0] != "stoker" or "--nproc" in words:  # Launching has tests of its own.
+        Parser(command, settings_class(command)).read(arguments)
+        return
+    is_open_ended = command in ("pretrain", "keywords", "classify") and not {"--max-steps", "--fork"} & set(words)
+    cli(command, *arguments, *(["--max-steps", 2] if is_open_ended else []))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page_case(page) for page in PAGES if blocks_of(page)])
+def test_a_page_can_be_followed(cli, tmp_path, page):
+    samples = Path(__file__).with_name("samples")
+    shutil.copytree(samples / "pictures", tmp_path / "photos")
+    shutil.copy(samples / "rows.jsonl", tmp_path)
+    (tmp_path / "book.txt").write_text("\n".join(topics.values())[:20_000], encoding="utf-8")
+    with contextlib.chdir(tmp_path):
+        for kind, code in blocks_of(page):
+            if kind == "python":
+                exec(code, what_the_pages_take_as_given())
+            else:
+                for line in code.replace("\\\n", " ").splitlines():
+                    run_line(cli, line)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
