@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stoker.backends.base import Backend
+from stoker.backends.blocks import recompute_blocks
 from stoker.backends.choose import choose_backend
 from stoker.callbacks.base import Callback
 from stoker.callbacks.history import History
@@ -35,7 +36,7 @@ from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
 from stoker.runtime.modes import evaluating
-from stoker.runtime.signals import StopSignals
+from stoker.runtime.signals import Interrupted, StopSignals
 from stoker.runtime.weights import WEIGHTS_FILE, read_weights
 
 _PRECISIONS = {False: "fp32", None: "fp32", True: "auto", "fp16": "fp16", "bf16": "bf16"}
@@ -69,6 +70,7 @@ class Trainer(Stepper, WeightFiles):
         count: Count = None,
         backend: str | Backend = "auto",
         on_nonfinite: str = "stop",
+        activation_checkpointing: bool = False,
     ) -> None:
         """Say what to minimise, and how.
 
@@ -82,7 +84,10 @@ class Trainer(Stepper, WeightFiles):
         if bar is not None:
             progress_bar(bar)  # An unknown style is refused now, not at fit.
         self.objective = Objective(self.unwrap_model(), loss, count)
+        if activation_checkpointing:
+            recompute_blocks(self.unwrap_model())
         self.backend = choose_backend(backend)
+        optimizer, scheduler = self.backend.complete(self.unwrap_model(), optimizer, scheduler)
         self.metrics = Metrics(metrics, self.objective, self.world)
         self._evaluation_metrics = Metrics(metrics, self.objective, self.world)
         self.optimizer, self.scheduler, self.bar = optimizer, scheduler, bar
@@ -124,6 +129,7 @@ class Trainer(Stepper, WeightFiles):
         self.backend.clear_gradients()
         self.train_dataloader, self.verbose, self.stop_training = train_dataloader, verbose, False
         self.batch_size = getattr(train_dataloader, "batch_size", None)
+        self.backend.check_batch_size(self.batch_size)
         feed = self._open_feed(endless=steps_per_epoch is not None, resumable=run is not None)
         self._set_length(steps_per_epoch or feed.steps_per_pass(), epochs, max_steps)
         history = self._install_callbacks(as_list(callbacks), validation_data, run)
@@ -141,6 +147,8 @@ class Trainer(Stepper, WeightFiles):
             else:
                 loop(keeper).run()
                 self._finish(run)
+                if number := max(self.world.gather(signals.received)):
+                    raise Interrupted(number)  # It came too late to cut this run short, but the script must end.
         return history
 
     def evaluate(
@@ -154,7 +162,8 @@ class Trainer(Stepper, WeightFiles):
             raise NotCompiledError("Call compile(loss=...) before evaluate.")
         self.backend.begin()
         self._evaluation_metrics.reset()
-        return evaluation.evaluate(self, dataloader, self._evaluation_metrics, on_batch)
+        with self.world.in_touch():
+            return evaluation.evaluate(self, dataloader, self._evaluation_metrics, on_batch)
 
     def predict(self, *inputs: Any, **kwargs: Any) -> Any:
         """The model's output in eval mode and without gradients. The mode is restored afterwards."""
@@ -215,6 +224,10 @@ class Trainer(Stepper, WeightFiles):
         for callback in own:
             if not isinstance(callback, Callback):
                 raise InputError(f"callbacks takes instances of Callback, not {callback!r}.")
+        if config := self.backend.monitor_config:
+            from stoker.callbacks.config_monitors import with_monitors
+
+            own = with_monitors(own, config)
         history, self.run_log = History(), RunLog(run) if run else None
         first = [] if validation_data is None else [Validation(partial(self.evaluate, validation_data))]
         bar = [progress_bar(self.bar)] if self.verbose and self.bar else []

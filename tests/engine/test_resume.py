@@ -4,6 +4,8 @@ import errno
 import json
 import random
 import shutil
+import subprocess
+import sys
 from collections import deque
 
 import numpy as np
@@ -13,7 +15,17 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from toys import Crash, CrashAt, Recorder, assert_identical, rows_of, toy_batches, toy_trainer, weight_of
 
-from stoker import Callback, EarlyStopping, InputError, ReduceLROnPlateau, Run, Trainer, TrainingError, seed_everything
+from stoker import (
+    Callback,
+    EarlyStopping,
+    InputError,
+    ReduceLROnPlateau,
+    Run,
+    Trainer,
+    TrainingError,
+    get_scheduler,
+    seed_everything,
+)
 from stoker.data.loader import SeekableLoader
 from stoker.runtime.world import World
 
@@ -248,6 +260,73 @@ def test_a_changed_setting_is_refused_with_the_difference(tmp_path):
     crash(tmp_path, 3)
     with pytest.raises(InputError, match=r"(?s)0\.05.*0\.07.*fork"):
         train(tmp_path, lr=0.07)
+
+
+def test_a_changed_schedule_or_changed_batches_are_refused(tmp_path):
+    def fit(schedule, value):
+        trainer = toy_trainer(scheduler=lambda optimizer: get_scheduler(schedule, optimizer, 1, 3))
+        trainer.fit(toy_batches([value]), verbose=0, run_dir=tmp_path)
+
+    fit("warmuplinear", 1)
+    with pytest.raises(InputError, match="warmupconstant"):
+        fit("warmupconstant", 1)
+    with pytest.raises(InputError, match="train data has changed"):
+        fit("warmuplinear", 2)
+
+
+def test_a_retry_with_the_same_objects_and_no_checkpoint_is_refused(tmp_path):
+    trainer, batches = toy_trainer(), toy_batches([1], [1], [1])
+    with pytest.raises(Crash):
+        trainer.fit(batches, callbacks=[CrashAt(2)], verbose=0, run_dir=tmp_path)
+    with pytest.raises(InputError, match="anew"):
+        trainer.fit(batches, verbose=0, run_dir=tmp_path)
+
+
+def test_gradual_unfreezing_and_unusual_state_resume(tmp_path):
+    class Odd(nn.Sequential):
+        def get_extra_state(self):
+            return {"note": 1}
+
+        def set_extra_state(self, state):
+            assert state == {"note": 1}
+
+    class Unfreeze(Callback):
+        def on_epoch_begin(self, global_step, epoch, logs):
+            if epoch == 1:
+                self.optimizer.add_param_group({"params": self.model[0].requires_grad_().train().parameters()})
+
+    def fit(folder, *callbacks):
+        seed_everything(0)
+        net = Odd(nn.Sequential(nn.Linear(2, 2), nn.Dropout()).requires_grad_(False).eval(), nn.Linear(2, 2))
+        net.register_buffer("graph", torch.eye(2).to_sparse())
+        trainer = Trainer(net)
+        trainer.compile(nn.MSELoss(), torch.optim.Adam(net[1].parameters()))
+        trainer.fit([(torch.ones(4, 2),) * 2], epochs=4, callbacks=[Unfreeze(), *callbacks], verbose=0, run_dir=folder)
+        return dict(net.named_parameters())
+
+    with pytest.raises(Crash):
+        fit(tmp_path / "parts", CrashAt(3))
+    assert_identical(fit(tmp_path / "parts"), fit(tmp_path / "whole"))
+
+
+@pytest.mark.slow
+def test_sigterm_to_the_whole_process_group_saves_though_it_kills_the_workers(tmp_path):
+    script = """
+import os, signal, sys, time, torch, stoker
+class Signal(stoker.Callback):
+    def on_train_step_end(self):
+        if self.trainer.global_step == 2:
+            os.killpg(0, signal.SIGTERM)
+            time.sleep(0.5)
+net = torch.nn.Linear(1, 1)
+trainer = stoker.Trainer(net)
+trainer.compile(torch.nn.MSELoss(), torch.optim.SGD(net.parameters()))
+loader = torch.utils.data.DataLoader([(torch.ones(1), torch.ones(1))] * 20, num_workers=1)
+trainer.fit(loader, callbacks=[Signal()], run_dir=sys.argv[1])
+"""
+    # A session of its own, so that the group holds only the script and its worker.
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], start_new_session=True, capture_output=True)
+    assert (done.returncode, list(Run(tmp_path).folder.checkpoints())) == (143, [3]), done.stderr
 
 
 def test_a_second_holder_of_the_folder_is_refused(tmp_path):

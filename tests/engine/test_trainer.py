@@ -54,6 +54,13 @@ def test_auc_is_over_scores_and_the_whole_set(columns):
     assert scored(batches, mean_output, ["auc"])["auc"] == pytest.approx(sum(pairs) / len(pairs))
 
 
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize(("outputs", "accuracy"), [([0.3, 0.2, -1, 0.4], 1), ([0.3, 0.2, 0.1, 0.6], 0.5)])
+def test_whether_outputs_are_logits_does_not_depend_on_the_batch_size(size, outputs, accuracy):
+    batches = list(zip(torch.tensor(outputs).split(size), torch.tensor([1.0, 1, 0, 1]).split(size), strict=True))
+    assert scored(batches, mean_output, "acc") == {"loss": pytest.approx(sum(outputs) / 4), "acc": accuracy}
+
+
 def test_regression_metrics_against_arithmetic():
     batches = [(torch.tensor([[3.0]]), torch.tensor([1.0])), (torch.tensor([[2.0], [1.0]]), torch.tensor([2.0, 2.0]))]
     scores = scored(batches, mean_output, ["mae", "mse", "mape", "msle"])
@@ -132,6 +139,20 @@ def test_a_module_that_the_user_put_in_eval_mode_stays_so(afterwards):
     trainer.compile(nn.MSELoss(), torch.optim.SGD(net.parameters(), 0.1))
     trainer.fit(batches, epochs=2, validation_data=batches, callbacks=[Careless()], verbose=0)
     assert seen == {(False, True)}
+
+
+@pytest.mark.parametrize("is_trainable", [True, False])
+def test_a_pretrained_part_that_was_loaded_in_eval_mode_trains_unless_it_is_frozen(is_trainable):
+    class Backbone(nn.Linear):
+        @classmethod
+        def from_pretrained(cls):
+            return cls(2, 2).eval()
+
+    net = nn.Sequential(Backbone.from_pretrained().requires_grad_(is_trainable), nn.Linear(2, 2))
+    trainer = Trainer(net)
+    trainer.compile(nn.MSELoss(), torch.optim.SGD(net.parameters(), 0.1))
+    trainer.fit([(torch.ones(1, 2), torch.ones(1, 2))], verbose=0)
+    assert net[0].training == is_trainable
 
 
 def test_predict_spreads_inputs_and_restores_the_mode():

@@ -107,6 +107,21 @@ def test_rollback_passes_over_the_offending_data_and_finishes(tmp_path):
     assert [event["kind"] for event in Run(tmp_path).folder.events()] == ["rollback", "skip"]
 
 
+def test_rollback_goes_back_past_a_checkpoint_that_holds_the_damage(tmp_path):
+    def loss(output, _):  # Once the weight is huge, no batch has a finite loss.
+        return output.mean() + torch.where(output.detach().abs().min() > 1e9, math.nan, 0)
+
+    groups, run = [[1], [1], [1], [1, 1e12], *[[1]] * 6], {"run_dir": tmp_path, "save_steps": 2}
+    trainer, _ = fitted(groups, 1, run, loss=loss, on_nonfinite="rollback")
+    assert weight_of(trainer) == -6  # Steps 4 to 7 are left out.
+    assert (tmp_path / "abandoned-checkpoint-4").is_dir()
+
+
+def test_a_run_in_which_every_step_is_skipped_fails():
+    with pytest.raises(NonFiniteError, match="No step was finite"):
+        fitted([[math.nan]] * 3, 1, on_nonfinite="skip")
+
+
 def test_rollback_gives_up_after_a_bounded_number_of_tries(tmp_path):
     with pytest.raises(NonFiniteError, match="8 rollbacks"):
         fitted([[1], [math.nan]] * 20, 1, {"run_dir": tmp_path}, on_nonfinite="rollback")

@@ -143,6 +143,35 @@ def test_a_finished_run_is_extended_by_a_fork_with_another_rate(cli, command, tm
     assert [(row["step"], row["train/lr"]) for row in rows_of(tmp_path / "b")] == [(n, 0.125) for n in (21, 22, 23)]
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(["--n-head", 4], "model differs"), (["--preset", "tiny"], "cannot change"), (["--skip-steps", "9-12"], "before")],
+)
+def test_a_fork_that_could_not_do_what_was_asked_is_refused(cli, command, tmp_path, change, message):
+    cli(*command, "--output-dir", tmp_path / "a")
+    fork = ["pretrain", "--fork", tmp_path / "a" / "checkpoint-10", "--output-dir", tmp_path / "b"]
+    assert message in cli(*fork, *change, status=2).err
+    assert not (tmp_path / "b").exists()
+
+
+def test_a_run_that_failed_before_saving_anything_takes_new_settings(cli, command, tmp_path):
+    cli(*command, "--output-dir", tmp_path, "--optimizer", "sgd", "--lr", 1e38, "--max-grad-norm", 0, status=1)
+    cli(*command, "--output-dir", tmp_path)
+    assert [row["step"] for row in rows_of(tmp_path)] == list(range(1, 21))
+
+
+def test_fine_tuning_resumes_without_the_model_that_it_started_from(cli, command, tmp_path):
+    source, run = tmp_path / "source", tmp_path / "run"
+    cli(*command, "--output-dir", source)
+    tune = ["pretrain", command[2], "--pretrained-model", source, "--max-steps", 6, "--save-steps", 3, "--dropout", 0.2]
+    cli(*tune, "--output-dir", run)
+    unbroken = final_weights(run)
+    for folder in (source, run / "final", run / "checkpoint-6"):
+        shutil.rmtree(folder)
+    assert "after step 3" in cli(*tune, "--output-dir", run).err
+    assert final_weights(run) == unbroken
+
+
 def test_export_overwrites_nothing(cli, command, tmp_path):
     cli(*command, "--output-dir", tmp_path / "run")
     assert "already holds" in cli("export", tmp_path / "run", tmp_path, status=2).err

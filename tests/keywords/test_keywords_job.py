@@ -11,7 +11,7 @@ from stoker.cli.main import main
 
 pytestmark = pytest.mark.slow
 
-TINY = ("--n-layer", 2, "--n-head", 2, "--n-embd", 32, "--batch-size", 16, "--precision", "fp32", "--log-to")
+TINY = ("--n-layer", 2, "--n-head", 4, "--n-embd", 32, "--batch-size", 16, "--precision", "fp32", "--log-to")
 
 
 def lines(path):
@@ -25,18 +25,8 @@ def weights(run):
 @pytest.fixture(scope="module")
 def run(toy_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("keywords") / "run"
-    arguments = [
-        "keywords",
-        toy_file,
-        "--output-dir",
-        folder,
-        "--epochs",
-        10,
-        "--lr",
-        0.006,
-        "--save-each-epoch",
-        *TINY,
-    ]
+    recipe = ["--epochs", 10, "--lr", 0.02, "--optimizer", "muon", "--weight-decay", 0, *TINY]
+    arguments = ["keywords", toy_file, "--val-file", toy_file, "--output-dir", folder, "--save-each-epoch", *recipe]
     assert main([str(argument) for argument in arguments]) == 0
     return folder
 
@@ -76,7 +66,7 @@ def test_evaluation_shows_that_the_keywords_are_used_at_any_batch_size(cli, run,
     scores, again = (json.loads(cli(*arguments, "--batch-size", size).out) for size in (5, 64))
     assert (scores["keyword_sets"], scores["coverage"], round(scores["bleu"])) == (12, 100, 100)
     assert scores["loss"] < 0.1 < 0.5 < scores["shuffled_loss"]
-    assert again == pytest.approx(scores, rel=1e-3)
+    assert all(again[name] == pytest.approx(scores[name], abs=1e-4) for name in ("loss", "shuffled_loss", "bleu"))
 
 
 def test_an_earlier_run_is_a_starting_point_and_its_embeddings_can_be_frozen(cli, run, toy_file, tmp_path):

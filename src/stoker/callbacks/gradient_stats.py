@@ -42,17 +42,20 @@ class GradientStats(Callback):
         self.every_steps, self.pattern = every_steps, pattern
         self.blocks: dict[str, nn.Module] = {}
         """The blocks by name, in the order of their numbers, once training has begun."""
+        self._previous: Pieces = {}
+        self._previous_update = -1
+        self._weights_before: Pieces = {}
+        self._figures: dict[str, float] = {}
 
     def on_train_begin(self, logs: Logs) -> None:
+        if type(self).__name__ not in self.trainer.callbacks.on_every_rank:
+            raise InputError("GradientStats sums over the ranks, so give it to all of them, with run_callbacks on.")
         self.blocks = find_blocks(self.model, self.pattern)
         names = {weight: plain_name(self.model, name) for name, weight in self.model.named_parameters()}
         self._members = [[names[weight] for weight in block.parameters()] for block in self.blocks.values()]
         if not any(weight.requires_grad for block in self.blocks.values() for weight in block.parameters()):
             console.warn("every block is frozen, so there are no gradient statistics.")
-        self._previous: Pieces = {}
-        self._previous_update = -1
-        self._weights_before: Pieces = {}
-        self._figures: dict[str, float] = {}
+        self._previous, self._weights_before = {}, {}
 
     @torch.no_grad()
     def on_before_update(self, logs: Logs) -> None:

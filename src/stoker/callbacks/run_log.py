@@ -9,6 +9,7 @@ from typing import Any
 
 from stoker.callbacks.base import Callback, Logs
 from stoker.engine.run import Run
+from stoker.engine.weight_files import count_parameters
 from stoker.monitors.writers import WriterGroup, run_writers
 from stoker.runtime import console
 from stoker.runtime.files import atomic_file, without_nan, write_json
@@ -113,7 +114,7 @@ class RunLog(Callback):
             "step": trainer.steps_done,
             "total_steps": trainer.total_steps,
             "skipped_steps": trainer.skipped_steps,
-            "parameters": sum(getattr(weight, "ds_numel", weight.numel()) for weight in self.model.parameters()),
+            "parameters": count_parameters(self.model.parameters()),
             "seconds": round(self.seconds, 3),
         }
         write_json(self.run.folder.path / SUMMARY, state | self.summary | ({"error": error} if error else {}))

@@ -22,6 +22,7 @@ class SpikeDetector:
     level: float = 0.0
     noise: float = 0.0
     previous: float = 0.0
+    streak: int = 0
 
     def observe(self, loss: float) -> float | None:
         """Take the next loss. If it is a spike, return the level that was expected instead."""
@@ -34,10 +35,10 @@ class SpikeDetector:
             NOISE_MULTIPLE * self.noise, LEAST_SHARE_OF_LEVEL * abs(expected), LEAST_SHARE_OF_START * abs(self.start)
         )
         is_spike = self.count >= WARM_UP and loss > expected + margin > expected
-        if is_spike:
-            loss = expected + margin  # One spike must not hide the next, yet a lasting rise becomes the new level.
-        self.count += 1
-        self.level += (loss - expected) * max(0.1, 1 / self.count)
-        self.noise += (abs(loss - self.previous) - self.noise) * max(0.03, 1 / self.count)
-        self.previous = loss
+        self.count, self.streak = self.count + 1, self.streak + 1 if is_spike else 0
+        # One spike must not hide the next, yet a lasting rise becomes the new level.
+        capped = expected + margin if is_spike else loss
+        self.level += ((loss if self.streak > SAME_SPIKE_STEPS else capped) - expected) * max(0.1, 1 / self.count)
+        self.noise += (abs(capped - self.previous) - self.noise) * max(0.03, 1 / self.count)
+        self.previous = capped
         return expected if is_spike else None

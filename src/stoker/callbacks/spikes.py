@@ -15,7 +15,7 @@ MOST_WARNINGS = 10
 class Spikes(Callback):
     """Warns of each spike with the command that explains it, and has its step logged whatever the logging interval."""
 
-    def on_train_begin(self, logs: Logs) -> None:
+    def __init__(self) -> None:
         self.detector, self.last_step, self.warnings = SpikeDetector(), 0, 0
 
     def on_before_update(self, logs: Logs) -> None:

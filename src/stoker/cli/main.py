@@ -34,6 +34,10 @@ COMMANDS = {
 def program() -> NoReturn:
     """Run as a process of its own, where process-wide settings are ours to change."""
     tune_process()
+    if "RANK" in os.environ:
+        from stoker.cli.launch import follow_launcher
+
+        follow_launcher()
     status = main(sys.argv[1:])
     gc.freeze()  # Everything is saved and closed, so a last collection would only delay the exit.
     sys.exit(status)

@@ -6,8 +6,7 @@ from torch import Tensor
 
 from stoker.data.loader import Draw, Integers, scramble
 from stoker.data.token_file import TokenFile
-
-IGNORED = -100
+from stoker.runtime.labels import IGNORED
 
 
 class TokenWindows:

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.runtime.errors import InputError
-
-IGNORED = -100
-"""The label that marks a position as having no target."""
+from stoker.runtime.labels import IGNORED
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:

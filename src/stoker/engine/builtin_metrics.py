@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.engine.batches import IGNORED, is_integer
+from stoker.engine.batches import is_integer
+from stoker.runtime.labels import IGNORED
 from stoker.engine.counting import loss_setting, torch_loss_of
+from stoker.engine.tally import ALTERNATIVE, EVIDENCE, Readings
 from stoker.runtime.errors import InputError
 from stoker.runtime.world import World
 
@@ -36,22 +38,28 @@ def error_sum(name: str, output: Tensor, y: Tensor) -> tuple[Tensor, int]:
     return ERRORS[name](output.reshape(y.shape).float(), y.float()).sum(), y.numel()
 
 
-def correct_sum(output: Tensor, y: Tensor, criterion: Any) -> tuple[Tensor, Tensor]:
-    """How many unmasked labels were predicted, and how many there are."""
+def note_accuracy(readings: Readings, name: str, output: Tensor, y: Tensor, criterion: Any) -> None:
+    """Note how many unmasked labels were predicted, and how many there are."""
     loss = torch_loss_of(criterion)
     if output.shape == y.shape and loss in (F.cross_entropy, F.nll_loss) and not is_integer(y):
         output, y = output.argmax(1), y.argmax(1)
     elif output.numel() != y.numel():
-        output = _classes_last(output, y, criterion, "acc").argmax(-1)
-    elif not is_integer(output):
-        if loss is F.binary_cross_entropy_with_logits:
-            output = output > 0
-        else:
-            are_probabilities = ((output >= 0) & (output <= 1)).all()
-            output = output > 0.5 * are_probabilities
-        y = torch.where(y == IGNORED, y, y > 0.5)
-    counted = y != loss_setting(criterion, "ignore_index", IGNORED)
-    return ((output.reshape(y.shape) == y) & counted).sum(), counted.sum()
+        output = _classes_last(output, y, criterion, name).argmax(-1)
+    output, counted = output.reshape(y.shape), y != loss_setting(criterion, "ignore_index", IGNORED)
+    count = counted.sum()
+
+    def note(key: str, hits: Tensor) -> None:
+        readings.add_sum(key, (hits & counted).sum(), count)
+
+    if is_integer(output):
+        note(name, output == y)
+    elif loss is F.binary_cross_entropy_with_logits:
+        note(name, (output > 0) == (y > 0.5))
+    else:
+        # Probabilities, unless some output lies outside 0 to 1. One batch cannot tell, so both are tallied.
+        note(name, (output > 0.5) == (y > 0.5))
+        note(name + ALTERNATIVE, (output > 0) == (y > 0.5))
+        note(name + EVIDENCE, (output < 0) | (output > 1))
 
 
 class Auc:

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.engine.batches import IGNORED, count_examples, count_labels, first_tensor, is_integer, split_batch
+from stoker.engine.batches import count_examples, count_labels, first_tensor, is_integer, split_batch
+from stoker.runtime.labels import IGNORED
 from stoker.runtime.errors import InputError
 
 Count = Callable[..., Any] | str | None

@@ -3,10 +3,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.utils.data import TensorDataset
 
 from stoker.backends.wrappers import plain_name
 from stoker.engine.batches import fingerprint
@@ -14,6 +17,9 @@ from stoker.engine.dealing import length_of
 from stoker.engine.stepper import Stepper, as_list
 from stoker.runtime.errors import InputError
 from stoker.runtime.run_folder import RunFolder, settings_in
+
+_SCHEDULES: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+"""Each scheduler's settings as first seen, since some change them as they go."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,13 @@ class Identity:
                 + f"\nUndo the change to continue it, choose another folder to start afresh, or branch off with {fork}."
             )
 
+    def refuse_other_meaning(self, checkpoint: Path, fingerprints: Mapping[str, str]) -> None:
+        """Raise unless a checkpoint's weights mean to this run what they meant to its own. The data may differ."""
+        for name, stored in fingerprints.items():
+            if name not in ("train", "val") and self.fingerprints.get(name, stored) != stored:
+                remedy = f"add --tokenizer {checkpoint}" if name == "tokenizer" else f"leave the {name} as it was"
+                raise InputError(f"The {name} differs from that of {checkpoint}. To fork it, {remedy}.")
+
 
 def model_fingerprint(model: nn.Module) -> str:
     """Of the parameters' names and shapes, whatever wraps or shards them."""
@@ -76,12 +89,16 @@ def identify_fit(
         "optimizer": [_name_of(optimizer) for optimizer in as_list(trainer.optimizer)],
         "optimizer_settings": [_first_settings(optimizer) for optimizer in as_list(trainer.optimizer)],
         "scheduler": [_name_of(scheduler) for scheduler in as_list(trainer.scheduler)],
+        "scheduler_settings": [_first_schedule(scheduler) for scheduler in as_list(trainer.scheduler)],
         "clip_grad_norm": trainer.backend.max_grad_norm,
         "precision": trainer.backend.precision,
     }
     follows_device = {"precision"} if getattr(trainer, "mixed_precision", None) is True else set()
-    model = model_fingerprint(trainer.unwrap_model())
-    return Identity("fit", settings, {"model": model}, frozenset(follows_device))
+    fingerprints = {"model": model_fingerprint(trainer.unwrap_model())}
+    # Reading any other kind of data set could have effects, or give other noise each time.
+    if isinstance(items := getattr(loader, "dataset", loader), list | tuple | TensorDataset):
+        fingerprints["train"] = fingerprint([items[index] for index in range(0, len(items), len(items) // 64 + 1)])
+    return Identity("fit", settings, fingerprints, frozenset(follows_device))
 
 
 def _name_of(thing: Any) -> str | None:
@@ -97,3 +114,10 @@ def _first_settings(optimizer: Any) -> list[dict[str, Any]]:
             for group in optimizer.param_groups
         ]
     return optimizer._stoker_first_settings
+
+
+def _first_schedule(scheduler: Any) -> dict[str, Any]:
+    if scheduler not in _SCHEDULES:
+        fields = {name: value for name, value in vars(scheduler).items() if not name.startswith(("_", "last_"))}
+        _SCHEDULES[scheduler] = {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
+    return _SCHEDULES[scheduler]

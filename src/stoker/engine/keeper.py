@@ -45,6 +45,9 @@ class Keeper:
         """Called when every callback has seen the step. Returns whether to stop."""
         return self.agree_to_stop()
 
+    def after_failed_read(self) -> None:
+        """Called when the feed has raised, before the error goes on."""
+
     def after_epoch(self) -> None:
         """Called when every callback has seen the epoch's end."""
 

@@ -25,12 +25,13 @@ class Loop:
     ) -> None:
         self.trainer, self.feed, self.keeper, self.hooks = trainer, feed, keeper, trainer.callbacks
         self.epoch_length, self.max_steps = epoch_length, max_steps
-        self.updater, self.mode = Updater(trainer), TrainingMode(trainer.unwrap_model())
+        self.updater, trainer.mode = Updater(trainer), TrainingMode(trainer.unwrap_model())
         self.skips_in_a_row, self.has_seen_targets = 0, False
 
     def run(self) -> None:
         try:
-            self._run_epochs()
+            with self.trainer.world.in_touch(), console.speaking(self.trainer.shows_progress):
+                self._run_epochs()
         except BaseException as error:
             self.hooks("on_train_abort", error)
             raise
@@ -49,6 +50,7 @@ class Loop:
                     raise
                 self.keeper.roll_back(error)
                 self._take_up()
+        self._check_ending()
         self.hooks("on_train_end", logs)
         trainer.resume_epoch = trainer.resume_step = 0  # They have served; a later fit starts at its beginning.
 
@@ -62,7 +64,7 @@ class Loop:
         self._show_position()
         self.trainer.metrics.reset()
         self.hooks("on_epoch_begin", self.trainer.global_step, self.trainer.epoch, {})
-        self.mode.refresh()
+        self.trainer.mode.refresh()
 
     def _run_epoch(self) -> dict[str, Any]:
         trainer, progress = self.trainer, self.trainer.progress
@@ -99,7 +101,7 @@ class Loop:
             trainer.step_schedulers()
             progress.scheduler_steps += 1
             self._pass_over("left out")
-        elif (window := plan_window(self.feed.next_window(), trainer.objective, trainer.world)) is None:
+        elif (window := plan_window(self._read_window(), trainer.objective, trainer.world)) is None:
             return False
         elif window.parts:
             trainer.data_seconds = time.perf_counter() - asked
@@ -107,6 +109,13 @@ class Loop:
         else:
             self._pass_over("no targets")
         return True
+
+    def _read_window(self) -> list[Any]:
+        try:
+            return self.feed.next_window()
+        except Exception:
+            self.keeper.after_failed_read()
+            raise
 
     def _update(self, window: Window) -> None:
         trainer, progress = self.trainer, self.trainer.progress
@@ -117,7 +126,7 @@ class Loop:
             trainer.objective.state_rule(aloud=bool(trainer.verbose) and len(window.parts) * trainer.world.size > 1)
         logs: dict[str, Any] = {"size": window.examples, "lr": self._learning_rate()}
         self.hooks("on_batch_begin", trainer.global_step, trainer.local_step, logs)
-        self.mode.restore()
+        self.trainer.mode.restore()
         logs["lr"] = self._learning_rate()  # A callback may just have set it.
         outcome = self.updater.update(window, logs)
         self._count_step(outcome.applied)
@@ -156,6 +165,13 @@ class Loop:
                 "Lower the learning rate or check that step's data; to pass over such steps, set on_nonfinite "
                 f"(--on-nonfinite) to skip or rollback. Skipping gives up after {MOST_SKIPS_IN_A_ROW} in a row."
             )
+
+    def _check_ending(self) -> None:
+        progress = self.trainer.progress
+        if self.skips_in_a_row and progress.skipped == progress.steps and not self.trainer.stop_training:
+            raise NonFiniteError("No step was finite, so no update was made. Check the data and the loss.")
+        if self.skips_in_a_row > 1:
+            console.warn(f"the last {self.skips_in_a_row} steps were not finite: the model has probably diverged.")
 
     def _end_pass(self) -> None:
         trainer, progress = self.trainer, self.trainer.progress

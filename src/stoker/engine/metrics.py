@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoker.engine.builtin_metrics import ERRORS, LONG_NAMES, Auc, correct_sum, error_sum
+from stoker.engine.builtin_metrics import ERRORS, LONG_NAMES, Auc, error_sum, note_accuracy
 from stoker.engine.objective import Objective
 from stoker.engine.tally import Readings
 from stoker.runtime.device import to_device
@@ -62,13 +62,10 @@ class Metrics:
             return
         scores, labels = self._scores_and_labels(output, X, y)
         for name, kind in self.builtin.items():
-            is_accuracy = kind == "acc"
-            pair = (
-                correct_sum(scores, labels, self.objective.criterion)
-                if is_accuracy
-                else error_sum(kind, scores, labels)
-            )
-            readings.add_sum(name, *pair)
+            if kind == "acc":
+                note_accuracy(readings, name, scores, labels, self.objective.criterion)
+            else:
+                readings.add_sum(name, *error_sum(kind, scores, labels))
         for metric in self.whole_set.values():
             if isinstance(metric, nn.Module):
                 metric.to(scores.device)

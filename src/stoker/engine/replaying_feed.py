@@ -128,7 +128,7 @@ class ReplayingFeed:
         if read:
             self._last_read, self._before_last_read = read, before
             self._consumed += len(read)
-        elif self.endless and not self._consumed:
+        elif self.endless and wanted and not self._consumed:
             raise no_batches_error(self.loader, self.passes)
         return list(read)
 

@@ -42,6 +42,7 @@ class Run:
     """Writes the files that make a folder of weights a model folder, such as config.json and a tokenizer."""
 
     identity: Identity | None = field(default=None, init=False)
+    _verified: Path | None = field(default=None, init=False)
     _is_held: bool = field(default=False, init=False)
 
     @property
@@ -59,11 +60,12 @@ class Run:
             world.on_main(lambda: self._lock(stack))
             self._is_held = True
             stack.callback(setattr, self, "_is_held", False)
+            self._verified = None
             yield
 
     def register(self, identity: Identity, parent: dict[str, Any] | None) -> None:
         """Write config.json, unless it describes another run. Call it on rank 0, while holding the folder."""
-        if self.folder.exists():
+        if self.folder.has_work():
             identity.refuse_changes(self.folder)
             if self.is_finished():
                 return
@@ -81,12 +83,12 @@ class Run:
         """The checkpoint to continue from. Damaged ones after it are set aside, never deleted."""
         for checkpoint in reversed(self.folder.checkpoints().values()):
             try:
-                verify_checkpoint(checkpoint)
+                if checkpoint != self._verified:
+                    verify_checkpoint(checkpoint)
             except DamagedCheckpointError as error:
-                taken = len(list(self.folder.path.glob(f"damaged-{checkpoint.name}*")))
-                kept = checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}" + f".{taken}" * bool(taken)))
-                console.warn(f"{error} It is set aside as {kept.name}.")
+                console.warn(f"{error} It is set aside as {set_aside(checkpoint, 'damaged').name}.")
             else:
+                self._verified = checkpoint
                 return checkpoint
         return None
 
@@ -120,6 +122,12 @@ class Run:
         for draft in path.glob(".checkpoint-*.partial"):
             console.warn(f"the save of {draft.stem[1:]} was cut off; its unfinished files are cleared.")
         clear_leftovers(path)
+
+
+def set_aside(checkpoint: Path, reason: str) -> Path:
+    """Rename a checkpoint so that no run continues from it."""
+    taken = len(list(checkpoint.parent.glob(f"{reason}-{checkpoint.name}*")))
+    return checkpoint.rename(checkpoint.with_name(f"{reason}-{checkpoint.name}" + f".{taken}" * bool(taken)))
 
 
 def checkpoint_to_fork(source: PathLike) -> Path:

@@ -9,7 +9,7 @@ from stoker.engine.checkpoint import verify_checkpoint, write_checkpoint
 from stoker.engine.feed import Feed
 from stoker.engine.identity import Identity
 from stoker.engine.keeper import Keeper
-from stoker.engine.run import Run, checkpoint_to_fork, parse_steps, position_of_fork
+from stoker.engine.run import Run, checkpoint_to_fork, parse_steps, position_of_fork, set_aside
 from stoker.engine.snapshot import Snapshot, write_snapshot
 from stoker.engine.stepper import Stepper
 from stoker.runtime import console
@@ -26,11 +26,12 @@ class RunKeeper(Keeper):
         self.run, self.signals = run, signals
         self.skip_steps, self.rollbacks = parse_steps(run.skip_steps), 0
         self.snapshot: Snapshot | None = None
-        self._agreed_signal = 0
+        self._agreed_signal, self._updates_saved = 0, -1
         self._saved_at, self._save_is_due = time.monotonic(), False
 
     def open(self, identity: Identity) -> None:
         """Find where the run stands, and set `trainer.progress` to that. The rest is loaded by `restore`."""
+        self._fingerprints = dict(identity.fingerprints)
         checkpoint, is_fork = self.trainer.world.on_main(lambda: self._find_start(identity))
         if checkpoint is None:
             self.find_start()
@@ -61,16 +62,21 @@ class RunKeeper(Keeper):
         return any(first <= step <= last for first, last in self.skip_steps)
 
     def after_step(self) -> bool:
-        trainer, progress = self.trainer, self.trainer.progress
         stop = self._agree()
-        self._save_is_due |= bool(self.run.save_steps) and progress.steps % (self.run.save_steps or 1) == 0
-        # The end of an epoch is about to come, and one checkpoint after it does for both.
-        ends_epoch = stop or progress.steps == trainer.total_steps or progress.steps_in_epoch == trainer.steps_per_epoch
-        if self._agreed_signal and not stop:
+        self._save_is_due |= bool(self.run.save_steps) and self.trainer.steps_done % (self.run.save_steps or 1) == 0
+        if stop:
+            return True  # The run's last checkpoint is about to come.
+        if self._agreed_signal:
             self._save_and_exit()
-        if self._save_is_due and not ends_epoch:
+        if self._save_is_due:
             self.save()
-        return stop
+        return False
+
+    def after_failed_read(self) -> None:
+        # The signal has killed the loader's workers too. Other ranks would not be here to save with this one.
+        if self.signals.received and self.trainer.world.size == 1:
+            self._agreed_signal = self.signals.received
+            self._save_and_exit()
 
     def after_epoch(self) -> None:
         self._agree()
@@ -81,7 +87,9 @@ class RunKeeper(Keeper):
 
     def roll_back(self, error: NonFiniteError) -> None:
         step = self.trainer.steps_done
-        checkpoint = self.trainer.world.on_main(self.run.newest_sound_checkpoint)
+        # Trouble straight after a skipped stretch has a wider cause, before or after: skip twice as much again.
+        width = max((last - first + 1 for first, last in self.skip_steps if last == step - 1), default=0)
+        checkpoint = self.trainer.world.on_main(lambda: self._checkpoint_before(step - 2 * width))
         if checkpoint is None or self.rollbacks == MOST_ROLLBACKS:
             raise NonFiniteError(
                 f"The loss or gradient is not finite at step {step}, and {self.rollbacks} rollbacks have not cured it. "
@@ -90,8 +98,6 @@ class RunKeeper(Keeper):
         self.rollbacks += 1
         self.snapshot = Snapshot(checkpoint)
         self.trainer.progress = self.snapshot.progress
-        # Trouble straight after a skipped stretch has a wider cause, before or after: skip twice as much again.
-        width = max((last - first + 1 for first, last in self.skip_steps if last == step - 1), default=0)
         first, last = max(step - 2 * width, self.trainer.steps_done + 1), step + width
         self.skip_steps.append([first, last])
         left_out = f"step {step}" if first == last else f"steps {first} to {last}"
@@ -108,12 +114,22 @@ class RunKeeper(Keeper):
                 self.run.describe_model(draft)
 
         facts = {"step": trainer.steps_done, "position": self.feed.position, "examples": self.feed.size}
-        write_checkpoint(folder, trainer.world, fill, facts)
-        if trainer.world.is_main and self.run.keep_checkpoints:
+        write_checkpoint(folder, trainer.world, fill, facts | {"fingerprints": self._fingerprints})
+        # While every step is being skipped, the old checkpoints may be the only sound ones.
+        updates, updates_before = trainer.steps_done - trainer.skipped_steps, self._updates_saved
+        self._updates_saved = updates
+        if trainer.world.is_main and self.run.keep_checkpoints and updates != updates_before:
             for old in list(self.run.folder.checkpoints().values())[: -self.run.keep_checkpoints]:
                 discard_folder(old)
         self._saved_at, self._save_is_due = time.monotonic(), False
         return folder
+
+    def _checkpoint_before(self, step: int) -> Path | None:
+        """The newest checkpoint before `step`, or else the oldest. Later ones may hold the damage, and go aside."""
+        for number, checkpoint in list(self.run.folder.checkpoints().items())[1:]:
+            if number >= step:
+                set_aside(checkpoint, "abandoned")
+        return self.run.newest_sound_checkpoint()
 
     def _agree(self) -> bool:
         """Share stop requests, signals and the clock, since each may be true on one rank only."""
@@ -134,9 +150,10 @@ class RunKeeper(Keeper):
         if run.fork and not run.folder.checkpoints():
             source = checkpoint_to_fork(run.fork)
             manifest = verify_checkpoint(source)
+            identity.refuse_other_meaning(source, manifest["fingerprints"])
             position = position_of_fork(manifest, self.feed.size)
             parent = {"checkpoint": str(source.resolve()), "step": manifest["step"], "position": position}
-        elif run.fork and run.folder.exists() and not run.folder.config().get("parent"):
+        elif run.fork and run.folder.has_work() and not run.folder.config().get("parent"):
             raise InputError(f"{run.path} already holds a run that is not a fork. Give the fork a new folder.")
         had_begun = run.folder.exists()
         run.register(identity, parent)
@@ -148,5 +165,10 @@ class RunKeeper(Keeper):
         if checkpoint is None and run.fork:
             return self._find_start(identity)
         if checkpoint is None and had_begun and not run.is_finished():
+            if self.trainer.steps_done:
+                raise InputError(
+                    f"{run.path} has no checkpoint, and this Trainer has already changed its model, so the run cannot "
+                    "start over. Build the model and the optimizer anew, or choose another run_dir to train on."
+                )
             console.say(f"{run.path} has no sound checkpoint, so the run starts from the beginning.")
         return checkpoint, False

@@ -28,6 +28,8 @@ def write_snapshot(trainer: Stepper, feed: Feed, folder: Path, skip_steps: list[
             "backend": trainer.backend.state_dict(),
             "callbacks": callbacks,
             "optimizer_layout": _optimizer_layout(trainer),
+            "group_names": _group_names(trainer),
+            "mode": trainer.mode.state_dict(),
             "ranks": trainer.world.size,
             "skip_steps": skip_steps,
             "rollbacks": rollbacks,
@@ -48,6 +50,8 @@ class Snapshot:
         if self.is_fork:
             self._load_under_new_settings(trainer)
         else:
+            trainer.mode.load_state_dict(self.shared["mode"])
+            _add_missing_groups(trainer, self.shared["group_names"])
             trainer.backend.load(self.folder)
             for scheduler, state in zip(_stateful(trainer.scheduler), self.shared["schedulers"], strict=True):
                 scheduler.load_state_dict(state)
@@ -92,9 +96,25 @@ def _groups(trainer: Stepper) -> list[dict[str, Any]]:
     return [group for optimizer in as_list(trainer.optimizer) for group in optimizer.param_groups]
 
 
+def _group_names(trainer: Stepper) -> list[list[list[str | None]]]:
+    names = {id(parameter): name for name, parameter in trainer.unwrap_model().named_parameters()}
+    return [
+        [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+        for optimizer in as_list(trainer.optimizer)
+    ]
+
+
+def _add_missing_groups(trainer: Stepper, stored: list[list[list[str]]]) -> None:
+    """Add again the groups that callbacks had added, as gradual unfreezing does."""
+    model = trainer.unwrap_model()
+    for optimizer, groups in zip(as_list(trainer.optimizer), stored, strict=True):
+        for names in groups[len(optimizer.param_groups) :]:
+            optimizer.add_param_group({"params": [model.get_parameter(name) for name in names]})
+
+
 def _optimizer_layout(trainer: Stepper) -> list[Any]:
     kinds = [type(optimizer).__name__ for optimizer in as_list(trainer.optimizer)]
-    return [kinds, [len(group["params"]) for group in _groups(trainer)]]
+    return [kinds, [len(group) for group in trainer.backend.parameter_groups()]]
 
 
 def _stateful(one_or_many: Any) -> list[Any]:

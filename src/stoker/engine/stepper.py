@@ -15,6 +15,7 @@ from stoker.engine.objective import Objective
 from stoker.engine.tally import Totals
 from stoker.engine.window import Window
 from stoker.runtime.errors import InputError
+from stoker.runtime.modes import TrainingMode
 from stoker.runtime.world import World
 
 
@@ -38,6 +39,7 @@ class Stepper:
     """Holds the state of training, in a plain object so that none of it leaks into the model's state dict."""
 
     metrics: Metrics
+    mode: TrainingMode
     window: Window
     """The micro-batches of the update in progress, and their counts."""
 
@@ -59,6 +61,8 @@ class Stepper:
 
         self.global_step = self.local_step = self.epoch = self.resume_step = self.resume_epoch = 0
         self.epochs, self.verbose = 0, 1
+        self.shows_progress: bool | None = None
+        """Whether this rank prints during a fit. None leaves that to rank 0."""
         self.steps_per_epoch: int | None = None
         self.total_steps: int | None = None
         self.batch_size: int | None = None

@@ -17,6 +17,8 @@ _EXACT_ENOUGH = (torch.float32, torch.float64)
 
 SUMMED = -1.0
 """The count of a value that is a plain sum. Being negative, it stays recognisable when counts are added."""
+ALTERNATIVE, EVIDENCE = "/alternative", "/evidence"
+"""Suffixes for a value that has two readings. The second counts if any of the data gave evidence for it."""
 
 
 def merge(into: Totals, others: Iterable[Totals]) -> Totals:
@@ -33,7 +35,11 @@ def merge(into: Totals, others: Iterable[Totals]) -> Totals:
 
 def means(totals: Totals) -> dict[str, float]:
     """Each sum over its count. A plain sum stays a sum, and what was never counted is left out."""
-    return {name: total / count if count > 0 else total for name, (total, count) in totals.items() if count}
+    result = {name: total / count if count > 0 else total for name, (total, count) in totals.items() if count}
+    for name in [name.removesuffix(ALTERNATIVE) for name in result if name.endswith(ALTERNATIVE)]:
+        alternative, evidence = result.pop(name + ALTERNATIVE), result.pop(name + EVIDENCE)
+        result[name] = alternative if evidence else result[name]
+    return result
 
 
 class Readings:

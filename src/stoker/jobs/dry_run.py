@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from stoker.engine.update import Updater
+from stoker.engine.weight_files import count_parameters
 from stoker.engine.window import plan_window
 from stoker.jobs.plan import Plan
 from stoker.runtime import console
@@ -22,7 +23,7 @@ def rehearse(plan: Plan, trainer: Trainer) -> None:
     rule = trainer.objective.rule
     if not world.is_main or rule is None:
         return
-    parameters = sum(weight.numel() for weight in trainer.module.parameters())
+    parameters = count_parameters(trainer.module.parameters())
     moments = [value for state in trainer.optimizer.state.values() for value in state.values()]
     size = sum(getattr(tensor, "nbytes", 0) for tensor in [*trainer.module.state_dict().values(), *moments])
     folder = Path(plan.settings.output_dir).expanduser().absolute()

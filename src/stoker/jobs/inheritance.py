@@ -1,11 +1,13 @@
 """A run that continues or forks another takes over every setting that is not given anew."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker.engine.checkpoint import read_manifest
-from stoker.engine.run import checkpoint_to_fork
+from stoker.engine.run import checkpoint_to_fork, parse_steps
+from stoker.jobs.options import flag_of
 from stoker.jobs.settings import TrainingSettings
 from stoker.runtime.errors import InputError, naming
 from stoker.runtime.run_folder import CONFIG, RunFolder, settings_in
@@ -13,6 +15,7 @@ from stoker.runtime.run_folder import CONFIG, RunFolder, settings_in
 S = TypeVar("S", bound=TrainingSettings)
 
 _OF_THIS_LAUNCH = ("output_dir", "fork", "dry_run", "device", "compile", "nproc", "backend", "deepspeed_config")
+_MODEL_SOURCES = ("preset", "model_size", "pretrained_model", "model_config", "model")
 
 
 def earlier_config(settings: TrainingSettings, job: str) -> dict[str, Any]:
@@ -21,10 +24,10 @@ def earlier_config(settings: TrainingSettings, job: str) -> dict[str, Any]:
     Its "parent" says where this run's own steps begin.
     """
     folder, parent = RunFolder(Path(settings.output_dir).expanduser()), {}
-    if settings.fork and not folder.exists():
+    if settings.fork and not folder.has_work():
         checkpoint = checkpoint_to_fork(settings.fork)
         folder, parent = RunFolder(checkpoint.parent), {"parent": read_manifest(checkpoint)}
-    if not folder.exists():
+    if not folder.has_work():
         return parent
     config = folder.config()
     if config["job"] != job:
@@ -40,6 +43,19 @@ def inherit(settings: S, config: dict[str, Any]) -> S:
     typed = {name: getattr(settings, name) for name in settings.given}
     if any(typed.get(name, stored.get(name)) != stored.get(name) for name in ("batch_size", "gradient_accumulation")):
         stored.pop("global_batch_size", None)
+    for name in _MODEL_SOURCES:
+        if settings.fork and typed.get(name, stored.get(name)) != stored.get(name, typed.get(name)):
+            raise InputError(f"A fork keeps its parent's model, so {flag_of(name)} cannot change. Leave it out.")
     kept = {name: value for name, value in stored.items() if name not in _OF_THIS_LAUNCH}
     with naming(CONFIG if kept else ""):
         return settings.from_values(kept | typed)
+
+
+def check_skips(steps: Sequence[str], parent: dict[str, Any] | None) -> None:
+    """Refuse to leave out a step that the checkpoint being forked has already taken."""
+    first = min((first for first, _ in parse_steps(steps)), default=None)
+    if parent and first is not None and first <= parent["step"]:
+        raise InputError(
+            f"--skip-steps cannot leave out step {first}: the checkpoint to fork is from after step {parent['step']}. "
+            f"Fork one from before step {first}; `stoker inspect` lists a run's checkpoints."
+        )

@@ -34,10 +34,10 @@ def rank_examples(record: Record, step: int, device_name: str) -> dict[str, Any]
         return {"checkpoint": None, "note": note, "examples": []}
     # A run in progress may need all of its accelerator's memory.
     device = choose_device("cpu" if device_name == "auto" and record.status == "running" else device_name)
-    with _reopened(record, device) as job:
+    saved, checkpoint, weights = _nearest_checkpoint(record, step)
+    with _reopened(record, device, checkpoint) as job:
         draws = list(job.loader.draws(*_span(record, job.loader, step)))
         shown = [example for draw in draws for example in job.show(draw)]
-        saved, checkpoint, weights = _nearest_checkpoint(record, step)
         losses = _losses(job, weights, draws, device) if checkpoint else [math.nan] * len(draws)
     examples = [
         {"loss": loss, "source": example.source, "text": example.text}
@@ -57,7 +57,7 @@ def rank_examples(record: Record, step: int, device_name: str) -> dict[str, Any]
 
 
 @contextmanager
-def _reopened(record: Record, device: torch.device) -> Iterator[Job]:
+def _reopened(record: Record, device: torch.device, checkpoint: Path | None) -> Iterator[Job]:
     """The job, built over links to the run's data, so that whatever it writes lands outside the run."""
     name, config = record.config["job"], record.config
     kind = getattr(import_module(f"stoker.jobs.{name}_settings"), f"{name.capitalize()}Settings")
@@ -68,7 +68,8 @@ def _reopened(record: Record, device: torch.device) -> Iterator[Job]:
             shutil.copytree(record.path / DATA, data, copy_function=_link, ignore=shutil.ignore_patterns(".*"))
         with naming(f"The examples of {record.path} cannot be read again"):
             settings = kind.from_values(stored | {"output_dir": scratch})
-            job = import_module(f"stoker.jobs.{name}").build(settings, Workspace(data, device, is_reopened=True))
+            workspace = Workspace(data, device, checkpoint, is_reopened=True)
+            job = import_module(f"stoker.jobs.{name}").build(settings, workspace)
         for part, fingerprint in job.fingerprints.items():
             if part != "val" and config["fingerprints"].get(part, fingerprint) != fingerprint:
                 raise InputError(

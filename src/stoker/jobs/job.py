@@ -23,6 +23,8 @@ class Workspace:
     data: Path
     """A folder, perhaps not yet there, for prepared data and caches. It is kept with the run."""
     device: torch.device
+    origin: Path | None = None
+    """The checkpoint whose weights the run is about to load. It describes the model, should its source be gone."""
     is_reopened: bool = False
     """True when a run is only being looked at, so that what `data` holds will do if the raw files are gone."""
 

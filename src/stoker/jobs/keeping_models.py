@@ -34,8 +34,9 @@ class KeepModels(Callback):
             self.trainer.stop_training = True
 
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
-        is_whole = self.trainer.progress.steps_in_epoch == self.trainer.steps_per_epoch
-        if self.run.save_each_epoch and (is_whole or not self.trainer.progress.finished):
+        trainer = self.trainer
+        may_be_cut = trainer.progress.finished and (trainer.stop_training or self.job.settings.max_steps != -1)
+        if self.run.save_each_epoch and (not may_be_cut or trainer.progress.steps_in_epoch == trainer.steps_per_epoch):
             self._save(f"model_epoch{epoch + 1}")
         if self.trainer.progress.finished and self.best is None:
             self._save("best")  # Without a score to go by, the last model is the best.

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from stoker.data.keywords.examples import IGNORED, KeywordExamples, LengthGroupedLoader
+from stoker.data.keywords.examples import KeywordExamples, LengthGroupedLoader
+from stoker.runtime.labels import IGNORED
 from stoker.data.keywords.matching import coverage, is_unspaced
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.keywords.rows import KeywordRow, by_keyword_set, fingerprint, read_rows, sample_sets, split_rows
@@ -38,7 +39,7 @@ def run(settings: KeywordsSettings) -> None:
 
 def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
     """Read the rows, and choose the tokenizer, the model and the recipe for them."""
-    model = TextModel.choose(settings)
+    model = TextModel.choose(settings, workspace.origin)
     train_rows, val_rows = _rows(settings)
     spaced = not is_unspaced(row.text for row in train_rows[:: max(1, len(train_rows) // 200)])
     # By characters, a keyword is a long string to copy; as a token or two, it is learnt much sooner.

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from stoker.data.keywords.bleu import corpus_bleu
-from stoker.data.keywords.examples import IGNORED, KeywordExamples
+from stoker.data.keywords.examples import KeywordExamples
+from stoker.runtime.labels import IGNORED
 from stoker.data.keywords.matching import coverage
 from stoker.data.keywords.rows import KeywordRow, read_rows, sample_sets
 from stoker.jobs.evaluate_settings import EvaluateSettings

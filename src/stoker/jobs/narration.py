@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.callbacks.base import Callback, Logs
+from stoker.engine.weight_files import count_parameters
 from stoker.jobs.options import flag_of
 from stoker.jobs.plan import Plan
 from stoker.jobs.settings import TrainingSettings
@@ -22,7 +23,7 @@ _WORTH_TELLING = (
 def announce(plan: Plan, trainer: Trainer, typed: TrainingSettings) -> None:
     """Say what is about to be trained, and what was picked for the user."""
     settings, values = plan.settings, plan.settings.values()
-    parameters = sum(getattr(weight, "ds_numel", weight.numel()) for weight in trainer.module.parameters())
+    parameters = count_parameters(trainer.module.parameters())
     ranks = f"{trainer.world.size} ranks of " * (trainer.world.size > 1)
     console.say(f"Data: {plan.job.description}.")
     if values.get("pretrained_model") or values.get("model_config"):

@@ -61,7 +61,7 @@ def make_plan(job: Job, ranks: int, parent: dict[str, Any] | None, *, keeps_accu
         global_batch_size=window,
         gradient_accumulation=settings.gradient_accumulation if keeps_accumulation else accumulation,
         warmup_steps=int(total * WARMUP_SHARE) if settings.warmup_steps is None else settings.warmup_steps,
-        eval_steps=_evaluation_interval(job, total) if settings.eval_steps is None else settings.eval_steps,
+        eval_steps=_evaluation_interval(job, total),
     )
     return Plan(job, resolved, accumulation, total)
 
@@ -104,8 +104,12 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
 
 def _evaluation_interval(job: Job, total: int) -> int:
     """Up to ten evaluations, but never so many that they take over a tenth of the time."""
-    if job.evaluates_each_epoch:
-        return 0
+    settings = job.settings
+    needs_more = settings.patience and not settings.save_each_epoch and "eval_steps" not in settings.given
+    if job.evaluates_each_epoch or (settings.eval_steps is not None and not needs_more):
+        return settings.eval_steps or 0
+    if needs_more:
+        return settings.eval_steps or max(total // 20, 1)  # Patience counts evaluations, whatever they cost.
     # Scoring an example costs about a third of training on it.
     affordable = 10 * job.validation_examples // (3 * (job.loader.global_batch_size or 1))
     interval = max(affordable, -(-total // 10), 50)

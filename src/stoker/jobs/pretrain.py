@@ -21,7 +21,7 @@ def run(settings: PretrainSettings) -> None:
 
 
 def build(settings: PretrainSettings, workspace: Workspace) -> Job:
-    model = TextModel.choose(settings)
+    model = TextModel.choose(settings, workspace.origin)
     if "tokenizer" not in settings.given and not workspace.is_reopened and holds_tokens(settings.train_file):
         model = replace(model, settings=replace(model.settings, tokenizer=None))  # Tokens come with their own.
     corpus = _open_corpus(model, workspace)

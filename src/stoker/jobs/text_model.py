@@ -31,11 +31,15 @@ class TextModel(Generic[S]):
 
     settings: S
     pretrained: Path | None
+    origin: Path | None = None
     vocab_size: int = 0
 
     @classmethod
-    def choose(cls, settings: S) -> "TextModel[S]":
-        """Check the flags, find any pretrained model, and apply the named recipe."""
+    def choose(cls, settings: S, origin: Path | None = None) -> "TextModel[S]":
+        """Check the flags, find any pretrained model, and apply the named recipe.
+
+        A run that has an `origin` to load takes the model's description from there, and no weights from elsewhere.
+        """
         _check_sources(settings)
         published = settings.model_size if not settings.from_scratch else None
         source = settings.pretrained_model or published
@@ -43,7 +47,9 @@ class TextModel(Generic[S]):
         recipe |= PRESETS[settings.preset] if settings.preset else {}
         if source:
             recipe = (recipe or {"batch_size": 4, "block_size": 256}) | _FINE_TUNING | {"tokenizer": None}
-        chosen = cls(_with_recipe(settings, recipe, fine_tunes=bool(source)), model_folder(source) if source else None)
+            settings = replace(settings, from_scratch=False)
+        pretrained = (origin or model_folder(source)) if source else None
+        chosen = cls(_with_recipe(settings, recipe, fine_tunes=bool(source)), pretrained, origin)
         if not source and all(getattr(chosen.settings, name) for name in _SHAPE):
             chosen._config()  # An impossible shape is refused before the data is prepared.
         return chosen
@@ -64,13 +70,15 @@ class TextModel(Generic[S]):
             fitted._config()
             return fitted
         with torch.device("meta"):
-            outline = language.new_language_model(self.pretrained or settings.model_config or "")
+            outline = language.new_language_model(self.origin or self.pretrained or settings.model_config or "")
         if self.pretrained:
             _check_tokenizer(self.pretrained, settings, tokenizer, language.vocabulary_size(outline))
         return replace(fitted, settings=_within_limits(settings, outline))
 
     def build(self) -> nn.Module:
         settings = self.settings
+        if self.origin and (self.pretrained or settings.model_config):
+            return language.new_language_model(self.origin, dropout=settings.dropout)
         if self.pretrained:
             return language.load_language_model(self.pretrained, settings.dropout)
         return language.new_language_model(settings.model_config or self._config(), self.vocab_size, settings.dropout)
@@ -103,6 +111,8 @@ def _check_sources(settings: TextJobSettings) -> None:
     sources = [name for name in ("preset", "model_size", "pretrained_model", "model_config") if getattr(settings, name)]
     if len(sources) > 1 and sources not in (["model_size", "pretrained_model"], ["preset", "model_config"]):
         raise InputError(f"{flag_of(sources[0])} and {flag_of(sources[1])} both choose the model. Give only one.")
+    if settings.pretrained_model and settings.from_scratch and "from_scratch" in settings.given:
+        raise InputError("--from-scratch contradicts --pretrained-model. For its shape alone, use --model-config.")
     if not settings.from_scratch and not (settings.model_size or settings.pretrained_model):
         raise InputError("--no-from-scratch needs weights to start from. Add --model-size or --pretrained-model.")
 

@@ -15,9 +15,9 @@ from stoker.callbacks.base import Callback
 from stoker.callbacks.spikes import Spikes
 from stoker.callbacks.validation import Validation
 from stoker.engine.identity import Identity, model_fingerprint
-from stoker.engine.run import Run
+from stoker.engine.run import Run, checkpoint_to_fork
 from stoker.jobs.dry_run import rehearse
-from stoker.jobs.inheritance import earlier_config, inherit
+from stoker.jobs.inheritance import check_skips, earlier_config, inherit
 from stoker.jobs.job import Job, Workspace
 from stoker.jobs.keeping_models import KeepModels
 from stoker.jobs.narration import Narrator, Throughput, announce
@@ -46,7 +46,9 @@ def train(name: str, typed: S, build: Callable[[S, Workspace], Job]) -> None:
     settings = _for_device(inherit(typed, earlier), typed, device)
     run = Run(settings.output_dir)
     with _workspace(run, world, settings.dry_run) as data:
-        job = _main_first(world, lambda: build(settings, Workspace(data, device)))
+        workspace = Workspace(data, device, world.on_main(partial(_origin, run, settings)))
+        job = _main_first(world, lambda: build(settings, workspace))
+        check_skips(typed.skip_steps, earlier.get("parent"))
         is_inherited = "global_batch_size" in settings.given - typed.given
         plan = make_plan(job, world.size, earlier.get("parent"), keeps_accumulation=is_inherited)
         run.identity = _identity(name, plan, follows_device=settings.precision != typed.precision)
@@ -54,9 +56,9 @@ def train(name: str, typed: S, build: Callable[[S, Workspace], Job]) -> None:
             console.say(f"The run in {run.path} has already finished. To train on, --fork it into a new folder.")
             return
         trainer = build_trainer(plan, backend, device)
-        fingerprints = {**job.fingerprints, "model": model_fingerprint(trainer.unwrap_model())}
-        run.identity = replace(run.identity, fingerprints=fingerprints)
-        _refuse_other_meaning(fingerprints, earlier)
+        # The number of heads changes what weights mean, but none of their shapes.
+        model = f"{model_fingerprint(trainer.unwrap_model())}-{getattr(plan.settings, 'n_head', None) or 0}"
+        run.identity = replace(run.identity, fingerprints={**job.fingerprints, "model": model})
         announce(plan, trainer, typed)
         if settings.dry_run:
             rehearse(plan, trainer)
@@ -143,17 +145,15 @@ def _absolute(path: str) -> str:
 
 
 def _has_finished(run: Run) -> bool:
-    if run.identity is None or not run.folder.exists():
+    if run.identity is None or not run.folder.has_work():
         return False
     run.identity.refuse_changes(run.folder)
     return run.is_finished()
 
 
-def _refuse_other_meaning(fingerprints: dict[str, str], earlier: dict[str, Any]) -> None:
-    for name, stored in earlier.get("fingerprints", {}).items():
-        if name not in ("train", "val") and fingerprints.get(name, stored) != stored:
-            remedy = "give that checkpoint as --tokenizer" if name == "tokenizer" else f"leave the {name} as it was"
-            raise InputError(f"The {name} differs from that of the checkpoint to start from. To go on, {remedy}.")
+def _origin(run: Run, settings: TrainingSettings) -> Path | None:
+    own = None if settings.dry_run else run.newest_sound_checkpoint()
+    return own or (checkpoint_to_fork(settings.fork) if settings.fork and not run.folder.has_work() else None)
 
 
 def _main_first(world: World, build: Callable[[], Job]) -> Job:
@@ -175,7 +175,7 @@ def _workspace(run: Run, world: World, is_dry: bool) -> Iterator[Path]:
         return
     was_there = folder.path.exists()
     with run.hold(world):
-        world.on_main(lambda: None if folder.exists() else remove(folder.path / DATA))
+        world.on_main(lambda: None if folder.has_work() else remove(folder.path / DATA))
         try:
             yield folder.path / DATA
         finally:
@@ -191,7 +191,7 @@ def _check_is_free(run: Run) -> bool:
     """Whether the folder is yet to become a run. One that holds anything else is refused."""
     path = run.folder.path
     if run.folder.exists():
-        return False
+        return not run.folder.has_work()
     names = {entry.name for entry in path.iterdir() if not entry.name.startswith(".")} if path.is_dir() else set()
     if (path / LOCK).exists():
         names.discard(DATA)  # Left by a start that was killed while it prepared the data.

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.models.gpt import GPT
-from stoker.models.kernels.head import IGNORED
+from stoker.runtime.labels import IGNORED
 
 
 def score_targets_only(model: Any) -> None:

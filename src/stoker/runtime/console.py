@@ -12,11 +12,27 @@ PLAIN_PROGRESS_SECONDS = 10.0
 
 _transcripts: list[list[str] | Path] = []
 _status_width = 0
+_is_chosen: bool | None = None
 
 
 def is_main_process() -> bool:
     """Whether this is the rank that speaks. It is known before any process group exists."""
     return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def speaking(is_chosen: bool | None) -> Iterator[None]:
+    """Within the block this rank prints, or does not, whatever its number. None leaves it to rank 0."""
+    global _is_chosen
+    before, _is_chosen = _is_chosen, is_chosen
+    try:
+        yield
+    finally:
+        _is_chosen = before
+
+
+def _speaks() -> bool:
+    return is_main_process() if _is_chosen is None else _is_chosen
 
 
 def is_live() -> bool:
@@ -27,9 +43,10 @@ def is_live() -> bool:
 
 def say(text: str, *, every_rank: bool = False) -> None:
     """Print a lasting line, above the status line."""
-    if every_rank or is_main_process():
+    if every_rank or _speaks():
         status("")
         _print(text + "\n")
+    if every_rank or is_main_process():
         record(text)
 
 
@@ -41,7 +58,7 @@ def warn(text: str) -> None:
 def status(text: str) -> None:
     """Draw the one line that is redrawn in place; an empty text clears it. A pipe gets nothing."""
     global _status_width
-    if (text or _status_width) and is_main_process() and is_live():
+    if (text or _status_width) and _speaks() and is_live():
         if sys.stderr.isatty():
             text = text[: shutil.get_terminal_size().columns - 1]  # A wrapped line cannot be redrawn.
         _print(f"\r{text:<{_status_width}}" + ("" if text else "\r"))

@@ -70,6 +70,8 @@ def to_device(value: Any, device: torch.device) -> Any:
         return value.to(device)
     if isinstance(value, Mapping):
         return {key: to_device(item, device) for key, item in value.items()}
+    if hasattr(value, "to"):  # A PackedSequence or a graph knows best which of its parts move.
+        return value.to(device)
     if isinstance(value, list | tuple):
         items = [to_device(item, device) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

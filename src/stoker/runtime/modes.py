@@ -23,13 +23,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 class TrainingMode:
     """Train mode, except for the parts that the user put in eval mode, such as a frozen BatchNorm.
 
-    Eval mode on the whole model is no such choice: that is how models are loaded, and how evaluations leave them.
+    Eval mode on the whole model is no such choice, since evaluations leave it so. Nor is it on a trainable part
+    that came from `from_pretrained`, which is how transformers loads them.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        if not model.training:
-            model.train()
+        for module in model.modules():
+            was_loaded = hasattr(type(module), "from_pretrained") and any(p.requires_grad for p in module.parameters())
+            if not module.training and (module is model or was_loaded):
+                module.train()
         self._note_choices()
 
     def restore(self) -> None:
@@ -48,6 +51,19 @@ class TrainingMode:
         self.restore()
         self._note_choices()
 
+    def state_dict(self) -> dict[str, list[bool]]:
+        """What is frozen, which callbacks may have changed during the run."""
+        return {"kept": [module in self._kept for module in self.model.modules()], "trainable": self._trainable()}
+
+    def load_state_dict(self, state: dict[str, list[bool]]) -> None:
+        for parameter, is_trainable in zip(self.model.parameters(), state["trainable"], strict=True):
+            if parameter.requires_grad != is_trainable:
+                parameter.requires_grad_(is_trainable)
+        if len(modules := list(self.model.modules())) == len(state["kept"]):  # Not if it has gained wrappers.
+            for module, is_kept in zip(modules, state["kept"], strict=True):
+                module.training = not is_kept
+        self._note_choices()
+
     def _note_choices(self) -> None:
         self._kept = [module for module in self.model.modules() if not module.training]
         self._was_trainable = self._trainable()
@@ -60,7 +76,8 @@ class RunningStatistics:
     """A copy of the normalisation layers' buffers, which a forward pass changes even if no update follows."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._layers = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+        tracking = (module for module in model.modules() if getattr(module, "track_running_stats", False))
+        self._layers = [layer for layer in tracking if not any(map(nn.parameter.is_lazy, layer.buffers()))]
         self._copies = [buffer.clone() for buffer in self._buffers()]
 
     def keep(self) -> None:

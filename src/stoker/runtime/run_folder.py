@@ -56,6 +56,11 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         return read_json(self.path / SUMMARY) if (self.path / SUMMARY).exists() else {}
 
+    def has_work(self) -> bool:
+        """Whether there is a run to continue. One that failed before it saved anything may be started otherwise."""
+        saved = self.checkpoints() or (self.path / "best").exists()
+        return self.exists() and bool(saved or self.summary().get("status") != "failed")
+
     def events(self) -> list[dict[str, Any]]:
         """What happened besides training: objects with "kind", "step" and "time"."""
         path = self.path / EVENTS

@@ -36,9 +36,16 @@ class StopSignals:
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if os.getpid() != self._owner:
-            return  # A forked loader worker: it must keep serving the update in progress.
+            # A forked worker outlives Ctrl-C, to serve the update in progress, but its parent may terminate it.
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                os.kill(os.getpid(), number)
+            return
         if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
+        if not self.received and hasattr(signal, "SIGCHLD"):
+            # Schedulers signal a loader's workers too, and torch would raise mid-update as soon as one has died.
+            self._previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.received = self.received or number
         if console.is_main_process():
             with suppress(OSError):  # Unbuffered, since the signal may have come in the middle of a print.

@@ -1,6 +1,8 @@
 """State dicts as safetensors files, which hold a tied weight only once."""
 
+import io
 import json
+import pickle
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
 
 WEIGHTS_FILE = "model.safetensors"
+_OTHERS = "__sparse_and_extra_state__"
+"""What safetensors has no form for, in torch's format, as one tensor of bytes."""
 
 
 def write_weights(state: Mapping[str, torch.Tensor], path: PathLike) -> None:
@@ -20,7 +24,13 @@ def write_weights(state: Mapping[str, torch.Tensor], path: PathLike) -> None:
     first_names: dict[object, str] = {}
     ties: dict[str, str] = {}
     storages: set[object] = set()
+    others = {name: value for name, value in state.items() if getattr(value, "layout", None) != torch.strided}
+    if others:
+        torch.save(others, packed := io.BytesIO())
+        tensors[_OTHERS] = torch.frombuffer(bytearray(packed.getvalue()), dtype=torch.uint8)
     for name, tensor in state.items():
+        if name in others:
+            continue
         storage = (tensor.device, tensor.untyped_storage().data_ptr())
         view = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
         if tensor.numel() and view in first_names:
@@ -42,6 +52,8 @@ def read_weights(path: PathLike) -> dict[str, torch.Tensor]:
         with safe_open(Path(path), framework="pt") as file:
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             ties = json.loads((file.metadata() or {}).get("ties", "{}"))
+        if _OTHERS in state:
+            state |= torch.load(io.BytesIO(state.pop(_OTHERS).numpy().tobytes()), "cpu", weights_only=True)
         return state | {name: state[first] for name, first in ties.items()}
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
+    except (OSError, SafetensorError, ValueError, KeyError, pickle.UnpicklingError) as error:
         raise InputError(f"Cannot read the weights in {path}: {error}. Check that the file is whole.") from error

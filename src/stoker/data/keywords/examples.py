@@ -16,8 +16,8 @@ from stoker.data.keywords.rows import KeywordRow
 from stoker.data.loader import Draw, Integers, SeekableLoader, Shuffle, scramble
 from stoker.data.tokenizer import Tokenizer
 from stoker.runtime.errors import InputError, naming
+from stoker.runtime.labels import IGNORED
 
-IGNORED = -100
 SHORTEST_BLOCK = 8
 # Rows are sorted by length within this many updates: enough to leave little padding, and few enough to stay mixed.
 UPDATES_PER_GROUP = 50

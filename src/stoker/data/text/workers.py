@@ -13,6 +13,7 @@ from pathlib import Path
 from stoker.data.text.encoders import Encoded, Encoder, make_encoder
 from stoker.data.text.pieces import Piece
 from stoker.data.tokenizer import Tokenizer
+from stoker.runtime.cores import usable_cores
 from stoker.runtime.errors import InputError, StokerError
 
 BATCH_CHARACTERS = 2**18
@@ -33,11 +34,6 @@ class EncodingError(InputError):
     def __init__(self, cause: InputError, batch: list[Piece]) -> None:
         super().__init__(str(cause))
         self.batch = batch
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def encode_pieces(pieces: Iterable[Piece], tokenizer: Tokenizer, saved_in: Path) -> Generator[EncodedBatch, None, None]:

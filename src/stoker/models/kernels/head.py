@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stoker.models.kernels.matmul import compute_dtype, product
-
-IGNORED = -100
+from stoker.runtime.labels import IGNORED
 
 # Logits per matrix product: enough rows to use the processor well, and at most 512 MB.
 _CHUNK = 1 << 27
