@@ -60,6 +60,8 @@ def store(target: Path) -> None:
     for path in Path().rglob("*"):  # Runs note where their data lay, which is nobody else's business.
         if path.name in ("config.json", "log.txt", "sources.json", "meta.json") and "checkpoint-" not in str(path):
             path.write_text(path.read_text().replace(f"{Path.cwd()}{os.sep}", ""))
+    for lock in Path().rglob("*.lock"):
+        lock.unlink()
     for sample in SAMPLES.iterdir():
         shutil.rmtree(sample.name) if sample.is_dir() else Path(sample.name).unlink()
 

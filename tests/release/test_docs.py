@@ -23,7 +23,9 @@ NEEDS_THE_HUB = re.compile(r"distilbert/|facebook/")
 
 def blocks_of(page):
     found = BLOCK.findall(page.read_text(encoding="utf-8"))
-    return [(kind, code) for kind, code in found if "stoker " in code or (kind == "python" and not IS_SIGNATURE.match(code))]
+    return [
+        (kind, code) for kind, code in found if "stoker " in code or (kind == "python" and not IS_SIGNATURE.match(code))
+    ]
 
 
 def page_case(page):
@@ -34,7 +36,8 @@ def page_case(page):
 def what_the_pages_take_as_given():
     net, batches = nn.Linear(2, 2), [(torch.randn(4, 2), torch.randint(2, (4,)))] * 4
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
-    return dict(nn=nn, net=net, optimizer=optimizer, loader=batches, val_loader=batches, train_one_step=lambda _: 1.0)
+    data = {"loader": batches, "val_loader": batches}
+    return {"nn": nn, "net": net, "optimizer": optimizer, "train_one_step": lambda _: 1.0, **data}
 
 
 def run_line(cli, line):
