@@ -9,7 +9,6 @@ Both run `stoker pretrain` itself, with `--nproc`.
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -58,7 +57,9 @@ def throughput(options: argparse.Namespace, scratch: Path) -> None:
     for ranks, found in rates.items():
         print(f"{ranks} x 1 thread: {spread(found, 0)} tokens/s, last loss {losses[ranks]:.5f}")
     ratios = [two / one for one, two in zip(rates[1], rates[2], strict=True)]
-    print(f"Two ranks ({options.backend}) over one: {median(rates[2]) / median(rates[1]):.2f}; by pair {spread(ratios)}")
+    print(
+        f"Two ranks ({options.backend}) over one: {median(rates[2]) / median(rates[1]):.2f}; by pair {spread(ratios)}"
+    )
 
 
 def memory(options: argparse.Namespace, scratch: Path) -> None:

@@ -46,7 +46,7 @@ class Outside(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # Under autocast the engine warns that it is switching it off.
-        with torch.autocast(self.engine.device.type, enabled=False):  # type: ignore[union-attr, arg-type]
+        with torch.autocast(self.engine.device.type, enabled=False):  # type: ignore[arg-type]
             output, hooked = self.engine(*args, **kwargs)
         for name, tensor in hooked.items():
             object.__setattr__(output, name, tensor)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -41,7 +41,7 @@ class FSDPBackend(ShardedBackend):
             before = list(self.module.parameters())
             self._shard(self.module, self.device)
             self._rebind(dict(zip(before, self.module.parameters(), strict=True)))
-        self._root: Any = self.module
+        self._root = cast(FSDPModule, self.module)
         self._root.reshard()
         # Outputs may read the head's weight after backward, and the next micro-batch needs it again anyway.
         self._root.set_reshard_after_backward(False, recurse=False)
@@ -120,7 +120,7 @@ class FSDPBackend(ShardedBackend):
             if hasattr(sharded, "set_reduce_scatter_unused_params"):
                 sharded.set_reduce_scatter_unused_params(True)  # Ranks may have used different weights.
 
-    def _rebind(self, sharded: dict[nn.Parameter, nn.Parameter]) -> None:
+    def _rebind(self, sharded: dict[Tensor, Tensor]) -> None:
         """Sharding makes new parameters. An optimizer built before it would go on updating the old ones."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:

@@ -51,7 +51,7 @@ class ParallelBackend(Backend):
         """Overwrite these tensors, which every rank holds whole, with rank 0's."""
         if self.world.size > 1 and (data := [tensor.data for tensor in tensors]):
             with self.world.in_touch():
-                dist._broadcast_coalesced(dist.group.WORLD, data, 2**26)  # type: ignore[arg-type]
+                dist._broadcast_coalesced(dist.group.WORLD, data, 2**26, 0)  # type: ignore[arg-type]
 
     def average_by_hand(self, parameters: Sequence[Tensor]) -> None:
         """Average gradients that the engine has not, such as those of a loss's own weights.

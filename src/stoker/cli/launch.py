@@ -62,7 +62,8 @@ def local_environment(nproc: int) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": str(threads_per_rank(nproc))}
     # gloo would use the address of the host's name, which on a laptop may not resolve and is open to the network.
     with suppress(OSError):
-        defaults |= {"GLOO_SOCKET_IFNAME": name for _, name in socket.if_nameindex() if name in ("lo", "lo0")}
+        for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
+            defaults["GLOO_SOCKET_IFNAME"] = loopback
     meeting = {"MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(port), "STOKER_LAUNCHER": str(os.getpid())}
     return defaults | dict(os.environ) | meeting | {"WORLD_SIZE": str(nproc), "LOCAL_WORLD_SIZE": str(nproc)}
 

@@ -21,11 +21,11 @@ from stoker.trainer import Trainer
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
-class BaseModelDP(nn.DataParallel, BaseModel):  # type: ignore[misc]
+class BaseModelDP(nn.DataParallel, BaseModel):
     """torch's `DataParallel`, with its arguments, and the methods of `Trainer`. One process drives all the GPUs."""
 
 
-class BaseModelDDP(DistributedDataParallel, BaseModel):  # type: ignore[misc]
+class BaseModelDDP(DistributedDataParallel, BaseModel):
     """torch's `DistributedDataParallel`, with its arguments, and the methods of `Trainer`.
 
     Progress is shown on `master_rank`, which is one rank or several. Files are always written by rank 0.
@@ -53,7 +53,8 @@ class AccelerateTrainer(Trainer):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As `Trainer.compile`. The accumulation, if it is not given, is the Accelerator's."""
         own = {"grad_accumulation_steps": self.accelerator.gradient_accumulation_steps}
-        super().compile(*args, **_not_given(own, args, kwargs), **kwargs, backend=self._accelerate)
+        kwargs |= _not_given(own, args, kwargs)
+        super().compile(*args, backend=self._accelerate, **kwargs)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """`accelerator.prepare`, for a loop of your own. `fit` and `evaluate` need nothing prepared."""
@@ -90,7 +91,8 @@ class DeepSpeedTrainer(Trainer):
         backend = self._deepspeed
         backend.log_level, backend.trains = getattr(logging, log_level.upper()), not inference
         self.shows_progress = _is_among(master_rank, backend.world)
-        super().compile(*args, **_not_given(backend.config.compile_settings(), args, kwargs), **kwargs, backend=backend)
+        kwargs |= _not_given(backend.config.compile_settings(), args, kwargs)
+        super().compile(*args, backend=backend, **kwargs)
 
 
 def _not_given(settings: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.engine.batches import count_examples, count_labels, first_tensor, is_integer, split_batch
-from stoker.runtime.labels import IGNORED
 from stoker.runtime.errors import InputError
+from stoker.runtime.labels import IGNORED
 
 Count = Callable[..., Any] | str | None
 

@@ -39,7 +39,7 @@ def rank_examples(record: Record, step: int, device_name: str) -> dict[str, Any]
         draws = list(job.loader.draws(*_span(record, job.loader, step)))
         shown = [example for draw in draws for example in job.show(draw)]
         losses = _losses(job, weights, draws, device) if checkpoint else [math.nan] * len(draws)
-    examples = [
+    examples: list[dict[str, Any]] = [
         {"loss": loss, "source": example.source, "text": example.text}
         for loss, example in zip(losses, shown, strict=True)
     ]

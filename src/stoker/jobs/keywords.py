@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 
 from stoker.data.keywords.examples import KeywordExamples, LengthGroupedLoader
-from stoker.runtime.labels import IGNORED
 from stoker.data.keywords.matching import coverage, is_unspaced
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.keywords.rows import KeywordRow, by_keyword_set, fingerprint, read_rows, sample_sets, split_rows
@@ -26,6 +25,7 @@ from stoker.models.decoding.writing import Prompt
 from stoker.models.target_head import score_targets_only
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
+from stoker.runtime.labels import IGNORED
 from stoker.trainer import Trainer
 
 # Writing costs far more than scoring, so each evaluation writes, greedily, for this many validation sets only.

@@ -10,7 +10,6 @@ from torch import nn
 
 from stoker.data.keywords.bleu import corpus_bleu
 from stoker.data.keywords.examples import KeywordExamples
-from stoker.runtime.labels import IGNORED
 from stoker.data.keywords.matching import coverage
 from stoker.data.keywords.rows import KeywordRow, read_rows, sample_sets
 from stoker.jobs.evaluate_settings import EvaluateSettings
@@ -22,6 +21,7 @@ from stoker.models.language import context_length, prepare_for_decoding
 from stoker.models.target_head import score_targets_only
 from stoker.runtime import console
 from stoker.runtime.device import autocast, choose_device, choose_precision, to_device
+from stoker.runtime.labels import IGNORED
 
 BATCH_SIZE = 32
 

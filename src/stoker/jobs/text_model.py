@@ -139,7 +139,9 @@ def _within_limits(settings: S, outline: Any) -> S:
             f"--block-size {settings.block_size} is longer than the model's context of {context} tokens. Lower it."
         )
     is_ours = isinstance(outline.config, GPTConfig)
-    shape = {name: getattr(outline.config, name if is_ours else theirs, None) for name, theirs in _SHAPE.items()}
+    shape: dict[str, Any] = {
+        name: getattr(outline.config, name if is_ours else theirs, None) for name, theirs in _SHAPE.items()
+    }
     for name in shape.keys() & settings.given:
         if getattr(settings, name) not in (shape[name], None):
             raise InputError(f"{flag_of(name)} cannot change a given model, which has {shape[name]}. Leave it out.")

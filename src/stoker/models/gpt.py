@@ -14,9 +14,9 @@ from stoker.models.gpt_layers import INIT_STD, Linear, Weights
 from stoker.models.gpt_modern import ModernTrunk
 from stoker.models.kernels.attention import visibility
 from stoker.models.kernels.head import head_logits, head_loss
-from stoker.runtime.labels import IGNORED
 from stoker.models.kv_cache import KVCache
 from stoker.runtime.errors import InputError
+from stoker.runtime.labels import IGNORED
 
 
 @dataclass

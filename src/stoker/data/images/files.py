@@ -45,7 +45,7 @@ class ImageFile:
         size, stamp = 0, "missing"
         with contextlib.suppress(OSError, ValueError):
             size, stamp = path.stat().st_size, _stamp(path)
-        return cls(name, size, stamp, partial(path.open, "rb"))
+        return cls(name, size, stamp, lambda: path.open("rb"))
 
     def read(self) -> bytes:
         """The file's bytes, or `BrokenImageError`."""
