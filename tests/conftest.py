@@ -1,6 +1,7 @@
 """Fixtures and skips that the whole suite shares."""
 
 import os
+import signal
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,9 @@ from hypothesis import HealthCheck, settings
 os.environ.update(
     WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", HF_HUB_DISABLE_TELEMETRY="1"
 )
+
+# A shell's background jobs ignore Ctrl-C, and the processes that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -50,19 +54,20 @@ def cli(capsys):
 
 
 @cache
-def hub_is_reachable():
+def hub_has(name):
     from stoker.runtime.errors import InputError
     from stoker.runtime.hub import local_folder
 
     try:
-        return local_folder("openai-community/gpt2", weights=False).is_dir()
+        return local_folder(name, weights=False).is_dir()
     except InputError:
         return False
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("hub") and not hub_is_reachable():
-        pytest.skip("Hugging Face cannot be reached")
+    for marker in item.iter_markers("hub"):
+        if not hub_has(name := marker.kwargs.get("model", "openai-community/gpt2")):
+            pytest.skip(f"{name} cannot be had from Hugging Face")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -117,9 +117,14 @@ def test_unset_flags_suit_the_model_and_the_other_flags(flags, keyword_model, be
     assert (options.num_beams, options.temperature) == (beams, temperature)
 
 
-@pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.hub(model=name))
+        for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    ],
+)
 def test_a_published_model_writes_what_it_writes_in_transformers(cli, tmp_path, write_rows, name):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

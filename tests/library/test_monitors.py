@@ -1,4 +1,5 @@
 import json
+import mmap
 import time
 from types import SimpleNamespace
 
@@ -95,8 +96,9 @@ def test_traffic_is_the_counters_difference_with_nothing_subtracted(two_second_s
 
 def test_memory_on_a_cpu_follows_what_is_allocated():
     before = measured(MemoryMonitor())["Memory Allocated"]
-    held = torch.ones(25_000_000)
-    assert measured(MemoryMonitor())["Memory Allocated"] - before > held.nbytes / 2
+    with mmap.mmap(-1, 100_000_000) as held:  # Fresh pages: the allocator might hand back ones that it has kept.
+        held[:: mmap.PAGESIZE] = b"x" * len(range(0, len(held), mmap.PAGESIZE))
+        assert measured(MemoryMonitor())["Memory Allocated"] - before > len(held) / 2
 
 
 def test_results_that_are_not_numbers_are_left_out():

@@ -219,6 +219,19 @@ def test_ranks_share_their_batch_statistics_and_count_each_batch_once(pair, back
     assert batches == 2
 
 
+def fit_a_block_that_reads_the_data(backend):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 4)), nn.Linear(4, 1))
+    trainer, X = Trainer(net), torch.randn(16, 3)
+    trainer.compile(nn.MSELoss(), torch.optim.SGD(net.parameters(), lr=0.1), backend=backend_for(backend))
+    trainer.fit(DataLoader(TensorDataset(X, X[:, :1]), 16 // trainer.world.size), epochs=2, verbose=0)
+    return trainer.predict(X)
+
+
+def test_a_block_whose_input_has_no_gradient_is_trained(pair, backend):
+    assert_near(pair(fit_a_block_that_reads_the_data, backend), [fit_a_block_that_reads_the_data("auto")] * 2)
+
+
 class Squares(Callback):
     def on_before_update(self, logs):
         for name in ("gradient_pieces", "weight_pieces"):

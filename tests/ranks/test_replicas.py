@@ -1,6 +1,7 @@
 """Scripts written for one device, on two ranks: their loaders, their odd models, and torch4keras' class names."""
 
 import contextlib
+import copy
 import io
 import random
 
@@ -114,7 +115,7 @@ def muon(model):
 )
 def test_odd_training_equals_one_process(pair, backend, options):
     together = pair(train_tagger, backend, **options)[0]
-    assert_near(together["weights"], train_tagger("auto", **options)["weights"])
+    assert_near(together["weights"], train_tagger("auto", **copy.deepcopy(options))["weights"])
 
 
 class CallsTheModuleItself(Trainer):

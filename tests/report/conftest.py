@@ -10,7 +10,8 @@ from stoker.cli.main import main
 
 def trained(folder, *arguments):
     often = ["--logging-steps", 1, "--gradient-stats-steps", 2, "--save-steps", 4, "--keep-checkpoints", 0]
-    assert main([*map(str, [*arguments, *often, "--max-steps", 12, "--output-dir", folder / "run"])]) == 0
+    flags = [*often, "--precision", "fp32", "--max-steps", 12, "--output-dir", folder / "run"]
+    assert main([*map(str, [*arguments, *flags])]) == 0
     return folder / "run"
 
 

@@ -38,8 +38,9 @@ def separable_blocks(model: nn.Module) -> list[nn.Module]:
 def recompute_blocks(model: Any) -> None:
     """From now on keep only each block's input for the backward pass, and run the block again there."""
     if getattr(model, "supports_gradient_checkpointing", False):
-        # transformers' own switch also turns off the cache, which a second run would fill twice.
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        if getattr(model.config, "use_cache", False):
+            model.register_forward_pre_hook(_without_cache, with_kwargs=True)
         return
     if not (blocks := repeated_blocks(model)):
         raise InputError(
@@ -48,6 +49,11 @@ def recompute_blocks(model: Any) -> None:
         )
     for block in blocks:
         block.forward = _Recomputed(block)
+
+
+def _without_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A second run would fill the cache twice. transformers turns it off too, but with a warning on every rank."""
+    return args, {"use_cache": False} | kwargs if model.training else kwargs
 
 
 class _Recomputed:

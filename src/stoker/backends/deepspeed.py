@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 
 from stoker.backends.blocks import separable_blocks
 from stoker.backends.deepspeed_config import DeepSpeedConfig
-from stoker.backends.deepspeed_shell import Inside, Outside
+from stoker.backends.deepspeed_shell import Inside, Outside, can_be_leaf, give_input_a_gradient
 from stoker.backends.sharded import ShardedBackend
 from stoker.backends.wrappers import refuse_parallel_wrapper
 from stoker.backends.zero import Zero, replaced
@@ -36,6 +37,8 @@ class DeepSpeedBackend(ShardedBackend):
         with redirect_stdout(sys.stderr):  # Its logger keeps the stream that it finds at import.
             self._deepspeed = require("deepspeed", "deepspeed")
         os.environ.setdefault("LOCAL_RANK", "0")
+        # It calls collectives by names that torch has deprecated, which a user can do nothing about.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
         super().__init__(join_world(even_alone=True))
         self.monitor_config = self.config.monitor_config
         self.log_level = logging.ERROR
@@ -72,7 +75,9 @@ class DeepSpeedBackend(ShardedBackend):
         if stage == 3:
             # A block is gathered as a whole, so it may read a layer's weight without calling the layer.
             for block in separable_blocks(self.module):
-                self._deepspeed.utils.set_z3_leaf_module(block, True)
+                if can_be_leaf(block):
+                    self._deepspeed.utils.set_z3_leaf_module(block, True)
+                    block.register_forward_pre_hook(give_input_a_gradient)
         self.engine = self._start_engine(inside, stage)
         if stage == 3:
             self._gather_outer_weights_with(inside, self.module)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from stoker.runtime.errors import InputError
+
 
 class Inside(nn.Module):
     """The module that the engine holds.
@@ -51,3 +53,22 @@ class Outside(nn.Module):
         for name, tensor in hooked.items():
             object.__setattr__(output, name, tensor)
         return output
+
+
+def can_be_leaf(block: nn.Module) -> bool:
+    """Whether stage 3 may treat the block as one layer. One that looks up ids has no input to take a gradient."""
+    return not any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in block.modules())
+
+
+def give_input_a_gradient(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Stage 3 collects a leaf's gradients when those of its inputs arrive, or with none, before they are computed."""
+    places = [place for place, value in enumerate(args) if isinstance(value, Tensor) and value.is_floating_point()]
+    is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in block.parameters())
+    if not is_trained or any(args[place].requires_grad for place in places):
+        return args
+    if not places:
+        raise InputError(
+            f"ZeRO stage 3 needs {type(block).__name__} to take a floating-point tensor as a positional argument. "
+            "Call it so, or use stage 2 or the fsdp back end."
+        )
+    return tuple(value.detach().requires_grad_() if place == places[0] else value for place, value in enumerate(args))

@@ -69,7 +69,7 @@ class FSDPBackend(ShardedBackend):
         norm = squares.sqrt()
         if self.scaler is not None:
             # With the norm among them, an overflow in one rank's slice lowers the scale on all.
-            holders = [SimpleNamespace(grad=grad) for grad in (*map(local, gradients), norm)]
+            holders = [_holder_of(grad) for grad in (*map(local, gradients), norm)]
             self.scaler.unscale_(SimpleNamespace(param_groups=[{"params": holders}]))  # type: ignore[arg-type]
         return [norm]
 
@@ -193,3 +193,10 @@ class _Usage:
 
     def _note(self, number: int, _: Tensor) -> None:
         self._used[number] = True
+
+
+def _holder_of(gradient: Tensor) -> Tensor:
+    """A stand-in for a parameter, since a loss scaler finds gradients only on tensors."""
+    holder = gradient.new_empty(()).expand_as(gradient)
+    holder.grad = gradient
+    return holder

@@ -70,7 +70,6 @@ class RunLog(Callback):
         self.event("rollback", from_step=self.trainer.global_step + 1)
 
     def on_step_end(self, step: int, logs: Logs) -> None:
-        self.routine.update(self.trainer.progress.epoch_totals)
         self._row, self._written = {}, set()
         if "skipped" in logs:
             self.event("skip", reason=logs["skipped"])
@@ -130,6 +129,7 @@ class RunLog(Callback):
 
     def _take(self, logs: Logs, *, with_routine: bool) -> bool:
         """Add the numbers in `logs` to this step's row. True if one of them is out of the routine."""
+        self.routine.update(self.trainer.progress.epoch_totals)
         has_news = False
         for name, value in logs.items():
             if name == "size" or not (isinstance(value, Real) or getattr(value, "shape", None) == ()):

@@ -33,7 +33,7 @@ class Record:
         if not self.folder.exists() and RunFolder(self.path.parent).exists():
             raise InputError(f"{self.path} is inside a run folder. Give the run itself: {self.path.parent}")
         self.config, self.summary = self.folder.config(), self.folder.summary()
-        self.events = [event for event in self.folder.events() if _is_event(event)]
+        self.events = self.folder.events()
         self.metrics: dict[str, Series] = read_metrics(self.path / METRICS)
         self.parent: dict[str, Any] | None = self.config.get("parent")
 
@@ -76,10 +76,6 @@ class Record:
             else:
                 spikes.append(Spike(step, step, loss, expected[step]))
         return spikes
-
-
-def _is_event(event: Any) -> bool:
-    return isinstance(event, dict) and isinstance(event.get("kind"), str) and isinstance(event.get("step"), int)
 
 
 def _is_locked(path: Path) -> bool:

@@ -67,9 +67,11 @@ class RunFolder:
         events = []
         for line in path.read_bytes().splitlines() if path.exists() else ():
             try:
-                events.append(json.loads(line))
-            except ValueError:
+                event = json.loads(line)
+            except (ValueError, RecursionError):
                 continue  # A kill tore this line.
+            if isinstance(event, dict) and isinstance(event.get("kind"), str) and isinstance(event.get("step"), int):
+                events.append(event)
         return events
 
     def checkpoint(self, step: int) -> Path:
