@@ -42,6 +42,16 @@ def test_linear_through_onednn_in_either_storage_order(onednn, inputs, outputs):
     assert_twins(lambda x, w: matmul.linear(x[:, -1:], w.T), lambda x, w: x[:, -1:] @ w, [x, stored_transposed])
 
 
+@torch.no_grad()
+def test_a_decoding_step_through_onednn(onednn, monkeypatch):
+    monkeypatch.setattr(matmul, "PREFER_ONEDNN_TO_DECODE", True)
+    x, weight, bias = leaves((3, 2, 512), (1024, 512), (1024,))
+    with torch.profiler.profile() as profile:
+        found = matmul.stock_linear(x[:, -1:], weight, bias)
+    assert any("mkldnn" in event.name for event in profile.events())
+    torch.testing.assert_close(found, F.linear(x[:, -1:], weight, bias), atol=1e-3, rtol=0)
+
+
 def test_onednn_leaves_autocast_alone(onednn):
     with torch.autocast("cpu", torch.bfloat16):
         assert matmul.linear(*leaves((4, 8), (6, 8))).dtype == torch.bfloat16

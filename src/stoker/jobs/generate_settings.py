@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from stoker.data.keywords.prompt_format import PromptFormat
 
 DEFAULT_BEAMS = 5
-KEYWORD_LENGTH_PENALTY = 1.0
+# Required keywords already lengthen a text. At 1, words that say nothing are added after them.
+REQUIRED_LENGTH_PENALTY = 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +45,13 @@ class DecodingSettings(Settings):
         defaults = DecodingOptions(num_beams=self.num_beams or (DEFAULT_BEAMS if wants_beams else 1))
         if (wants_beams or defaults.num_beams > 1) and not names_sampling:
             defaults = replace(defaults, temperature=0)
+        if self.require_keywords:
+            defaults = replace(defaults, length_penalty=REQUIRED_LENGTH_PENALTY)
         if prompt_format is not None:
             defaults = replace(
                 defaults,
                 max_new_tokens=prompt_format.max_new_tokens,
                 no_repeat_ngram_size=prompt_format.no_repeat_ngram_size,
-                length_penalty=KEYWORD_LENGTH_PENALTY,
             )
         return replace(defaults, **chosen)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.models.kernels.matmul import linear
+from stoker.models.kernels.matmul import linear, stock_linear
 
 INIT_STD = 0.02
 
@@ -54,5 +54,4 @@ class Conv1D(Weights):
         super().__init__(inputs, outputs, std, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Evaluation keeps to torch's default library, and so rounds exactly as transformers does.
-        return (linear if self.training else F.linear)(x, self.weight.T, self.bias)
+        return (linear if self.training else stock_linear)(x, self.weight.T, self.bias)

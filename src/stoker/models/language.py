@@ -64,12 +64,16 @@ def prepare_for_decoding(model: nn.Module, device: torch.device, precision: Prec
     Decoding one token reads every weight once and does little else, so half the bytes take about half the time.
     Autocast alone would instead convert every weight anew for every token. Call the model under autocast as usual.
     """
-    if precision != "fp32":
-        head = model.get_output_embeddings()  # type: ignore[operator]
-        for module in model.modules():
-            # transformers has a Conv1D of its own, and is not imported here for the sake of a name.
-            if module is head or isinstance(module, nn.Linear | Linear) or type(module).__name__ == "Conv1D":
-                module.to(HALF_DTYPES[precision])
+    head = model.get_output_embeddings()  # type: ignore[operator]
+    for module in model.modules():
+        # transformers has a Conv1D of its own, and is not imported here for the sake of a name.
+        is_conv1d = type(module).__name__ == "Conv1D"
+        if precision != "fp32" and (module is head or is_conv1d or isinstance(module, nn.Linear | Linear)):
+            module.to(HALF_DTYPES[precision])
+        if is_conv1d and device.type == "cpu":
+            # The fast kernels for a few rows need each output's weights side by side in memory.
+            weight = module.get_parameter("weight")
+            weight.data = weight.data.T.contiguous().T
     return model.to(device).eval().requires_grad_(False)
 
 

@@ -32,8 +32,12 @@ class Hypothesis:
     """Noise that a temperature adds. It counts for a place in the beam at this step, and for nothing after."""
 
     @property
+    def free_rank(self) -> float:
+        return self.log_probability + self.luck
+
+    @property
     def rank(self) -> float:
-        return self.log_probability + self.luck - KEYWORD_TOKEN_REWARD * self.progress.needed
+        return self.free_rank - KEYWORD_TOKEN_REWARD * self.progress.needed
 
 
 class BeamSearch:
@@ -55,7 +59,7 @@ class BeamSearch:
                 f"The keywords take {needed} tokens, so they cannot fit in --max-new-tokens {options.max_new_tokens}. "
                 f"Raise it to at least {needed}, and further to leave room for other words."
             )
-        self.width = self._beams + needed
+        self.width = 2 * self._beams + needed if needed else self._beams
 
     def step(self, logits: Tensor) -> list[tuple[int, int]]:
         candidates = sorted(self._candidates(logits.log_softmax(-1)), key=lambda candidate: -candidate.rank)
@@ -121,7 +125,7 @@ class BeamSearch:
         return (-uniform.log()).log().mul(-self._options.temperature).to(log_probabilities.device)
 
     def _select(self, candidates: list[Hypothesis]) -> list[Hypothesis]:
-        """Keep the best candidate at each distance from done, and fill the beam with the best of the rest."""
+        """Keep the best candidate at each distance from done, the best of the rest, and a free search's own."""
         complete = [candidate for candidate in candidates if not candidate.progress.needed]
         self._finish([candidate for candidate in complete[: self._beams] if self._has_ended(candidate)])
         leaders: dict[int, Hypothesis] = {}
@@ -131,7 +135,10 @@ class BeamSearch:
                 continue
             if leaders.setdefault(candidate.progress.needed, candidate) is not candidate:
                 others.append(candidate)
-        return [*leaders.values(), *others[: self._beams - 1]]
+        kept = [*leaders.values(), *others[: self._beams - 1]]
+        # The reward hurries keywords in. Without these, a quarter of the texts lose to one that a free search writes.
+        likeliest = sorted([*leaders.values(), *others], key=lambda candidate: -candidate.free_rank)[: self._beams]
+        return kept + [candidate for candidate in likeliest if candidate not in kept]
 
     def _finish(self, texts: list[Hypothesis]) -> None:
         self._finished = sorted(self._finished + texts, key=lambda text: -self._score(text))[: self._beams]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.models.kernels.matmul import compute_dtype, product
+from stoker.models.kernels.matmul import compute_dtype, product, stock_linear
 from stoker.runtime.labels import IGNORED
 
 # Logits per matrix product: enough rows to use the processor well, and at most 512 MB.
@@ -19,7 +19,7 @@ _ALIGNMENT = 64
 
 def head_logits(hidden: Tensor, weight: Tensor, cap: float | None = None) -> Tensor:
     """The score of every token at every position."""
-    logits = F.linear(hidden, weight)
+    logits = stock_linear(hidden, weight)
     return logits if cap is None else cap * torch.tanh(logits / cap)
 
 

@@ -8,18 +8,15 @@ from torch.nn import functional as F
 
 # Below this many multiplications, oneDNN's longer way in costs more than its kernels save.
 _ONEDNN_MIN_WORK = 1 << 25
+# The same for a step of decoding, where reading the weights is all the cost.
+_ONEDNN_MIN_WEIGHTS = 1 << 19
 
-
-def _mkl_leaves_avx512_idle() -> bool:
-    # MKL, torch's default for fp32, runs its AVX-512 kernels on none of the processors that have SSE4a, and oneDNN
-    # is twice as fast there. Elsewhere MKL wins. Timing both would let a resumed run choose, and round, differently.
-    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
-        return False
-    features = torch.cpu.get_capabilities()
-    return bool(features.get("avx512_f") and features.get("sse4a"))
-
-
-PREFER_ONEDNN = _mkl_leaves_avx512_idle()
+# MKL, torch's default for fp32, holds back on processors that have SSE4a: it leaves AVX-512 idle, and reads weights
+# slowly for a few rows. Elsewhere it wins. Timing it against oneDNN would let a resumed run round differently.
+_FEATURES = torch.cpu.get_capabilities()
+_HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+PREFER_ONEDNN_TO_DECODE = _HAS_BOTH and bool(_FEATURES.get("sse4a"))
+PREFER_ONEDNN = PREFER_ONEDNN_TO_DECODE and bool(_FEATURES.get("avx512_f"))
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -39,7 +36,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, with `weight` shaped (outputs, inputs)."""
     if _suits_onednn(x, len(weight)):
         return _OneDnnLinear.apply(x, weight, bias)
-    return F.linear(x, weight, bias)
+    return stock_linear(x, weight, bias)
+
+
+def stock_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` through torch's default library, which rounds as transformers does, unless it is a decoding step."""
+    return _onednn_linear(x, weight, bias) if _is_slow_step(x, weight) else F.linear(x, weight, bias)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -58,6 +60,18 @@ def _suits_onednn(x: Tensor, outputs: int) -> bool:
         and eager_on_cpu(x)
         and compute_dtype(x) == torch.float32
         and x.numel() * outputs >= _ONEDNN_MIN_WORK
+    )
+
+
+def _is_slow_step(x: Tensor, weight: Tensor) -> bool:
+    return (
+        PREFER_ONEDNN_TO_DECODE
+        and not torch.is_grad_enabled()
+        and x.shape[1:-1] == (1,)
+        and eager_on_cpu(x)
+        and compute_dtype(x) == weight.dtype == torch.float32
+        and weight.is_contiguous()
+        and weight.numel() >= _ONEDNN_MIN_WEIGHTS
     )
 
 
