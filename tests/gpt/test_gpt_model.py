@@ -218,3 +218,9 @@ print([name for name in ("transformers", "torch._dynamo") if name in sys.modules
 """
     command = [sys.executable, "-c", script, saved(random_gpt("modern"), tmp_path)]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_a_new_modern_model_with_a_tied_head_favours_the_tokens_that_it_has_read():
+    torch.manual_seed(0)
+    model = GPT(GPTConfig("modern", vocab_size=500, block_size=8, n_layer=2, n_head=2, n_embd=256, tie_embeddings=True))
+    assert set(model(torch.tensor([[7, 300, 42]])).logits[0, -1].topk(3).indices.tolist()) == {7, 300, 42}

@@ -74,7 +74,7 @@ def test_an_earlier_run_is_a_starting_point_and_its_embeddings_can_be_frozen(cli
     cli("keywords", toy_file, "--output-dir", tmp_path / "more", *arguments)
     before, after = load_file(run / "best" / "model.safetensors"), weights(tmp_path / "more")
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
-    assert unchanged == {"model.embed_tokens.weight", "lm_head.weight"}
+    assert unchanged == {"model.embed_tokens.weight"}
 
 
 def test_micro_batches_and_sampling_do_not_change_the_result(cli, toy_file, tmp_path):

@@ -47,7 +47,8 @@ def fit_to_rows(
     else:
         settings = _from_scratch(model.settings, len(rows), lengths)
     form = replace(form, max_new_tokens=_with_room([*map(len, passages)]), no_repeat_ngram_size=_rare_repeat(passages))
-    return replace(model, settings=settings), form
+    # A new model learns to copy its keywords far sooner if a token is read and written by the same weights.
+    return replace(model, settings=settings, tie_embeddings=True), form
 
 
 def _for_fine_tuning(model: TextModel[KeywordsSettings], rows: int, spaced: bool) -> KeywordsSettings:

@@ -33,6 +33,7 @@ class TextModel(Generic[S]):
     pretrained: Path | None
     origin: Path | None = None
     vocab_size: int = 0
+    tie_embeddings: bool | None = None
 
     @classmethod
     def choose(cls, settings: S, origin: Path | None = None) -> "TextModel[S]":
@@ -85,7 +86,7 @@ class TextModel(Generic[S]):
 
     def _config(self) -> GPTConfig:
         shape = {name: getattr(self.settings, name) for name in (*_SHAPE, "block_size")}
-        return GPTConfig(vocab_size=self.vocab_size or 1, **shape)
+        return GPTConfig(vocab_size=self.vocab_size or 1, tie_embeddings=self.tie_embeddings, **shape)
 
 
 def describe(tokenizer: Tokenizer, model: nn.Module, folder: Path) -> None:

@@ -16,6 +16,7 @@ from stoker.models.kv_cache import KVCache, LayerCache
 from stoker.optim.shards import placed_like
 
 _AIM_STRENGTH = 2.0
+_COPY_GAIN = 2.0
 
 
 class AimedProjection(Linear):
@@ -26,8 +27,8 @@ class AimedProjection(Linear):
     hundreds of updates learning to find. The bias is trained like any other.
     """
 
-    def __init__(self, config: GPTConfig, queries: bool) -> None:
-        self.config, self.queries = config, queries
+    def __init__(self, config: GPTConfig, queries: bool, strength: float) -> None:
+        self.config, self.queries, self.strength = config, queries, strength
         super().__init__(config.n_embd, config.n_embd, 0.5 * config.n_embd**-0.5, config.attention_bias)
 
     @torch.no_grad()
@@ -38,21 +39,37 @@ class AimedProjection(Linear):
             return
         distances = torch.arange(1, self.config.n_head + 1, device=self.bias.device) * self.queries
         phases = distances[:, None] * frequencies(self.config.head_width, self.config.rotary_base, self.bias.device)
-        aim = _AIM_STRENGTH * torch.cat((phases.cos(), phases.sin()), dim=1).flatten()
+        aim = self.strength * torch.cat((phases.cos(), phases.sin()), dim=1).flatten()
         self.bias.copy_(placed_like(self.bias, aim))
 
 
-class ModernAttention(nn.Module):
-    """Causal self-attention with rotary positions and normalised queries and keys."""
+class PassThrough(Linear):
+    """Starts as a multiple of the identity."""
 
-    def __init__(self, config: GPTConfig) -> None:
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Set the weights."""
+        super().reset_parameters()
+        identity = torch.eye(len(self.weight), device=self.weight.device)
+        self.weight.copy_(placed_like(self.weight, _COPY_GAIN * identity))
+
+
+class ModernAttention(nn.Module):
+    """Causal self-attention with rotary positions and normalised queries and keys.
+
+    One that `copies` starts by passing on what it looks at, at any distance. Under a tied head that makes every earlier
+    token likelier, which a small model otherwise has to learn for each token of its vocabulary in turn.
+    """
+
+    def __init__(self, config: GPTConfig, copies: bool) -> None:
         super().__init__()
         self.config = config
         width = config.n_embd
-        self.q_proj = AimedProjection(config, queries=True)
-        self.k_proj = AimedProjection(config, queries=False)
-        self.v_proj = Linear(width, width, width**-0.5, config.attention_bias)
-        self.o_proj = Linear(width, width, width**-0.5, config.attention_bias)
+        strength, projection = (0.0, PassThrough) if copies else (_AIM_STRENGTH, Linear)
+        self.q_proj = AimedProjection(config, queries=True, strength=strength)
+        self.k_proj = AimedProjection(config, queries=False, strength=strength)
+        self.v_proj = projection(width, width, width**-0.5, config.attention_bias)
+        self.o_proj = projection(width, width, width**-0.5, config.attention_bias)
 
     def forward(self, x: Tensor, rotation: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
         value = self.v_proj(x).unflatten(-1, (self.config.n_head, -1)).transpose(1, 2)
@@ -86,10 +103,10 @@ class ModernFeedForward(nn.Module):
 class ModernBlock(nn.Module):
     """Attention, then the feed-forward layers, each added to the residual stream."""
 
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: GPTConfig, index: int) -> None:
         super().__init__()
         self.eps = config.norm_eps
-        self.self_attn = ModernAttention(config)
+        self.self_attn = ModernAttention(config, copies=config.tied and 0 < index == config.n_layer - 1)
         self.mlp = ModernFeedForward(config)
 
     def forward(self, x: Tensor, rotation: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
@@ -107,7 +124,7 @@ class ModernTrunk(nn.Module):
         # Each row of a large vocabulary is seen seldom, and has to turn faster.
         std = INIT_STD if config.tied else min(0.3, 2.5 * config.vocab_size**-0.5)
         self.embed_tokens = Embedding(config.vocab_size, config.n_embd, std)
-        self.layers = nn.ModuleList(ModernBlock(config) for _ in range(config.n_layer))
+        self.layers = nn.ModuleList(ModernBlock(config, index) for index in range(config.n_layer))
 
     def forward(self, ids: Tensor, positions: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
         rotation = rotation_at(positions, self.config.head_width, self.config.rotary_base)
