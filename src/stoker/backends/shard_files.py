@@ -20,6 +20,7 @@ from stoker.runtime.world import World
 SHARDS, INDEX, SHARDS_FORMAT = "shards", "index.pt", 1
 
 _KEY = "__stoker_shards__"
+_FILES_PER_RANK = 8  # The writer holds two more copies of whatever goes into one file.
 
 
 def is_sharded(folder: Path) -> bool:
@@ -45,7 +46,8 @@ def write_shards(folder: Path, world: World, weights: Mapping[str, Any], optimiz
         return references[id(value)]
 
     index = {"format_version": SHARDS_FORMAT, **_mapped({"weights": weights, "optimizers": optimizers}, refer)}
-    writer = checkpoint.HuggingFaceStorageWriter(str(folder / SHARDS), save_distributed=True)
+    files = {place: 1 + number * _FILES_PER_RANK // len(sharded) for number, place in enumerate(sharded)}
+    writer = checkpoint.HuggingFaceStorageWriter(str(folder / SHARDS), files or None, save_distributed=True)
     try:
         checkpoint.save(sharded, storage_writer=writer, process_group=world.group)
     except checkpoint.CheckpointException as error:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import stoker
 from stoker.cli.parser import Parser
-from stoker.cli.process import tune_process
+from stoker.cli.process import spare_memory, tune_process
 from stoker.jobs.options import Settings
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, StokerError, did_you_mean
@@ -38,15 +38,15 @@ def program() -> NoReturn:
         from stoker.cli.launch import follow_launcher
 
         follow_launcher()
-    status = main(sys.argv[1:])
+    status = main(sys.argv[1:], owns_process=True)
     gc.freeze()  # Everything is saved and closed, so a last collection would only delay the exit.
     sys.exit(status)
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     """Run one command and return its exit status."""
     try:
-        _dispatch(list(arguments))
+        _dispatch(list(arguments), owns_process)
     except StokerError as error:
         console.say(f"Error: {error}", every_rank=not isinstance(error, InputError))
         return error.exit_status
@@ -70,7 +70,7 @@ def settings_class(command: str) -> type[Settings]:
     return getattr(import_module(f"stoker.jobs.{command}_settings"), f"{command.capitalize()}Settings")
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _dispatch(arguments: list[str], owns_process: bool) -> None:
     command, *rest = arguments or [""]
     if command in ("-h", "--help", "help"):
         print(_overview())
@@ -85,6 +85,9 @@ def _dispatch(arguments: list[str]) -> None:
             from stoker.cli.launch import launch
 
             raise SystemExit(launch(arguments, settings.values()["nproc"]))
+        values = settings.values()
+        if owns_process and (values.get("backend") in ("fsdp", "deepspeed") or values.get("deepspeed_config")):
+            spare_memory()
         import_module(f"stoker.jobs.{command}").run(settings)
 
 

@@ -5,12 +5,15 @@ import gc
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4  # From glibc's malloc.h.
+# Faulting fresh pages in for every temporary costs as much as the arithmetic, so freed memory is kept.
+_FAST = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_TOP_PAD: 16 * 2**20}
+_FRUGAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**20}
 
 
 def tune_process() -> None:
     """Set up the allocator and the libraries. Call it before torch is imported."""
-    _keep_freed_memory()
+    _set_allocator(_FAST)
     gc.set_threshold(200_000, 20, 20)  # Importing torch makes a million objects that are never garbage.
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -18,11 +21,14 @@ def tune_process() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-def _keep_freed_memory() -> None:
-    """Have glibc reuse large blocks: faulting fresh pages in for every temporary costs as much as the arithmetic."""
+def spare_memory() -> None:
+    """Give large blocks back when they are freed. Kept, the buffers of a sharded model fragment the heap threefold."""
+    _set_allocator(_FRUGAL)
+
+
+def _set_allocator(options: dict[int, int]) -> None:
     if platform.system() != "Linux" or any(name.startswith("MALLOC_") for name in os.environ):
         return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_TOP_PAD, 16 * 2**20)
+        for option, value in options.items():
+            mallopt(option, value)
