@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import time
+import warnings
 from typing import Any
 
 from stoker.engine.feed import Feed
@@ -98,7 +99,8 @@ class Loop:
         if self.keeper.leaves_out(progress.steps + 1):
             if not self.feed.skip_window():
                 return False
-            trainer.step_schedulers()
+            with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler stepped before its optimizer.
+                trainer.step_schedulers()
             progress.scheduler_steps += 1
             self._pass_over("left out")
         elif (window := plan_window(self._read_window(), trainer.objective, trainer.world)) is None:
