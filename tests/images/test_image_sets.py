@@ -16,6 +16,7 @@ from stoker.data.images.dataset import load_training_sets
 from stoker.data.images.examples import EvaluationExamples, TrainingExamples
 from stoker.data.images.layout import open_labelled_images
 from stoker.data.images.preprocessing import Preprocessing
+from stoker.data.images.table import read_label_table
 from stoker.data.loader import SeekableLoader
 from stoker.runtime.errors import InputError
 
@@ -250,3 +251,8 @@ def test_smoothed_targets_give_torchs_smoothed_loss(load, photos):
     _, targets = first_epoch(TrainingExamples(train, RAW, Augmentation(smoothing=0.2)), 6)
     scores, loss = torch.arange(12.0).view(6, 2).sin(), torch.nn.functional.cross_entropy
     assert torch.allclose(loss(scores, targets), loss(scores, torch.from_numpy(train.labels), label_smoothing=0.2))
+
+
+def test_a_label_is_one_class_however_its_accent_is_stored(tmp_path):
+    (tmp_path / "labels.csv").write_text("path,label\na.png,caf\u00e9\nb.png,cafe\u0301\n", encoding="utf-8")
+    assert {row.label for row in read_label_table(tmp_path / "labels.csv", None)} == {"caf\u00e9"}

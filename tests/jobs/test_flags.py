@@ -1,6 +1,7 @@
 """Flags, config files and their precedence."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -78,3 +79,11 @@ assert [main([*command, "--help"]) for command in {[[], *([name] for name in COM
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_piped_output_is_utf8_whatever_the_locale():
+    script = "from stoker.cli.process import tune_process; tune_process(); print('\\u660e')"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert done.stdout.decode().strip() == "明"

@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+import io
 import os
 import platform
+import sys
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4  # From glibc's malloc.h.
 # Faulting fresh pages in for every temporary costs as much as the arithmetic, so freed memory is kept.
@@ -19,6 +21,9 @@ def tune_process() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not os.isatty(2):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        # A pipe on Windows, or an old locale, could not take most of what a model writes.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
 
 
 def spare_memory() -> None:

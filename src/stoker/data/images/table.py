@@ -1,6 +1,7 @@
 """Read a CSV that lists images and their labels."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,6 +62,7 @@ def _read_row(record: Record, columns: list[str | None]) -> LabelRow:
     if not name or not label:
         raise InputError(f"{record.place}: the {'label' if name else 'path'} is empty. Fill it in, or remove the row.")
     name = name.replace("\\", "/")
+    label = unicodedata.normalize("NFC", label)  # An accent stored in two ways must not make two classes.
     return LabelRow(ImageFile.on_disk(record.path.parent / name, name), label, split, record.line)
 
 
