@@ -51,7 +51,7 @@ def main() -> None:
         def installed() -> set[str]:
             return {entry["name"] for entry in json.loads(run(python, "-m", "pip", "list", "--format", "json"))}
 
-        source = f"git+{CHECKOUT.as_uri()}"
+        source = "git+" + CHECKOUT.as_uri().replace("://", "://localhost", 1)  # Older pips want a host in the URL.
         if not options.from_git:
             run(sys.executable, "-m", "build", CHECKOUT, "--outdir", Path(scratch, "dist"))
             source = next(Path(scratch, "dist").glob("*.whl")).as_uri()
