@@ -1,6 +1,5 @@
 """Work out from what the user named which class and which split each image belongs to."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from pathlib import Path
 from statistics import median_low
 
 from stoker.data.images.files import IMAGE_SUFFIXES, ImageFile, Listing, list_folder, open_archive
-from stoker.data.images.table import TABLE_SUFFIXES, read_label_table
+from stoker.data.images.table import TABLE_SUFFIXES, class_name, read_label_table
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
@@ -63,18 +62,13 @@ def some_of(names: Sequence[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
-def _class_name(name: str) -> str:
-    # macOS stores accents apart from their letters, and a Linux name may hold bytes that are no text at all.
-    return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode()
-
-
 def _label_by_table(path: Path, encoding: str | None) -> list[LabelledFile]:
     labelled = []
     for row in read_label_table(path, encoding):
         split = _SPLITS.get(row.split.lower() or TRAIN)
         if split is None:
             raise InputError(f"{path}, line {row.line}: unknown split {row.split!r}. Use train, val or test.")
-        labelled.append(LabelledFile(row.file, _class_name(row.label), split))
+        labelled.append(LabelledFile(row.file, row.label, split))
     return labelled
 
 
@@ -88,7 +82,7 @@ def _label_by_folders(listing: Listing, root: Path) -> list[LabelledFile]:
     for file, parts in zip(listing.images, folders, strict=True):
         split, *inside = [_SPLITS.get(parts[0].lower(), ""), *parts[1:]] if has_splits and parts else [TRAIN, *parts]
         if split and inside:
-            labelled.append(LabelledFile(file, _class_name(inside[0]), split))
+            labelled.append(LabelledFile(file, class_name(inside[0]), split))
         else:
             left_out.append(file.name)
     if not labelled:

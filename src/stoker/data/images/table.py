@@ -31,6 +31,12 @@ class LabelRow:
     line: int
 
 
+def class_name(name: str) -> str:
+    """A label or a folder's name, in the one spelling that its class goes by."""
+    # macOS stores accents apart from their letters, and a Linux name may hold bytes that are no text at all.
+    return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode()
+
+
 def read_label_table(path: Path, encoding: str | None) -> list[LabelRow]:
     """The rows of the table, with relative paths taken from the folder that it lies in."""
     try:
@@ -62,8 +68,7 @@ def _read_row(record: Record, columns: list[str | None]) -> LabelRow:
     if not name or not label:
         raise InputError(f"{record.place}: the {'label' if name else 'path'} is empty. Fill it in, or remove the row.")
     name = name.replace("\\", "/")
-    label = unicodedata.normalize("NFC", label)  # An accent stored in two ways must not make two classes.
-    return LabelRow(ImageFile.on_disk(record.path.parent / name, name), label, split, record.line)
+    return LabelRow(ImageFile.on_disk(record.path.parent / name, name), class_name(label), split, record.line)
 
 
 def _check_one_label_each(rows: list[LabelRow], path: Path) -> None:
