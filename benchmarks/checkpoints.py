@@ -14,8 +14,8 @@ from common import machine, spread
 
 from stoker import Callback, Run, Trainer
 from stoker.data.loader import SeekableLoader
-from stoker.models.gpt import GPT
-from stoker.models.gpt_config import GPTConfig
+from stoker.models.gpt.config import GPTConfig
+from stoker.models.gpt.model import GPT
 from stoker.optim.build import build_optimizer
 
 

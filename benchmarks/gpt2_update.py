@@ -21,7 +21,7 @@ from common import machine, spread
 
 from stoker.cli.process import tune_process
 from stoker.jobs.presets import MODEL_SIZES
-from stoker.models.gpt_config import GPTConfig
+from stoker.models.gpt.config import GPTConfig
 
 RATE = 5e-5
 Mark = Callable[[float], None]
@@ -43,7 +43,7 @@ def flops_per_update(options: argparse.Namespace) -> float:
 def our_model(options: argparse.Namespace) -> Any:
     import torch
 
-    from stoker.models.gpt import GPT
+    from stoker.models.gpt.model import GPT
 
     torch.manual_seed(0)
     return GPT(shape(options))
@@ -52,7 +52,7 @@ def our_model(options: argparse.Namespace) -> Any:
 def stock_model(options: argparse.Namespace) -> Any:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    from stoker.models.gpt_exchange import to_transformers
+    from stoker.models.gpt.exchange import to_transformers
 
     model = GPT2LMHeadModel(GPT2Config(**to_transformers(shape(options)), use_cache=False))
     model.transformer.load_state_dict(our_model(options).transformer.state_dict())
@@ -151,7 +151,7 @@ def measure_peak(options: argparse.Namespace, bf16: bool) -> dict[str, Any]:
     """The best rate of any of a few large matrix products."""
     import torch
 
-    from stoker.models.kernels.matmul import product
+    from stoker.kernels.matmul import product
 
     rates, scale = [], 4 if options.device == "cuda" else 1
     for rows, inner, columns in ((2048, 768, 3072), (2048, 2048, 2048)):

@@ -13,8 +13,8 @@ from common import machine, spread
 from torch import nn
 
 from stoker import GradientStats, Trainer
-from stoker.models.gpt import GPT
-from stoker.models.gpt_config import GPTConfig
+from stoker.models.gpt.config import GPTConfig
+from stoker.models.gpt.model import GPT
 from stoker.optim.build import build_optimizer
 
 

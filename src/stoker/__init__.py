@@ -28,7 +28,7 @@ _HOMES = {
         "TrainerDDP",
         "TrainerDP",
     ],
-    "engine.run": ["Run"],
+    "run.run": ["Run"],
     "models.keyword_gpt": ["KeywordGPT"],
     "monitors.base": ["BaseMonitor"],
     "monitors.shared_writer": ["get_monitor"],

@@ -20,16 +20,16 @@ from stoker.engine import evaluation
 from stoker.engine.counting import Count
 from stoker.engine.feed import Feed, SeekingFeed
 from stoker.engine.hooks import Hooks
-from stoker.engine.identity import identify_fit
 from stoker.engine.keeper import Keeper
 from stoker.engine.loop import Loop
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
 from stoker.engine.replaying_feed import ReplayingFeed
-from stoker.engine.run import Run
-from stoker.engine.run_keeper import RunKeeper
 from stoker.engine.stepper import Stepper, as_list
 from stoker.engine.weight_files import WeightFiles
+from stoker.run.checkpointer import RunKeeper
+from stoker.run.identity import identify_fit
+from stoker.run.run import Run
 from stoker.runtime import console
 from stoker.runtime.aliases import accepts_aliases
 from stoker.runtime.device import to_device

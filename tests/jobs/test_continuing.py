@@ -15,7 +15,8 @@ from toys import rows_of
 SABOTAGED = """
 import os, resource, signal, sys
 from stoker.cli.main import program
-from stoker.engine import checkpoint, update
+from stoker.engine import update
+from stoker.run import checkpoint
 from stoker.jobs.narration import Narrator
 
 moment, harm = sys.argv.pop(1), sys.argv.pop(1)

@@ -17,7 +17,7 @@ def choose_backend(backend: str | Backend = "auto", deepspeed_config: str | None
     if deepspeed_config and backend not in ("auto", "deepspeed"):
         raise InputError(f"--deepspeed-config is for --backend deepspeed, not {backend}. Leave out one of the two.")
     if deepspeed_config or backend == "deepspeed":
-        from stoker.backends.deepspeed import DeepSpeedBackend
+        from stoker.backends.deepspeed.backend import DeepSpeedBackend
 
         return DeepSpeedBackend(deepspeed_config)
     world = join_world()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from stoker.backends.accelerate import AccelerateBackend
-from stoker.backends.deepspeed import DeepSpeedBackend
+from stoker.backends.deepspeed.backend import DeepSpeedBackend
 from stoker.compat.base_model import BaseModel
 from stoker.runtime.aliases import ALIASES
 from stoker.runtime.device import choose_device

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from stoker.engine.batches import is_integer
 from stoker.engine.counting import loss_setting, torch_loss_of
-from stoker.engine.tally import ALTERNATIVE, EVIDENCE, Readings
+from stoker.engine.totals import ALTERNATIVE, EVIDENCE, Readings
 from stoker.runtime.errors import InputError
 from stoker.runtime.labels import IGNORED
 from stoker.runtime.world import World

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from stoker.data.loader import SeekableLoader
-from stoker.engine.dealing import length_of, own_batches
 from stoker.engine.metrics import Metrics
+from stoker.engine.sharding import length_of, own_batches
 from stoker.engine.stepper import Stepper
-from stoker.engine.tally import Readings, Totals, means, merge
+from stoker.engine.totals import Readings, Totals, means, merge
 from stoker.engine.update import inputs_and_labels, note_micro_batch
 from stoker.engine.window import plan_window
 from stoker.runtime import console

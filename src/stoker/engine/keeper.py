@@ -2,8 +2,8 @@
 
 from math import gcd
 
-from stoker.engine.dealing import length_of
 from stoker.engine.feed import Feed
+from stoker.engine.sharding import length_of
 from stoker.engine.stepper import Progress, Stepper
 from stoker.runtime import console
 from stoker.runtime.errors import NonFiniteError

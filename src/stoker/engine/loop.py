@@ -8,7 +8,7 @@ from stoker.engine.feed import Feed
 from stoker.engine.keeper import Keeper
 from stoker.engine.replaying_feed import no_batches_error
 from stoker.engine.stepper import Stepper
-from stoker.engine.tally import means, merge
+from stoker.engine.totals import means, merge
 from stoker.engine.update import Updater
 from stoker.engine.window import Window, plan_window
 from stoker.runtime import console

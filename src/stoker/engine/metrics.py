@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stoker.engine.builtin_metrics import ERRORS, LONG_NAMES, Auc, error_sum, note_accuracy
 from stoker.engine.objective import Objective
-from stoker.engine.tally import Readings
+from stoker.engine.totals import Readings
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.runtime.world import World

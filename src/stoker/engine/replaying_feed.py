@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from stoker.engine.batches import fingerprint
-from stoker.engine.dealing import length_of, own_batches
+from stoker.engine.sharding import length_of, own_batches
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import random_state, set_random_state

@@ -12,7 +12,7 @@ from stoker.backends.wrappers import unwrap
 from stoker.engine.hooks import Hooks
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
-from stoker.engine.tally import Totals
+from stoker.engine.totals import Totals
 from stoker.engine.window import Window
 from stoker.runtime.errors import InputError
 from stoker.runtime.modes import TrainingMode

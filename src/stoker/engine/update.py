@@ -10,7 +10,7 @@ import torch
 from stoker.engine.batches import split_batch
 from stoker.engine.metrics import Metrics
 from stoker.engine.stepper import Stepper, as_list
-from stoker.engine.tally import Readings, Totals, means, merge
+from stoker.engine.totals import Readings, Totals, means, merge
 from stoker.engine.window import MicroBatch, Window
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError

@@ -8,7 +8,7 @@ import torch
 
 from stoker.engine.batches import count_examples, split_batch
 from stoker.engine.objective import Objective
-from stoker.engine.tally import SUMMED
+from stoker.engine.totals import SUMMED
 from stoker.runtime.device import to_device
 from stoker.runtime.world import World
 

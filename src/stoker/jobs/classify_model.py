@@ -12,8 +12,8 @@ from stoker.data.images.preprocessing import Preprocessing
 from stoker.jobs.classify_settings import ClassifySettings
 from stoker.jobs.model_source import model_folder
 from stoker.jobs.options import flag_of
-from stoker.models.gpt import GPT
-from stoker.models.gpt_config import GPTConfig
+from stoker.models.gpt.config import GPTConfig
+from stoker.models.gpt.model import GPT
 from stoker.models.language import load_language_model
 from stoker.models.vision.classifier import Classifier, is_own_classifier, load_own_classifier
 from stoker.models.vision.convnet import ConvNet, ConvNetConfig

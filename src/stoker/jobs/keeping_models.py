@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.callbacks.base import Callback, Logs
-from stoker.engine.run import Run
 from stoker.jobs.job import Job
+from stoker.run.run import Run
 from stoker.runtime import console
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from stoker.backends.base import Backend
-from stoker.engine.run import parse_steps, position_of_fork
 from stoker.jobs.job import Job
 from stoker.jobs.settings import TrainingSettings
 from stoker.optim.build import build_optimizer
 from stoker.optim.schedules import get_scheduler
+from stoker.run.run import parse_steps, position_of_fork
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import seed_everything
 from stoker.trainer import Trainer

@@ -13,7 +13,7 @@ from stoker.jobs.options import flag_of
 from stoker.jobs.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_settings
 from stoker.jobs.settings import TextJobSettings
 from stoker.models import language
-from stoker.models.gpt_config import GPTConfig
+from stoker.models.gpt.config import GPTConfig
 from stoker.runtime.errors import InputError, did_you_mean
 
 S = TypeVar("S", bound=TextJobSettings)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoker.models.gpt import GPT
-from stoker.models.gpt_config import GPTConfig
-from stoker.models.gpt_exchange import from_transformers, to_transformers
-from stoker.models.gpt_layers import Linear
+from stoker.models.gpt.config import GPTConfig
+from stoker.models.gpt.exchange import from_transformers, to_transformers
+from stoker.models.gpt.layers import Linear
+from stoker.models.gpt.model import GPT
 from stoker.runtime.device import HALF_DTYPES, Precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, read_json, write_json

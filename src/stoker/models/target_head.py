@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.models.gpt import GPT
+from stoker.models.gpt.model import GPT
 from stoker.runtime.labels import IGNORED
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.data.images.preprocessing import Preprocessing
-from stoker.models.gpt_config import GPTConfig
+from stoker.models.gpt.config import GPTConfig
 from stoker.models.vision.convnet import ConvNet, ConvNetConfig
 from stoker.models.vision.patch_gpt import PatchGPT
 from stoker.runtime.errors import InputError, check_format_version

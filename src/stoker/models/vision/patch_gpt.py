@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from stoker.models.gpt_classic import INIT_STD, GPT2Block
-from stoker.models.gpt_config import GPTConfig
+from stoker.models.gpt.classic import INIT_STD, GPT2Block
+from stoker.models.gpt.config import GPTConfig
 
 
 class PatchGPT(nn.Module):

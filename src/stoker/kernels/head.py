@@ -1,0 +1,91 @@
+"""The output head and its loss, without ever holding the logits of a whole large batch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from stoker.kernels.matmul import compute_dtype, product, stock_linear
+from stoker.runtime.labels import IGNORED
+
+# Logits per matrix product: enough rows to use the processor well, and at most 512 MB.
+_CHUNK = 1 << 27
+# Logits per softmax on a CPU, so that its fp32 temporaries stay in cache.
+_SLAB = 1 << 17
+# A GPU's matrix units need aligned rows, which GPT-2's 50,257 tokens don't give.
+_ALIGNMENT = 64
+
+
+def head_logits(hidden: Tensor, weight: Tensor, cap: float | None = None) -> Tensor:
+    """The score of every token at every position."""
+    logits = stock_linear(hidden, weight)
+    return logits if cap is None else cap * torch.tanh(logits / cap)
+
+
+def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, cap: float | None = None) -> Tensor:
+    """Mean cross-entropy of `head_logits` over the targets that are not `IGNORED`, in fp32. With none, it is 0."""
+    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    real = targets != IGNORED
+    count = real.sum().clamp(min=1)
+    # The chunked form takes its gradients before a loss scaler has had its say, which fp16 would not survive.
+    if torch.compiler.is_compiling() or compute_dtype(hidden) == torch.float16 or cap is not None:
+        logits = head_logits(hidden, _aligned(weight, weight.dtype), cap)[:, : len(weight)]
+        return F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum") / count
+    if hidden.is_cpu and count < len(targets):  # On a GPU, picking rows would make the host wait.
+        hidden, targets = hidden[real], targets[real]
+    return _SummedLoss.apply(hidden, weight, targets, torch.is_grad_enabled()) / count
+
+
+def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight` in `dtype`, with rows of zeros added where they make the products faster."""
+    missing = -len(weight) % _ALIGNMENT
+    if missing == 0 or (weight.is_cpu and dtype == weight.dtype):
+        return weight.to(dtype)
+    padded = weight.new_empty(len(weight) + missing, weight.shape[1], dtype=dtype)
+    padded[: len(weight)], padded[len(weight) :] = weight, 0
+    return padded
+
+
+def _loss_and_gradient(logits: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
+    """The summed loss of these rows. With `with_gradient`, the logits are overwritten by their gradient."""
+    log_probs = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+    loss = F.nll_loss(log_probs, targets, ignore_index=IGNORED, reduction="sum")
+    if with_gradient:
+        gradient = log_probs.exp_()
+        index = targets.clamp(min=0)[:, None]
+        gradient.scatter_(1, index, gradient.gather(1, index) - 1)
+        if logits.is_cpu:
+            logits.copy_(gradient)
+        else:
+            torch.mul(gradient, (targets != IGNORED)[:, None], out=logits)
+    return loss
+
+
+class _SummedLoss(torch.autograd.Function):
+    """Finishes with each chunk of logits, gradients included, before it computes the next."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool) -> Tensor:
+        for_hidden, for_weight = (training and needed for needed in ctx.needs_input_grad[:2])
+        dtype, vocabulary = compute_dtype(hidden), len(weight)
+        head = _aligned(weight, dtype)
+        rows = max(1, _CHUNK // vocabulary)
+        slab = max(torch.get_num_threads(), _SLAB // vocabulary) if hidden.is_cpu else rows
+        losses, grad_hidden, grad_weight = [], [], None
+        for x, y in zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True):
+            logits = product(x, head.T)
+            for part, wanted in zip(logits[:, :vocabulary].split(slab), y.split(slab), strict=True):
+                losses.append(_loss_and_gradient(part, wanted, for_hidden or for_weight))
+            if for_hidden:
+                grad_hidden.append(product(logits, head))
+            if for_weight:
+                share = product(logits.T, x)[:vocabulary]
+                grad_weight = share.to(weight.dtype) if grad_weight is None else grad_weight.add_(share)
+        ctx.save_for_backward(torch.cat(grad_hidden).to(hidden.dtype) if for_hidden else None, grad_weight)
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None

@@ -1,0 +1,1 @@
+"""stoker's own GPT, in the layouts that transformers also loads."""

@@ -1,0 +1,1 @@
+"""A run folder: how it starts, what makes it the same run, its checkpoints and its logs."""

@@ -1,0 +1,98 @@
+"""A checkpoint folder: written aside, checksummed, synced and renamed, so that it is whole or absent."""
+
+import json
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from stoker.run.folder import MANIFEST
+from stoker.runtime.errors import InputError, TrainingError, check_format_version
+from stoker.runtime.files import aside, publish_folder, read_json, remove, sync
+from stoker.runtime.world import World
+
+CHECKPOINT_FORMAT = 1
+
+
+class DamagedCheckpointError(InputError):
+    """A checkpoint's files are not the ones that were written."""
+
+
+def write_checkpoint(folder: Path, world: World, fill: Callable[[Path], None], facts: dict[str, Any]) -> None:
+    """Have every rank `fill` a draft, then seal it as `folder`. `facts` go in the manifest."""
+    draft = aside(folder)
+
+    def start() -> None:
+        remove(draft)
+        draft.mkdir()
+
+    try:
+        world.on_main(start)
+        world.together(lambda: fill(draft))
+        world.on_main(lambda: _seal(draft, folder, facts))
+    except OSError as error:
+        raise TrainingError(
+            f"Could not save {folder}: {error}. Earlier checkpoints are whole. Free some space or mend the "
+            "permissions, then run the same command again."
+        ) from error
+    finally:
+        if world.is_main:
+            remove(draft)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """A checkpoint's manifest: its step, its files and the facts that it was given."""
+    try:
+        manifest = read_json(folder / MANIFEST)
+    except InputError as error:
+        raise _damaged(folder, f"{MANIFEST} is missing or unreadable") from error
+    if manifest.pop("crc32", None) != _crc_of_json(manifest):
+        raise _damaged(folder, f"{MANIFEST} does not match its checksum")
+    check_format_version(manifest.get("format_version"), CHECKPOINT_FORMAT, folder)
+    return manifest
+
+
+def verify_checkpoint(folder: Path) -> dict[str, Any]:
+    """Check every file against the manifest, and return that."""
+    manifest = read_manifest(folder)
+    for name, expected in manifest["files"].items():
+        if not (folder / name).is_file():
+            raise _damaged(folder, f"{name} is missing")
+        if (size := (folder / name).stat().st_size) != expected["bytes"]:
+            raise _damaged(folder, f"{name} has {size:,} bytes, not {expected['bytes']:,}")
+    with ThreadPoolExecutor() as pool:
+        found = pool.map(_crc_of_file, [folder / name for name in manifest["files"]])
+        for (name, expected), crc in zip(manifest["files"].items(), found, strict=True):
+            if crc != expected["crc32"]:
+                raise _damaged(folder, f"{name} does not match its checksum")
+    return manifest
+
+
+def _seal(draft: Path, folder: Path, facts: dict[str, Any]) -> None:
+    paths = sorted(path for path in draft.rglob("*") if path.is_file())
+    with ThreadPoolExecutor(8) as pool:  # The checksums are taken while the disk is busy.
+        synced, crcs = pool.map(sync, paths), pool.map(_crc_of_file, paths)
+        files = {
+            path.relative_to(draft).as_posix(): {"bytes": path.stat().st_size, "crc32": crc}
+            for path, crc, _ in zip(paths, crcs, synced, strict=True)
+        }
+    manifest = {"format_version": CHECKPOINT_FORMAT, **facts, "files": files}
+    (draft / MANIFEST).write_text(json.dumps(manifest | {"crc32": _crc_of_json(manifest)}, indent=1))
+    publish_folder(draft, folder)
+
+
+def _crc_of_file(path: Path) -> int:
+    crc = 0
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _crc_of_json(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _damaged(folder: Path, reason: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"{folder} is damaged: {reason}.")

@@ -1,0 +1,204 @@
+"""The three training commands on two ranks, against the same commands in one process."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from rank_models import assert_near, command, error_of, final_weights, zero_config
+from rank_pair import Pair
+from torch import nn
+from toys import rows_of
+
+from stoker.backends.choose import choose_backend
+from stoker.backends.skeleton import build_once
+from stoker.models.gpt.config import GPTConfig
+from stoker.models.gpt.model import GPT
+from stoker.runtime.world import join_world
+
+pytestmark = pytest.mark.slow
+
+ENGINES = ["ddp", "fsdp", "accelerate", "zero2", "zero3"]
+
+
+@pytest.fixture
+def flags_of(tmp_path):
+    def flags(engine):
+        if not engine.startswith("zero"):
+            return ["--backend", engine]
+        (path := tmp_path / "ds.json").write_text(json.dumps(zero_config(engine)))
+        return ["--deepspeed-config", path]
+
+    return flags
+
+
+@pytest.fixture
+def both_ways(pair, flags_of, tmp_path):
+    """Run a command alone and on two ranks, check that the models are the same, and return both run folders."""
+
+    def run(engine, *arguments):
+        alone, together = tmp_path / "alone", tmp_path / "together"
+        command(*arguments, "--output-dir", alone)
+        first, second = pair(command, *arguments, *flags_of(engine), "--output-dir", together)
+        assert "Finished" in first
+        assert second == ""
+        assert_near(final_weights(together), final_weights(alone))
+        return alone, together
+
+    return run
+
+
+def column(run, tag):
+    return [row[tag] for row in rows_of(run) if tag in row]
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "modern"])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_pretrain_gives_one_process_s_model_and_logs(both_ways, pretrain, engine, architecture):
+    options = ["--architecture", architecture, "--eval-steps", 3, "--gradient-stats-steps", 2]
+    alone, together = both_ways(engine, *pretrain, *options, "--activation-checkpointing")
+    assert column(together, "step") == [1, 2, 3, 4, 5, 6]
+    for tag in ("train/loss", "eval/loss", "grad_norm_block_1", "grad_cos_sim_block_1"):
+        assert column(together, tag) == pytest.approx(column(alone, tag), abs=1e-4)
+        assert column(together, tag)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
+def test_a_model_of_transformers_trains_and_exports(both_ways, pretrain, engine, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    sizes = {"hidden_size": 12, "intermediate_size": 15, "num_hidden_layers": 2, "num_attention_heads": 3}
+    config = {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 64, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shape = pretrain.index("--n-layer")
+    arguments = [*pretrain[:shape], *pretrain[shape + 6 :], "--model-config", tmp_path / "config.json"]
+    alone, together = both_ways(engine, *arguments, "--activation-checkpointing")
+    command("export", together / "checkpoint-6", tmp_path / "exported")
+    exported, expected = map(AutoModelForCausalLM.from_pretrained, (tmp_path / "exported", alone / "final"))
+    assert_near(exported.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+def test_export_from_a_sharded_run_loads_in_stock_transformers(both_ways, pretrain, engine, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    alone, together = both_ways(engine, *pretrain, "--architecture", "gpt2")
+    command("export", together / "checkpoint-6", tmp_path / "exported")
+    ids = AutoTokenizer.from_pretrained(tmp_path / "exported")("the value", return_tensors="pt").input_ids
+    exported, expected = map(AutoModelForCausalLM.from_pretrained, (tmp_path / "exported", alone / "final"))
+    assert_near(exported(ids).logits, expected(ids).logits)
+
+
+def cut_back(run, step):
+    """Leave the run as a kill after this step's checkpoint would."""
+    for folder in [run / "final", *run.glob("checkpoint-*")]:
+        if folder.name != f"checkpoint-{step}":
+            shutil.rmtree(folder)
+    (run / "summary.json").unlink()
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
+def test_three_steps_on_two_ranks_and_the_rest_on_one_and_the_reverse(both_ways, pair, pretrain, flags_of, engine):
+    arguments = [*pretrain, "--global-batch-size", 4, "--save-steps", 3]
+    alone, together = both_ways(engine, *arguments)
+    expected, losses = final_weights(alone), column(alone, "train/loss")
+    expected = {name: tensor.clone() for name, tensor in expected.items()}
+    cut_back(alone, 3)
+    cut_back(together, 3)
+    assert "after step 3" in command(*arguments, "--output-dir", together)
+    assert "after step 3" in pair(command, *arguments, *flags_of(engine), "--output-dir", alone)[0]
+    for run in (alone, together):
+        assert_near(final_weights(run), expected)
+        assert column(run, "train/loss") == pytest.approx(losses, abs=1e-5)
+
+
+def test_four_ranks_derive_their_accumulation_and_take_over_the_shards_of_two(both_ways, pretrain):
+    arguments = [*pretrain, "--global-batch-size", 16, "--save-steps", 3, "--optimizer", "muon"]
+    alone, together = both_ways("fsdp", *arguments)
+    cut_back(together, 3)
+    four = Pair(4)
+    try:
+        four(command, *arguments, "--backend", "fsdp", "--output-dir", together)
+    finally:
+        four.close()
+    assert json.loads((together / "config.json").read_text())["gradient_accumulation"] == 2
+    assert_near(final_weights(together), final_weights(alone))
+
+
+def test_a_fork_keeps_the_moments_of_another_engine(both_ways, pair, pretrain, flags_of, tmp_path):
+    alone, together = both_ways("fsdp", *pretrain)
+    longer = [*pretrain, "--max-steps", 8]
+    command(*longer, "--fork", alone, "--output-dir", tmp_path / "a")
+    pair(command, *longer, *flags_of("zero3"), "--fork", together, "--output-dir", tmp_path / "b")
+    assert_near(final_weights(tmp_path / "b"), final_weights(tmp_path / "a"))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
+def test_keywords_gives_one_process_s_model(both_ways, pretrain, engine, tmp_path):
+    words = ["cat", "dog", "fox", "owl", "hen"]
+    rows = [
+        {"keywords": [a, b], "text": f"the {a} sees the{' big' * len(set(a + b))} {b}"} for a in words for b in words
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    arguments = ["keywords", tmp_path / "rows.jsonl", *pretrain[3:], "--block-size", 64, "--val-fraction", 0.2]
+    alone, together = both_ways(engine, *arguments, "--eval-batch-size", 2)
+    assert column(together, "eval/loss") == pytest.approx(column(alone, "eval/loss"), abs=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
+def test_classify_scores_every_image_once(pair, flags_of, engine, tmp_path, cli):
+    from PIL import Image
+
+    for number in range(19):
+        folder = tmp_path / "photos" / ("train" if number < 14 else "val") / "ab"[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (16, 16), (200 * (number % 2), 10 * number, 50)).save(folder / f"{number}.png")
+    run, sizes = tmp_path / "run", ["--n-embd", 16, "--batch-size", 4, "--eval-batch-size", 2, "--epochs", 2]
+    options = [*sizes, "--precision", "fp32", "--optimizer", "adamw", "--ema" if engine != "zero3" else "--no-ema"]
+    pair(command, "classify", tmp_path / "photos", *options, *flags_of(engine), "--output-dir", run)
+    scores = json.loads(cli("evaluate", run / "final", tmp_path / "photos" / "val", "--json").out)
+    assert scores["count"] == 5
+    assert column(run, "eval/loss")[-1] == pytest.approx(scores["loss"], abs=1e-4)
+
+
+CONFIG = GPTConfig(architecture="gpt2", vocab_size=64, block_size=8, n_layer=4, n_head=2, n_embd=16)
+
+
+def bytes_held(model):
+    tensors = (getattr(weight, "_local_tensor", weight) for weight in model.parameters())
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
+def build_sharded():
+    calls = []
+
+    def build():
+        calls.append(True)
+        return GPT(CONFIG)
+
+    before_sharding = bytes_held(build_once(build, join_world()))
+    return before_sharding, bytes_held(choose_backend("fsdp").build_model(build, torch.device("cpu"))), len(calls)
+
+
+def test_under_fsdp_only_the_first_rank_ever_builds_the_whole_model(pair):
+    model = GPT(CONFIG)
+    whole, one_number_each = bytes_held(model), 4 * len(list(model.parameters()))
+    assert pair(build_sharded) == [(whole, whole / 2, 2), (one_number_each, whole / 2, 0)]
+
+
+def build_unsendable():
+    def build():
+        model = nn.Linear(2, 2)
+        model.register_forward_hook(lambda module, inputs, output: output + 1)
+        return model
+
+    return choose_backend("fsdp").build_model(build, torch.device("cpu"))(torch.ones(2)).tolist()
+
+
+def test_a_model_that_cannot_be_sent_is_built_on_each_rank(pair):
+    first, second = pair(build_unsendable)
+    assert first == second
+
+
+def test_a_misspelt_back_end_gets_a_suggestion():
+    assert "Did you mean fsdp?" in error_of(choose_backend, "fdsp")

@@ -1,0 +1,113 @@
+"""Constrained beam search: the guarantee on any model, and natural placement on a known one."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stoker.data.keywords.prompt_format import PromptFormat
+from stoker.data.tokenizer import build_tokenizer
+from stoker.models.decoding.options import DecodingOptions
+from stoker.models.decoding.requirements import Requirements
+from stoker.models.decoding.writing import Prompt, Writer
+from stoker.models.gpt.config import GPTConfig
+from stoker.runtime.errors import InputError
+
+WORDS = ["cat", "category", "red door", "door", "dog", "白色", "白", "上衣", "café", "🙂", "a", "ran far", "a上衣"]
+
+
+class Reciter(torch.nn.Module):
+    """Knows a few texts with their odds, and finds everything else very unlikely. It keeps no cache."""
+
+    def __init__(self, tokenizer, odds):
+        super().__init__()
+        self.config = GPTConfig(vocab_size=tokenizer.vocab_size, block_size=200)
+        self.unused = torch.nn.Parameter(torch.zeros(1))
+        self.texts = [
+            ([tokenizer.end_id, *tokenizer.encode(text), tokenizer.end_id], odd) for text, odd in odds.items()
+        ]
+
+    def forward(self, input_ids):
+        weights = torch.full((len(input_ids), 1, self.config.vocab_size), 1e-7)
+        for row, ids in enumerate(input_ids.tolist()):
+            for text, odd in self.texts:
+                if text[: len(ids)] == ids:
+                    weights[row, 0, text[len(ids)]] += odd
+        return SimpleNamespace(logits=weights.log())
+
+
+def recite(odds, keywords, require=True):
+    tokenizer = build_tokenizer("char", lambda: odds)
+    options = DecodingOptions(temperature=0, num_beams=2, max_new_tokens=40)
+    [output] = Writer(Reciter(tokenizer, odds), tokenizer).write(
+        [Prompt("", keywords)], options, require_keywords=require
+    )
+    return output.text
+
+
+@settings(max_examples=25)
+@given(
+    keywords=st.lists(st.sampled_from(WORDS), min_size=1, max_size=4, unique=True),
+    spare=st.sampled_from([0, 0, 1, 6]),
+    beams=st.sampled_from([1, 3]),
+    temperature=st.sampled_from([0, 1]),
+    by_character=st.booleans(),
+)
+def test_every_keyword_appears_even_from_an_untrained_model_with_no_token_to_spare(
+    random_gpt, bpe, characters, keywords, spare, beams, temperature, by_character
+):
+    tokenizer = characters if by_character else bpe
+    needed = Requirements(keywords, tokenizer, [tokenizer.end_id]).progress(()).needed
+    assert needed <= sum(len(tokenizer.encode(" " + keyword)) for keyword in keywords)
+    options = DecodingOptions(
+        max_new_tokens=needed + spare, num_beams=beams, temperature=temperature, no_repeat_ngram_size=2
+    )
+    writer = Writer(random_gpt(tokenizer), tokenizer, PromptFormat())
+    [output] = writer.write([Prompt("", tuple(keywords))], options, require_keywords=True)
+    assert output.missing == []
+
+
+def test_keywords_go_where_the_model_finds_them_natural():
+    odds = {"the sun is out.": 100, "the rain is out.": 20, "the wet dog is out.": 0.01}
+    assert recite(odds, ("dog", "wet"), require=False) == "the sun is out."
+    assert recite(odds, ("dog", "wet")) == "the wet dog is out."
+
+
+def test_the_model_may_inflect_a_keyword():
+    assert recite({"he sat down, run.": 1e-4, "he sat down.": 100, "he ran down.": 1}, ("run",)) == "he ran down."
+
+
+def test_a_longer_word_does_not_pass_for_the_keyword():
+    assert recite({"a category here.": 100, "a big cat here.": 1}, ("cat",)) == "a big cat here."
+
+
+def test_chinese_keywords_need_no_spaces():
+    assert recite({"这件上衣很好。": 100, "这件白色上衣很好。": 0.1}, ("白色", "上衣")) == "这件白色上衣很好。"
+
+
+def test_a_keyword_in_the_prompt_is_not_forced_again(characters):
+    assert Requirements(["cat", "dog"], characters, characters.encode("The cat"), "The cat").progress(()).needed == 4
+
+
+def test_several_samples_differ_and_all_have_the_keywords(random_gpt, characters):
+    options = DecodingOptions(max_new_tokens=16, temperature=0, num_beams=2, num_samples=3)
+    outputs = list(
+        Writer(random_gpt(characters), characters).write([Prompt("", ("cat", "door"))], options, require_keywords=True)
+    )
+    assert len({output.text for output in outputs}) == 3
+    assert not any(output.missing for output in outputs)
+
+
+def test_keywords_that_cannot_fit_are_refused_with_their_row(random_gpt, characters):
+    prompts = [Prompt("", ("cat",)), Prompt("", ("cat", "red door"), "in.jsonl, line 2")]
+    with pytest.raises(InputError, match=r"line 2: The keywords take 13 tokens.*--max-new-tokens 5"):
+        Writer(random_gpt(characters), characters).write(
+            prompts, DecodingOptions(max_new_tokens=5), require_keywords=True
+        )
+
+
+def test_a_keyword_that_the_tokenizer_cannot_spell_is_named(characters):
+    with pytest.raises(InputError, match="cannot spell the keyword '黑色'"):
+        Requirements(["白色", "黑色"], characters, [characters.end_id])
