@@ -10,7 +10,7 @@ from toys import rows_of
 
 from stoker import GradientStats
 from stoker.jobs.text_model import TextModel
-from stoker.run.folder import RunFolder
+from stoker.runtime.run_folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

@@ -10,10 +10,10 @@ from typing import Any
 from stoker.callbacks.base import Callback, Logs
 from stoker.engine.weight_files import count_parameters
 from stoker.monitors.writers import WriterGroup, run_writers
-from stoker.run.folder import EVENTS, SUMMARY
 from stoker.run.run import Run
 from stoker.runtime import console
 from stoker.runtime.files import atomic_file, without_nan, write_json
+from stoker.runtime.run_folder import EVENTS, SUMMARY
 from stoker.runtime.signals import Interrupted
 
 SUMMARY_SECONDS = 20.0

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.run.folder import settings_in
 from stoker.runtime.errors import InputError
+from stoker.runtime.run_folder import settings_in
 
 MAX_CONFIG_BYTES = 2**20
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from stoker.jobs.options import flag_of
 from stoker.jobs.settings import TrainingSettings
 from stoker.run.checkpoint import read_manifest
-from stoker.run.folder import CONFIG, RunFolder, settings_in
 from stoker.run.run import checkpoint_to_fork, parse_steps
 from stoker.runtime.errors import InputError, naming
+from stoker.runtime.run_folder import CONFIG, RunFolder, settings_in
 
 S = TypeVar("S", bound=TrainingSettings)
 

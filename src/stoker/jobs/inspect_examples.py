@@ -18,11 +18,11 @@ from stoker.engine.objective import Objective
 from stoker.jobs.job import Job, Workspace
 from stoker.report.record import Record
 from stoker.run.checkpoint import read_manifest, verify_checkpoint
-from stoker.run.folder import DATA, is_checkpoint, settings_in
 from stoker.runtime import console
 from stoker.runtime.device import choose_device, to_device
 from stoker.runtime.errors import InputError, naming
 from stoker.runtime.modes import evaluating
+from stoker.runtime.run_folder import DATA, is_checkpoint, settings_in
 
 _JOBS = ("pretrain", "keywords", "classify")
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from stoker.backends.base import checkpoint_weights
 from stoker.run.checkpoint import verify_checkpoint
-from stoker.run.folder import CONFIG, MANIFEST, RunFolder, is_checkpoint
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, remove
 from stoker.runtime.hub import DESCRIPTION_FILES, local_folder
+from stoker.runtime.run_folder import CONFIG, MANIFEST, RunFolder, is_checkpoint
 from stoker.runtime.weights import WEIGHTS_FILE, write_weights
 
 

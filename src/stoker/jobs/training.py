@@ -22,13 +22,13 @@ from stoker.jobs.narration import Narrator, Throughput, announce
 from stoker.jobs.plan import Plan, build_trainer, make_plan
 from stoker.jobs.settings import TrainingSettings
 from stoker.optim.schedule_shapes import schedule_name
-from stoker.run.folder import DATA, LOCK
 from stoker.run.identity import Identity, model_fingerprint
 from stoker.run.run import Run, checkpoint_to_fork
 from stoker.runtime import console
 from stoker.runtime.device import choose_device, choose_precision, has_native_bf16
 from stoker.runtime.errors import InputError, TrainingError
 from stoker.runtime.files import remove
+from stoker.runtime.run_folder import DATA, LOCK
 from stoker.runtime.world import World
 from stoker.trainer import Trainer
 

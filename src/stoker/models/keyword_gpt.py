@@ -12,11 +12,11 @@ from torch.nn import functional as F
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.tokenizer import Tokenizer
 from stoker.models.language import load_language_model
-from stoker.run.folder import RunFolder
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
 from stoker.runtime.hub import local_folder
 from stoker.runtime.labels import IGNORED
+from stoker.runtime.run_folder import RunFolder
 
 
 @dataclass

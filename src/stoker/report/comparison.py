@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.report.record import Record
-from stoker.run.folder import settings_in
+from stoker.runtime.run_folder import settings_in
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from stoker.callbacks.spike_detector import SAME_SPIKE_STEPS, SPIKE_TAG, SpikeDetector
 from stoker.report.metrics import Series, read_metrics
-from stoker.run.folder import LOCK, METRICS, RunFolder
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
+from stoker.runtime.run_folder import LOCK, METRICS, RunFolder
 
 
 @dataclass

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from stoker.run.folder import MANIFEST
 from stoker.runtime.errors import InputError, TrainingError, check_format_version
 from stoker.runtime.files import aside, publish_folder, read_json, remove, sync
+from stoker.runtime.run_folder import MANIFEST
 from stoker.runtime.world import World
 
 CHECKPOINT_FORMAT = 1

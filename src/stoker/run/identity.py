@@ -15,8 +15,8 @@ from stoker.backends.wrappers import plain_name
 from stoker.engine.batches import fingerprint
 from stoker.engine.sharding import length_of
 from stoker.engine.stepper import Stepper, as_list
-from stoker.run.folder import RunFolder, settings_in
 from stoker.runtime.errors import InputError
+from stoker.runtime.run_folder import RunFolder, settings_in
 
 _SCHEDULES: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 """Each scheduler's settings as first seen, since some change them as they go."""

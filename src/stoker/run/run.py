@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 import stoker
-from stoker.run import folder as names
 from stoker.run.checkpoint import DamagedCheckpointError, verify_checkpoint
-from stoker.run.folder import RunFolder, is_checkpoint
 from stoker.run.identity import Identity
 from stoker.runtime import console
+from stoker.runtime import run_folder as names
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, atomic_folder, clear_leftovers, write_json
+from stoker.runtime.run_folder import RunFolder, is_checkpoint
 from stoker.runtime.weights import WEIGHTS_FILE, write_weights
 from stoker.runtime.world import World
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 from stoker.data.text.streams import looks_binary, read_head
-from stoker.run.folder import LOCK, METRICS, RunFolder
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.runtime.files import PathLike
+from stoker.runtime.run_folder import LOCK, METRICS, RunFolder
 
 Format = Literal["text", "json", "csv", "tsv", "parquet"]
 

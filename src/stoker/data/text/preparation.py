@@ -20,10 +20,10 @@ from stoker.data.text.staging import Staged
 from stoker.data.text.streams import Reading
 from stoker.data.token_file import TokenWriter
 from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
-from stoker.run.folder import RunFolder
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_folder, write_json
+from stoker.runtime.run_folder import RunFolder
 
 
 def prepare(

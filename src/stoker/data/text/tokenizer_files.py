@@ -6,10 +6,10 @@ from typing import Any
 
 import tokenizers
 
-from stoker.run.folder import RunFolder
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, read_json, write_json
 from stoker.runtime.hub import local_folder
+from stoker.runtime.run_folder import RunFolder
 
 END = "<|endoftext|>"
 DEFINITION, CONFIG, CHAT_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
