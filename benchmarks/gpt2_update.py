@@ -20,7 +20,7 @@ from typing import Any
 from common import machine, spread
 
 from stoker.cli.process import tune_process
-from stoker.jobs.presets import MODEL_SIZES
+from stoker.jobs.text.presets import MODEL_SIZES
 from stoker.models.gpt.config import GPTConfig
 
 RATE = 5e-5

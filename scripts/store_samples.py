@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from stoker.cli.main import main
-from stoker.jobs.narration import Narrator
+from stoker.jobs.runner.narration import Narrator
 
 SAMPLES = Path(__file__).resolve().parents[1] / "tests" / "release" / "samples"
 RUN = "--max-steps 6 --batch-size 4 --eval-steps 2 --logging-steps 1 --precision fp32 --device cpu"

@@ -9,7 +9,7 @@ from rank_models import assert_near, command, final_weights, train_tagger
 from toys import rows_of
 
 from stoker import GradientStats
-from stoker.jobs.text_model import TextModel
+from stoker.jobs.text.model import TextModel
 from stoker.runtime.run_folder import RunFolder
 
 pytestmark = pytest.mark.slow

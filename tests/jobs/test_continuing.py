@@ -17,7 +17,7 @@ import os, resource, signal, sys
 from stoker.cli.main import program
 from stoker.engine import update
 from stoker.run import checkpoint
-from stoker.jobs.narration import Narrator
+from stoker.jobs.runner.narration import Narrator
 
 moment, harm = sys.argv.pop(1), sys.argv.pop(1)
 

@@ -21,8 +21,8 @@ from stoker.data.loader import Draw, SeekableLoader
 from stoker.jobs.classify_logs import EpochCurves, validate
 from stoker.jobs.classify_model import build_classifier, with_recipe
 from stoker.jobs.classify_settings import ClassifySettings
-from stoker.jobs.job import Example, Job, Workspace
-from stoker.jobs.training import train
+from stoker.jobs.runner.job import Example, Job, Workspace
+from stoker.jobs.runner.training import train
 from stoker.models.vision.classifier import Classifier, class_scores
 from stoker.models.vision.convnet import ConvNet
 from stoker.runtime import console

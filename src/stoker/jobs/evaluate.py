@@ -9,8 +9,8 @@ from typing import Any
 from stoker.data.corpus import TextOptions, tokenize_for_evaluation
 from stoker.data.tokenizer import Tokenizer
 from stoker.jobs.evaluate_settings import EvaluateSettings
-from stoker.jobs.language_scores import LanguageScores
 from stoker.jobs.model_source import model_folder
+from stoker.jobs.text.scores import LanguageScores
 from stoker.models.language import context_length, load_language_model
 from stoker.runtime.device import choose_device, choose_precision
 from stoker.runtime.errors import InputError

@@ -15,7 +15,7 @@ from stoker.backends.base import checkpoint_weights
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.engine.batches import split_batch
 from stoker.engine.objective import Objective
-from stoker.jobs.job import Job, Workspace
+from stoker.jobs.runner.job import Job, Workspace
 from stoker.report.record import Record
 from stoker.run.checkpoint import read_manifest, verify_checkpoint
 from stoker.runtime import console

@@ -13,13 +13,13 @@ from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.keywords.rows import KeywordRow, by_keyword_set, fingerprint, read_rows, sample_sets, split_rows
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.data.tokenizer import Tokenizer, build_tokenizer
-from stoker.jobs.job import Example, Job, Workspace
 from stoker.jobs.keywords_recipe import fit_to_rows
 from stoker.jobs.keywords_settings import KeywordsSettings
-from stoker.jobs.language_scores import perplexity
-from stoker.jobs.samples import Samples, write_in_training
-from stoker.jobs.text_model import TextModel, describe
-from stoker.jobs.training import train
+from stoker.jobs.runner.job import Example, Job, Workspace
+from stoker.jobs.runner.training import train
+from stoker.jobs.text.model import TextModel, describe
+from stoker.jobs.text.scores import perplexity
+from stoker.jobs.text.writing import Samples, write_in_training
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Prompt
 from stoker.models.target_head import score_targets_only

@@ -14,7 +14,7 @@ from stoker.data.keywords.matching import coverage
 from stoker.data.keywords.rows import KeywordRow, read_rows, sample_sets
 from stoker.jobs.evaluate_settings import EvaluateSettings
 from stoker.jobs.generate import load_writer
-from stoker.jobs.language_scores import perplexity
+from stoker.jobs.text.scores import perplexity
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Prompt, Writer
 from stoker.models.language import context_length, prepare_for_decoding

@@ -11,7 +11,7 @@ from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.keywords.rows import KeywordRow
 from stoker.data.tokenizer import Tokenizer
 from stoker.jobs.keywords_settings import KeywordsSettings
-from stoker.jobs.text_model import TextModel
+from stoker.jobs.text.model import TextModel
 from stoker.models.language import context_length, new_language_model
 
 MEASURED_ROWS = 2000

@@ -7,12 +7,12 @@ from stoker.data.corpus import Corpus, TextOptions, holds_tokens, open_corpus
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.data.text.prepared import is_prepared
 from stoker.data.windows import TokenWindows
-from stoker.jobs.job import Example, Job, Workspace
-from stoker.jobs.language_scores import LanguageScores
 from stoker.jobs.pretrain_settings import PretrainSettings
-from stoker.jobs.samples import Samples
-from stoker.jobs.text_model import TextModel, describe
-from stoker.jobs.training import train
+from stoker.jobs.runner.job import Example, Job, Workspace
+from stoker.jobs.runner.training import train
+from stoker.jobs.text.model import TextModel, describe
+from stoker.jobs.text.scores import LanguageScores
+from stoker.jobs.text.writing import Samples
 from stoker.runtime.errors import InputError
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from stoker.backends.base import Backend
-from stoker.jobs.job import Job
+from stoker.jobs.runner.job import Job
 from stoker.jobs.settings import TrainingSettings
 from stoker.optim.build import build_optimizer
 from stoker.optim.schedules import get_scheduler

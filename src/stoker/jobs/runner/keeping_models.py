@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.callbacks.base import Callback, Logs
-from stoker.jobs.job import Job
+from stoker.jobs.runner.job import Job
 from stoker.run.run import Run
 from stoker.runtime import console
 

@@ -10,8 +10,8 @@ from torch import nn
 from stoker.data.tokenizer import Tokenizer
 from stoker.jobs.model_source import model_folder
 from stoker.jobs.options import flag_of
-from stoker.jobs.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_settings
 from stoker.jobs.settings import TextJobSettings
+from stoker.jobs.text.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_settings
 from stoker.models import language
 from stoker.models.gpt.config import GPTConfig
 from stoker.runtime.errors import InputError, did_you_mean

@@ -7,7 +7,7 @@ from typing import Any
 from stoker.callbacks.base import Callback, Logs
 from stoker.engine.weight_files import count_parameters
 from stoker.jobs.options import flag_of
-from stoker.jobs.plan import Plan
+from stoker.jobs.runner.plan import Plan
 from stoker.jobs.settings import TrainingSettings
 from stoker.runtime import console
 from stoker.trainer import Trainer

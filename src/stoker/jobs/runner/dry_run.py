@@ -7,7 +7,7 @@ from pathlib import Path
 from stoker.engine.update import Updater
 from stoker.engine.weight_files import count_parameters
 from stoker.engine.window import plan_window
-from stoker.jobs.plan import Plan
+from stoker.jobs.runner.plan import Plan
 from stoker.runtime import console
 from stoker.trainer import Trainer
 

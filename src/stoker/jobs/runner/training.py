@@ -14,12 +14,12 @@ from stoker.backends.choose import choose_backend
 from stoker.callbacks.base import Callback
 from stoker.callbacks.spikes import Spikes
 from stoker.callbacks.validation import Validation
-from stoker.jobs.dry_run import rehearse
-from stoker.jobs.inheritance import check_skips, earlier_config, inherit
-from stoker.jobs.job import Job, Workspace
-from stoker.jobs.keeping_models import KeepModels
-from stoker.jobs.narration import Narrator, Throughput, announce
-from stoker.jobs.plan import Plan, build_trainer, make_plan
+from stoker.jobs.runner.dry_run import rehearse
+from stoker.jobs.runner.inheritance import check_skips, earlier_config, inherit
+from stoker.jobs.runner.job import Job, Workspace
+from stoker.jobs.runner.keeping_models import KeepModels
+from stoker.jobs.runner.narration import Narrator, Throughput, announce
+from stoker.jobs.runner.plan import Plan, build_trainer, make_plan
 from stoker.jobs.settings import TrainingSettings
 from stoker.optim.schedule_shapes import schedule_name
 from stoker.run.identity import Identity, model_fingerprint

@@ -1,0 +1,1 @@
+"""What every training job shares: the plan, the run folder, resuming, forking, ranks and the messages."""
