@@ -25,6 +25,45 @@ pytest_plugins = ["text_fixtures"]
 
 DATA = Path(os.environ.get("STOKER_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
+PROCESSORS = ["bf16", "no-bf16"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--processor",
+        choices=PROCESSORS,
+        help="Take the paths of this kind of processor, whatever the machine has. Subprocesses still take their own.",
+    )
+
+
+def pretend_processor(monkeypatch, kind):
+    """Have stoker choose as on that kind of processor. torch emulates bf16 where it must, so the numbers are real."""
+    import torch
+
+    from stoker.kernels import matmul
+
+    has_bf16 = kind == "bf16"
+    features = {**torch.cpu.get_capabilities(), "avx512_bf16": has_bf16, "amx_bf16": False}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    # Claiming AVX-512 itself would have torch.compile emit instructions that the machine may lack.
+    for choice in ("PREFER_ONEDNN", "PREFER_ONEDNN_TO_DECODE"):
+        monkeypatch.setattr(matmul, choice, has_bf16 and torch.backends.mkldnn.is_available())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def processor_of_the_session(pytestconfig):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if kind := pytestconfig.getoption("processor"):
+            pretend_processor(monkeypatch, kind)
+        yield
+
+
+@pytest.fixture(params=PROCESSORS)
+def processor(request, monkeypatch):
+    """Run the test once as on a processor with bf16, and once as on one without."""
+    pretend_processor(monkeypatch, request.param)
+    return request.param
+
 
 @pytest.fixture(scope="session")
 def shared_data():

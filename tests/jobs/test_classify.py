@@ -208,14 +208,22 @@ def test_predict_reads_every_awkward_image(cli, trained, shared_data):
     assert len(table(cli("predict", trained, shared_data / "awkward_images").out)) == 1 + 28
 
 
-def test_evaluate_agrees_with_training_and_with_predict_at_any_batch_size(cli, trained, photos):
+def test_evaluate_agrees_with_training_and_with_predict_at_any_batch_size(cli, trained, photos, processor):
     probabilities = [float(row[2]) for row in table(cli("predict", trained / "final", photos / "val").out)[1:]]
     for batch_size in (2, 32):
         scores = json.loads(cli("evaluate", trained / "final", photos, "--json", "--batch-size", batch_size).out)
         assert (scores["count"], scores["acc1"]) == (5, 100)
-        assert scores["loss"] == pytest.approx(rows(trained)[-1]["eval/loss"], abs=1e-2)
-        assert scores["loss"] == pytest.approx(-sum(map(math.log, probabilities)) / 5, abs=1e-3)
+        assert scores["loss"] == pytest.approx(rows(trained)[-1]["eval/loss"], abs=1e-5)
+        assert scores["loss"] == pytest.approx(-sum(map(math.log, probabilities)) / 5, abs=1e-4)  # Four decimals.
     assert "  2 c 100.0  0  0  3" in cli("evaluate", trained, photos).out
+
+
+def test_predict_takes_bf16_only_when_asked_for_the_fastest_format(cli, trained, photos, processor):
+    def predict(*flags):
+        return cli("predict", trained, photos / "val", *flags).out
+
+    assert predict() == predict("--precision", "fp32") != predict("--bf16")
+    assert predict("--precision", "auto") == (predict("--bf16") if processor == "bf16" else predict())
 
 
 def test_a_model_from_a_newer_release_or_with_other_weights_is_refused(cli, trained, photos, tmp_path):
