@@ -1,47 +1,69 @@
-"""The public names and flags are kept for good, so each new one is a decision: add it to surface.txt."""
+"""What a release offered to programs is kept for good: names, arguments, defaults, attributes, hooks and flags.
 
-import inspect
+scripts/store_surface.py wrote the files under surfaces/, and they are never edited. Additions are free.
+"""
+
+import json
 import runpy
 from pathlib import Path
 
+import pytest
+
 import stoker
-from stoker.cli.main import COMMANDS, settings_class
-from stoker.cli.parser import Parser
 
 ROOT = Path(__file__).parents[2]
+SURFACES = sorted(Path(__file__).with_name("surfaces").iterdir())
+CORRECTED = {
+    # With "auto", predict disagreed with evaluate on a processor that has bf16.
+    "stoker predict --precision": "fp32",
+}
 
 
-def parameters(function):
-    return ", ".join(name for name in inspect.signature(function).parameters if name != "self")
+def takes_the_same_calls(old, new):
+    """Whether every call that fitted the signature `old` fits `new` and means the same."""
+    count = len(old["positional"])
+    rest = new["positional"][count:] + new["others"]
+    added = set(rest) - set(old["others"])
+    # After *args, a new positional parameter would take an argument that went there.
+    has_varargs = any(each.startswith("*") and not each.startswith("**") for each in old["others"])
+    return (
+        new["positional"][:count] == old["positional"]
+        and set(old["others"]) <= set(rest)
+        and all("=" in each or each.startswith("*") for each in added)
+        and not (has_varargs and len(new["positional"]) > count)
+    )
 
 
-def surface():
-    for name in stoker.__all__:
-        thing = getattr(stoker, name)
-        is_error = isinstance(thing, type) and issubclass(thing, Exception)
-        yield (
-            name
-            if is_error or ("__init__" not in vars(thing) and isinstance(thing, type))
-            else f"{name}({parameters(thing)})"
-        )
-    for method in (
-        "compile",
-        "fit",
-        "evaluate",
-        "predict",
-        "save_weights",
-        "load_weights",
-        "save_to_checkpoint",
-        "resume_from_checkpoint",
-    ):
-        yield f"Trainer.{method}({parameters(getattr(stoker.Trainer, method))})"
-    for command in COMMANDS:
-        flags = Parser(command, settings_class(command)).flags
-        yield f"stoker {command} {' '.join(sorted(flag for flag in flags if not flag.startswith('--no-')))}"
+def is_kept(old, new):
+    return takes_the_same_calls(old, new) if isinstance(old, dict) else old == new
 
 
-def test_the_public_surface_is_the_one_that_was_decided():
-    assert list(surface()) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+@pytest.mark.parametrize("path", SURFACES, ids=lambda path: path.stem)
+def test_all_that_a_release_offered_is_still_there(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    released = json.loads(path.read_text()) | CORRECTED
+    today = runpy.run_path(str(ROOT / "scripts" / "store_surface.py"))["surface"]()
+
+    assert [name for name in released if name not in today] == []
+    assert {name: (old, today[name]) for name, old in released.items() if not is_kept(old, today[name])} == {}
+
+
+@pytest.mark.parametrize(
+    ("positional", "others", "is_allowed"),
+    [
+        (["a", "b=1", "new=0"], ["c=2"], True),
+        (["a", "b=1"], ["new=0", "c=2", "**more"], True),
+        (["a", "b=1", "c=2"], [], True),
+        (["a", "new=0", "b=1"], ["c=2"], False),
+        (["a", "b=3"], ["c=2"], False),
+        (["a"], ["b=1", "c=2"], False),
+        (["a", "b=1"], ["c=3"], False),
+        (["a", "b=1"], ["c=2", "new"], False),
+    ],
+)
+def test_a_signature_may_only_gain_optional_parameters_at_its_end(positional, others, is_allowed):
+    old = {"positional": ["a", "b=1"], "others": ["c=2"]}
+    assert takes_the_same_calls(old, {"positional": positional, "others": others}) == is_allowed
 
 
 def test_the_flag_reference_is_current():
