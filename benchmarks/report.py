@@ -14,8 +14,8 @@ from pathlib import Path
 
 from common import machine, spread
 
+from stoker.report.history import RunHistory
 from stoker.report.page import render
-from stoker.report.record import Record
 
 SPIKE_LOSS = 23.456
 
@@ -52,7 +52,7 @@ def main():
             output = arguments.output or folder / "report.html"
             for _ in range(arguments.repeats):
                 start = time.perf_counter()
-                output.write_text(page := render([Record(folder)]), encoding="utf-8")
+                output.write_text(page := render([RunHistory(folder)]), encoding="utf-8")
                 seconds.append(time.perf_counter() - start)
             print(
                 f"{steps:>9,} steps, {(folder / 'metrics.jsonl').stat().st_size / 1e6:.0f} MB of metrics: "

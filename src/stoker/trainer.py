@@ -1,6 +1,7 @@
 """compile, fit, evaluate and predict: the wiring around the engine."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,23 +16,24 @@ from stoker.callbacks.history import History
 from stoker.callbacks.progress import progress_bar
 from stoker.callbacks.run_log import RunLog
 from stoker.callbacks.validation import Validation
+from stoker.compat.aliases import accepts_aliases
+from stoker.compat.mixin import CompatMixin
 from stoker.data.loader import SeekableLoader
 from stoker.engine import evaluation
+from stoker.engine.callback_list import CallbackList
 from stoker.engine.counting import Count
 from stoker.engine.feed import Feed, SeekingFeed
-from stoker.engine.hooks import Hooks
 from stoker.engine.keeper import Keeper
 from stoker.engine.loop import Loop
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
 from stoker.engine.replaying_feed import ReplayingFeed
 from stoker.engine.stepper import Stepper, as_list
-from stoker.engine.weight_files import WeightFiles
 from stoker.run.checkpointer import RunKeeper
 from stoker.run.identity import identify_fit
+from stoker.run.recorder import Recorder
 from stoker.run.run import Run
 from stoker.runtime import console
-from stoker.runtime.aliases import accepts_aliases
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
@@ -46,7 +48,7 @@ class NotCompiledError(InputError, RuntimeError):
     """`fit` or `evaluate` came before `compile`."""
 
 
-class Trainer(Stepper, WeightFiles):
+class Trainer(Stepper, CompatMixin):
     """Trains any `nn.Module`. Batch size, accumulation and the number of devices change speed, never the result."""
 
     run_log: RunLog | None = None
@@ -137,7 +139,8 @@ class Trainer(Stepper, WeightFiles):
         if run is None:
             plain = Keeper(self, feed)
             plain.find_start()
-            loop(plain).run()
+            with closing(self.recorder):
+                loop(plain).run()
             return history
         with run.hold(self.world), StopSignals() as signals:
             keeper = RunKeeper(self, feed, run, signals)
@@ -145,7 +148,8 @@ class Trainer(Stepper, WeightFiles):
             if self.world.on_main(run.is_finished):
                 self._reopen_finished(run, keeper, history)
             else:
-                loop(keeper).run()
+                with closing(self.recorder):
+                    loop(keeper).run()
                 self._finish(run)
                 if number := max(self.world.gather(signals.received)):
                     raise Interrupted(number)  # It came too late to cut this run short, but the script must end.
@@ -224,15 +228,16 @@ class Trainer(Stepper, WeightFiles):
         for callback in own:
             if not isinstance(callback, Callback):
                 raise InputError(f"callbacks takes instances of Callback, not {callback!r}.")
-        if config := self.backend.monitor_config:
-            from stoker.callbacks.config_monitors import with_monitors
-
-            own = with_monitors(own, config)
+        own = self._with_config_monitors(own)
+        self.recorder = Recorder(self)
         history, self.run_log = History(), RunLog(run) if run else None
         first = [] if validation_data is None else [Validation(partial(self.evaluate, validation_data))]
         bar = [progress_bar(self.bar)] if self.verbose and self.bar else []
         last = [history, *as_list(self.run_log)]
-        enabled, self.callbacks = self.run_callbacks, Hooks([*first, *bar, *own, *last], essential=[*first, *last])
+        enabled, self.callbacks = (
+            self.run_callbacks,
+            CallbackList([*first, *bar, *own, *last], essential=[*first, *last]),
+        )
         self.run_callbacks = enabled
         running = {type(callback).__name__ for callback in own if callback.run_callback and enabled}
         self.callbacks.on_every_rank = set.intersection(*self.world.gather(running))
@@ -256,7 +261,7 @@ class Trainer(Stepper, WeightFiles):
         """Leave the model and the History as the finished run left them."""
         console.say(f"The run in {run.path} has already finished; there is nothing more to do.")
         if keeper.snapshot is not None:
-            Hooks([history]).load_state_dict(keeper.snapshot.shared["callbacks"])
+            history.load_state_dict(keeper.snapshot.shared["callbacks"]["History-1"])
         self.backend.load_full_state_dict(read_weights(run.folder.path / "final" / WEIGHTS_FILE))
 
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from toys import Crash, CrashAt, Recorder, assert_identical, rows_of
 
 from stoker import GradientStats, Trainer
-from stoker.callbacks.blocks import find_blocks
+from stoker.callbacks.gradient_stats import find_blocks
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
 from stoker.runtime.errors import InputError

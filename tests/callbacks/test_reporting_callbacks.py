@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import stoker
 from stoker import Evaluator, Logger, Monitors, Summary, SystemStateCallback, Tensorboard, WandbCallback
 from stoker.callbacks import progress
-from stoker.monitors.catalog import monitors_by_name
+from stoker.compat.monitors import monitors_by_name
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 

@@ -8,12 +8,19 @@ import pytest
 import torch
 from logs_on_disk import csv_rows, tensorboard_scalars
 
-from stoker.monitors import training
-from stoker.monitors.base import BaseMonitor
-from stoker.monitors.catalog import MONITORS, monitors_by_name
-from stoker.monitors.shared_writer import get_monitor
-from stoker.monitors.system import DiskIOMonitor, MemoryMonitor, NetworkIOMonitor
-from stoker.monitors.training import EvalMonitor, LossMonitor, StepTimeMonitor, TGSMonitor
+from stoker.compat import monitors as module
+from stoker.compat.monitoring import BaseMonitor, get_monitor
+from stoker.compat.monitors import (
+    MONITORS,
+    DiskIOMonitor,
+    EvalMonitor,
+    LossMonitor,
+    MemoryMonitor,
+    NetworkIOMonitor,
+    StepTimeMonitor,
+    TGSMonitor,
+    monitors_by_name,
+)
 from stoker.runtime.errors import InputError
 
 
@@ -26,7 +33,7 @@ def config(tmp_path):
 @pytest.fixture
 def two_second_steps(monkeypatch):
     ticks = iter(range(0, 100, 2))
-    monkeypatch.setattr(training, "settled_clock", lambda: next(ticks))
+    monkeypatch.setattr(module, "settled_clock", lambda: next(ticks))
 
 
 def measured(monitor, **fields):

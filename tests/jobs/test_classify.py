@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from stoker.cli.main import main
 from stoker.jobs.predict import as_text_cell
-from stoker.monitors.event_files import read_records
+from stoker.run.writers.tensorboard import read_records
 
 SMALL = ("--n-embd", 64, "--device", "cpu", "--precision", "fp32")
 

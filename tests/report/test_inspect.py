@@ -11,8 +11,7 @@ from report_runs import ENGLISH, TINY, state_of, write_run
 from toys import rows_of, toy_batches, toy_trainer
 
 from stoker import GradientStats
-from stoker.callbacks.spike_detector import SpikeDetector
-from stoker.callbacks.spikes import Spikes
+from stoker.callbacks.spikes import SpikeDetector, Spikes
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from logs_on_disk import csv_rows, jsonl_rows, tensorboard_scalars, wandb_history
 
-from stoker.monitors.writers import CsvWriter, JsonlWriter, TensorboardWriter, WandbWriter, WriterGroup, run_writers
+from stoker.run.writers import CsvWriter, JsonlWriter, TensorboardWriter, WandbWriter, WriterGroup, run_writers
 from stoker.runtime.errors import InputError
 
 KILLED_AT_14 = """
 import os, signal, sys
-from stoker.monitors.writers import run_writers
+from stoker.run.writers import run_writers
 writers = run_writers(sys.argv[1], ["csv", "tensorboard", "wandb"])
 writers.rewind(0)
 for step in range(1, 15):

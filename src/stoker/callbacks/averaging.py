@@ -18,6 +18,8 @@ class WeightAveraging(Callback):
     The decay starts low and rises to `decay`, so that a short run is not held back by its first weights.
     """
 
+    state_key = "WeightAveraging"
+
     def __init__(self, decay: float = 0.999) -> None:
         self.decay = decay
         self.updates = 0

@@ -1,14 +1,38 @@
-"""The base class of callbacks."""
+"""The base class of callbacks, and what they see of the trainer. `stoker inspect` imports this, so torch is not."""
 
+from collections.abc import Mapping
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from torch import nn
+from stoker.run.writers.base import as_number
+from stoker.runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from stoker.trainer import Trainer
+    from torch import nn
+
+    from stoker.backends.base import Backend
+    from stoker.engine.callback_list import CallbackList
+    from stoker.run.recorder import Recorder
+    from stoker.runtime.world import World
 
 Logs = dict[str, Any]
+METHODS = ("epoch", "step")
+
+
+class TrainerView(Protocol):
+    """The trainer as a callback sees it. Its documented attributes and methods are there too."""
+
+    backend: "Backend"
+    world: "World"
+    callbacks: "CallbackList"
+    recorder: "Recorder"
+    steps_done: int
+    total_steps: int | None
+    steps_per_epoch: int | None
+    epoch: int
+    stop_training: bool
+
+    def __getattr__(self, name: str) -> Any: ...
 
 
 def _lenient(hook: Any) -> Any:
@@ -24,24 +48,26 @@ class Callback:
     """
 
     # `fit` sets these five.
-    trainer: "Trainer" = None  # type: ignore[assignment]
-    model: nn.Module = None  # type: ignore[assignment]
+    trainer: TrainerView = None  # type: ignore[assignment]
+    model: "nn.Module" = None  # type: ignore[assignment]
     optimizer: Any = None
     scheduler: Any = None
     params: dict[str, Any]
     """"epochs", "steps" (per epoch, or None), "verbose" and "metrics" (the names known before training)."""
 
     run_callback = True
+    state_key: str
+    """The name of this class's state in checkpoints; its own name if unset, and never inherited. Set it on renaming."""
     inherited_by_forks = True
     """Whether a run forked from a checkpoint takes over this callback's state."""
 
     def __init__(self, run_callback: bool = True) -> None:
         self.run_callback = run_callback
 
-    def set_trainer(self, trainer: "Trainer") -> None:
+    def set_trainer(self, trainer: Any) -> None:
         self.trainer = trainer
 
-    def set_model(self, model: nn.Module) -> None:
+    def set_model(self, model: "nn.Module") -> None:
         self.model = model
 
     def set_optimizer(self, optimizer: Any) -> None:
@@ -98,3 +124,35 @@ class Callback:
         on_epoch_begin, on_epoch_end = _lenient(on_epoch_begin), _lenient(on_epoch_end)
         on_batch_begin, on_batch_end = _lenient(on_batch_begin), _lenient(on_batch_end)
         on_train_step_end, on_dataloader_end = _lenient(on_train_step_end), _lenient(on_dataloader_end)
+
+
+def one_of(owner: object, name: str, value: str, choices: tuple[str, ...]) -> str:
+    """`value`, if it is among `choices`."""
+    if value not in choices:
+        raise InputError(f"{type(owner).__name__} got {name}={value!r}. Choose from: {', '.join(choices)}.")
+    return value
+
+
+def at_least(owner: object, name: str, value: int, least: int) -> int:
+    """`value`, if it is a number no smaller than `least`."""
+    if as_number(value) is None or value < least:
+        raise InputError(f"{type(owner).__name__} got {name}={value!r}. It must be {least} or more.")
+    return value
+
+
+def numbers_in(logs: Mapping[str, Any] | None) -> dict[str, float]:
+    """The entries of `logs` worth reporting, as plain numbers. `size` only weighs the others."""
+    numbers = {name: as_number(value) for name, value in (logs or {}).items() if name != "size"}
+    return {name: number for name, number in numbers.items() if number is not None}
+
+
+def readable(number: float, decimals: int = 5) -> str:
+    """A number with a fixed count of decimals, or with an exponent where those would hide it."""
+    if isinstance(number, int):
+        return str(number)
+    return f"{number:.{decimals}f}" if number == 0 or 1e-3 <= abs(number) < 1e6 else f"{number:.{decimals - 2}e}"
+
+
+def validation_scores(logs: Logs) -> Logs:
+    """The "val_" entries of `logs`, without that prefix."""
+    return {name.removeprefix("val_"): value for name, value in logs.items() if name.startswith("val_")}

@@ -1,14 +1,15 @@
 """Progress bars: redrawn in place in a terminal or a notebook, and a plain line now and then in a pipe."""
 
 import io
+import math
 import shutil
 import sys
 import time
 from collections import deque
 from dataclasses import dataclass
 
-from stoker.callbacks.base import Callback, Logs
-from stoker.callbacks.periodic import numbers_in, readable
+from stoker.callbacks.base import Callback, Logs, numbers_in, readable, validation_scores
+from stoker.callbacks.throughput import RateMeter
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, require
 
@@ -36,42 +37,120 @@ class Frame:
 
 
 class ProgressBar(Callback):
-    """The keras style. While an epoch runs it shows means of the last few updates, and at its end the exact ones."""
+    """Decides when a line is drawn and which lines last. A subclass says what is on them."""
+
+    def line(self, logs: Logs, columns: int | None) -> str:
+        """The line for the present step: to be redrawn within `columns`, or with None a plain one."""
+        raise NotImplementedError
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether this step's line lasts, in a terminal too."""
+        return False
+
+    def longest_silence(self) -> float:
+        """The seconds after which a pipe gets a line anyway."""
+        return console.PLAIN_PROGRESS_SECONDS
+
+    def time_left(self) -> str:
+        steps_left = max((self.trainer.total_steps or 0) - self.trainer.steps_done, 0)
+        return f"{console.duration(steps_left / self._steps.rate)} left"
 
     def on_train_begin(self, logs: Logs) -> None:
         self._is_live = console.is_live()
+        self._steps = RateMeter()
+        self._steps_seen = 0
+        self._drawn_at = -math.inf
+        self._said_at = time.monotonic()
+
+    def on_step_end(self, step: int, logs: Logs) -> None:
+        self._steps_seen += 1
+        if self._steps_seen == 2:  # The first step paid for warming up.
+            self._steps.reset()
+        self._steps.add(1)
+        if "loss" not in logs:
+            return
+        now = time.monotonic()
+        if self.is_milestone(step):
+            self._said_at = now
+            console.say(self.line(logs, None))
+        elif now - self._said_at >= self.longest_silence():
+            self._said_at = now
+            (console.record if self._is_live else console.say)(self.line(logs, None))
+        if self._is_live and now - self._drawn_at >= REDRAW_SECONDS:
+            self._drawn_at = now
+            columns = shutil.get_terminal_size().columns if sys.stderr.isatty() else NOTEBOOK_COLUMNS
+            console.status(self.line(logs, columns))
+
+    def on_train_end(self, logs: Logs) -> None:
+        console.status("")
+
+    def on_train_abort(self, error: BaseException) -> None:
+        console.status("")
+
+
+class StepBar(ProgressBar):
+    """The commands' style: one bar for the run, and a lasting line for each tenth. It follows a `Throughput`."""
+
+    def __init__(self, unit: str) -> None:
+        self.unit = unit
+
+    def is_milestone(self, step: int) -> bool:
+        total = self.trainer.total_steps or 1
+        return self._steps_seen == 1 or step * 10 // total > (step - 1) * 10 // total
+
+    def longest_silence(self) -> float:
+        return 30.0
+
+    def line(self, logs: Logs, columns: int | None) -> str:
+        step = self.trainer.steps_done
+        total = self.trainer.total_steps or 1
+        rate = logs[f"{self.unit}_per_sec"]
+        text = (
+            f"step {step:>{len(str(total))}}/{total}  loss {logs['loss']:.4f}  lr {logs['lr']:.1e}  "
+            f"{rate:,.0f} {self.unit}/s  {self.time_left()}"
+        )
+        return f"{console.bar(step / total, 10)} {text}" if columns else text
+
+    def on_evaluation_end(self, step: int, logs: Logs) -> None:
+        scores = (f"{name.replace('_', ' ')} {value:.4f}" for name, value in validation_scores(logs).items())
+        console.say(f"Evaluation after step {step}: {', '.join(scores)}")
+
+
+class KerasBar(ProgressBar):
+    """A bar for each epoch. It shows means of the last few updates, and at the epoch's end the exact ones."""
+
+    def on_train_begin(self, logs: Logs) -> None:
+        super().on_train_begin(logs)
         self._recent: deque[Logs] = deque(maxlen=SMOOTHED_UPDATES)
-        self._first_step_at: float | None = None
-        self._steps_timed = 0
-        self._next_draw, self._next_line = 0.0, time.monotonic() + console.PLAIN_PROGRESS_SECONDS
 
     def on_epoch_begin(self, global_step: int, epoch: int, logs: Logs) -> None:
-        self._epoch_began = time.monotonic(), self.trainer.steps_done
+        self._epoch_began_at = time.monotonic()
+        self._steps_before_epoch = self.trainer.steps_done
 
     def on_step_end(self, step: int, logs: Logs) -> None:
         if "skipped" not in logs:
             self._recent.append(logs)
-        now = time.monotonic()
-        self._steps_timed += 1
-        if now >= self._next_draw:
-            self._draw(now)
+        super().on_step_end(step, logs)
 
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
         if "size" in logs or "skipped" in logs:  # An evaluation at an epoch's end is shown on that epoch's line.
             console.say(f"Step {step} - {figures({name: logs[name] for name in logs if name.startswith('val_')})}")
 
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
-        seconds, steps = time.monotonic() - self._epoch_began[0], self.trainer.steps_done - self._epoch_began[1]
+        seconds = time.monotonic() - self._epoch_began_at
+        steps = self.trainer.steps_done - self._steps_before_epoch
         pace = seconds / max(steps, 1)
         timing = f"{console.duration(seconds)}, {step_time(pace)}" if steps else console.duration(seconds)
         console.say(self.render(self._frame(pace, timing, logs, None)))
-        self._next_line = time.monotonic() + console.PLAIN_PROGRESS_SECONDS
+        self._said_at = time.monotonic()
 
     def on_rollback(self, step: int) -> None:
         self._recent.clear()
 
-    def on_train_abort(self, error: BaseException) -> None:
-        console.status("")
+    def line(self, logs: Logs, columns: int | None) -> str:
+        pace = 1 / self._steps.rate
+        timing = self.time_left() if self.trainer.total_steps else step_time(pace)
+        return self.render(self._frame(pace, timing, self._smoothed(), columns))
 
     def render(self, frame: Frame) -> str:
         """One line of text for `frame`."""
@@ -80,24 +159,6 @@ class ProgressBar(Callback):
         if frame.total and room >= 5:  # On a narrow screen the figures matter more than the bar.
             parts[0] += " " + console.bar(frame.done / frame.total, room // 5 * 5)
         return " - ".join(filter(None, parts))
-
-    def _draw(self, now: float) -> None:
-        self._next_draw = now + REDRAW_SECONDS
-        if self._first_step_at is None:  # The first step pays for warming up, so the pace is taken from the second.
-            self._first_step_at, self._steps_timed = now, 0
-        if not self._is_live and now < self._next_line:
-            return
-        trainer, pace = self.trainer, (now - self._first_step_at) / max(self._steps_timed, 1)
-        timing = step_time(pace) if pace else ""
-        if pace and trainer.total_steps:
-            timing = f"{console.duration(max(trainer.total_steps - trainer.steps_done, 0) * pace)} left"
-        values = self._smoothed()
-        if self._is_live:
-            columns = shutil.get_terminal_size().columns if sys.stderr.isatty() else NOTEBOOK_COLUMNS
-            console.status(self.render(self._frame(pace, timing, values, columns)))
-        if now >= self._next_line:
-            self._next_line = now + console.PLAIN_PROGRESS_SECONDS
-            (console.record if self._is_live else console.say)(self.render(self._frame(pace, timing, values, None)))
 
     def _smoothed(self) -> Logs:
         latest = dict(self._recent[-1]) if self._recent else {}
@@ -114,7 +175,7 @@ class ProgressBar(Callback):
         return Frame(title, done, total and max(total, done), pace, timing, figures(values), columns)
 
 
-class TqdmBar(ProgressBar):
+class TqdmBar(KerasBar):
     """The same figures in tqdm's layout."""
 
     def render(self, frame: Frame) -> str:
@@ -133,7 +194,7 @@ class TqdmBar(ProgressBar):
         return str(meter)
 
 
-class Progressbar2Bar(ProgressBar):
+class Progressbar2Bar(KerasBar):
     """The same figures, laid out by the progressbar2 package."""
 
     def on_train_begin(self, logs: Logs) -> None:
@@ -160,7 +221,7 @@ class Progressbar2Bar(ProgressBar):
         return before + line + after
 
 
-STYLES: dict[str, type[ProgressBar]] = {"keras": ProgressBar, "tqdm": TqdmBar, "progressbar2": Progressbar2Bar}
+STYLES: dict[str, type[ProgressBar]] = {"keras": KerasBar, "tqdm": TqdmBar, "progressbar2": Progressbar2Bar}
 
 
 def progress_bar(style: str = "keras") -> Callback:

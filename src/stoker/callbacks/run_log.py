@@ -7,14 +7,14 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any
 
-from stoker.callbacks.base import Callback, Logs
-from stoker.engine.weight_files import count_parameters
-from stoker.monitors.writers import WriterGroup, run_writers
+from stoker.callbacks.base import Callback, Logs, validation_scores
 from stoker.run.run import Run
+from stoker.run.writers import Writer, run_writers
 from stoker.runtime import console
 from stoker.runtime.files import atomic_file, without_nan, write_json
 from stoker.runtime.run_folder import EVENTS, SUMMARY
 from stoker.runtime.signals import Interrupted
+from stoker.runtime.weights import count_parameters
 
 SUMMARY_SECONDS = 20.0
 LASTING_EVENTS = ("resume", "fork", "rollback", "interrupt", "failure")
@@ -27,9 +27,11 @@ class RunLog(Callback):
     Any other number that a callback puts in the logs is written under its own name at that very step.
     """
 
+    state_key = "RunLog"
+
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.writer = WriterGroup([])
+        self.writer = Writer()
         self.summary: dict[str, Any] = {}
         """What summary.json holds. Callbacks may add to it."""
         self.routine = {"lr", "grad_norm"}
@@ -52,21 +54,20 @@ class RunLog(Callback):
 
     def note_evaluation(self, key: str, step: int, logs: Logs) -> None:
         """Keep the validation scores in `logs` in the summary."""
-        scores = {name.removeprefix("val_"): value for name, value in logs.items() if name.startswith("val_")}
-        self.summary[key] = {"step": step, **scores}
+        self.summary[key] = {"step": step, **validation_scores(logs)}
 
     def on_train_begin(self, logs: Logs) -> None:
         self._started = time.monotonic()
         is_resumed = bool(self.run.folder.checkpoints())
-        if self.trainer.world.is_main:
-            self.writer = run_writers(self.run.folder.path, self.run.log_to)
-        self._rewind(self.trainer.steps_done)
+        self.writer = self.trainer.recorder.add(run_writers(self.run.folder.path, self.run.log_to), in_run_folder=True)
+        self._forget_events_after(self.trainer.steps_done)
         if is_resumed or self.run.fork:
             self.event("resume" if is_resumed else "fork")
         self.write_summary("running")
 
     def on_rollback(self, step: int) -> None:
-        self._rewind(step)
+        self.trainer.recorder.rewind()
+        self._forget_events_after(step)
         self.event("rollback", from_step=self.trainer.global_step + 1)
 
     def on_step_end(self, step: int, logs: Logs) -> None:
@@ -88,14 +89,9 @@ class RunLog(Callback):
         if self._take(news, with_routine=False) or self.trainer.progress.finished:
             self._write_row()
 
-    def on_train_end(self, logs: Logs) -> None:
-        self.writer.close()
-
     def on_train_abort(self, error: BaseException) -> None:
         was_signal = isinstance(error, Interrupted | KeyboardInterrupt)
         with suppress(OSError):  # The disk may be the very cause; the first error is the one to show.
-            self.writer.close()
-        with suppress(OSError):
             self.write_summary("interrupted" if was_signal else "failed", None if was_signal else str(error))
             if was_signal:
                 self.event("interrupt")
@@ -119,7 +115,7 @@ class RunLog(Callback):
         write_json(self.run.folder.path / SUMMARY, state | self.summary | ({"error": error} if error else {}))
 
     def state_dict(self) -> dict[str, Any]:
-        self.writer.flush()  # What a checkpoint has passed must be in the logs already.
+        self.trainer.recorder.flush()  # What a checkpoint has passed must be in the logs already.
         return {"seconds": self.seconds, "summary": self.summary, "row": self._row, "written": self._written}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -148,8 +144,7 @@ class RunLog(Callback):
         self.writer.write_events([(tag, row[tag], trainer.steps_done) for tag in row if tag not in self._written])
         self._written.update(row)
 
-    def _rewind(self, step: int) -> None:
-        self.writer.rewind(step)
+    def _forget_events_after(self, step: int) -> None:
         if self.trainer.world.is_main and (events := self.run.folder.events()):
             kept = [event for event in events if event["step"] <= step or event["kind"] in LASTING_EVENTS]
             with atomic_file(self.run.folder.path / EVENTS) as draft:

@@ -9,6 +9,7 @@ from stoker.callbacks.base import Callback, Logs
 class Validation(Callback):
     """Puts what `evaluate` returns into the logs with the prefix "val_". A run always ends with an evaluation."""
 
+    state_key = "Validation"
     inherited_by_forks = False
 
     def __init__(

@@ -1,1 +1,1 @@
-"""The torch4keras ways into the Trainer."""
+"""All that exists for programs written for torch4keras or CoLLiE."""

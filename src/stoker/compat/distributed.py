@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stoker.backends.accelerate import AccelerateBackend
 from stoker.backends.deepspeed.backend import DeepSpeedBackend
+from stoker.compat.aliases import ALIASES
 from stoker.compat.base_model import BaseModel
-from stoker.runtime.aliases import ALIASES
 from stoker.runtime.device import choose_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike

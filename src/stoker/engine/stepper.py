@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stoker.backends.base import Backend, device_of
 from stoker.backends.wrappers import unwrap
-from stoker.engine.hooks import Hooks
+from stoker.engine.callback_list import CallbackList
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
 from stoker.engine.totals import Totals
@@ -50,7 +50,7 @@ class Stepper:
         self.backend = Backend()
         self.backend.attach(module, [])
         self.objective = Objective(unwrap(module))
-        self.callbacks = Hooks()
+        self.callbacks = CallbackList()
         self.progress = Progress()
         self.optimizer = None
         self.scheduler: Any = None

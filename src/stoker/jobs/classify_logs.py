@@ -6,7 +6,7 @@ from pathlib import Path
 from stoker.callbacks.base import Callback, Logs
 from stoker.data.images.examples import EvaluationExamples
 from stoker.jobs.classify_scores import Scores, score_images
-from stoker.monitors.writers import TensorboardWriter
+from stoker.run.writers import TensorboardWriter
 from stoker.runtime.device import to_device
 from stoker.runtime.files import atomic_file, without_nan
 from stoker.runtime.modes import evaluating

@@ -16,7 +16,7 @@ from stoker.data.loader import Draw, SeekableLoader
 from stoker.engine.batches import split_batch
 from stoker.engine.objective import Objective
 from stoker.jobs.runner.job import Job, Workspace
-from stoker.report.record import Record
+from stoker.report.history import RunHistory
 from stoker.run.checkpoint import read_manifest, verify_checkpoint
 from stoker.runtime import console
 from stoker.runtime.device import choose_device, to_device
@@ -27,7 +27,7 @@ from stoker.runtime.run_folder import DATA, is_checkpoint, settings_in
 _JOBS = ("pretrain", "keywords", "classify")
 
 
-def rank_examples(record: Record, step: int, device_name: str) -> dict[str, Any]:
+def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, Any]:
     """The "examples" of a step from the highest loss down, the "checkpoint" that scored them, and a "note" on that."""
     if record.config["job"] not in _JOBS:
         note = "Its examples cannot be shown: the run was made by fit, from a loader that only its script has."
@@ -57,7 +57,7 @@ def rank_examples(record: Record, step: int, device_name: str) -> dict[str, Any]
 
 
 @contextmanager
-def _reopened(record: Record, device: torch.device, checkpoint: Path | None) -> Iterator[Job]:
+def _reopened(record: RunHistory, device: torch.device, checkpoint: Path | None) -> Iterator[Job]:
     """The job, built over links to the run's data, so that whatever it writes lands outside the run."""
     name, config = record.config["job"], record.config
     kind = getattr(import_module(f"stoker.jobs.{name}_settings"), f"{name.capitalize()}Settings")
@@ -88,7 +88,7 @@ def _link(source: str, link: str) -> None:
         shutil.copy2(source, link)
 
 
-def _span(record: Record, loader: SeekableLoader, step: int) -> tuple[int, int]:
+def _span(record: RunHistory, loader: SeekableLoader, step: int) -> tuple[int, int]:
     """The positions in the data that a step covers."""
     window = record.config["global_batch_size"]
     first, origin = (record.parent["step"], record.parent["position"] or 0) if record.parent else (0, 0)
@@ -101,7 +101,7 @@ def _span(record: Record, loader: SeekableLoader, step: int) -> tuple[int, int]:
     return loader.span(step - first - 1, window, origin)
 
 
-def _nearest_checkpoint(record: Record, step: int) -> tuple[int, Path | None, dict[str, torch.Tensor]]:
+def _nearest_checkpoint(record: RunHistory, step: int) -> tuple[int, Path | None, dict[str, torch.Tensor]]:
     """The last sound checkpoint before the step, or else the first after it."""
     checkpoints = record.folder.checkpoints()
     if record.parent and is_checkpoint(source := Path(record.parent["checkpoint"])):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from stoker.jobs.report_settings import ReportSettings
 from stoker.report.comparison import cautions, short_names
+from stoker.report.history import RunHistory
 from stoker.report.page import render
-from stoker.report.record import Record
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_file
@@ -13,7 +13,7 @@ from stoker.runtime.files import atomic_file
 
 def run(settings: ReportSettings) -> None:
     distinct = {Path(path).expanduser().resolve(): path for path in settings.runs}
-    records = [Record(path) for path in distinct.values()]
+    records = [RunHistory(path) for path in distinct.values()]
     output = Path(settings.output).expanduser() if settings.output else records[0].path / "report.html"
     if output.is_dir() or (output.exists() and output.suffix.lower() not in (".html", ".htm")):
         raise InputError(f"{output} exists and is not an HTML file. Give --output a name that ends in .html.")

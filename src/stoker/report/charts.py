@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.callbacks.spike_detector import SPIKE_TAG
+from stoker.callbacks.spikes import SPIKE_TAG
+from stoker.report.events import Happening, label
+from stoker.report.history import RunHistory
 from stoker.report.metrics import BLOCK_TAG, Numbers, Series, by_block, smoothed, thinned
-from stoker.report.record import Record
-from stoker.report.story import Happening, label
 
 POINTS_IN_A_PAGE, MOST_POINTS, FEWEST_POINTS, SMOOTH_POINTS = 60_000, 3000, 200, 300
 CELLS_IN_A_MAP, MOST_COLUMNS = 20_000, 400
@@ -24,13 +24,13 @@ _HEAT_MAPS = {
 }
 
 
-def common_axes(records: Sequence[Record]) -> list[str]:
+def common_axes(records: Sequence[RunHistory]) -> list[str]:
     """What the runs can be drawn against."""
     logged = [record for record in records if record.metrics]
     return ["step", *(axis for axis, tag in _AXES.items() if logged and all(tag in run.metrics for run in logged))]
 
 
-def curve_charts(records: Sequence[Record]) -> list[dict[str, Any]]:
+def curve_charts(records: Sequence[RunHistory]) -> list[dict[str, Any]]:
     """A chart for each quantity, in which training and validation, and all the runs, lie over each other."""
     tags = [[tag for tag in run.metrics if tag not in _UNDRAWN and not BLOCK_TAG.fullmatch(tag)] for run in records]
     points = min(max(POINTS_IN_A_PAGE // max(sum(map(len, tags)), 1), FEWEST_POINTS), MOST_POINTS)
@@ -46,7 +46,7 @@ def curve_charts(records: Sequence[Record]) -> list[dict[str, Any]]:
     return [{"quantity": name, "title": _capital(label(name)), "curves": curves[name]} for name in order]
 
 
-def marks(record: Record, told: Sequence[Happening], axes: Sequence[str]) -> dict[str, Any]:
+def marks(record: RunHistory, told: Sequence[Happening], axes: Sequence[str]) -> dict[str, Any]:
     """Where the happenings go on the loss chart."""
     return {
         "x": _places(record, np.array([happening.step for happening in told], float), axes),
@@ -55,7 +55,7 @@ def marks(record: Record, told: Sequence[Happening], axes: Sequence[str]) -> dic
     }
 
 
-def heat_maps(record: Record, axes: Sequence[str]) -> list[dict[str, Any]]:
+def heat_maps(record: RunHistory, axes: Sequence[str]) -> list[dict[str, Any]]:
     """Each gradient statistic by block and step. A cell for several steps has their mean cosine, or their peak."""
     maps = []
     for figure, title in _HEAT_MAPS.items():
@@ -100,7 +100,7 @@ def _cells(series: Series, starts: Numbers, take_mean: bool) -> Numbers:
     return cells
 
 
-def _places(record: Record, steps: Numbers, axes: Sequence[str]) -> dict[str, list[float | None]]:
+def _places(record: RunHistory, steps: Numbers, axes: Sequence[str]) -> dict[str, list[float | None]]:
     others = {axis: record.metrics.get(_AXES[axis]) for axis in axes[1:]}
     places = {axis: _rounded(np.interp(steps, *series), 7) if series else [] for axis, series in others.items()}
     return {"step": steps.astype(np.int64).tolist(), **places}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from stoker.report.record import Record
+from stoker.report.history import RunHistory
 from stoker.runtime.run_folder import settings_in
 
 
@@ -17,7 +17,7 @@ def short_names(paths: Sequence[Path]) -> list[str]:
     return [Path(*each[-length:]).as_posix() for each in parts]
 
 
-def settings_table(records: Sequence[Record]) -> dict[str, list[str]]:
+def settings_table(records: Sequence[RunHistory]) -> dict[str, list[str]]:
     """Each setting's value in each run: all the settings of one run, or only those in which several differ."""
     runs = [{"job": record.config["job"], **settings_in(record.config)} for record in records]
     names = dict.fromkeys(name for run in runs for name in run if name != "output_dir")
@@ -25,10 +25,10 @@ def settings_table(records: Sequence[Record]) -> dict[str, list[str]]:
     return {name: values for name, values in table.items() if len(records) == 1 or len(set(values)) > 1}
 
 
-def cautions(runs: dict[str, Record]) -> list[str]:
+def cautions(runs: dict[str, RunHistory]) -> list[str]:
     """The reasons why these runs' scores should not be read against each other."""
 
-    def fingerprint(name: str) -> Callable[[Record], Any]:
+    def fingerprint(name: str) -> Callable[[RunHistory], Any]:
         return lambda record: record.config.get("fingerprints", {}).get(name)
 
     found = []
@@ -45,7 +45,7 @@ def cautions(runs: dict[str, Record]) -> list[str]:
     return found
 
 
-def _split(runs: dict[str, Record], key: Callable[[Record], Any]) -> str:
+def _split(runs: dict[str, RunHistory], key: Callable[[RunHistory], Any]) -> str:
     """The runs in groups that agree on `key`, as text. Empty if all that have it agree."""
     groups = defaultdict(list)
     for name, record in runs.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.report.record import Record
+from stoker.report.history import RunHistory
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import read_json
 
@@ -13,7 +13,7 @@ CLASSIFICATION_FILE, CLASSIFICATION_FORMAT = "classification.json", 1
 MOST_SAMPLED_STEPS, MOST_CLASSES = 40, 24
 
 
-def samples(record: Record) -> list[tuple[int, list[tuple[str, str]]]]:
+def samples(record: RunHistory) -> list[tuple[int, list[tuple[str, str]]]]:
     """Steps, newest first, each with its prompts and texts. Of many, an even spread that has the first and the last."""
     by_step = defaultdict(list)
     for event in record.events:
@@ -24,7 +24,7 @@ def samples(record: Record) -> list[tuple[int, list[tuple[str, str]]]]:
     return [(steps[place], by_step[steps[place]]) for place in places]
 
 
-def classification(record: Record) -> dict[str, Any] | None:
+def classification(record: RunHistory) -> dict[str, Any] | None:
     """The last evaluation of a classifier. Of many classes, the matrix keeps those with the lowest recall."""
     path = record.path / CLASSIFICATION_FILE
     if not path.exists():

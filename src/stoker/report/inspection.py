@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from stoker.callbacks.spike_detector import SPIKE_TAG
+from stoker.callbacks.spikes import SPIKE_TAG
+from stoker.report.events import happenings
+from stoker.report.history import RunHistory
 from stoker.report.metrics import BLOCK_TAG, by_block
-from stoker.report.record import Record
-from stoker.report.story import happenings
 from stoker.runtime.errors import InputError
 
 RECORDS_BEFORE = 20
 """How many earlier records of a block say what its usual gradient is."""
 
 
-def describe_run(record: Record) -> dict[str, Any]:
+def describe_run(record: RunHistory) -> dict[str, Any]:
     """The state of a run."""
     summary = record.summary
     return {
@@ -35,7 +35,7 @@ def describe_run(record: Record) -> dict[str, Any]:
     }
 
 
-def describe_step(record: Record, step: int) -> dict[str, Any]:
+def describe_step(record: RunHistory, step: int) -> dict[str, Any]:
     """What was logged of one step, and how to train on without it."""
     _check_is_own(record, step)
     logged = {tag: series.at(step) for tag, series in record.metrics.items() if not BLOCK_TAG.fullmatch(tag)}
@@ -51,7 +51,7 @@ def describe_step(record: Record, step: int) -> dict[str, Any]:
     }
 
 
-def _check_is_own(record: Record, step: int) -> None:
+def _check_is_own(record: RunHistory, step: int) -> None:
     if record.parent and step <= record.parent["step"]:
         raise InputError(
             f"{record.path} was forked after step {record.parent['step']}, so step {step} is its parent's. "
@@ -62,7 +62,7 @@ def _check_is_own(record: Record, step: int) -> None:
         raise InputError(f"{record.path} ends with step {last}, so it has no step {step}. Give an earlier one.")
 
 
-def _blocks_by_change(record: Record, step: int) -> list[dict[str, Any]]:
+def _blocks_by_change(record: RunHistory, step: int) -> list[dict[str, Any]]:
     """Each block's gradient norm at the first record from `step` on, against its median before; greatest rise first."""
     blocks = []
     cosines = by_block(record.metrics, "grad_cos_sim")
@@ -86,7 +86,7 @@ def _blocks_by_change(record: Record, step: int) -> list[dict[str, Any]]:
     return sorted(blocks, key=lambda block: (-(block["ratio"] or 0), -block["grad_norm"]))
 
 
-def _repair(record: Record, step: int) -> str | None:
+def _repair(record: RunHistory, step: int) -> str | None:
     """The command for a fork without this step, or without the whole spike that it is part of."""
     spikes = [(spike.step, spike.last_step) for spike in record.spikes if spike.step <= step <= spike.last_step]
     first, last = spikes[0] if spikes else (step, step)

@@ -9,8 +9,8 @@ import jinja2
 import stoker
 from stoker.report import charts, exhibits
 from stoker.report.comparison import cautions, settings_table, short_names
-from stoker.report.record import Record
-from stoker.report.story import most_telling, number, scores_of
+from stoker.report.events import most_telling, number, scores_of
+from stoker.report.history import RunHistory
 from stoker.runtime.console import duration
 
 MOST_HAPPENINGS = 100
@@ -18,7 +18,7 @@ MOST_HAPPENINGS = 100
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555")
 
 
-def render(records: Sequence[Record]) -> str:
+def render(records: Sequence[RunHistory]) -> str:
     """The page of one run, or the comparison of several."""
     named = dict(zip(short_names([record.path for record in records]), records, strict=True))
     axes, curves = charts.common_axes(records), charts.curve_charts(records)
@@ -45,7 +45,7 @@ def render(records: Sequence[Record]) -> str:
     )
 
 
-def _run(name: str, record: Record, place: int, axes: Sequence[str]) -> dict[str, Any]:
+def _run(name: str, record: RunHistory, place: int, axes: Sequence[str]) -> dict[str, Any]:
     told, untold = most_telling(record, MOST_HAPPENINGS)
     return {
         "name": name,
@@ -63,7 +63,7 @@ def _run(name: str, record: Record, place: int, axes: Sequence[str]) -> dict[str
     }
 
 
-def _figures(record: Record) -> dict[str, str]:
+def _figures(record: RunHistory) -> dict[str, str]:
     """The headline: the best scores first, then what they cost."""
     summary, total = record.summary, record.summary.get("total_steps")
     figures = {}

@@ -3,12 +3,13 @@
 import io
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import nn
 
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
@@ -57,3 +58,8 @@ def read_weights(path: PathLike) -> dict[str, torch.Tensor]:
         return state | {name: state[first] for name, first in ties.items()}
     except (OSError, SafetensorError, ValueError, KeyError, pickle.UnpicklingError) as error:
         raise InputError(f"Cannot read the weights in {path}: {error}. Check that the file is whole.") from error
+
+
+def count_parameters(parameters: Iterable[nn.Parameter]) -> int:
+    """How many numbers the parameters hold, also when DeepSpeed has split them up or a lazy layer has none yet."""
+    return sum(getattr(each, "ds_numel", None) or each.numel() for each in parameters if not nn.parameter.is_lazy(each))

@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 
 from stoker.engine.update import Updater
-from stoker.engine.weight_files import count_parameters
 from stoker.engine.window import plan_window
 from stoker.jobs.runner.plan import Plan
 from stoker.runtime import console
+from stoker.runtime.weights import count_parameters
 from stoker.trainer import Trainer
 
 SHOWN_CHARACTERS = 300

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.callbacks.base import Callback, Logs
-from stoker.engine.weight_files import count_parameters
 from stoker.jobs.options import flag_of
 from stoker.jobs.runner.plan import Plan
 from stoker.jobs.settings import TrainingSettings
 from stoker.runtime import console
+from stoker.runtime.weights import count_parameters
 from stoker.trainer import Trainer
 
 REDRAW_SECONDS = 0.1

@@ -103,8 +103,8 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run) -> list[Callback]:
         each_epoch = job.evaluates_each_epoch or settings.save_each_epoch
         callbacks.append(Validation(evaluate, every_steps=settings.eval_steps or 0, each_epoch=each_epoch))
     if settings.monitors:
-        from stoker.callbacks.monitoring import Monitors
-        from stoker.monitors.catalog import monitors_by_name
+        from stoker.compat.monitoring import Monitors
+        from stoker.compat.monitors import monitors_by_name
 
         callbacks.append(Monitors(monitors_by_name(settings.monitors)))
     return [*callbacks, KeepModels(job, run)]

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stoker.callbacks.spike_detector import SAME_SPIKE_STEPS, SPIKE_TAG, SpikeDetector
+from stoker.callbacks.spikes import SAME_SPIKE_STEPS, SPIKE_TAG, SpikeDetector
 from stoker.report.metrics import Series, read_metrics
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
@@ -24,7 +24,7 @@ class Spike:
     expected: float
 
 
-class Record:
+class RunHistory:
     """A run as it stood when it was read. It may be in progress."""
 
     def __init__(self, path: PathLike) -> None:

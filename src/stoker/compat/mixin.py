@@ -1,36 +1,37 @@
-"""The Trainer's methods for files that the user names: weights, and the four-file checkpoint."""
+"""What a plain Trainer offers of torch4keras and CoLLiE: weight files, four-file checkpoints, `monitor_config`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from stoker.engine.stepper import Progress, as_list
-from stoker.engine.user_files import (
+from stoker.compat.aliases import accepts_aliases
+from stoker.compat.weight_files import (
+    STEPS_FORMAT_VERSION,
     KeyMapping,
     State,
     check_shapes,
     every_name,
     fitted,
+    four_paths,
     name_difference,
-    read_file,
+    read_position,
+    read_states,
+    read_weight_file,
     renamed,
+    trainable_share,
     with_tied_names,
     write_file,
 )
-from stoker.runtime.aliases import accepts_aliases
+from stoker.engine.stepper import Progress, as_list
 from stoker.runtime.console import say, warn
-from stoker.runtime.errors import InputError, check_format_version
+from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
-from stoker.runtime.weights import WEIGHTS_FILE
-
-STEPS_FORMAT_VERSION = 1
-FILES_IN_FOLDER = ("model.pt", "optimizer.pt", "scheduler.pt", "steps_params.pt")
 
 
-class WeightFiles:
-    """Saving and loading for `Trainer`. Call these on every rank; only the main one writes."""
+class CompatMixin:
+    """A base of `Trainer`. Call its methods on every rank; only the main one writes."""
 
     backend: Any
     world: Any
@@ -173,65 +174,21 @@ class WeightFiles:
         if self.world.is_main:
             print(f"Trainable: {trainable_share(self.unwrap_model())}")
 
+    def _with_config_monitors(self, callbacks: list[Any]) -> list[Any]:
+        """`callbacks`, with their monitors writing where the engine's config says. Loss and rate stand in for none."""
+        if not (config := self.backend.monitor_config):
+            return callbacks
+        from stoker.compat.monitoring import Monitors, get_monitor
+        from stoker.compat.monitors import LossMonitor, LRMonitor
+
+        own = [callback for callback in callbacks if isinstance(callback, Monitors)]
+        for monitors in own:
+            monitors.fall_back_on(get_monitor(config))
+        return callbacks if own else [*callbacks, Monitors([LossMonitor(), LRMonitor()], config)]
+
     def _write_states(self, states: list[State], path: Path) -> None:
         if states and self.world.is_main:
             write_file(states if len(states) > 1 else states[0], path)
 
     def _start_from(self, position: dict[str, int]) -> None:
         self.resume_step, self.resume_epoch = position["resume_step"], position["resume_epoch"]
-
-
-def four_paths(folder: PathLike | None, *given: PathLike | None) -> list[Path | None]:
-    """The paths of weights, optimizer, scheduler and position: as given, else inside `folder`, else None."""
-    if not folder and not any(given):
-        raise InputError("A checkpoint needs a place: pass save_dir= for a folder, or model_path= and the other paths.")
-    defaults = [Path(folder, name) if folder else None for name in FILES_IN_FOLDER]
-    return [Path(path) if path else default for path, default in zip(given, defaults, strict=True)]
-
-
-def read_weight_file(path: Any) -> Mapping[str, Any]:
-    """The state dict in a file, or in the weights file of a folder."""
-    if Path(path).is_dir():
-        path = next(filter(Path.exists, [Path(path, WEIGHTS_FILE)]), Path(path, FILES_IN_FOLDER[0]))
-    state = read_file(path)
-    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
-        raise InputError(f"{path} holds a {type(state).__name__}, not weights by name. Save a model's state_dict().")
-    return state
-
-
-def read_position(path: PathLike) -> dict[str, int]:
-    """The epoch and step in a file of step parameters. torch4keras' files have no version."""
-    stored = read_file(path)
-    if isinstance(stored, dict):
-        check_format_version(stored.pop("version", STEPS_FORMAT_VERSION), STEPS_FORMAT_VERSION, path)
-        if all(isinstance(stored.get(key), int) for key in ("resume_step", "resume_epoch")):
-            return stored
-    raise InputError(f"{path} holds no resume_step and resume_epoch. Name the file that save_steps_params wrote.")
-
-
-def read_states(path: Path | None, count: int, kind: str) -> list[State]:
-    """The states of `count` optimizers or schedulers; none without a path."""
-    if path is None:
-        return []
-    if not count:
-        raise InputError(f"There is no {kind} to load {path} into. Call compile({kind}=...) first.")
-    states = as_list(read_file(path))
-    if len(states) != count:
-        raise InputError(f"{path} holds {len(states)} {kind} states, and compile() was given {count}.")
-    for state in states:
-        # A scheduler takes any dict as its attributes, so swapped files would otherwise load in silence.
-        if not isinstance(state, dict) or ("param_groups" in state) != (kind == "optimizer"):
-            raise InputError(f"{path} does not hold the state of a {kind}. Check the order of the paths.")
-    return states
-
-
-def count_parameters(parameters: Iterable[nn.Parameter]) -> int:
-    """How many numbers the parameters hold, also when DeepSpeed has split them up or a lazy layer has none yet."""
-    return sum(getattr(each, "ds_numel", None) or each.numel() for each in parameters if not nn.parameter.is_lazy(each))
-
-
-def trainable_share(model: nn.Module) -> str:
-    """Such as `1,024 of 4,096 parameters (25.00%)`."""
-    total = count_parameters(model.parameters())
-    trainable = count_parameters(parameter for parameter in model.parameters() if parameter.requires_grad)
-    return f"{trainable:,} of {total:,} parameters ({trainable / max(total, 1):.2%})"

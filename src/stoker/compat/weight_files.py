@@ -10,16 +10,19 @@ import torch
 from torch import nn
 
 from stoker.backends.wrappers import plain_name
-from stoker.runtime.errors import InputError
+from stoker.engine.stepper import as_list
+from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import PathLike, atomic_file
 from stoker.runtime.state_files import read_state, write_state
-from stoker.runtime.weights import read_weights, write_weights
+from stoker.runtime.weights import WEIGHTS_FILE, count_parameters, read_weights, write_weights
 
 State = dict[str, Any]
 KeyMapping = Mapping[str, str] | Callable[[str], str] | None
 
 WRAPPER_NAMES = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 NAMES_SHOWN = 5
+STEPS_FORMAT_VERSION = 1
+FILES_IN_FOLDER = ("model.pt", "optimizer.pt", "scheduler.pt", "steps_params.pt")
 
 
 def write_file(state: Any, path: PathLike) -> None:
@@ -111,3 +114,54 @@ def listed(names: Collection[str]) -> str:
     """The first few of `names`, and how many more there are."""
     shown = ", ".join(list(names)[:NAMES_SHOWN])
     return shown if len(names) <= NAMES_SHOWN else f"{shown} and {len(names) - NAMES_SHOWN} more"
+
+
+def four_paths(folder: PathLike | None, *given: PathLike | None) -> list[Path | None]:
+    """The paths of weights, optimizer, scheduler and position: as given, else inside `folder`, else None."""
+    if not folder and not any(given):
+        raise InputError("A checkpoint needs a place: pass save_dir= for a folder, or model_path= and the other paths.")
+    defaults = [Path(folder, name) if folder else None for name in FILES_IN_FOLDER]
+    return [Path(path) if path else default for path, default in zip(given, defaults, strict=True)]
+
+
+def read_weight_file(path: Any) -> Mapping[str, Any]:
+    """The state dict in a file, or in the weights file of a folder."""
+    if Path(path).is_dir():
+        path = next(filter(Path.exists, [Path(path, WEIGHTS_FILE)]), Path(path, FILES_IN_FOLDER[0]))
+    state = read_file(path)
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+        raise InputError(f"{path} holds a {type(state).__name__}, not weights by name. Save a model's state_dict().")
+    return state
+
+
+def read_position(path: PathLike) -> dict[str, int]:
+    """The epoch and step in a file of step parameters. torch4keras' files have no version."""
+    stored = read_file(path)
+    if isinstance(stored, dict):
+        check_format_version(stored.pop("version", STEPS_FORMAT_VERSION), STEPS_FORMAT_VERSION, path)
+        if all(isinstance(stored.get(key), int) for key in ("resume_step", "resume_epoch")):
+            return stored
+    raise InputError(f"{path} holds no resume_step and resume_epoch. Name the file that save_steps_params wrote.")
+
+
+def read_states(path: Path | None, count: int, kind: str) -> list[State]:
+    """The states of `count` optimizers or schedulers; none without a path."""
+    if path is None:
+        return []
+    if not count:
+        raise InputError(f"There is no {kind} to load {path} into. Call compile({kind}=...) first.")
+    states = as_list(read_file(path))
+    if len(states) != count:
+        raise InputError(f"{path} holds {len(states)} {kind} states, and compile() was given {count}.")
+    for state in states:
+        # A scheduler takes any dict as its attributes, so swapped files would otherwise load in silence.
+        if not isinstance(state, dict) or ("param_groups" in state) != (kind == "optimizer"):
+            raise InputError(f"{path} does not hold the state of a {kind}. Check the order of the paths.")
+    return states
+
+
+def trainable_share(model: nn.Module) -> str:
+    """Such as `1,024 of 4,096 parameters (25.00%)`."""
+    total = count_parameters(model.parameters())
+    trainable = count_parameters(parameter for parameter in model.parameters() if parameter.requires_grad)
+    return f"{trainable:,} of {total:,} parameters ({trainable / max(total, 1):.2%})"

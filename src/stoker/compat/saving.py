@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stoker.callbacks.base import Logs
-from stoker.callbacks.monitoring import Monitors
-from stoker.callbacks.periodic import METHODS, PeriodicCallback, at_least, numbers_in, readable
-from stoker.callbacks.watching import agreed, direction, not_logged
-from stoker.engine.user_files import read_file, write_file
-from stoker.engine.weight_files import four_paths
-from stoker.monitors.writer import as_number
-from stoker.runtime.aliases import accepts_aliases
+from stoker.callbacks.base import METHODS, Logs, at_least, numbers_in, readable
+from stoker.callbacks.best import BestScore, direction
+from stoker.callbacks.early_stopping import agreed, not_logged
+from stoker.compat.aliases import accepts_aliases
+from stoker.compat.keras_callbacks import PeriodicCallback
+from stoker.compat.monitoring import Monitors
+from stoker.compat.weight_files import four_paths, read_file, write_file
+from stoker.run.writers.base import as_number
 from stoker.runtime.console import say
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import PathLike
@@ -36,6 +36,7 @@ class Checkpoint(PeriodicCallback):
     `max_save_count`, only that many saves are kept: the latest, or the best by `monitor`.
     """
 
+    state_key = "Checkpoint"
     inherited_by_forks = False  # A fork must not prune what its parent saved.
 
     @accepts_aliases
@@ -141,6 +142,8 @@ class Evaluator(Checkpoint):
     Without a path it only evaluates. Further keywords are those of `Checkpoint`.
     """
 
+    state_key = "Evaluator"
+
     @accepts_aliases
     def __init__(
         self,
@@ -159,8 +162,16 @@ class Evaluator(Checkpoint):
         mode = direction(self, monitor, mode, otherwise="max")
         super().__init__(*paths, method, step_interval, verbose, monitor=monitor, mode=mode, **saving)
         self.monitor: str = monitor
-        self.best_perf = math.inf if mode == "min" else -math.inf
+        self._tracker = BestScore(mode)
         self._last_result: tuple[int, dict[str, Any]] = (-1, {})
+
+    @property
+    def best_perf(self) -> float:
+        return self._tracker.best
+
+    @best_perf.setter
+    def best_perf(self, score: float) -> None:
+        self._tracker.best = score
 
     @property
     def logs_irregularly(self) -> bool:
@@ -190,8 +201,7 @@ class Evaluator(Checkpoint):
         score = as_number(logs.get(self.monitor))
         if score is None:
             raise not_logged(self, self.monitor, list(numbers_in(logs)))
-        improved = score <= self.best_perf if self.mode == "min" else score >= self.best_perf
-        self.best_perf = score if improved else self.best_perf
+        improved = self._tracker.update(score) or score == self.best_perf  # Among equals, the later one is saved.
         if self.verbose:
             shown = numbers_in(result) | {self.monitor: score, f"best_{self.monitor}": self.best_perf}
             say(" - ".join(f"{name}: {readable(value)}" for name, value in shown.items()))

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from stoker.monitors.event_files import TensorboardWriter
-from stoker.monitors.tables import CsvWriter, JsonlWriter
-from stoker.monitors.wandb_runs import WandbWriter
-from stoker.monitors.writer import Event, Writer, WriterGroup
+from stoker.run.writers.base import Event, Writer, WriterGroup
+from stoker.run.writers.tables import CsvWriter, JsonlWriter
+from stoker.run.writers.tensorboard import TensorboardWriter
+from stoker.run.writers.wandb import WandbWriter
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
 

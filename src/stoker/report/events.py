@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stoker.report.record import Record
+from stoker.report.history import RunHistory
 
 _LABELS = {"acc1": "top-1 accuracy", "acc5": "top-5 accuracy", "lr": "learning rate", "grad_norm": "gradient norm"}
 
@@ -23,7 +23,7 @@ class Happening:
         return f"{self.step}" if self.step == self.last_step else f"{self.step}-{self.last_step}"
 
 
-def happenings(record: Record) -> list[Happening]:
+def happenings(record: RunHistory) -> list[Happening]:
     """Spikes, skips, rollbacks, resumes and the like, in the order of their steps."""
     told: list[Happening] = []
     for event in record.events:
@@ -38,7 +38,7 @@ def happenings(record: Record) -> list[Happening]:
     return sorted(told, key=lambda happening: happening.step)
 
 
-def most_telling(record: Record, most: int) -> tuple[list[Happening], int]:
+def most_telling(record: RunHistory, most: int) -> tuple[list[Happening], int]:
     """Up to `most` happenings, and how many are left out. Skips and the mildest spikes go first."""
     told = happenings(record)
     rises = {spike.step: spike.loss - spike.expected for spike in record.spikes}
@@ -62,7 +62,7 @@ def number(value: Any) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
-def _describe(event: dict[str, Any], record: Record) -> str:
+def _describe(event: dict[str, Any], record: RunHistory) -> str:
     match event["kind"]:
         case "resume":
             return "Resumed from the checkpoint of this step."

@@ -9,9 +9,10 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from stoker.callbacks.base import Callback, Logs
-from stoker.engine.weight_files import count_parameters, trainable_share
-from stoker.runtime.aliases import accepts_aliases
+from stoker.compat.aliases import accepts_aliases
+from stoker.compat.weight_files import trainable_share
 from stoker.runtime.console import status
+from stoker.runtime.weights import count_parameters
 
 
 class Summary(Callback):

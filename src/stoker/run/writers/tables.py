@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from stoker.monitors.writer import Event, FileWriter, Row, rows_by_step, unused_path
+from stoker.run.writers.base import Event, FileWriter, Row, rows_by_step, unused_path
 from stoker.runtime.files import PathLike, atomic_file, without_nan
 
 BLOCK_BYTES = 1024

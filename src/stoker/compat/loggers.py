@@ -1,24 +1,30 @@
-"""Callbacks that log to TensorBoard and wandb."""
+"""Callbacks that log to a text file, TensorBoard or wandb. The recorder keeps these logs in step with the run."""
 
+import logging
 import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from stoker.callbacks.base import Logs
-from stoker.callbacks.periodic import PeriodicCallback, continues_own_run, numbers_in, one_of
-from stoker.monitors.writers import TensorboardWriter, WandbWriter, Writer, WriterGroup
-from stoker.runtime.aliases import accepts_aliases
+from stoker.callbacks.base import Logs, numbers_in, one_of, readable
+from stoker.compat.aliases import accepts_aliases
+from stoker.compat.keras_callbacks import PeriodicCallback
+from stoker.run.writers import TensorboardWriter, WandbWriter, Writer
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import PathLike
+from stoker.runtime.files import PathLike, atomic_file
+
+LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+START = " Start Training ".center(40, "=")
+POSITION = re.compile(rb"\[[^]]*\] (step|epoch)=(\d+)")
 
 
 class DashboardCallback(PeriodicCallback):
-    """Sends the logs to a writer on rank 0, and keeps it in step with resumes and rollbacks.
+    """Sends the logs to a writer on rank 0.
 
     Left unsaid, `method` is "step" if an interval is given and "epoch" if not.
     """
@@ -42,14 +48,7 @@ class DashboardCallback(PeriodicCallback):
 
     def on_train_begin(self, logs: Logs) -> None:
         if self.trainer.world.is_main:
-            self.writer = WriterGroup([self.open_writer()])
-            if continues_own_run(self.trainer):
-                self.on_rollback(self.trainer.steps_done)
-            else:
-                self.writer.set_aside()
-
-    def on_rollback(self, step: int) -> None:
-        self.writer.rewind(self.trainer.progress.epoch if self.method == "epoch" and self.counts_epochs else step)
+            self.writer = self.trainer.recorder.add(self.open_writer(), position=self._position)
 
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
         step = self.trainer.steps_done
@@ -63,11 +62,8 @@ class DashboardCallback(PeriodicCallback):
         self._logged_per_step.update(logs)
         self._write(number, logs)
 
-    def on_train_end(self, logs: Logs) -> None:
-        self.writer.close()
-
-    def on_train_abort(self, error: BaseException) -> None:
-        self.writer.close()
+    def _position(self, step: int) -> int:
+        return self.trainer.progress.epoch if self.method == "epoch" and self.counts_epochs else step
 
     def _write(self, position: int, logs: Logs) -> None:
         if self.trainer.world.is_main:
@@ -206,3 +202,98 @@ class WandbCallback(DashboardCallback):
             self.run_id = self._wandb.run.id
             if self.watch != "false":
                 self._wandb.watch(self.model, log=self.watch, log_freq=max(100, self.interval))
+
+
+class Logger(PeriodicCallback):
+    """Writes the logs to `log_path` every `interval` updates and after each epoch, each once even across resumes.
+
+    `self.logger` takes messages of your own. With `name`, it is `logging.getLogger(name)`.
+    `verbosity` 0, 1 and 2 stand for the levels DEBUG, INFO and WARNING; `level` names one directly.
+    """
+
+    @accepts_aliases
+    def __init__(
+        self,
+        log_path: PathLike,
+        interval: int = 10,
+        mode: str = "a",
+        separator: str = "\t",
+        verbosity: int = 1,
+        name: str | None = None,
+        *,
+        level: str | None = None,
+        run_callback: bool = True,
+    ) -> None:
+        super().__init__("step", interval, run_callback)
+        self.log_path, self.separator, self.name = Path(log_path), separator, name
+        self.mode = one_of(self, "mode", mode, ("a", "w"))
+        one_of(self, "verbosity", str(verbosity), ("0", "1", "2"))
+        self.level = one_of(self, "level", level or LEVELS[verbosity], LEVELS)
+        self.logger = logging.Logger("stoker")  # Unregistered, so that it shares nothing with the process's loggers.
+
+    def on_train_begin(self, logs: Logs) -> None:
+        if self.trainer.world.is_main:
+            self.logger = self.logger if self.name is None else logging.getLogger(self.name)
+            self.logger.setLevel(self.level)
+            self.trainer.recorder.add(TextWriter(self))
+
+    def process(self, number: int, logs: Logs) -> None:
+        self._write(f"step={number}", logs)
+
+    def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        self._write(f"epoch={epoch + 1}", logs)
+
+    def on_train_end(self, logs: Logs) -> None:
+        self.logger.info(" Finish Training ".center(40, "="))
+
+    def on_train_abort(self, error: BaseException) -> None:
+        self.logger.error("Training ended with %r", error)
+
+    def _write(self, position: str, logs: Logs) -> None:
+        values = [f"{name}={readable(value)}" for name, value in numbers_in(logs).items()]
+        self.logger.info(self.separator.join([position, *values]))
+
+
+class TextWriter(Writer):
+    """The file of a `Logger`. Its lines come through `logging`, and not as events."""
+
+    def __init__(self, callback: Logger) -> None:
+        self.callback = callback
+        self.path = callback.log_path
+        self._handler: logging.Handler = logging.NullHandler()
+
+    def set_aside(self) -> None:
+        self._open(self.callback.mode, START)
+
+    def rewind(self, step: int) -> None:
+        self.close()
+        if self.path.is_file():
+            forget_after(self.path, {b"step": step, b"epoch": self.callback.trainer.progress.epoch})
+        self._open("a", f" Resume after step {step} ".center(40, "="))
+
+    def close(self) -> None:
+        self.callback.logger.removeHandler(self._handler)
+        self._handler.close()
+
+    def _open(self, mode: str, heading: str) -> None:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._handler = logging.FileHandler(self.path, mode, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"Logger cannot write {self.path}: {error.strerror}. Choose another path.") from error
+        self._handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s"))
+        self.callback.logger.addHandler(self._handler)
+        self.callback.logger.info(heading)
+
+
+def forget_after(path: Path, last_kept: dict[bytes, int]) -> None:
+    """Drop the lines of the latest run in the file whose step or epoch is about to be done again."""
+    earlier_runs, start, latest = path.read_bytes().rpartition(START.encode())
+
+    def is_kept(line: bytes) -> bool:
+        position = POSITION.match(line)
+        return line.endswith(b"\n") and (not position or int(position[2]) <= last_kept[position[1]])
+
+    kept = [line for line in latest.splitlines(keepends=True) if is_kept(line)]
+    with atomic_file(path) as draft:
+        draft.write_bytes(earlier_runs + start + b"".join(kept))

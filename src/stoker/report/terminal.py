@@ -4,13 +4,13 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.report.story import Happening, label, number, scores_of
+from stoker.report.events import Happening, label, number, scores_of
 from stoker.runtime.console import duration
 
 MOST_LISTED, MOST_BLOCKS, SHOWN_CHARACTERS = 10, 5, 240
 
 
-def tell_run(run: dict[str, Any]) -> Iterator[str]:
+def format_run(run: dict[str, Any]) -> Iterator[str]:
     yield _fact("Run", f"{run['run']} ({run['job']})")
     yield _fact("Status", run["status"] + (f": {run['error']}" if run["error"] else ""))
     yield _fact("Progress", _progress(run))
@@ -28,7 +28,7 @@ def tell_run(run: dict[str, Any]) -> Iterator[str]:
     yield from _spikes(run["spikes"], run["run"])
 
 
-def tell_step(found: dict[str, Any], most_examples: int) -> Iterator[str]:
+def format_step(found: dict[str, Any], most_examples: int) -> Iterator[str]:
     logged = {name: found["logged"].get(f"train/{name}") for name in ("loss", "lr", "grad_norm")}
     figures = ", ".join(f"{label(name)} {number(value)}" for name, value in logged.items() if value is not None)
     state = figures or ("no figures were logged" if found["taken"] else "not taken yet")

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from stoker.monitors.tables import JsonlWriter
-from stoker.monitors.writer import Event, Row, Writer, rows_by_step
+from stoker.run.writers.base import Event, Row, Writer, rows_by_step
+from stoker.run.writers.tables import JsonlWriter
 from stoker.runtime.errors import InputError, check_format_version, require
 from stoker.runtime.files import PathLike, read_json, write_json
 

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from stoker.runtime import console
 
-class Hooks:
+
+class CallbackList:
     """The callbacks of one fit, in the order in which they run."""
 
     def __init__(self, callbacks: Sequence[Any] = (), essential: Sequence[Any] = ()) -> None:
@@ -17,6 +19,7 @@ class Hooks:
         self._listeners: dict[str, list[tuple[Any, Callable[..., Any]]]] = {}
         self.on_every_rank: set[str] = set()
         """Class names of the callbacks that run on all ranks. Only those may start a collective."""
+        self._unclaimed: dict[str, Any] = {}
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.callbacks)
@@ -29,21 +32,33 @@ class Hooks:
                 method(*arguments)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: callback.state_dict() for name, callback in self._stateful()}
+        return self._unclaimed | {key: callback.state_dict() for key, callback in self._stateful().items()}
 
     def load_state_dict(self, states: Mapping[str, Any], *, is_fork: bool = False) -> None:
-        for name, callback in self._stateful():
-            if name in states and (callback.inherited_by_forks or not is_fork):
-                callback.load_state_dict(states[name])
+        """Hand each callback its state. What none claims is warned of, and goes on into the run's later checkpoints."""
+        stateful = self._stateful()
+        for key, callback in stateful.items():
+            if key in states and (callback.inherited_by_forks or not is_fork):
+                callback.load_state_dict(states[key])
+        unclaimed = {key: state for key, state in states.items() if key not in stateful}
+        if names := sorted(unclaimed.keys() - self._unclaimed.keys()):
+            console.warn(
+                f"no callback takes the stored state of {', '.join(names)}, which stays in the "
+                f"{'parent' if is_fork else 'checkpoints'}. If you renamed a class, set its state_key to the old name."
+            )
+        if not is_fork:  # A callback that joined the fork later would take the parent's best score for its own.
+            self._unclaimed = unclaimed
 
-    def _stateful(self) -> Iterator[tuple[str, Any]]:
-        # Named by class, not by place in the list, so that adding a logger does not shift the others' states.
+    def _stateful(self) -> dict[str, Any]:
+        # Keyed by kind, not by place in the list, so that adding a logger does not shift the others' states.
+        found = {}
         seen: Counter[str] = Counter()
         for callback in self.callbacks:
             if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
-                kind = type(callback).__name__
-                seen[kind] += 1
-                yield f"{kind}-{seen[kind]}", callback
+                key = vars(type(callback)).get("state_key", type(callback).__name__)
+                seen[key] += 1
+                found[f"{key}-{seen[key]}"] = callback
+        return found
 
 
 def _listener(callback: Any, hook: str, arguments: tuple[Any, ...]) -> tuple[Any, Callable[..., Any]] | None:

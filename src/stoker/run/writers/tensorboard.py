@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stoker.monitors.writer import Event, FileWriter, rows_by_step, unused_path
+from stoker.run.writers.base import Event, FileWriter, rows_by_step, unused_path
 from stoker.runtime.files import PathLike, atomic_file
 
 # A record is its length (8 bytes), that length's checksum (4), the message, and the message's checksum (4).

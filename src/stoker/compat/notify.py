@@ -14,9 +14,9 @@ from contextlib import closing
 from email.message import EmailMessage
 from urllib.parse import urlencode, urlsplit
 
-from stoker.callbacks.base import Callback, Logs
-from stoker.callbacks.periodic import PeriodicCallback, numbers_in, readable
-from stoker.runtime.aliases import accepts_aliases
+from stoker.callbacks.base import Callback, Logs, numbers_in, readable
+from stoker.compat.aliases import accepts_aliases
+from stoker.compat.keras_callbacks import PeriodicCallback
 from stoker.runtime.console import warn
 from stoker.runtime.files import without_nan
 

@@ -1,0 +1,73 @@
+"""Measures how fast training goes."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stoker.callbacks.base import Callback, Logs
+
+SHORTEST_SECONDS = 1e-9
+
+
+class RateMeter:
+    """Adds up amounts, and the time that they took."""
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock = clock
+        self.reset()
+        self.skip_pause()
+
+    @property
+    def rate(self) -> float:
+        return self.count / self.seconds
+
+    def add(self, count: float, waited: float = 0.0) -> None:
+        """`count` more were done since the last call, after a wait that the clock did not see."""
+        now = self._clock()
+        self.count += count
+        self.seconds += max(now - self._mark, SHORTEST_SECONDS) + waited
+        self._mark = now
+
+    def skip_pause(self) -> None:
+        """Leave out the time since the last call."""
+        self._mark: float = self._clock()
+
+    def reset(self) -> None:
+        self.count: float = 0.0
+        self.seconds: float = 0.0
+
+
+class Throughput(Callback):
+    """Logs the targets trained on so far, and their rate since the last logged step, evaluations left out."""
+
+    state_key = "Throughput"
+
+    def __init__(self, unit: str, logging_steps: int) -> None:
+        self.unit = unit
+        self.logging_steps = logging_steps
+        self.total = 0.0
+        self._meter = RateMeter()
+
+    def on_train_begin(self, logs: Logs) -> None:
+        if self.trainer.run_log:
+            self.trainer.run_log.routine |= {self.unit, f"{self.unit}_per_sec"}
+        self._meter.skip_pause()
+
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        targets = self.trainer.window.targets
+        self.total += targets
+        self._meter.add(targets)
+        logs[self.unit] = self.total
+        logs[f"{self.unit}_per_sec"] = self._meter.rate
+        if self.trainer.steps_done % self.logging_steps == 0:
+            self._meter.reset()
+
+    def on_evaluation_end(self, step: int, logs: Logs) -> None:
+        self._meter.skip_pause()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total": self.total}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.total = state["total"]
+        self._meter.skip_pause()

@@ -1,0 +1,194 @@
+"""The small callbacks that torch4keras has from Keras, and the base of those that act at intervals."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from stoker.callbacks.base import METHODS, Callback, Logs, at_least, numbers_in, one_of
+from stoker.callbacks.early_stopping import PatientCallback
+from stoker.compat.aliases import KeywordError, accepts_aliases
+from stoker.engine.stepper import as_list
+from stoker.runtime.console import say, warn
+from stoker.runtime.errors import InputError, did_you_mean
+
+Hook = Callable[..., Any] | None
+
+
+class PeriodicCallback(Callback):
+    """Calls `process` after each epoch, or after every `interval` updates when `method` is "step"."""
+
+    def __init__(self, method: str, interval: int, run_callback: bool = True) -> None:
+        super().__init__(run_callback=run_callback)
+        self.method = one_of(self, "method", method, METHODS)
+        self.interval = at_least(self, "interval", interval, 1)
+
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        if self.method == "step" and (global_step + 1) % self.interval == 0:
+            self.process(global_step + 1, logs)
+
+    def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        if self.method == "epoch":
+            self.process(epoch + 1, logs)
+
+    def process(self, number: int, logs: Logs) -> None:
+        """Act on the end of epoch or step `number`, counted from 1."""
+        raise NotImplementedError
+
+
+class TerminateOnNaN(Callback):
+    """Ends `fit` without an error once the loss is NaN or infinite. No update is made from such a loss."""
+
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        loss = logs.get("loss")
+        if loss is not None and not math.isfinite(loss):
+            warn(f"The loss is {float(loss)} at step {global_step + 1}, so training stops.")
+            self.trainer.stop_training = True
+
+
+class BaseLogger(Callback):
+    """Adds to an epoch's logs the mean, weighted by batch size, of each number that callbacks logged per update.
+
+    The loss and the metrics need no such help: the loop averages those exactly. For a name in `stateful_metrics`,
+    the last value is reported instead of a mean.
+    """
+
+    state_key = "BaseLogger"
+
+    def __init__(self, stateful_metrics: Iterable[str] | None = None, run_callback: bool = True) -> None:
+        super().__init__(run_callback=run_callback)
+        self.stateful_metrics = {stateful_metrics} if isinstance(stateful_metrics, str) else set(stateful_metrics or ())
+        self._totals: dict[str, tuple[float, float]] = {}
+
+    def on_epoch_begin(self, global_step: int, epoch: int, logs: Logs) -> None:
+        self._totals = {}
+
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        if "skipped" in logs:
+            return
+        size = logs.get("size") or 1
+        for name, value in numbers_in(logs).items():
+            total, count = self._totals.get(name, (0, 0))
+            self._totals[name] = (value, 1) if name in self.stateful_metrics else (total + value * size, count + size)
+
+    def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        for name, (total, count) in self._totals.items():
+            if name in self.stateful_metrics or name not in logs:
+                logs[name] = total / count
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"totals": dict(self._totals)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._totals = dict(state["totals"])
+
+
+class LambdaCallback(Callback):
+    """Each function is called with the arguments of the hook that it is named for. Other keywords become attributes."""
+
+    logs_irregularly = True
+
+    def __init__(
+        self,
+        on_epoch_begin: Hook = None,
+        on_epoch_end: Hook = None,
+        on_batch_begin: Hook = None,
+        on_batch_end: Hook = None,
+        on_train_begin: Hook = None,
+        on_train_end: Hook = None,
+        on_dataloader_end: Hook = None,
+        *,
+        run_callback: bool = True,
+        **attributes: Any,
+    ) -> None:
+        super().__init__(run_callback=run_callback)
+        hooks = [name for name in dir(Callback) if name.startswith("on_")]
+        for name in attributes:
+            if name.startswith("on_") and name not in hooks:
+                raise KeywordError(f"There is no hook {name!r}.{did_you_mean(name, hooks)} Hooks: {', '.join(hooks)}.")
+        functions = {
+            "on_epoch_begin": on_epoch_begin,
+            "on_epoch_end": on_epoch_end,
+            "on_batch_begin": on_batch_begin,
+            "on_batch_end": on_batch_end,
+            "on_train_begin": on_train_begin,
+            "on_train_end": on_train_end,
+            "on_dataloader_end": on_dataloader_end,
+        }
+        for name, value in (functions | attributes).items():
+            if value is not None or name not in hooks:
+                setattr(self, name, value)
+
+
+class ReduceLROnPlateau(PatientCallback):
+    """Multiplies every rate by `factor`, down to `min_lr`, once `monitor` has gone `patience` checks without improving.
+
+    It then rests for `cooldown` checks. A scheduler carries on from the lowered rates instead of undoing them.
+    """
+
+    state_key = "ReduceLROnPlateau"
+    cooldown_counter: int
+
+    @accepts_aliases
+    def __init__(
+        self,
+        monitor: str = "loss",
+        factor: float = 0.1,
+        patience: int = 10,
+        method: str = "epoch",
+        verbose: int = 0,
+        mode: str = "auto",
+        min_delta: float = 1e-4,
+        cooldown: int = 0,
+        min_lr: float = 0,
+        *,
+        run_callback: bool = True,
+    ) -> None:
+        if not 0 < factor < 1:
+            raise InputError(f"ReduceLROnPlateau got factor={factor!r}. It must lie between 0 and 1, such as 0.5.")
+        super().__init__(monitor, mode, min_delta, patience, method, run_callback)
+        self.factor = factor
+        self.verbose = verbose
+        self.cooldown = cooldown
+        self.min_lr = min_lr
+
+    def judge(self, value: float, number: int) -> None:
+        if self.cooldown_counter:
+            self.cooldown_counter, self.wait = self.cooldown_counter - 1, 0
+        if self.update(value) or self.cooldown_counter or self.wait < self.patience:
+            return
+        if lowered := [rate for optimizer in as_list(self.trainer.optimizer) for rate in self._lower(optimizer)]:
+            self.cooldown_counter, self.wait = self.cooldown, 0
+            if self.verbose:
+                say(f"{self.monitor} has stalled at {self.method} {number}, so the rate is now {lowered[0]:.4g}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"cooldown_counter": self.cooldown_counter}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.cooldown_counter = state["cooldown_counter"]
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.cooldown_counter = 0
+
+    def _lower(self, optimizer: Any) -> list[float]:
+        """Lower the rates that are above the floor, and return their new values."""
+        lowered = []
+        for index, group in enumerate(optimizer.param_groups):
+            rate = float(group.get("lr", 0))
+            if rate <= self.min_lr:
+                continue
+            lowered.append(max(rate * self.factor, self.min_lr))
+            group["lr"] = group["lr"].fill_(lowered[-1]) if hasattr(group["lr"], "fill_") else lowered[-1]
+            # Most schedulers work each rate out afresh from a base rate.
+            for scheduler in all_schedulers(self.trainer.scheduler):
+                if hasattr(scheduler, "base_lrs") and scheduler.optimizer.param_groups is optimizer.param_groups:
+                    scheduler.base_lrs[index] = scheduler.base_lrs[index] * lowered[-1] / rate
+        return lowered
+
+
+def all_schedulers(schedulers: Any) -> list[Any]:
+    """Each scheduler, and those inside a sequential or chained one."""
+    outer = as_list(schedulers)
+    return outer + [inner for scheduler in outer for inner in all_schedulers(getattr(scheduler, "_schedulers", None))]
