@@ -39,6 +39,7 @@ class PatientCallback(Callback, BestScore):
         BestScore.__init__(self, direction(self, monitor, mode), min_delta)
         self.monitor = monitor
         self.method = one_of(self, "method", method, METHODS)
+        self.interval = 1
         self.patience = at_least(self, "patience", patience, 0)
         self._reset()
 
