@@ -1,38 +1,44 @@
 """compile, fit, evaluate and predict: the wiring around the engine."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from stoker.backends.base import Backend
+from stoker.backends.base import Backend, device_of
 from stoker.backends.blocks import recompute_blocks
 from stoker.backends.choose import choose_backend
+from stoker.backends.wrappers import unwrap
 from stoker.callbacks.base import Callback
 from stoker.callbacks.history import History
 from stoker.callbacks.progress import progress_bar
 from stoker.callbacks.run_log import RunLog
 from stoker.callbacks.validation import Validation
 from stoker.compat.aliases import accepts_aliases
+from stoker.compat.attributes import Attributes, view
 from stoker.compat.mixin import CompatMixin
 from stoker.data.loader import SeekableLoader
-from stoker.engine import evaluation
+from stoker.engine.batches import as_list
 from stoker.engine.callback_list import CallbackList
 from stoker.engine.counting import Count
+from stoker.engine.evaluation import evaluation_pass, mean_scores
 from stoker.engine.feed import Feed, SeekingFeed
-from stoker.engine.keeper import Keeper
 from stoker.engine.loop import Loop
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
 from stoker.engine.replaying_feed import ReplayingFeed
-from stoker.engine.stepper import Stepper, as_list
-from stoker.run.checkpointer import RunKeeper
-from stoker.run.identity import identify_fit
+from stoker.engine.state import Duration, FitState
+from stoker.engine.update import Steps
+from stoker.run.checkpointing import CheckpointingLoop
+from stoker.run.identity import Identity, identify_fit
 from stoker.run.recorder import Recorder
 from stoker.run.run import Run
+from stoker.run.snapshot import Snapshot
+from stoker.run.start import Start, open_run
 from stoker.runtime import console
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError
@@ -40,6 +46,7 @@ from stoker.runtime.files import PathLike
 from stoker.runtime.modes import evaluating
 from stoker.runtime.signals import Interrupted, StopSignals
 from stoker.runtime.weights import WEIGHTS_FILE, read_weights
+from stoker.runtime.world import World
 
 _PRECISIONS = {False: "fp32", None: "fp32", True: "auto", "fp16": "fp16", "bf16": "bf16"}
 
@@ -48,12 +55,61 @@ class NotCompiledError(InputError, RuntimeError):
     """`fit` or `evaluate` came before `compile`."""
 
 
-class Trainer(Stepper, CompatMixin):
+class Trainer(Steps, Attributes, CompatMixin):
     """Trains any `nn.Module`. Batch size, accumulation and the number of devices change speed, never the result."""
 
+    run_start: Start | None = None
+    """How the latest fit began, if it has a run folder."""
     run_log: RunLog | None = None
     """The writer of the run folder's metrics, events and summary, during a fit that has one."""
-    _is_compiled = False
+    shows_progress: bool | None = None
+    """Whether this rank prints during a fit. None leaves that to rank 0."""
+
+    progress = view("fit_state.progress")
+    steps_done = view("fit_state.progress.steps")
+    """Steps completed, which is what files and flags call the step. It counts the update in `on_batch_end`."""
+    skipped_steps = view("fit_state.progress.skipped")
+    window = view("fit_state.window")
+    data_seconds = view("fit_state.window.data_seconds")
+
+    def __init__(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise InputError(f"A Trainer trains an nn.Module, not {type(module).__name__}.")
+        super().__init__(module)
+        self.fit_state = FitState()
+        self.optimizer = None
+        self.grad_accumulation_steps = 1
+        self.stateful_metrics: frozenset[str] = frozenset()
+        self.on_nonfinite = "stop"
+        self.train_dataloader: Iterable[Any] = ()
+        self.batch_size: int | None = None
+        self.verbose = 1
+        self._is_compiled = False
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, one_or_many: Any) -> None:
+        self._optimizer = one_or_many
+        self.backend.optimizers = as_list(one_or_many)
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.module)
+
+    @device.setter
+    def device(self, device: torch.device | str) -> None:
+        self.module.to(device)
+
+    @property
+    def world(self) -> World:
+        return self.backend.world
+
+    def unwrap_model(self) -> nn.Module:
+        """The user's own module, without the wrappers of torch.compile or a back end."""
+        return unwrap(self.module)
 
     @accepts_aliases
     def compile(
@@ -92,12 +148,16 @@ class Trainer(Stepper, CompatMixin):
         optimizer, scheduler = self.backend.complete(self.unwrap_model(), optimizer, scheduler)
         self.metrics = Metrics(metrics, self.objective, self.world)
         self._evaluation_metrics = Metrics(metrics, self.objective, self.world)
-        self.optimizer, self.scheduler, self.bar = optimizer, scheduler, bar
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.bar = bar
         self.stateful_metrics = frozenset(
             [stateful_metrics] if isinstance(stateful_metrics, str) else stateful_metrics or ()
         )
         self.grad_accumulation_steps = grad_accumulation_steps
-        self.mixed_precision, self.to_model_device, self.on_nonfinite = mixed_precision, to_model_device, on_nonfinite
+        self.mixed_precision = mixed_precision
+        self.to_model_device = to_model_device
+        self.on_nonfinite = on_nonfinite
         self.backend.attach(
             self.module,
             as_list(optimizer),
@@ -117,7 +177,7 @@ class Trainer(Stepper, CompatMixin):
         verbose: int = 1,
         *,
         validation_data: Iterable[Any] | None = None,
-        run_dir: PathLike | Run | None = None,
+        run_dir: PathLike | Run | Start | None = None,
         save_steps: int | None = None,
         max_steps: int | None = None,
     ) -> History:
@@ -125,34 +185,36 @@ class Trainer(Stepper, CompatMixin):
 
         With `run_dir` the run is checkpointed there, and the same call again continues it.
         """
-        run = _as_run(run_dir, save_steps)
-        self._check_fit(run, epochs=epochs, steps_per_epoch=steps_per_epoch, max_steps=max_steps)
+        self._check_fit(
+            has_run=run_dir is not None, epochs=epochs, steps_per_epoch=steps_per_epoch, max_steps=max_steps
+        )
         self.backend.begin()
         self.backend.clear_gradients()
-        self.train_dataloader, self.verbose, self.stop_training = train_dataloader, verbose, False
+        self.train_dataloader = train_dataloader
+        self.verbose = verbose
         self.batch_size = getattr(train_dataloader, "batch_size", None)
         self.backend.check_batch_size(self.batch_size)
-        feed = self._open_feed(endless=steps_per_epoch is not None, resumable=run is not None)
-        self._set_length(steps_per_epoch or feed.steps_per_pass(), epochs, max_steps)
-        history = self._install_callbacks(as_list(callbacks), validation_data, run)
-        loop = partial(Loop, self, feed, epoch_length=steps_per_epoch, max_steps=max_steps)
-        if run is None:
-            plain = Keeper(self, feed)
-            plain.find_start()
-            with closing(self.recorder):
-                loop(plain).run()
-            return history
-        with run.hold(self.world), StopSignals() as signals:
-            keeper = RunKeeper(self, feed, run, signals)
-            keeper.open(run.identity or identify_fit(self, steps_per_epoch, max_steps, run.skip_steps))
-            if self.world.on_main(run.is_finished):
-                self._reopen_finished(run, keeper, history)
-            else:
-                with closing(self.recorder):
-                    loop(keeper).run()
-                self._finish(run)
-                if number := max(self.world.gather(signals.received)):
-                    raise Interrupted(number)  # It came too late to cut this run short, but the script must end.
+        feed = self._open_feed(endless=steps_per_epoch is not None, resumable=run_dir is not None)
+        duration = Duration.of(epochs, steps_per_epoch, max_steps, None if steps_per_epoch else feed.steps_per_pass())
+        with _opened(run_dir, save_steps, self.world) as start:
+            self.run_start = start
+            self._refuse_restart(start)
+            self.fit_state = FitState(duration, self._progress_to_start_from(duration))
+            history = self._install_callbacks(as_list(callbacks), validation_data)
+            settings = (self, self.fit_state, feed, self.on_nonfinite, self.stateful_metrics, bool(verbose))
+            if start is None:
+                self._run_loop(Loop(*settings))
+                return history
+            identity = start.identity or self._identify_fit(start.run)
+            self.world.on_main(lambda: start.register(identity, feed.size))
+            if start.kind == "finished":
+                self._reopen_finished(start, history)
+                return history
+            with StopSignals() as signals:
+                self._run_loop(CheckpointingLoop(*settings, start, identity, signals))
+                self._finish(start.run)
+            if number := max(self.world.gather(signals.received)):
+                raise Interrupted(number)  # It came too late to cut this run short, but the script must end.
         return history
 
     def evaluate(
@@ -165,9 +227,8 @@ class Trainer(Stepper, CompatMixin):
         if not self._is_compiled:
             raise NotCompiledError("Call compile(loss=...) before evaluate.")
         self.backend.begin()
-        self._evaluation_metrics.reset()
-        with self.world.in_touch():
-            return evaluation.evaluate(self, dataloader, self._evaluation_metrics, on_batch)
+        with evaluation_pass(self, dataloader, quiet=not self.verbose) as results:
+            return mean_scores(results, self._evaluation_metrics, self.world, on_batch)
 
     def predict(self, *inputs: Any, **kwargs: Any) -> Any:
         """The model's output in eval mode and without gradients. The mode is restored afterwards."""
@@ -191,13 +252,13 @@ class Trainer(Stepper, CompatMixin):
 
             return method
 
-    def _check_fit(self, run: Run | None, **lengths: int | None) -> None:
+    def _check_fit(self, *, has_run: bool, **lengths: int | None) -> None:
         if not self._is_compiled or self.optimizer is None:
             raise NotCompiledError("Call compile(loss=..., optimizer=...) before fit.")
         for name, value in lengths.items():
             if value is not None or name == "epochs":
                 _check_whole_number(name, value)
-        if self.on_nonfinite == "rollback" and run is None:
+        if self.on_nonfinite == "rollback" and not has_run:
             raise InputError('on_nonfinite="rollback" needs checkpoints to return to. Give fit a run_dir.')
         overrides = (getattr(getattr(owner, "train_step", None), "__code__", None) for owner in (self, self.module))
         if self.grad_accumulation_steps > 1 and any(
@@ -212,32 +273,52 @@ class Trainer(Stepper, CompatMixin):
         def on_end() -> None:
             self.callbacks("on_dataloader_end")
 
-        loader, accumulation = self.train_dataloader, self.grad_accumulation_steps
+        loader = self.train_dataloader
+        accumulation = self.grad_accumulation_steps
         if isinstance(loader, SeekableLoader):
             return SeekingFeed(loader, accumulation, self.world, endless=endless, on_end=on_end)
         return ReplayingFeed(
             lambda: self.train_dataloader, accumulation, self.world, endless=endless, on_end=on_end, resumable=resumable
         )
 
-    def _set_length(self, steps_per_epoch: int | None, epochs: int, max_steps: int | None) -> None:
-        self.steps_per_epoch = steps_per_epoch
-        self.epochs = -(-max_steps // steps_per_epoch) if max_steps and steps_per_epoch else epochs
-        self.total_steps = max_steps or (steps_per_epoch and steps_per_epoch * epochs)
+    def _refuse_restart(self, start: Start | None) -> None:
+        if start and start.kind == "new" and self.steps_done and self.world.on_main(start.run.folder.exists):
+            raise InputError(
+                f"{start.run.path} has no checkpoint, and this Trainer has already changed its model, so the run "
+                "cannot start over. Build the model and the optimizer anew, or choose another run_dir to train on."
+            )
 
-    def _install_callbacks(self, own: list[Callback], validation_data: Any, run: Run | None) -> History:
+    def _identify_fit(self, run: Run) -> Identity:
+        duration = self.fit_state.duration
+        batches = self.grad_accumulation_steps * self.world.size
+        settings = {
+            "epochs": duration.epochs,
+            "steps_per_epoch": duration.epoch_length,
+            "max_steps": duration.max_steps,
+            "skip_steps": list(run.skip_steps),
+            "examples_per_update": self.batch_size and self.batch_size * batches,
+            "batches_per_update": batches,
+        }
+        return identify_fit(self, self.train_dataloader, settings, follows_device=self.mixed_precision is True)
+
+    def _run_loop(self, loop: Loop) -> None:
+        with console.speaking(self.shows_progress), closing(self.recorder):
+            loop.run()
+        self.resume_epoch = self.resume_step = 0  # They have served; a later fit starts at its beginning.
+
+    def _install_callbacks(self, own: list[Callback], validation_data: Any) -> History:
         for callback in own:
             if not isinstance(callback, Callback):
                 raise InputError(f"callbacks takes instances of Callback, not {callback!r}.")
         own = self._with_config_monitors(own)
         self.recorder = Recorder(self)
-        history, self.run_log = History(), RunLog(run) if run else None
+        history = History()
+        self.run_log = RunLog(self.run_start.run) if self.run_start else None
         first = [] if validation_data is None else [Validation(partial(self.evaluate, validation_data))]
         bar = [progress_bar(self.bar)] if self.verbose and self.bar else []
         last = [history, *as_list(self.run_log)]
-        enabled, self.callbacks = (
-            self.run_callbacks,
-            CallbackList([*first, *bar, *own, *last], essential=[*first, *last]),
-        )
+        enabled = self.run_callbacks
+        self.callbacks = CallbackList([*first, *bar, *own, *last], essential=[*first, *last])
         self.run_callbacks = enabled
         running = {type(callback).__name__ for callback in own if callback.run_callback and enabled}
         self.callbacks.on_every_rank = set.intersection(*self.world.gather(running))
@@ -257,24 +338,29 @@ class Trainer(Stepper, CompatMixin):
         if self.run_log:
             self.run_log.write_summary("finished")
 
-    def _reopen_finished(self, run: Run, keeper: RunKeeper, history: History) -> None:
+    def _reopen_finished(self, start: Start, history: History) -> None:
         """Leave the model and the History as the finished run left them."""
-        console.say(f"The run in {run.path} has already finished; there is nothing more to do.")
-        if keeper.snapshot is not None:
-            history.load_state_dict(keeper.snapshot.shared["callbacks"]["History-1"])
-        self.backend.load_full_state_dict(read_weights(run.folder.path / "final" / WEIGHTS_FILE))
+        console.say(f"The run in {start.run.path} has already finished; there is nothing more to do.")
+        if start.checkpoint:
+            snapshot = Snapshot(start.checkpoint)
+            self.fit_state.progress = snapshot.progress
+            history.load_state_dict(snapshot.shared["callbacks"]["History-1"])
+        self.backend.load_full_state_dict(read_weights(start.run.folder.path / "final" / WEIGHTS_FILE))
 
 
-def _as_run(run_dir: PathLike | Run | None, save_steps: int | None) -> Run | None:
+def _opened(
+    run_dir: PathLike | Run | Start | None, save_steps: int | None, world: World
+) -> AbstractContextManager[Start | None]:
+    """The run of a fit. A command has opened its own already."""
     if save_steps is not None:
         _check_whole_number("save_steps", save_steps)
-    if run_dir is None:
-        if save_steps is not None:
+        if run_dir is None:
             raise InputError("save_steps needs a place for the checkpoints. Give fit a run_dir too.")
-        return None
+    if run_dir is None or isinstance(run_dir, Start):
+        return nullcontext(run_dir)
     run = run_dir if isinstance(run_dir, Run) else Run(run_dir, save_each_epoch=save_steps is None)
     run.save_steps = save_steps or run.save_steps
-    return run
+    return open_run(run, world)
 
 
 def _check_whole_number(name: str, value: Any) -> None:

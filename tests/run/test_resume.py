@@ -27,6 +27,7 @@ from stoker import (
     seed_everything,
 )
 from stoker.data.loader import SeekableLoader
+from stoker.run.start import open_run
 from stoker.runtime.world import World
 
 
@@ -330,7 +331,7 @@ trainer.fit(loader, callbacks=[Signal()], run_dir=sys.argv[1])
 
 
 def test_a_second_holder_of_the_folder_is_refused(tmp_path):
-    with Run(tmp_path).hold(World()), pytest.raises(InputError, match="Another process"):
+    with open_run(Run(tmp_path), World()), pytest.raises(InputError, match="Another process"):
         train(tmp_path)
 
 

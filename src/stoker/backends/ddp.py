@@ -58,7 +58,7 @@ class DDPBackend(ParallelBackend):
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
         self._is_last, self._has_exchanged = is_last, False
-        with self.world.in_touch():
+        with self.world.detecting_lost_ranks():
             if self._own_wrapper is None:
                 if is_last:
                     self._follow_changes()

@@ -55,7 +55,7 @@ class FSDPBackend(ShardedBackend):
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
         self._root.set_requires_gradient_sync(is_last)
-        with self.world.in_touch():
+        with self.world.detecting_lost_ranks():
             yield
 
     def finish_gradients(self) -> Sequence[Tensor]:

@@ -50,7 +50,7 @@ class ParallelBackend(Backend):
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite these tensors, which every rank holds whole, with rank 0's."""
         if self.world.size > 1 and (data := [tensor.data for tensor in tensors]):
-            with self.world.in_touch():
+            with self.world.detecting_lost_ranks():
                 dist._broadcast_coalesced(dist.group.WORLD, data, 2**26, 0)  # type: ignore[arg-type]
 
     def average_by_hand(self, parameters: Sequence[Tensor]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from stoker.callbacks.base import METHODS, Callback, Logs, at_least, numbers_in, one_of
 from stoker.callbacks.early_stopping import PatientCallback
 from stoker.compat.aliases import KeywordError, accepts_aliases
-from stoker.engine.stepper import as_list
+from stoker.engine.batches import as_list
 from stoker.runtime.console import say, warn
 from stoker.runtime.errors import InputError, did_you_mean
 

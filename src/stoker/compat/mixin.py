@@ -24,7 +24,8 @@ from stoker.compat.weight_files import (
     with_tied_names,
     write_file,
 )
-from stoker.engine.stepper import Progress, as_list
+from stoker.engine.batches import as_list
+from stoker.engine.state import Progress
 from stoker.runtime.console import say, warn
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike

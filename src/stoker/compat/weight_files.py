@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from stoker.backends.wrappers import plain_name
-from stoker.engine.stepper import as_list
+from stoker.engine.batches import as_list
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import PathLike, atomic_file
 from stoker.runtime.state_files import read_state, write_state

@@ -70,3 +70,9 @@ def fingerprint(value: Any) -> str:
         elif isinstance(item, str | bytes | int | float | np.generic):
             digest.update(repr(item).encode())
     return digest.hexdigest()
+
+
+def as_list(one_or_many: Any) -> list[Any]:
+    if isinstance(one_or_many, list | tuple):
+        return list(one_or_many)
+    return [] if one_or_many is None else [one_or_many]

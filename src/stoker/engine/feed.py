@@ -1,10 +1,12 @@
 """Hands the loop one window of batches after another, and knows where in the data it stands."""
 
+import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
 from stoker.data.loader import SeekableLoader
+from stoker.engine.state import Progress
 from stoker.runtime.errors import InputError
 from stoker.runtime.world import World
 
@@ -15,14 +17,10 @@ class Feed(Protocol):
     """A source of windows. At the end of a pass it is empty until `end_pass` is called, unless it is endless."""
 
     endless: bool
-
-    @property
-    def size(self) -> int | None:
-        """Examples in a pass, if they are addressed by position."""
-
-    @property
-    def position(self) -> int | None:
-        """Examples consumed over all passes, if they are addressed by position."""
+    size: int | None = None
+    """Examples in a pass, if they are addressed by position."""
+    position: int | None = None
+    """Examples consumed over all passes, if they are addressed by position."""
 
     def steps_per_pass(self) -> int | None: ...
 
@@ -34,28 +32,40 @@ class Feed(Protocol):
 
     def end_pass(self) -> None: ...
 
+    def fast_forward(self, progress: Progress) -> None:
+        """Go to where `progress` stands, when there is no stored state to load."""
+        for _ in range(progress.steps if self.endless else progress.steps_in_epoch):
+            self.skip_window()
+
+    def empty_pass_error(self) -> InputError:
+        return InputError("The loader is empty. Check the data set, and that drop_last does not drop its only batch.")
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
-class SeekingFeed:
+class SeekingFeed(Feed):
     """The feed of a `SeekableLoader`. Its whole state is one number, whatever the number of ranks."""
 
     def __init__(
         self, loader: SeekableLoader, accumulation: int, world: World, *, endless: bool, on_end: Callable[[], None]
     ) -> None:
-        self.size = len(loader.examples)
+        self.size: int = len(loader.examples)
         if not self.size:
             raise InputError("The data has no examples. Check the files, and any filter or split applied to them.")
-        self.loader, self.world, self.endless, self.on_end = loader, world, endless, on_end
+        self.loader = loader
+        self.world = world
+        self.endless = endless
+        self.on_end = on_end
         self.window_size = loader.global_batch_size or loader.batch_size * accumulation * world.size
-        self.position, self.pass_end = 0, self.size
+        self.position: int = 0
+        self.pass_end = self.size
         self._pool = ThreadPoolExecutor(loader.num_workers, "stoker-feed") if loader.num_workers else None
         self._ahead: dict[int, list[Future[Any]]] = {}
 
     def steps_per_pass(self) -> int:
-        return -(-self.size // self.window_size)
+        return math.ceil(self.size / self.window_size)
 
     def next_window(self) -> list[Any]:
         start = self.position
@@ -88,7 +98,8 @@ class SeekingFeed:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("size") == self.size:  # A fork onto other data starts at its beginning.
-            self.position, self.pass_end = state["position"], state["pass_end"]
+            self.position = state["position"]
+            self.pass_end = state["pass_end"]
 
     def _draws(self, start: int) -> Any:
         return self.loader.draws(*self.loader.span(0, self.window_size, start), self.world.rank, self.world.size)

@@ -2,190 +2,197 @@
 
 import time
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 from stoker.engine.feed import Feed
-from stoker.engine.keeper import Keeper
-from stoker.engine.replaying_feed import no_batches_error
-from stoker.engine.stepper import Stepper
+from stoker.engine.state import FitState, Position
 from stoker.engine.totals import means, merge
-from stoker.engine.update import Updater
+from stoker.engine.update import Steps, update
 from stoker.engine.window import Window, plan_window
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, NonFiniteError
-from stoker.runtime.modes import TrainingMode
+from stoker.runtime.modes import RunningStatistics, TrainingMode
 
 MOST_SKIPS_IN_A_ROW = 100
 
 
+@dataclass
 class Loop:
-    """Runs epochs of steps from wherever `trainer.progress` stands. The `keeper` saves and restores it."""
+    """Runs epochs of steps from wherever `state` stands. A fit with a run folder adds checkpoints in a subclass."""
 
-    def __init__(
-        self, trainer: Stepper, feed: Feed, keeper: Keeper, epoch_length: int | None, max_steps: int | None
-    ) -> None:
-        self.trainer, self.feed, self.keeper, self.hooks = trainer, feed, keeper, trainer.callbacks
-        self.epoch_length, self.max_steps = epoch_length, max_steps
-        self.updater, trainer.mode = Updater(trainer), TrainingMode(trainer.unwrap_model())
-        self.skips_in_a_row, self.has_seen_targets = 0, False
+    steps: Steps
+    state: FitState
+    feed: Feed
+    on_nonfinite: str
+    stateful_metrics: frozenset[str]
+    verbose: bool
+
+    def __post_init__(self) -> None:
+        self.callbacks = self.steps.callbacks
+        self.world = self.steps.backend.world
+        self.mode = TrainingMode(self.steps.backend.module)
+        self.statistics = RunningStatistics(self.steps.backend.module)
+        self.skips_in_a_row = 0
+        self.has_seen_targets = False
 
     def run(self) -> None:
+        logs: dict[str, Any] = {}
         try:
-            with self.trainer.world.in_touch(), console.speaking(self.trainer.shows_progress):
-                self._run_epochs()
+            with self.world.detecting_lost_ranks():
+                self._mark_position()
+                self.callbacks("on_train_begin", logs)
+                self.restore()
+                while not self.state.progress.finished:
+                    logs = self.run_epoch()
+                self._check_ending()
+                self.callbacks("on_train_end", logs)
         except BaseException as error:
-            self.hooks("on_train_abort", error)
+            self.callbacks("on_train_abort", error)
             raise
 
-    def _run_epochs(self) -> None:
-        trainer = self.trainer
-        logs: dict[str, Any] = {}
-        self._show_position()
-        self.hooks("on_train_begin", logs)
-        self._take_up()
-        while not trainer.progress.finished:
-            try:
-                logs = self._run_epoch()
-            except NonFiniteError as error:
-                if trainer.on_nonfinite != "rollback":
-                    raise
-                self.keeper.roll_back(error)
-                self._take_up()
-        self._check_ending()
-        self.hooks("on_train_end", logs)
-        trainer.resume_epoch = trainer.resume_step = 0  # They have served; a later fit starts at its beginning.
-
-    def _take_up(self) -> None:
-        # The state goes over whatever on_epoch_begin does, so a hook that must run once per epoch counts once.
-        if self.trainer.progress.in_epoch and not self.trainer.progress.finished:
-            self._begin_epoch()
-        self.keeper.restore()
-
-    def _begin_epoch(self) -> None:
-        self._show_position()
-        self.trainer.metrics.reset()
-        self.hooks("on_epoch_begin", self.trainer.global_step, self.trainer.epoch, {})
-        self.trainer.mode.refresh()
-
-    def _run_epoch(self) -> dict[str, Any]:
-        trainer, progress = self.trainer, self.trainer.progress
+    def run_epoch(self) -> dict[str, Any]:
+        progress = self.state.progress
+        duration = self.state.duration
         if not progress.in_epoch:
-            progress.in_epoch, progress.steps_in_epoch, progress.epoch_totals = True, 0, {}
-            self._begin_epoch()
-        stop = self.keeper.agree_to_stop()
-        while not (stop or progress.steps == self.max_steps or progress.steps_in_epoch == self.epoch_length):
-            if not self._run_step():
+            progress.in_epoch = True
+            progress.steps_in_epoch = 0
+            progress.epoch_totals = {}
+            self.begin_epoch()
+        stop = self.agree_to_stop()
+        while not (stop or duration.has_no_step_left(progress) or duration.ends_epoch(progress)):
+            if not self.run_step():
                 self._end_pass()
                 break
-            stop = self.keeper.after_step()
-        is_whole = not stop and (progress.steps != self.max_steps or progress.steps_in_epoch == self.epoch_length)
+            stop = self.after_step()
+        is_cut_short = stop or (duration.has_no_step_left(progress) and not duration.ends_epoch(progress))
 
-        last_epoch = self.max_steps is None and progress.epoch + 1 >= trainer.epochs
-        progress.finished = stop or last_epoch or progress.steps == self.max_steps
-        latest = {name: value for name, value in progress.last_values.items() if name in trainer.stateful_metrics}
-        logs = means(progress.epoch_totals) | trainer.metrics.compute() | latest
+        progress.finished = stop or duration.is_last_epoch(progress)
+        latest = {name: value for name, value in progress.last_values.items() if name in self.stateful_metrics}
+        logs = means(progress.epoch_totals) | self.steps.metrics.compute() | latest
         logs["lr"] = progress.last_values.get("lr", self._learning_rate())
-        self.hooks("on_epoch_end", trainer.global_step, trainer.epoch, logs)
-        progress.finished |= self.keeper.agree_to_stop()
-        if is_whole:  # A cut epoch stays open, so that a fork can go on with it.
-            progress.epoch, progress.in_epoch = progress.epoch + 1, False
-        self.keeper.after_epoch()
+        self.callbacks("on_epoch_end", self.state.position.global_step, self.state.position.epoch, logs)
+        progress.finished |= self.agree_to_stop()
+        if not is_cut_short:  # A cut epoch stays open, so that a fork can go on with it.
+            progress.epoch += 1
+            progress.in_epoch = False
         return logs
 
-    def _run_step(self) -> bool:
+    def run_step(self) -> bool:
         """Take the next step. False if the pass over the data has ended instead."""
-        trainer, progress = self.trainer, self.trainer.progress
         asked = time.perf_counter()
-        if self.keeper.leaves_out(progress.steps + 1):
-            if not self.feed.skip_window():
-                return False
-            with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler stepped before its optimizer.
-                trainer.step_schedulers()
-            progress.scheduler_steps += 1
-            self._pass_over("left out")
-        elif (window := plan_window(self._read_window(), trainer.objective, trainer.world)) is None:
+        window = plan_window(self.read_window(), self.steps.objective, self.world)
+        if window is None:
             return False
-        elif window.parts:
-            trainer.data_seconds = time.perf_counter() - asked
-            self._update(window)
+        window.data_seconds = time.perf_counter() - asked
+        if window.parts:
+            self._train_on(window)
         else:
             self._pass_over("no targets")
         return True
 
-    def _read_window(self) -> list[Any]:
-        try:
-            return self.feed.next_window()
-        except Exception:
-            self.keeper.after_failed_read()
-            raise
+    def leave_out_step(self) -> bool:
+        """As `run_step`, but only the data, the schedule and the step number move on."""
+        if not self.feed.skip_window():
+            return False
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler stepped before its optimizer.
+            self.steps.step_schedulers()
+        self.state.progress.scheduler_steps += 1
+        self._pass_over("left out")
+        return True
 
-    def _update(self, window: Window) -> None:
-        trainer, progress = self.trainer, self.trainer.progress
-        self._show_position()
-        trainer.window = window
+    def restore(self) -> None:
+        """Get ready to go on from where `state` stands."""
+        self.reenter_epoch()
+        if not self.state.progress.finished:
+            self.feed.fast_forward(self.state.progress)
+
+    def reenter_epoch(self) -> None:
+        # Stored state is loaded after this, so a hook that must run once per epoch counts once.
+        if self.state.progress.in_epoch and not self.state.progress.finished:
+            self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        position = self._mark_position()
+        self.steps.metrics.reset()
+        self.callbacks("on_epoch_begin", position.global_step, position.epoch, {})
+        self.mode.refresh()
+
+    def read_window(self) -> list[Any]:
+        return self.feed.next_window()
+
+    def after_step(self) -> bool:
+        """Called when every callback has seen the step. Returns whether to stop."""
+        return self.agree_to_stop()
+
+    def agree_to_stop(self) -> bool:
+        """Whether any rank has asked to stop; if so, all now have."""
+        self.state.should_stop = self.world.any(self.state.should_stop)
+        return self.state.should_stop
+
+    def _train_on(self, window: Window) -> None:
+        progress = self.state.progress
+        position = self._mark_position()
+        self.state.window = window
         if not self.has_seen_targets:
             self.has_seen_targets = True
-            trainer.objective.state_rule(aloud=bool(trainer.verbose) and len(window.parts) * trainer.world.size > 1)
+            self.steps.objective.log_rule(aloud=self.verbose and len(window.parts) * self.world.size > 1)
         logs: dict[str, Any] = {"size": window.examples, "lr": self._learning_rate()}
-        self.hooks("on_batch_begin", trainer.global_step, trainer.local_step, logs)
-        self.trainer.mode.restore()
+        self.callbacks("on_batch_begin", position.global_step, position.local_step, logs)
+        self.mode.restore()
         logs["lr"] = self._learning_rate()  # A callback may just have set it.
-        outcome = self.updater.update(window, logs)
-        self._count_step(outcome.applied)
+
+        outcome = update(window, self.steps, self.statistics, logs)
+
+        progress.count_step(applied=outcome.applied)
         if outcome.applied:
+            self.skips_in_a_row = 0
             progress.scheduler_steps += 1
             progress.last_values = dict(logs)
             merge(progress.epoch_totals, [outcome.totals])
         else:
             logs["skipped"] = f"non-finite {outcome.nonfinite}" if outcome.nonfinite else "fp16 overflow"
-        self.hooks("on_batch_end", trainer.global_step, trainer.local_step, logs)
+        self.callbacks("on_batch_end", position.global_step, position.local_step, logs)
         if outcome.nonfinite:
             self._act_on_nonfinite(outcome.nonfinite)
-        self.hooks("on_step_end", progress.steps, logs)
+        self.callbacks("on_step_end", progress.steps, logs)
 
     def _pass_over(self, reason: str) -> None:
-        self._show_position()
-        self._count_step(applied=False)
-        self.hooks("on_step_end", self.trainer.progress.steps, {"skipped": reason})
-
-    def _count_step(self, applied: bool) -> None:
-        progress = self.trainer.progress
-        progress.steps += 1
-        progress.steps_in_epoch += 1
-        progress.skipped += not applied
-        if applied:
-            self.skips_in_a_row = 0
+        self._mark_position()
+        self.state.progress.count_step(applied=False)
+        self.callbacks("on_step_end", self.state.progress.steps, {"skipped": reason})
 
     def _act_on_nonfinite(self, what: str) -> None:
+        step = self.state.progress.steps
         self.skips_in_a_row += 1
-        may_skip = self.trainer.on_nonfinite == "skip" and self.skips_in_a_row <= MOST_SKIPS_IN_A_ROW
-        if may_skip:
-            console.warn(f"the {what} is not finite at step {self.trainer.progress.steps}, so that step is skipped.")
-        elif not self.keeper.agree_to_stop():
+        if self.on_nonfinite == "skip" and self.skips_in_a_row <= MOST_SKIPS_IN_A_ROW:
+            console.warn(f"the {what} is not finite at step {step}, so that step is skipped.")
+        elif not self.agree_to_stop():
             raise NonFiniteError(
-                f"The {what} is not finite at step {self.trainer.progress.steps}, so no update was made from it. "
+                f"The {what} is not finite at step {step}, so no update was made from it. "
                 "Lower the learning rate or check that step's data; to pass over such steps, set on_nonfinite "
                 f"(--on-nonfinite) to skip or rollback. Skipping gives up after {MOST_SKIPS_IN_A_ROW} in a row."
             )
 
     def _check_ending(self) -> None:
-        progress = self.trainer.progress
-        if self.skips_in_a_row and progress.skipped == progress.steps and not self.trainer.stop_training:
+        progress = self.state.progress
+        if self.skips_in_a_row and progress.skipped == progress.steps and not self.state.should_stop:
             raise NonFiniteError("No step was finite, so no update was made. Check the data and the loss.")
         if self.skips_in_a_row > 1:
             console.warn(f"the last {self.skips_in_a_row} steps were not finite: the model has probably diverged.")
 
     def _end_pass(self) -> None:
-        trainer, progress = self.trainer, self.trainer.progress
+        progress = self.state.progress
         if not progress.steps_in_epoch:
-            raise no_batches_error(trainer.train_dataloader, progress.epoch)
-        if not (self.has_seen_targets or progress.scheduler_steps or trainer.resume_step):
+            raise self.feed.empty_pass_error()
+        if progress.skipped == progress.steps and not (self.has_seen_targets or progress.scheduler_steps):
             raise InputError("No batch has a target, so no update was made. Check that the labels are not all masked.")
         self.feed.end_pass()
 
-    def _show_position(self) -> None:
-        trainer, progress = self.trainer, self.trainer.progress
-        trainer.global_step, trainer.local_step, trainer.epoch = progress.steps, progress.steps_in_epoch, progress.epoch
+    def _mark_position(self) -> Position:
+        progress = self.state.progress
+        self.state.position = Position(progress.steps, progress.steps_in_epoch, progress.epoch)
+        return self.state.position
 
     def _learning_rate(self) -> float:
-        return float(self.trainer.backend.optimizers[0].param_groups[0]["lr"])
+        return float(self.steps.backend.optimizers[0].param_groups[0]["lr"])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from stoker.engine.builtin_metrics import ERRORS, LONG_NAMES, Auc, error_sum, note_accuracy
 from stoker.engine.objective import Objective
 from stoker.engine.totals import Readings
+from stoker.runtime import console
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.runtime.world import World
@@ -89,7 +90,11 @@ class Metrics:
         return [part.metric_state | {"_update_count": getattr(part, "_update_count", 0)} for part in self._stateful()]
 
     def load_state_dict(self, states: list[dict[str, Any]], device: torch.device) -> None:
-        for part, state in zip(self._stateful(), states, strict=False):
+        parts = list(self._stateful())
+        if [{*part.metric_state, "_update_count"} for part in parts] != [set(state) for state in states]:
+            console.warn("the metrics differ from the checkpoint's, so this epoch's cover only the rest of it.")
+            return
+        for part, state in zip(parts, states, strict=True):
             for name, value in state.items():
                 setattr(part, name, to_device(value, device))
 

@@ -20,10 +20,20 @@ class Objective:
         if criterion is not None and not callable(criterion):
             raise InputError(f"loss must be a function of (output, y), or None for the model's own, not {criterion!r}.")
         check_count(count)
-        self.model, self.criterion, self._count = model, criterion, count
-        self.rule: CountRule | None = None
+        self.model = model
+        self.criterion = criterion
+        self._count = count
         self.shifts_labels = False
         self._is_keyword_batch = False
+
+    @property
+    def criterion(self) -> Any:
+        return self._criterion
+
+    @criterion.setter
+    def criterion(self, loss: Any) -> None:
+        self._criterion = loss
+        self.rule: CountRule | None = None
 
     def rule_for(self, batch: Any) -> CountRule:
         """The counting rule, which the first batch settles."""
@@ -33,7 +43,7 @@ class Objective:
             self._is_keyword_batch = isinstance(batch, Mapping)
         return self.rule
 
-    def state_rule(self, aloud: bool) -> None:
+    def log_rule(self, aloud: bool) -> None:
         """Put the rule in the run's log, and also on the console if it decides the result."""
         if self.rule is not None:
             (console.say if aloud else console.record)(f"Micro-batches are weighted by {self.rule.description}.")

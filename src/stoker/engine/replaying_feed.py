@@ -1,21 +1,22 @@
 """The feed of any iterable. It cannot seek, so it resumes by replaying the pass from its random state."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from stoker.engine.batches import fingerprint
-from stoker.engine.sharding import length_of, own_batches
+from stoker.engine.feed import Feed
+from stoker.engine.sharding import length_of, shard_loader
+from stoker.engine.state import Progress
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import random_state, set_random_state
 from stoker.runtime.world import World
 
 
-class ReplayingFeed:
+class ReplayingFeed(Feed):
     """Windows from a DataLoader, a list or a generator. `current_loader` is asked anew, so it may be replaced."""
-
-    size = position = None
 
     def __init__(
         self,
@@ -27,11 +28,16 @@ class ReplayingFeed:
         on_end: Callable[[], None],
         resumable: bool = False,
     ) -> None:
-        self.current_loader, self.accumulation, self.world = current_loader, accumulation, world
-        self.endless, self.on_end, self.resumable = endless, on_end, resumable
+        self.current_loader = current_loader
+        self.accumulation = accumulation
+        self.world = world
+        self.endless = endless
+        self.on_end = on_end
+        self.resumable = resumable
         self.passes = 0
+        self.loader: Any = object()
         self._batches: Iterator[Any] | None = None
-        self._take_loader()
+        self._follow_loader()
         if resumable and getattr(self.loader, "persistent_workers", False):
             console.warn(
                 "with persistent_workers=True the workers' random state cannot be saved, so a resumed run "
@@ -40,11 +46,10 @@ class ReplayingFeed:
 
     def steps_per_pass(self) -> int | None:
         length = max(self.world.gather(length_of(self.source) or 0))
-        return -(-length // self.accumulation) or None
+        return math.ceil(length / self.accumulation) or None
 
     def next_window(self) -> list[Any]:
-        if self.current_loader() is not self.loader:
-            self._take_loader()
+        self._follow_loader()
         window = self._read(self.accumulation)
         while self.endless and len(window) < self.accumulation:
             self.end_pass()
@@ -58,8 +63,22 @@ class ReplayingFeed:
         self.passes += 1
         self._batches = None
         self.on_end()
-        if self.current_loader() is not self.loader:
-            self._take_loader()
+        self._follow_loader()
+
+    def fast_forward(self, progress: Progress) -> None:
+        if self.endless and (batches := length_of(self.current_loader())):
+            # Windows that run on across passes come round to the same batches after this many.
+            period = batches // math.gcd(batches, self.accumulation)
+            progress = Progress(steps=progress.steps % period)
+        super().fast_forward(progress)
+
+    def empty_pass_error(self) -> InputError:
+        if not (self.passes and isinstance(self.loader, Iterator)):
+            return super().empty_pass_error()
+        return InputError(
+            "The loader is a generator, and it has run out. To go over the data again, pass a list or a DataLoader, "
+            "or replace trainer.train_dataloader in on_dataloader_end."
+        )
 
     def state_dict(self) -> dict[str, Any]:
         state = {"passes": self.passes, "ranks": self.world.size, "own_generators": self._own_generator_states()}
@@ -72,9 +91,9 @@ class ReplayingFeed:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Stand where `state` was taken. This uses the global generators, so restore them afterwards."""
-        if self.current_loader() is not self.loader:
-            self._take_loader()
-        self.passes, self._batches = state.get("passes", 0), None
+        self._follow_loader()
+        self.passes = state.get("passes", 0)
+        self._batches = None
         if "loader" in state:
             self.source.load_state_dict(state["loader"])  # type: ignore[attr-defined]
             self._start_pass()
@@ -87,9 +106,10 @@ class ReplayingFeed:
     def _replay(self, state: Mapping[str, Any]) -> None:
         set_random_state(state["pass_start"]["random"])
         self._set_own_generators(state["pass_start"]["own_generators"])
-        batches, last = self._start_pass(), state["last_read"]
+        batches = self._start_pass()
+        last = state["last_read"]
         same_ranks = state["ranks"] == self.world.size
-        consumed = -(-state["consumed"] * state["ranks"] // self.world.size)
+        consumed = math.ceil(state["consumed"] * state["ranks"] / self.world.size)
         self._consumed = sum(1 for _ in islice(batches, consumed - last["size"] if same_ranks else consumed))
         if not same_ranks:
             return
@@ -103,11 +123,13 @@ class ReplayingFeed:
                 every_rank=True,
             )
 
-    def _take_loader(self) -> None:
+    def _follow_loader(self) -> None:
+        if self.current_loader() is self.loader:
+            return
         self.loader = self.current_loader()
         if not isinstance(self.loader, Iterable) and not hasattr(self.loader, "__getitem__"):
             raise InputError(f"The loader must be an iterable of batches, not {type(self.loader).__name__}.")
-        self.source = own_batches(self.loader, self.world)
+        self.source = shard_loader(self.loader, self.world)
         self._batches = None
 
     def _start_pass(self) -> Iterator[Any]:
@@ -116,7 +138,8 @@ class ReplayingFeed:
                 holder.set_epoch(self.passes)
         if self.resumable:
             self._pass_start = {"random": random_state(), "own_generators": self._own_generator_states()}
-        self._batches, self._consumed = iter(self.source), 0
+        self._batches = iter(self.source)
+        self._consumed = 0
         self._last_read: list[Any] = []
         self._before_last_read: Any = None
         return self._batches
@@ -126,10 +149,11 @@ class ReplayingFeed:
         before = random_state() if self.resumable else None
         read = list(islice(batches, wanted))
         if read:
-            self._last_read, self._before_last_read = read, before
+            self._last_read = read
+            self._before_last_read = before
             self._consumed += len(read)
         elif self.endless and wanted and not self._consumed:
-            raise no_batches_error(self.loader, self.passes)
+            raise self.empty_pass_error()
         return list(read)
 
     def _samplers(self) -> list[Any]:
@@ -146,12 +170,3 @@ class ReplayingFeed:
     def _set_own_generators(self, states: Iterable[Any]) -> None:
         for generator, state in zip(self._own_generators(), states, strict=False):
             generator.set_state(state)
-
-
-def no_batches_error(loader: Any, passes: int) -> InputError:
-    if passes and isinstance(loader, Iterator):
-        return InputError(
-            "The loader is a generator, and it has run out. To go over the data again, pass a list or a DataLoader, "
-            "or replace trainer.train_dataloader in on_dataloader_end."
-        )
-    return InputError("The loader is empty. Check the data set, and that drop_last does not drop its only batch.")

@@ -1,5 +1,6 @@
-"""Splits a loader between ranks, so that a script needs no change under torchrun."""
+"""Shards a loader between ranks, so that a script needs no change under torchrun."""
 
+import math
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain, islice
 from typing import Any
@@ -20,17 +21,18 @@ def length_of(loader: Any) -> int | None:
         return None
 
 
-class DealtLoader:
-    """Deals the batches that every rank holds alike: rank r takes r, r + size, and so on.
+class ShardedLoader:
+    """Shares out the batches that every rank holds alike: rank r takes r, r + size, and so on.
 
     Where the last round does not reach a rank it gets None, never a duplicate, so all ranks end together.
     """
 
     def __init__(self, loader: Iterable[Any], world: World) -> None:
-        self.loader, self.world = loader, world
+        self.loader = loader
+        self.world = world
 
     def __len__(self) -> int:
-        return -(-len(self.loader) // self.world.size)  # type: ignore[arg-type]
+        return math.ceil(len(self.loader) / self.world.size)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.loader, DataLoader) and _has_listable_batches(self.loader):
@@ -43,8 +45,8 @@ class DealtLoader:
         # Only rank 0 reads: a stream may shuffle with random numbers that differ between the ranks.
         batches = iter(self.loader if self.world.is_main else ())
         while True:
-            hand = list(islice(batches, size))
-            is_round, own = self.world.scatter([(bool(hand), batch) for batch in (hand + [None] * size)[:size]])
+            shares = list(islice(batches, size))
+            is_round, own = self.world.scatter([(bool(shares), batch) for batch in (shares + [None] * size)[:size]])
             if not is_round:
                 return
             yield own
@@ -56,23 +58,24 @@ class DealtLoader:
         own = order[self.world.rank :: self.world.size]
         generator = torch.Generator().manual_seed(worker_seed ^ self.world.rank)
         yield from _with_batches(loader, own, generator)
-        yield from [None] * (-(-len(order) // self.world.size) - len(own))
+        yield from [None] * (math.ceil(len(order) / self.world.size) - len(own))
 
 
-def own_batches(loader: Iterable[Any], world: World, *, for_evaluation: bool = False) -> Iterable[Any]:
+def shard_loader(loader: Iterable[Any], world: World, *, for_evaluation: bool = False) -> Iterable[Any]:
     """This rank's batches: a share of the loader if all ranks hold the same data, else the loader itself."""
     if world.size == 1:
         return loader
     batch_sampler: Any = getattr(loader, "batch_sampler", None)
     if isinstance(loader, DataLoader) and hasattr(batch_sampler, "even_batches"):
         # Accelerate has prepared it, and would fill the last round with examples that were seen already.
-        return DealtLoader(_with_batches(loader, batch_sampler.batch_sampler), world)
+        return ShardedLoader(_with_batches(loader, batch_sampler.batch_sampler), world)
     sampler = getattr(batch_sampler, "sampler", None)
     if isinstance(loader, DataLoader) and isinstance(sampler, DistributedSampler):
         if not for_evaluation:
             return loader
         # Its padding would count some examples twice.
-        size, step = len(sampler.dataset), loader.batch_size or 1  # type: ignore[arg-type]
+        size = len(sampler.dataset)  # type: ignore[arg-type]
+        step = loader.batch_size or 1
         batches = [list(range(first, min(first + step, size))) for first in range(0, size, step)]
         return _with_batches(loader, batches[world.rank :: world.size])
     if isinstance(loader, Iterator):
@@ -80,7 +83,7 @@ def own_batches(loader: Iterable[Any], world: World, *, for_evaluation: bool = F
         sample, loader = fingerprint(first), chain(first, loader)
     else:
         sample = _sample_of(loader)
-    return DealtLoader(loader, world) if len(set(world.gather((length_of(loader), sample)))) == 1 else loader
+    return ShardedLoader(loader, world) if len(set(world.gather((length_of(loader), sample)))) == 1 else loader
 
 
 def _sample_of(loader: Iterable[Any]) -> str:

@@ -1,15 +1,20 @@
-"""One optimizer update, equal to that of the window taken as a single batch."""
+"""One optimizer update, and the three steps of it that a subclass of Trainer may override."""
 
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import cache
 from math import isfinite
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from stoker.engine.batches import split_batch
+from stoker.backends.base import Backend
+from stoker.backends.wrappers import unwrap
+from stoker.engine.batches import as_list, split_batch
+from stoker.engine.callback_list import CallbackList
 from stoker.engine.metrics import Metrics
-from stoker.engine.stepper import Stepper, as_list
+from stoker.engine.objective import Objective
 from stoker.engine.totals import Readings, Totals, means, merge
 from stoker.engine.window import MicroBatch, Window
 from stoker.runtime.device import to_device
@@ -17,10 +22,12 @@ from stoker.runtime.errors import InputError
 from stoker.runtime.modes import RunningStatistics
 from stoker.runtime.randomness import forked_random
 
+_has_accelerator = cache(torch.accelerator.is_available)
+
 
 @dataclass(slots=True)
 class Outcome:
-    """What came of an attempt. All ranks get the same."""
+    """What came of an update. All ranks get the same."""
 
     totals: Totals
     applied: bool
@@ -28,86 +35,142 @@ class Outcome:
     """"loss" or "gradient", unless all was finite or the loss scale explains it."""
 
 
-class Updater:
-    def __init__(self, trainer: Stepper) -> None:
-        self.trainer = trainer
-        self.statistics = RunningStatistics(trainer.unwrap_model())
-        self._runs_own_backward = False
+def update(window: Window, steps: "Steps", statistics: RunningStatistics, logs: dict[str, Any]) -> Outcome:
+    """One update, equal to that of the window taken as a single batch. Nothing that is not finite is applied."""
+    backend = steps.backend
+    readings = Readings()
+    statistics.keep()
+    for number, part in enumerate(window.parts, start=1):
+        is_filler = not part.count  # It only keeps pace with other ranks, and must not change what real batches draw.
+        with backend.micro_batch(is_last=number == len(window.parts)), forked_random() if is_filler else nullcontext():
+            _forward_backward(steps, part, window.share(part) * backend.loss_factor, is_first=number == 1)
+        if not is_filler:
+            steps.last_micro_step.measure(part, steps.metrics, readings)
+            steps.callbacks("on_train_step_end")
 
-    def update(self, window: Window, logs: dict[str, Any]) -> Outcome:
-        """Attempt the update and put its figures in `logs`. Nothing that is not finite reaches the weights."""
-        trainer, backend, readings = self.trainer, self.trainer.backend, Readings()
-        self.statistics.keep()
-        for number, part in enumerate(window.parts, start=1):
-            trainer.loss_weight = window.share(part) * backend.loss_factor
-            with backend.micro_batch(number == len(window.parts)):
-                if part.count:
-                    self._run(part, is_first=number == 1)
-                else:
-                    with forked_random():  # A filler must not change what real batches draw.
-                        self._run(part, is_first=number == 1)
-            if part.count:
-                step = trainer.train_X, trainer.train_y, trainer.output, trainer.loss, trainer.loss_detail
-                note_micro_batch(readings, trainer.metrics, part, *step)
-                trainer.callbacks("on_train_step_end")
+    readings.norms = as_list(backend.finish_gradients())
+    totals = readings.read()  # The update's only wait for the device.
+    if backend.world.size > 1:
+        totals = merge({}, backend.world.gather(totals))
+    logs.update(means(totals))
+    del totals["grad_norm"]
+    steps.grad_norm = logs["grad_norm"]
 
-        readings.norms = as_list(backend.finish_gradients())
-        totals = readings.read()  # The update's only wait for the device.
-        if backend.world.size > 1:
-            totals = merge({}, backend.world.gather(totals))
-        logs.update(means(totals))
-        del totals["grad_norm"]
-        trainer.grad_norm = logs["grad_norm"]
-
-        nonfinite = None if isfinite(logs["grad_norm"]) else "gradient"
-        nonfinite = nonfinite if isfinite(logs["loss"]) else "loss"
-        if nonfinite:
-            backend.clear_gradients()
-            self.statistics.put_back()
-        else:
-            trainer.callbacks("on_before_update", logs)
-            trainer.step()
-        scale_was_too_high = backend.update_loss_scale(overflowed=nonfinite == "gradient")
-        return Outcome(totals, applied=not nonfinite, nonfinite=None if scale_was_too_high else nonfinite)
-
-    def _run(self, part: MicroBatch, is_first: bool) -> None:
-        trainer = self.trainer
-        trainer.output = trainer.loss = None  # Free the last micro-batch before the next takes its memory.
-        trainer.backward_has_run = False
-        trainer.train_X, trainer.train_y = inputs_and_labels(part, trainer)
-        trainer.output, trainer.loss, detail = trainer.train_step(trainer.train_X, trainer.train_y)
-        trainer.loss_detail = detail or {}
-        if not trainer.backward_has_run:
-            self._complete_overridden_step(is_first)
-
-    def _complete_overridden_step(self, is_first: bool) -> None:
-        """A user's train_step may leave the backward pass to us, or call `loss.backward()` itself."""
-        trainer = self.trainer
-        if is_first:
-            self._runs_own_backward = bool(trainer.backend.gradients())
-        if not self._runs_own_backward:
-            trainer.backward_share(trainer.loss)
-        elif trainer.loss_weight != 1.0 or trainer.backend.scaler is not None:
-            raise InputError(
-                "train_step calls loss.backward() itself, so accumulation, ranks and fp16 cannot weight its gradient. "
-                "Call self.loss_backward(loss) with the micro-batch's mean loss instead."
-            )
+    nonfinite = _first_nonfinite(logs)
+    if nonfinite:
+        backend.clear_gradients()
+        statistics.put_back()
+    else:
+        steps.callbacks("on_before_update", logs)
+        steps.step()
+    scale_was_too_high = backend.update_loss_scale(overflowed=nonfinite == "gradient")
+    return Outcome(totals, applied=not nonfinite, nonfinite=None if scale_was_too_high else nonfinite)
 
 
-def inputs_and_labels(part: MicroBatch, trainer: Stepper) -> tuple[Any, Any]:
-    may_move = trainer.to_model_device and (_has_accelerator() or trainer.backend.device.type != "cpu")
-    return split_batch(to_device(part.batch, trainer.backend.device) if may_move else part.batch)
+def _first_nonfinite(logs: dict[str, Any]) -> str | None:
+    if not isfinite(logs["loss"]):
+        return "loss"
+    return None if isfinite(logs["grad_norm"]) else "gradient"
 
 
-_has_accelerator = cache(torch.accelerator.is_available)
+@dataclass(slots=True)
+class MicroStep:
+    """One micro-batch on its way through the model."""
+
+    X: Any = None
+    y: Any = None
+    output: Any = None
+    loss: Any = None
+    detail: dict[str, Any] = field(default_factory=dict)
+    weight: float = 1.0
+    """What `loss_backward` has yet to multiply the loss by. Its public signature has no room for that."""
+    backward_by: str | None = None
+    """"loss_backward", or "train_step" if an override of that has called `loss.backward()` itself."""
+
+    def measure(self, part: MicroBatch, metrics: Metrics, readings: Readings) -> None:
+        """Add the loss, its further terms and the metrics to `readings`, each with its count."""
+        readings.add_mean("loss", self.loss, part.count)
+        for name, term in self.detail.items():
+            readings.add_mean(name, term, part.count)
+        if not metrics.is_empty:
+            metrics.measure(readings, self.output, self.X, self.y, part.targets)
 
 
-def note_micro_batch(
-    readings: Readings, metrics: Metrics, part: MicroBatch, X: Any, y: Any, output: Any, loss: Any, detail: Any
-) -> None:
-    """Note a micro-batch's loss, its further terms and its metrics, each with its count."""
-    readings.add_mean("loss", loss, part.count)
-    for name, term in detail.items():
-        readings.add_mean(name, term, part.count)
-    if not metrics.is_empty:
-        metrics.measure(readings, output, X, y, part.targets)
+class Steps:
+    """A model with its loss, metrics and optimizers. It is a plain object, so none of it leaks into a state dict."""
+
+    metrics: Metrics
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.backend = Backend()
+        self.backend.attach(module, [])
+        self.objective = Objective(unwrap(module))
+        self.callbacks = CallbackList()
+        self.scheduler: Any = None
+        self.to_model_device = True
+        self.retain_graph = False
+        self.grad_norm = 0.0
+        self.last_micro_step = MicroStep()
+
+    def train_step(self, train_X: Any, train_y: Any) -> tuple[Any, Tensor, dict[str, Any]]:
+        """Run one micro-batch forward and backward. Returns the output, its own unweighted loss, and further terms."""
+        with self.backend.autocast():
+            output = self.objective.forward(self.backend.runner, train_X)
+            loss, detail = self.objective.loss(output, train_y)
+        _weigh_and_backward(self, loss)
+        return output, loss, detail
+
+    def loss_backward(self, loss: Tensor) -> Tensor:
+        """Add the gradient of a micro-batch's mean loss, weighted by that micro-batch's share."""
+        self.backend.backward(_weighted(loss, self.last_micro_step.weight), self.retain_graph)
+        self.last_micro_step.backward_by = "loss_backward"
+        return loss
+
+    def step(self) -> None:
+        """Clip, update the weights and move the schedulers. It is called only when everything is finite."""
+        self.backend.apply(self.grad_norm)
+        self.step_schedulers()
+
+    def step_schedulers(self) -> None:
+        for scheduler in as_list(self.scheduler):
+            scheduler.step()
+
+
+def inputs_and_labels(steps: Steps, batch: Any) -> tuple[Any, Any]:
+    may_move = steps.to_model_device and (_has_accelerator() or steps.backend.device.type != "cpu")
+    return split_batch(to_device(batch, steps.backend.device) if may_move else batch)
+
+
+def _forward_backward(steps: Steps, part: MicroBatch, weight: float, *, is_first: bool) -> None:
+    """Run `train_step`. An override may leave the backward pass to us, or call `loss.backward()` itsteps."""
+    ran_own_backward = steps.last_micro_step.backward_by == "train_step"
+    # Replacing the last micro-batch frees it before this one takes its memory.
+    steps.last_micro_step = micro = MicroStep(*inputs_and_labels(steps, part.batch), weight=weight)
+    micro.output, micro.loss, detail = steps.train_step(micro.X, micro.y)
+    micro.detail = detail or {}
+    if micro.backward_by:
+        return
+    if not (steps.backend.gradients() if is_first else ran_own_backward):
+        _weigh_and_backward(steps, micro.loss)
+    elif weight == 1.0 and steps.backend.scaler is None:
+        micro.backward_by = "train_step"
+    else:
+        raise InputError(
+            "train_step calls loss.backward() itself, so accumulation, ranks and fp16 cannot weight its gradient. "
+            "Call steps.loss_backward(loss) with the micro-batch's mean loss instead."
+        )
+
+
+def _weigh_and_backward(steps: Steps, loss: Tensor) -> None:
+    # Weighted before the call, so that an override of loss_backward that never reaches ours is exact too.
+    micro = steps.last_micro_step
+    weight = micro.weight
+    micro.weight = 1.0
+    steps.loss_backward(_weighted(loss, weight))
+    micro.weight = weight
+    micro.backward_by = "loss_backward"
+
+
+def _weighted(loss: Tensor, weight: float) -> Tensor:
+    return loss if weight == 1.0 else loss * weight

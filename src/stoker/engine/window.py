@@ -30,15 +30,21 @@ class Window:
     count: float
     targets: float
     examples: int
+    data_seconds: float = 0.0
+    """How long the update waited for its batches."""
 
     def share(self, part: MicroBatch) -> float:
         """A mean over n targets, times n over the total, is that micro-batch's share of the whole mean."""
-        return 1.0 if part.count == SUMMED else part.count / self.count if part.count else 0.0
+        if part.count == SUMMED:
+            return 1.0
+        return part.count / self.count if part.count else 0.0
 
 
 def plan_window(batches: Sequence[Any], objective: Objective, world: World) -> Window | None:
     """Count this rank's batches and agree with the others. None when no rank has a batch left."""
-    parts, count, targets, examples = [], 0.0, 0.0, 0
+    parts = []
+    count = targets = 0.0
+    examples = 0
     for batch in batches:
         rule = objective.rule_for(batch)
         examples += count_examples(*split_batch(batch))

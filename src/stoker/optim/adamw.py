@@ -13,6 +13,8 @@ from stoker.optim.shards import local
 class AdamW(GroupOptimizer):
     """The updates and the state of `torch.optim.AdamW(fused=True)`."""
 
+    state_key = "AdamW"
+
     def __init__(self, params: ParamsT, lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
         # With "fused", loading a state dict puts the step counts on the device, where the kernel reads them.
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "fused": True})

@@ -49,6 +49,8 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 class Muon(AdamW):
     """Muon for the groups marked `"muon": True`, with `betas[0]` as its Nesterov momentum, and AdamW for the others."""
 
+    state_key = "Muon"
+
     def update(self, parameters: list[Any], group: dict[str, Any]) -> None:
         if not group.get("muon"):
             super().update(parameters, group)

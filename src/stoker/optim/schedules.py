@@ -11,6 +11,8 @@ from stoker.runtime.errors import InputError
 class Schedule(LRScheduler):
     """Sets each group's rate to its initial rate times a function of the step. Its state dict is plain data."""
 
+    state_key = "Schedule"
+
     def __init__(
         self, name: str, optimizer: Optimizer, warmup_steps: int, total_steps: int, min_lr_ratio: float = 0.0
     ) -> None:

@@ -12,6 +12,8 @@ from stoker.optim.shards import local
 class SGD(GroupOptimizer):
     """The updates and the state of `torch.optim.SGD` with momentum."""
 
+    state_key = "SGD"
+
     def __init__(self, params: ParamsT, lr: float, momentum: float, weight_decay: float) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
 

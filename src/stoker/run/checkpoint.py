@@ -2,14 +2,15 @@
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from stoker.runtime import console
 from stoker.runtime.errors import InputError, TrainingError, check_format_version
 from stoker.runtime.files import aside, publish_folder, read_json, remove, sync
-from stoker.runtime.run_folder import MANIFEST
+from stoker.runtime.run_folder import MANIFEST, RunFolder
 from stoker.runtime.world import World
 
 CHECKPOINT_FORMAT = 1
@@ -69,10 +70,36 @@ def verify_checkpoint(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def newest_sound_checkpoint(run: RunFolder) -> tuple[Path | None, dict[Path, str]]:
+    """The checkpoint to continue from, and the damaged ones after it with their faults."""
+    damaged: dict[Path, str] = {}
+    for checkpoint in reversed(run.checkpoints().values()):
+        try:
+            verify_checkpoint(checkpoint)
+        except DamagedCheckpointError as error:
+            damaged[checkpoint] = str(error)
+        else:
+            return checkpoint, damaged
+    return None, damaged
+
+
+def set_aside_damaged(damaged: Mapping[Path, str]) -> None:
+    for checkpoint, fault in damaged.items():
+        console.warn(f"{fault} It is set aside as {set_aside(checkpoint, 'damaged').name}.")
+
+
+def set_aside(checkpoint: Path, reason: str) -> Path:
+    """Rename a checkpoint so that no run continues from it. It is never deleted."""
+    name = f"{reason}-{checkpoint.name}"
+    taken = len(list(checkpoint.parent.glob(f"{name}*")))
+    return checkpoint.rename(checkpoint.with_name(f"{name}.{taken}" if taken else name))
+
+
 def _seal(draft: Path, folder: Path, facts: dict[str, Any]) -> None:
     paths = sorted(path for path in draft.rglob("*") if path.is_file())
     with ThreadPoolExecutor(8) as pool:  # The checksums are taken while the disk is busy.
-        synced, crcs = pool.map(sync, paths), pool.map(_crc_of_file, paths)
+        synced = pool.map(sync, paths)
+        crcs = pool.map(_crc_of_file, paths)
         files = {
             path.relative_to(draft).as_posix(): {"bytes": path.stat().st_size, "crc32": crc}
             for path, crc, _ in zip(paths, crcs, synced, strict=True)

@@ -1,8 +1,8 @@
 """What makes a run the same run, and the refusal to continue it as another."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,12 +12,17 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import TensorDataset
 
 from stoker.backends.wrappers import plain_name
-from stoker.engine.batches import fingerprint
+from stoker.engine.batches import as_list, fingerprint
 from stoker.engine.sharding import length_of
-from stoker.engine.stepper import Stepper, as_list
+from stoker.engine.update import Steps
 from stoker.runtime.errors import InputError
 from stoker.runtime.run_folder import RunFolder, settings_in
+from stoker.runtime.state_files import state_key
 
+FIT = "fit"
+"""The job of a run that `Trainer.fit` made by itself."""
+
+_DATA = ("train", "val")
 _SCHEDULES: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 """Each scheduler's settings as first seen, since some change them as they go."""
 
@@ -31,25 +36,24 @@ class Identity:
     fingerprints: Mapping[str, str]
     harmless: frozenset[str] = frozenset()
     """The settings that may change, because the result does not depend on them."""
+    before: Mapping[str, Any] = field(default_factory=dict)
+    """What each setting was in effect for runs from before it existed; None for one that is not named."""
 
     def refuse_changes(self, folder: RunFolder) -> None:
         """Raise if continuing the run in `folder` as this one would alter its result."""
         stored = folder.config()
-        if stored["job"] != self.job:
-            raise InputError(f"{folder.path} holds a {stored['job']} run, not a {self.job} run. Choose another folder.")
-        before = {name: json.dumps(value) for name, value in settings_in(stored).items()}
-        now = {name: json.dumps(value, default=str) for name, value in self.settings.items()}
-        changes = [
-            f"  {name}: was {before[name]}, is now {now[name]}"
-            for name in now
-            if name not in self.harmless and before.get(name, now[name]) != now[name]
-        ] + [
-            f"  the {name}{' data' * (name in ('train', 'val'))} has changed"
-            for name, value in self.fingerprints.items()
-            if stored["fingerprints"].get(name, value) != value
-        ]
+        had = {**self.before, **settings_in(stored)}
+        changes = []
+        for name, value in self.settings.items():
+            old = json.dumps(had.get(name), default=str)
+            new = json.dumps(value, default=str)
+            if old != new and name not in self.harmless:
+                changes.append(f"  {name}: was {old}, is now {new}")
+        for name, value in self.fingerprints.items():
+            if stored["fingerprints"].get(name, value) != value:
+                changes.append(f"  the {name} data has changed" if name in _DATA else f"  the {name} has changed")
         if changes:
-            fork = "run_dir=Run(NEW, fork=OLD)" if self.job == "fit" else f"--fork {folder.path} --output-dir NEW"
+            fork = "run_dir=Run(NEW, fork=OLD)" if self.job == FIT else f"--fork {folder.path} --output-dir NEW"
             raise InputError(
                 "\n".join([f"{folder.path} holds a run that differs from this one:", *changes])
                 + f"\nUndo the change to continue it, choose another folder to start afresh, or branch off with {fork}."
@@ -58,7 +62,7 @@ class Identity:
     def refuse_other_meaning(self, checkpoint: Path, fingerprints: Mapping[str, str]) -> None:
         """Raise unless a checkpoint's weights mean to this run what they meant to its own. The data may differ."""
         for name, stored in fingerprints.items():
-            if name not in ("train", "val") and self.fingerprints.get(name, stored) != stored:
+            if name not in _DATA and self.fingerprints.get(name, stored) != stored:
                 remedy = f"add --tokenizer {checkpoint}" if name == "tokenizer" else f"leave the {name} as it was"
                 raise InputError(f"The {name} differs from that of {checkpoint}. To fork it, {remedy}.")
 
@@ -72,37 +76,27 @@ def model_fingerprint(model: nn.Module) -> str:
     return fingerprint([(plain_name(model, name), *shape) for name, shape in shapes.items()])
 
 
-def identify_fit(
-    trainer: Stepper, steps_per_epoch: int | None, max_steps: int | None, skip_steps: Sequence[int | str]
-) -> Identity:
-    """The identity of a plain `fit`: as much of its settings and data as can be seen from outside."""
-    loader, batches = trainer.train_dataloader, trainer.grad_accumulation_steps * trainer.world.size
-    settings = {
-        "epochs": trainer.epochs,
-        "steps_per_epoch": steps_per_epoch,
-        "max_steps": max_steps,
-        "skip_steps": list(skip_steps),
-        "examples_per_update": trainer.batch_size and trainer.batch_size * batches,
-        "batches_per_update": batches,
-        "data_length": length_of(getattr(loader, "dataset", loader)),
-        "loss": _name_of(trainer.criterion),
-        "optimizer": [_name_of(optimizer) for optimizer in as_list(trainer.optimizer)],
-        "optimizer_settings": [_first_settings(optimizer) for optimizer in as_list(trainer.optimizer)],
-        "scheduler": [_name_of(scheduler) for scheduler in as_list(trainer.scheduler)],
-        "scheduler_settings": [_first_schedule(scheduler) for scheduler in as_list(trainer.scheduler)],
-        "clip_grad_norm": trainer.backend.max_grad_norm,
-        "precision": trainer.backend.precision,
+def identify_fit(steps: Steps, loader: Any, settings: Mapping[str, Any], *, follows_device: bool) -> Identity:
+    """The identity of a plain `fit`: its `settings`, and as much of the rest as can be seen from outside."""
+    backend = steps.backend
+    criterion = steps.objective.criterion
+    dataset = getattr(loader, "dataset", loader)
+    seen = {
+        "data_length": length_of(dataset),
+        "loss": None if criterion is None else getattr(criterion, "__name__", state_key(criterion)),
+        "optimizer": [state_key(optimizer) for optimizer in backend.optimizers],
+        "optimizer_settings": [_first_settings(optimizer) for optimizer in backend.optimizers],
+        "scheduler": [state_key(scheduler) for scheduler in as_list(steps.scheduler)],
+        "scheduler_settings": [_first_schedule(scheduler) for scheduler in as_list(steps.scheduler)],
+        "clip_grad_norm": backend.max_grad_norm,
+        "precision": backend.precision,
     }
-    follows_device = {"precision"} if getattr(trainer, "mixed_precision", None) is True else set()
-    fingerprints = {"model": model_fingerprint(trainer.unwrap_model())}
+    fingerprints = {"model": model_fingerprint(backend.module)}
     # Reading any other kind of data set could have effects, or give other noise each time.
-    if isinstance(items := getattr(loader, "dataset", loader), list | tuple | TensorDataset):
-        fingerprints["train"] = fingerprint([items[index] for index in range(0, len(items), len(items) // 64 + 1)])
-    return Identity("fit", settings, fingerprints, frozenset(follows_device))
-
-
-def _name_of(thing: Any) -> str | None:
-    return None if thing is None else getattr(thing, "__name__", type(thing).__name__)
+    if isinstance(dataset, list | tuple | TensorDataset):
+        sample = range(0, len(dataset), len(dataset) // 64 + 1)
+        fingerprints["train"] = fingerprint([dataset[index] for index in sample])
+    return Identity(FIT, {**settings, **seen}, fingerprints, frozenset(["precision"] if follows_device else []))
 
 
 def _first_settings(optimizer: Any) -> list[dict[str, Any]]:

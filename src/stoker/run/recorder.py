@@ -45,5 +45,5 @@ class Recorder:
 
     def _continues(self) -> bool:
         """Whether this fit takes up where an earlier one left off. A fork has a past, but its logs start afresh."""
-        run = self.trainer.run_log and self.trainer.run_log.run
-        return self.trainer.steps_done > 0 and not (run and run.fork and not run.folder.checkpoints())
+        start = self.trainer.run_start
+        return self.trainer.steps_done > 0 and not (start and start.kind == "fork")

@@ -5,81 +5,95 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from stoker.engine.feed import Feed
-from stoker.engine.stepper import Progress, Stepper, as_list
+from stoker.backends.base import Backend
+from stoker.engine.batches import as_list
+from stoker.engine.loop import Loop
+from stoker.engine.state import Progress
+from stoker.engine.update import Steps
 from stoker.runtime import console
 from stoker.runtime.randomness import random_state, seed_everything, set_random_state
-from stoker.runtime.state_files import read_state, write_state
+from stoker.runtime.state_files import read_state, state_key, write_state
 
 SHARED_FILE = "trainer.pt"
 
 
-def write_snapshot(trainer: Stepper, feed: Feed, folder: Path, skip_steps: list[list[int]], rollbacks: int) -> None:
+def write_snapshot(loop: Loop, folder: Path, **more: Any) -> None:
     """Every rank calls this. Each writes what is its own, and rank 0 also what they share."""
-    trainer.backend.save(folder)
-    callbacks = trainer.callbacks.state_dict()
-    own = {"random": random_state(), "feed": feed.state_dict(), "metrics": trainer.metrics.state_dict()}
-    write_state(own, _rank_file(folder, trainer.world.rank))
-    if trainer.world.is_main:
+    steps = loop.steps
+    steps.backend.save(folder)
+    callbacks = steps.callbacks.state_dict()
+    own = {"random": random_state(), "feed": loop.feed.state_dict(), "metrics": steps.metrics.state_dict()}
+    write_state(own, _rank_file(folder, loop.world.rank))
+    if loop.world.is_main:
         shared = {
-            "progress": asdict(trainer.progress),
-            "schedulers": [scheduler.state_dict() for scheduler in _stateful(trainer.scheduler)],
-            "criterion": [loss.state_dict() for loss in _stateful(trainer.criterion)],
-            "backend": trainer.backend.state_dict(),
+            "progress": asdict(loop.state.progress),
+            "schedulers": [scheduler.state_dict() for scheduler in _stateful(steps.scheduler)],
+            "criterion": [loss.state_dict() for loss in _stateful(steps.objective.criterion)],
+            "backend": steps.backend.state_dict(),
             "callbacks": callbacks,
-            "optimizer_layout": _optimizer_layout(trainer),
-            "group_names": _group_names(trainer),
-            "mode": trainer.mode.state_dict(),
-            "ranks": trainer.world.size,
-            "skip_steps": skip_steps,
-            "rollbacks": rollbacks,
+            "optimizer_layout": _optimizer_layout(steps.backend),
+            "group_names": _group_names(steps.backend),
+            "mode": loop.mode.state_dict(),
+            "ranks": loop.world.size,
         }
-        write_state(shared, folder / SHARED_FILE)
+        write_state(shared | more, folder / SHARED_FILE)
 
 
 class Snapshot:
     """A verified checkpoint, about to be continued or forked."""
 
     def __init__(self, folder: Path, *, is_fork: bool = False) -> None:
-        self.folder, self.is_fork = folder, is_fork
+        self.folder = folder
+        self.is_fork = is_fork
         self.shared = read_state(folder / SHARED_FILE)
         self.progress = Progress(**self.shared["progress"])
-        self.progress.finished &= not is_fork
+        if is_fork:
+            self.progress.finished = False
 
-    def restore(self, trainer: Stepper, feed: Feed) -> None:
+    def restore(self, loop: Loop) -> None:
+        steps = loop.steps
         if self.is_fork:
-            self._load_under_new_settings(trainer)
+            self._load_under_new_settings(steps)
         else:
-            trainer.mode.load_state_dict(self.shared["mode"])
-            _add_missing_groups(trainer, self.shared["group_names"])
-            trainer.backend.load(self.folder)
-            for scheduler, state in zip(_stateful(trainer.scheduler), self.shared["schedulers"], strict=True):
+            loop.mode.load_state_dict(self.shared["mode"])
+            _add_missing_groups(steps.backend, self.shared["group_names"])
+            steps.backend.load(self.folder)
+            for scheduler, state in zip(_stateful(steps.scheduler), self.shared["schedulers"], strict=True):
                 scheduler.load_state_dict(state)
-        for loss, state in zip(_stateful(trainer.criterion), self.shared["criterion"], strict=False):
-            loss.load_state_dict(state, strict=False)
-        trainer.backend.load_state_dict(self.shared["backend"])
-        trainer.callbacks.load_state_dict(self.shared["callbacks"], is_fork=self.is_fork)
+        self._load_criterion(steps.objective.criterion)
+        steps.backend.load_state_dict(self.shared["backend"])
+        steps.callbacks.load_state_dict(self.shared["callbacks"], is_fork=self.is_fork)
 
-        rank, same_ranks = trainer.world.rank, trainer.world.size == self.shared["ranks"]
+        rank = loop.world.rank
+        same_ranks = loop.world.size == self.shared["ranks"]
         own = read_state(_rank_file(self.folder, rank if same_ranks else 0))
         if same_ranks or rank == 0:
-            trainer.metrics.load_state_dict(own["metrics"], trainer.backend.device)
+            steps.metrics.load_state_dict(own["metrics"], steps.backend.device)
         if not self.progress.finished:
-            feed.load_state_dict(own["feed"])
+            loop.feed.load_state_dict(own["feed"])
         set_random_state(own["random"])
         if rank and not same_ranks:
-            seed_everything(self.progress.steps * trainer.world.size + rank)
+            seed_everything(self.progress.steps * loop.world.size + rank)
 
-    def _load_under_new_settings(self, trainer: Stepper) -> None:
+    def _load_criterion(self, criterion: Any) -> None:
+        stored = self.shared["criterion"][0] if self.shared["criterion"] else {}
+        known = criterion.state_dict() if hasattr(criterion, "state_dict") else {}
+        if unclaimed := [name for name in stored if name not in known]:
+            console.warn(f"the loss in {self.folder} had {', '.join(unclaimed)}, which this loss does not take.")
+        if stored and hasattr(criterion, "load_state_dict"):
+            criterion.load_state_dict(stored, strict=False)
+
+    def _load_under_new_settings(self, steps: Steps) -> None:
         """Take the weights and the optimizer's moments, but keep this run's own rates and schedule."""
-        fits = _optimizer_layout(trainer) == self.shared["optimizer_layout"]
+        backend = steps.backend
+        fits = _optimizer_layout(backend) == self.shared["optimizer_layout"]
         if not fits:
             console.warn("the optimizer differs from the parent's, so it starts without the parent's moments.")
-        chosen = [{key: value for key, value in group.items() if key != "params"} for group in _groups(trainer)]
-        trainer.backend.load(self.folder, with_optimizers=fits)
-        for group, settings in zip(_groups(trainer), chosen, strict=True):
+        chosen = [{key: value for key, value in group.items() if key != "params"} for group in _groups(backend)]
+        backend.load(self.folder, with_optimizers=fits)
+        for group, settings in zip(_groups(backend), chosen, strict=True):
             group.update(settings)
-        for scheduler in as_list(trainer.scheduler):
+        for scheduler in as_list(steps.scheduler):
             _advance(scheduler, self.progress.scheduler_steps)
 
 
@@ -92,29 +106,28 @@ def _advance(scheduler: Any, steps: int) -> None:
             scheduler.step()
 
 
-def _groups(trainer: Stepper) -> list[dict[str, Any]]:
-    return [group for optimizer in as_list(trainer.optimizer) for group in optimizer.param_groups]
+def _groups(backend: Backend) -> list[dict[str, Any]]:
+    return [group for optimizer in backend.optimizers for group in optimizer.param_groups]
 
 
-def _group_names(trainer: Stepper) -> list[list[list[str | None]]]:
-    names = {id(parameter): name for name, parameter in trainer.unwrap_model().named_parameters()}
+def _group_names(backend: Backend) -> list[list[list[str | None]]]:
+    names = {id(parameter): name for name, parameter in backend.module.named_parameters()}
     return [
         [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
-        for optimizer in as_list(trainer.optimizer)
+        for optimizer in backend.optimizers
     ]
 
 
-def _add_missing_groups(trainer: Stepper, stored: list[list[list[str]]]) -> None:
+def _add_missing_groups(backend: Backend, stored: list[list[list[str]]]) -> None:
     """Add again the groups that callbacks had added, as gradual unfreezing does."""
-    model = trainer.unwrap_model()
-    for optimizer, groups in zip(as_list(trainer.optimizer), stored, strict=True):
+    for optimizer, groups in zip(backend.optimizers, stored, strict=True):
         for names in groups[len(optimizer.param_groups) :]:
-            optimizer.add_param_group({"params": [model.get_parameter(name) for name in names]})
+            optimizer.add_param_group({"params": [backend.module.get_parameter(name) for name in names]})
 
 
-def _optimizer_layout(trainer: Stepper) -> list[Any]:
-    kinds = [type(optimizer).__name__ for optimizer in as_list(trainer.optimizer)]
-    return [kinds, [len(group) for group in trainer.backend.parameter_groups()]]
+def _optimizer_layout(backend: Backend) -> list[Any]:
+    kinds = [state_key(optimizer) for optimizer in backend.optimizers]
+    return [kinds, [len(group) for group in backend.parameter_groups()]]
 
 
 def _stateful(one_or_many: Any) -> list[Any]:

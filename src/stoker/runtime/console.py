@@ -74,20 +74,20 @@ def record(text: str) -> None:
 
 
 @contextmanager
-def transcript() -> Iterator[Callable[[Path], None]]:
-    """Hold what is said until the yielded function names the log file, so that a refused run writes nothing."""
-
-    def write_to(path: Path) -> None:
-        held, _transcripts[depth] = _transcripts[depth], path
-        if isinstance(held, list):
-            _append(path, held)
-
-    depth = len(_transcripts)
+def transcript() -> Iterator[None]:
+    """Hold what is said until `log_to` names the log file, so that a refused run writes nothing."""
     _transcripts.append([])
     try:
-        yield write_to
+        yield
     finally:
         _transcripts.pop()
+
+
+def log_to(path: Path) -> None:
+    """Write the open transcript to `path`, from its beginning."""
+    if isinstance(held := _transcripts[-1], list):
+        _append(path, held)
+    _transcripts[-1] = path
 
 
 @contextmanager

@@ -15,6 +15,14 @@ _KIND = "__stoker_kind__"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
+def state_key(holder: object) -> str:
+    """The name that state is stored under: the `state_key` in the body of its class, or else the class's name.
+
+    stoker's own classes spell theirs out, so that renaming one loses no run its state.
+    """
+    return vars(type(holder)).get("state_key", type(holder).__name__)
+
+
 def write_state(state: Any, path: Path) -> None:
     """Save `state`. What could not be loaded again is refused now, not at the resume that needs it."""
     packed = _pack(state, path.name)

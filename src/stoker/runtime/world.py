@@ -54,7 +54,7 @@ class World:
         if self.size == 1:
             return value
         holder = [_pack(value) if self.rank == source else b""]
-        with self.in_touch():
+        with self.detecting_lost_ranks():
             dist.broadcast_object_list(holder, src=source, group=self.group)
         return value if self.rank == source else pickle.loads(holder[0])
 
@@ -63,7 +63,7 @@ class World:
         if self.size == 1:
             return values[0]
         holder, messages = [b""], [b"", *map(_pack, values[1:])] if self.is_main else None
-        with self.in_touch():
+        with self.detecting_lost_ranks():
             dist.scatter_object_list(holder, messages, src=0, group=self.group)
         return values[0] if self.is_main else pickle.loads(holder[0])
 
@@ -75,7 +75,7 @@ class World:
         if self.size == 1:
             return [action()]
         try:
-            with self.in_touch():
+            with self.detecting_lost_ranks():
                 result = action()
         except LostRankError:
             raise
@@ -107,7 +107,7 @@ class World:
         return self.broadcast((result, None))[0]
 
     @contextmanager
-    def in_touch(self) -> Iterator[None]:
+    def detecting_lost_ranks(self) -> Iterator[None]:
         """Turn the failure of an exchange, ours or an engine's, into a message about the rank that is gone."""
         try:
             yield
@@ -124,7 +124,7 @@ class World:
     def _gather_bytes(self, message: bytes, width: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(message[:width].ljust(width)), dtype=torch.uint8)
         rows = torch.empty(self.size, width, dtype=torch.uint8, device="cpu")
-        with self.in_touch():
+        with self.detecting_lost_ranks():
             dist.all_gather(list(rows), own, group=self.group)
         return [row.tobytes() for row in rows.numpy()]
 

@@ -101,7 +101,7 @@ class DeepSpeedBackend(ShardedBackend):
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
         self.engine.set_gradient_accumulation_boundary(is_last)
-        with self.world.in_touch():
+        with self.world.detecting_lost_ranks():
             yield
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:

@@ -4,10 +4,11 @@ import shutil
 import time
 from pathlib import Path
 
-from stoker.engine.update import Updater
+from stoker.engine.update import update
 from stoker.engine.window import plan_window
 from stoker.jobs.runner.plan import Plan
 from stoker.runtime import console
+from stoker.runtime.modes import RunningStatistics
 from stoker.runtime.weights import count_parameters
 from stoker.trainer import Trainer
 
@@ -47,12 +48,12 @@ def rehearse(plan: Plan, trainer: Trainer) -> None:
 
 def _seconds_per_update(plan: Plan, trainer: Trainer, batch: object) -> float:
     """Windows of one and two micro-batches tell the cost of each, and of the optimizer."""
-    updater, seconds = Updater(trainer), []
+    statistics, seconds = RunningStatistics(trainer.module), []
     trainer.module.train()
     for size in (1, 1, 2) if plan.accumulation > 1 else (1, 1, 1):  # The first only warms up.
         start = time.perf_counter()
         if window := plan_window([batch] * size, trainer.objective, trainer.world):
-            updater.update(window, {})
+            update(window, trainer, statistics, {})
         seconds.append(time.perf_counter() - start)
     if plan.accumulation == 1:
         return min(seconds)

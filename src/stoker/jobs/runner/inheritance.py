@@ -1,38 +1,19 @@
 """A run that continues or forks another takes over every setting that is not given anew."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker.jobs.options import flag_of
 from stoker.jobs.settings import TrainingSettings
-from stoker.run.checkpoint import read_manifest
-from stoker.run.run import checkpoint_to_fork, parse_steps
+from stoker.run.run import parse_steps
 from stoker.runtime.errors import InputError, naming
-from stoker.runtime.run_folder import CONFIG, RunFolder, settings_in
+from stoker.runtime.run_folder import CONFIG, settings_in
 
 S = TypeVar("S", bound=TrainingSettings)
 
 _OF_THIS_LAUNCH = ("output_dir", "fork", "dry_run", "device", "compile", "nproc", "backend", "deepspeed_config")
 _MODEL_SOURCES = ("preset", "model_size", "pretrained_model", "model_config", "model")
-
-
-def earlier_config(settings: TrainingSettings, job: str) -> dict[str, Any]:
-    """The config.json of the run in the output folder, or else of the run being forked. Empty for a new run.
-
-    Its "parent" says where this run's own steps begin.
-    """
-    folder, parent = RunFolder(Path(settings.output_dir).expanduser()), {}
-    if settings.fork and not folder.has_work():
-        checkpoint = checkpoint_to_fork(settings.fork)
-        folder, parent = RunFolder(checkpoint.parent), {"parent": read_manifest(checkpoint)}
-    if not folder.has_work():
-        return parent
-    config = folder.config()
-    if config["job"] != job:
-        raise InputError(f"{folder.path} holds a {config['job']} run, not a {job} run. Choose another folder.")
-    return config | parent
 
 
 def inherit(settings: S, config: dict[str, Any]) -> S:
@@ -51,7 +32,7 @@ def inherit(settings: S, config: dict[str, Any]) -> S:
         return settings.from_values(kept | typed)
 
 
-def check_skips(steps: Sequence[str], parent: dict[str, Any] | None) -> None:
+def check_skips(steps: Sequence[str], parent: Mapping[str, Any] | None) -> None:
     """Refuse to leave out a step that the checkpoint being forked has already taken."""
     first = min((first for first, _ in parse_steps(steps)), default=None)
     if parent and first is not None and first <= parent["step"]:

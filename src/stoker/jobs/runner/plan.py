@@ -1,7 +1,6 @@
 """Works out the size of an update and the length of a run, and builds the Trainer for them."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +10,8 @@ from stoker.jobs.runner.job import Job
 from stoker.jobs.settings import TrainingSettings
 from stoker.optim.build import build_optimizer
 from stoker.optim.schedules import get_scheduler
-from stoker.run.run import parse_steps, position_of_fork
+from stoker.run.run import parse_steps
+from stoker.run.start import Start
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import seed_everything
 from stoker.trainer import Trainer
@@ -31,7 +31,7 @@ class Plan:
     total_steps: int
 
 
-def make_plan(job: Job, ranks: int, parent: dict[str, Any] | None, *, keeps_accumulation: bool = False) -> Plan:
+def make_plan(job: Job, ranks: int, start: Start, *, keeps_accumulation: bool = False) -> Plan:
     """Resolve the batch and the length, and set up the job's loader for them."""
     settings, loader = job.settings, job.loader
     window = settings.global_batch_size or settings.batch_size * settings.gradient_accumulation * ranks
@@ -39,7 +39,7 @@ def make_plan(job: Job, ranks: int, parent: dict[str, Any] | None, *, keeps_accu
     loader.global_batch_size, loader.seed, loader.num_workers = window, settings.seed, settings.num_workers
     accumulation = -(-window // (loader.batch_size * ranks))
 
-    first_step, origin = (parent["step"], position_of_fork(parent, len(loader.examples))) if parent else (0, 0)
+    first_step, origin = start.origin(len(loader.examples))
     total = settings.max_steps
     if total == -1:
         total = first_step + loader.updates_between(origin, settings.num_epochs * len(loader.examples), window)

@@ -1,8 +1,7 @@
 """Runs a training job: the run folder, resuming, forking, logging and saving are the same for all three."""
 
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from stoker.callbacks.base import Callback
 from stoker.callbacks.spikes import Spikes
 from stoker.callbacks.validation import Validation
 from stoker.jobs.runner.dry_run import rehearse
-from stoker.jobs.runner.inheritance import check_skips, earlier_config, inherit
+from stoker.jobs.runner.inheritance import check_skips, inherit
 from stoker.jobs.runner.job import Job, Workspace
 from stoker.jobs.runner.keeping_models import KeepModels
 from stoker.jobs.runner.narration import Narrator, Throughput, announce
@@ -23,12 +22,12 @@ from stoker.jobs.runner.plan import Plan, build_trainer, make_plan
 from stoker.jobs.settings import TrainingSettings
 from stoker.optim.schedule_shapes import schedule_name
 from stoker.run.identity import Identity, model_fingerprint
-from stoker.run.run import Run, checkpoint_to_fork
+from stoker.run.run import Run
+from stoker.run.start import Start, open_run
 from stoker.runtime import console
 from stoker.runtime.device import choose_device, choose_precision, has_native_bf16
-from stoker.runtime.errors import InputError, TrainingError
-from stoker.runtime.files import remove
-from stoker.runtime.run_folder import DATA, LOCK
+from stoker.runtime.errors import TrainingError
+from stoker.runtime.run_folder import DATA
 from stoker.runtime.world import World
 from stoker.trainer import Trainer
 
@@ -42,29 +41,31 @@ def train(name: str, typed: S, build: Callable[[S, Workspace], Job]) -> None:
     device = choose_device(typed.device)
     backend = choose_backend(typed.backend, typed.deepspeed_config)
     world = backend.world
-    earlier = world.on_main(lambda: earlier_config(typed, name))
-    settings = _for_device(inherit(typed, earlier), typed, device)
-    run = Run(settings.output_dir)
-    with _workspace(run, world, settings.dry_run) as data:
-        workspace = Workspace(data, device, world.on_main(partial(_origin, run, settings)))
+    run = Run(typed.output_dir, fork=typed.fork)
+    with open_run(run, world, name, read_only=typed.dry_run) as start, tempfile.TemporaryDirectory() as scratch:
+        settings = _for_device(inherit(typed, dict(start.config)), typed, device)
+        is_aside = settings.dry_run and not run.folder.has_work()
+        data = world.broadcast(Path(scratch, DATA) if is_aside else run.folder.path / DATA)
+        workspace = Workspace(data, device, start.checkpoint)
         job = _main_first(world, lambda: build(settings, workspace))
-        check_skips(typed.skip_steps, earlier.get("parent"))
+        check_skips(typed.skip_steps, start.parent)
         is_inherited = "global_batch_size" in settings.given - typed.given
-        plan = make_plan(job, world.size, earlier.get("parent"), keeps_accumulation=is_inherited)
-        run.identity = _identity(name, plan, follows_device=settings.precision != typed.precision)
-        if world.on_main(partial(_has_finished, run)) and not settings.dry_run:
+        plan = make_plan(job, world.size, start, keeps_accumulation=is_inherited)
+        identity = _identity(name, plan, follows_device=settings.precision != typed.precision)
+        world.on_main(lambda: start.refuse_changes(identity))
+        if start.kind == "finished" and not settings.dry_run:
             console.say(f"The run in {run.path} has already finished. To train on, --fork it into a new folder.")
             return
         trainer = build_trainer(plan, backend, device)
         # The number of heads changes what weights mean, but none of their shapes.
         model = f"{model_fingerprint(trainer.unwrap_model())}-{getattr(plan.settings, 'n_head', None) or 0}"
-        run.identity = replace(run.identity, fingerprints={**job.fingerprints, "model": model})
+        start = replace(start, identity=replace(identity, fingerprints={**job.fingerprints, "model": model}))
         announce(plan, trainer, typed)
         if settings.dry_run:
             rehearse(plan, trainer)
             return
         try:
-            _fit(plan, trainer, run)
+            _fit(plan, trainer, start)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 f"{device} ran out of memory. Run again with a smaller --batch-size and --global-batch-size "
@@ -72,13 +73,13 @@ def train(name: str, typed: S, build: Callable[[S, Workspace], Job]) -> None:
             ) from error
 
 
-def _fit(plan: Plan, trainer: Trainer, run: Run) -> None:
-    job, settings = plan.job, plan.settings
+def _fit(plan: Plan, trainer: Trainer, start: Start) -> None:
+    job, settings, run = plan.job, plan.settings, start.run
     for name in ("save_steps", "save_minutes", "save_each_epoch", "keep_checkpoints", "logging_steps", "log_to"):
         setattr(run, name, getattr(settings, name))
     run.fork, run.skip_steps = settings.fork, settings.skip_steps
     run.describe_model = partial(job.describe_model, trainer.unwrap_model())
-    trainer.fit(job.loader, callbacks=_callbacks(plan, trainer, run), run_dir=run, max_steps=plan.total_steps)
+    trainer.fit(job.loader, callbacks=_callbacks(plan, trainer, run), run_dir=start, max_steps=plan.total_steps)
     console.say(f"Finished. The models are in {run.folder.path / 'best'} and {run.folder.path / 'final'}.")
 
 
@@ -144,57 +145,9 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
-def _has_finished(run: Run) -> bool:
-    if run.identity is None or not run.folder.has_work():
-        return False
-    run.identity.refuse_changes(run.folder)
-    return run.is_finished()
-
-
-def _origin(run: Run, settings: TrainingSettings) -> Path | None:
-    own = None if settings.dry_run else run.newest_sound_checkpoint()
-    return own or (checkpoint_to_fork(settings.fork) if settings.fork and not run.folder.has_work() else None)
-
-
 def _main_first(world: World, build: Callable[[], Job]) -> Job:
     """Rank 0 prepares the data; the others then find it ready."""
     built: list[Job] = []
     world.on_main(lambda: built.append(build()))
     world.together(lambda: None if built else built.append(build()))
     return built[0]
-
-
-@contextmanager
-def _workspace(run: Run, world: World, is_dry: bool) -> Iterator[Path]:
-    """Hold the run folder and yield its data folder. If the run never starts, nothing is left behind."""
-    folder = run.folder
-    is_new = world.on_main(partial(_check_is_free, run))
-    if is_dry:
-        with tempfile.TemporaryDirectory() as scratch:
-            yield world.broadcast(Path(scratch, DATA) if is_new else folder.path / DATA)
-        return
-    was_there = folder.path.exists()
-    with run.hold(world):
-        world.on_main(lambda: None if folder.has_work() else remove(folder.path / DATA))
-        try:
-            yield folder.path / DATA
-        finally:
-            if world.is_main and not folder.exists():
-                remove(folder.path / DATA)
-                with suppress(OSError):
-                    remove(folder.path / LOCK)
-                    if not was_there:
-                        folder.path.rmdir()
-
-
-def _check_is_free(run: Run) -> bool:
-    """Whether the folder is yet to become a run. One that holds anything else is refused."""
-    path = run.folder.path
-    if run.folder.exists():
-        return not run.folder.has_work()
-    names = {entry.name for entry in path.iterdir() if not entry.name.startswith(".")} if path.is_dir() else set()
-    if (path / LOCK).exists():
-        names.discard(DATA)  # Left by a start that was killed while it prepared the data.
-    if names:
-        raise InputError(f"{path} holds {min(names)} and is not a stoker run. Choose a new or empty --output-dir.")
-    return True

@@ -1,0 +1,188 @@
+"""Opens a run: the one place that decides whether it is new, resumed, forked or finished."""
+
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+import stoker
+from stoker.run.checkpoint import newest_sound_checkpoint, set_aside_damaged, verify_checkpoint
+from stoker.run.identity import FIT, Identity
+from stoker.run.run import Run
+from stoker.runtime import console
+from stoker.runtime import run_folder as names
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import PathLike, clear_leftovers, remove, write_json
+from stoker.runtime.run_folder import RunFolder, is_checkpoint
+from stoker.runtime.world import World
+
+_WRITTEN_BY_FIT = (names.CONFIG, names.SUMMARY, names.METRICS, names.EVENTS, "best", "final")
+
+
+@dataclass(frozen=True)
+class Start:
+    """How a run starts. It is the same on every rank."""
+
+    kind: Literal["new", "resume", "fork", "finished"]
+    run: Run
+    checkpoint: Path | None = None
+    """The verified checkpoint to go on from."""
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """The config.json of this run, or else of the one being forked. Empty for a run that has neither."""
+    parent: Mapping[str, Any] | None = None
+    """For a run that is a fork: the "checkpoint" that it came from, with its "step" and "position"."""
+    damaged: Mapping[Path, str] = field(default_factory=dict)
+    """Checkpoints that were passed over, each with its fault."""
+    identity: Identity | None = None
+    """A command fills this in. Otherwise `fit` does."""
+
+    def origin(self, examples: int | None) -> tuple[int, int]:
+        """The step and the position in the data at which the run's own steps begin."""
+        if not self.parent:
+            return 0, 0
+        is_same_data = self.parent.get("examples", examples) == examples  # Other data is read from its beginning.
+        return self.parent["step"], (self.parent["position"] or 0) if is_same_data else 0
+
+    def refuse_changes(self, identity: Identity) -> None:
+        """Raise if `identity` would alter the run in the folder, or the meaning of the weights being forked."""
+        if self.run.folder.has_work():
+            identity.refuse_changes(self.run.folder)
+        if self.kind == "fork" and self.parent:
+            identity.refuse_other_meaning(Path(self.parent["checkpoint"]), self.parent["fingerprints"])
+
+    def register(self, identity: Identity, examples: int | None) -> None:
+        """Make the first changes to the folder, unless the run is refused. Call it on rank 0."""
+        self.refuse_changes(identity)
+        folder = self.run.folder
+        if self.kind == "finished":
+            return
+        if folder.exists() and (failure := folder.summary().get("error")):
+            console.say(f"The last attempt ended with: {failure}")
+        set_aside_damaged(self.damaged)
+        if self.kind == "new" and folder.exists():
+            console.say(f"{self.run.path} has no sound checkpoint, so the run starts from the beginning.")
+        step, position = self.origin(examples)
+        config = {
+            "format_version": names.RUN_FORMAT,
+            "job": identity.job,
+            **identity.settings,
+            "versions": {"stoker": stoker.__version__, "torch": torch.__version__, "python": platform.python_version()},
+            "fingerprints": identity.fingerprints,
+            "parent": self.parent and {"checkpoint": self.parent["checkpoint"], "step": step, "position": position},
+        }
+        write_json(folder.path / names.CONFIG, config)
+        console.log_to(folder.path / names.LOG)
+
+
+@contextmanager
+def open_run(run: Run, world: World, job: str = FIT, *, read_only: bool = False) -> Iterator[Start]:
+    """Lock the folder and find how the run starts. If it never registers, nothing is left behind."""
+    with ExitStack() as held:
+        held.enter_context(console.transcript())
+
+        def find_start() -> Start:
+            _refuse_foreign_files(run.folder, job)
+            if not read_only:
+                held.enter_context(_locked(run.folder, owns_data=job != FIT))
+            # The user's own function need not survive the trip to the other ranks.
+            return _find_start(replace(run, describe_model=None), job)
+
+        yield replace(world.on_main(find_start), run=run)
+
+
+def _find_start(run: Run, job: str) -> Start:
+    config = _stored_config(run.folder, job)
+    parent = config.get("parent")
+    checkpoint, damaged = newest_sound_checkpoint(run.folder)
+    if run.fork and checkpoint and not parent:
+        raise InputError(f"{run.path} already holds a run that is not a fork. Give the fork a new folder.")
+    if run.is_finished():
+        return Start("finished", run, checkpoint, config, parent)
+    if checkpoint:
+        return Start("resume", run, checkpoint, config, parent, damaged)
+    if not (run.fork or parent):
+        return Start("new", run, None, config, None, damaged)
+
+    source = _checkpoint_to_fork(run.fork or config["parent"]["checkpoint"])
+    parent = verify_checkpoint(source) | {"checkpoint": str(source.resolve())}
+    if not config and job != FIT:  # `fit` takes no settings from its parent, so any kind of run will do.
+        config = _stored_config(RunFolder(source.parent), job)
+    return Start("fork", run, source, config, parent, damaged)
+
+
+def _stored_config(folder: RunFolder, job: str) -> dict[str, Any]:
+    if not folder.has_work():
+        return {}
+    config = folder.config()
+    if config["job"] != job:
+        raise InputError(f"{folder.path} holds a {config['job']} run, not a {job} run. Choose another folder.")
+    return config
+
+
+def _checkpoint_to_fork(source: PathLike) -> Path:
+    """The checkpoint that `source` names: itself, or a run's newest."""
+    path = Path(source).expanduser()
+    if is_checkpoint(path):
+        return path
+    if checkpoints := RunFolder(path).checkpoints():
+        return checkpoints[max(checkpoints)]
+    nearby = ", ".join(checkpoint.name for checkpoint in RunFolder(path.parent).checkpoints().values())
+    remedy = f"{path.parent} has {nearby}." if nearby else "Give a folder such as RUN/checkpoint-100."
+    raise InputError(f"Cannot fork {path}: it is neither a checkpoint nor a run that has one. {remedy}")
+
+
+def _refuse_foreign_files(folder: RunFolder, job: str) -> None:
+    """A command wants the folder to itself. `fit` shares it with the script's files, unless it would overwrite one."""
+    path = folder.path
+    if path.is_file():
+        raise InputError(f"The run folder {path} is a file. Choose another name.")
+    if folder.exists() or not path.is_dir():
+        return
+    taken = {entry.name for entry in path.iterdir() if not entry.name.startswith(".")}
+    if job == FIT:
+        taken &= {*_WRITTEN_BY_FIT, *(checkpoint.name for checkpoint in folder.checkpoints().values())}
+    elif (path / names.LOCK).exists():
+        taken.discard(names.DATA)  # Left by a start that was killed while it prepared the data.
+    if taken:
+        argument = "folder" if job == FIT else "--output-dir"
+        raise InputError(f"{path} holds {min(taken)} and is not a stoker run. Choose a new or empty {argument}.")
+
+
+@contextmanager
+def _locked(folder: RunFolder, *, owns_data: bool) -> Iterator[None]:
+    """Keep other processes out, and clear what a kill left."""
+    import filelock
+
+    path = folder.path
+    was_there = path.exists()
+    lock = filelock.FileLock(path / names.LOCK, timeout=0)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise InputError(
+            f"Another process is training in {path}. Wait for it, stop it, or choose another folder."
+        ) from error
+    except OSError as error:
+        raise InputError(f"Cannot write in {path}: {error.strerror}. Choose another folder.") from error
+    try:
+        for draft in path.glob(".checkpoint-*.partial"):
+            console.warn(f"the save of {draft.stem[1:]} was cut off; its unfinished files are cleared.")
+        clear_leftovers(path)
+        if owns_data and not folder.has_work():
+            remove(path / names.DATA)
+        yield
+    finally:
+        never_began = not folder.exists()
+        if never_began and owns_data:
+            remove(path / names.DATA)
+        lock.release()
+        if never_began:
+            with suppress(OSError):
+                remove(path / names.LOCK)
+                if not was_there:
+                    path.rmdir()
