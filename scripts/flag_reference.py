@@ -1,8 +1,9 @@
 """Print docs/flags.md from the settings classes: `python scripts/flag_reference.py > docs/flags.md`."""
 
-from stoker.cli.main import COMMANDS, settings_class
+from stoker.commands import COMMANDS
 from stoker.jobs.options import flag_of
-from stoker.jobs.settings import TextJobSettings, TrainingSettings
+from stoker.jobs.settings import TrainingSettings
+from stoker.jobs.text import TextJobSettings
 
 OPENING = """# Flags
 
@@ -31,12 +32,12 @@ def in_words(value) -> str:
 
 def table(settings, leave_out=()) -> list[str]:
     rows = []
-    for name, (field, about) in settings.options().items():
+    for name, about in settings.options().items():
         if name in leave_out:
             continue
         spellings = [flag_of(spelling) for spelling in (name, *about.aliases)] if about.flag else []
         shown = ", ".join(f"`{spelling}`" for spelling in filter(None, [about.positional, *spellings]))
-        default = "required" if about.required else in_words(field.default)
+        default = "required" if about.required else in_words(about.default)
         rows.append(f"| {shown} | {default} | {about.help} |")
     return ["| Flag | Default | Meaning |", "|---|---|---|", *rows, ""] if rows else []
 
@@ -44,12 +45,12 @@ def table(settings, leave_out=()) -> list[str]:
 def reference() -> str:
     lines = [OPENING, "## All three training commands", "", "Presets and automatic choices replace these defaults.", ""]
     lines += [*table(TrainingSettings), "## Both text jobs", "", *table(TextJobSettings, TrainingSettings.options())]
-    for command, summary in COMMANDS.items():
-        settings = settings_class(command)
+    for name, command in COMMANDS.items():
+        settings = command.settings_class()
         shared = next(
             (base.options() for base in (TextJobSettings, TrainingSettings) if issubclass(settings, base)), ()
         )
-        lines += [f"## {command}", "", summary, "", *table(settings, shared)]
+        lines += [f"## {name}", "", command.summary, "", *table(settings, shared)]
     return "\n".join(lines)
 
 

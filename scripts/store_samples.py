@@ -14,8 +14,8 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+from stoker.callbacks.progress import StepBar
 from stoker.cli.main import main
-from stoker.jobs.runner.narration import Narrator
 
 SAMPLES = Path(__file__).resolve().parents[1] / "tests" / "release" / "samples"
 RUN = "--max-steps 6 --batch-size 4 --eval-steps 2 --logging-steps 1 --precision fp32 --device cpu"
@@ -27,8 +27,8 @@ COMMANDS = {
 }
 
 
-def interrupt_at_step_three(narrator: Narrator) -> None:
-    if narrator.trainer.steps_done == 2:
+def interrupt_at_step_three(bar: StepBar) -> None:
+    if bar.trainer.steps_done == 2:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -44,7 +44,7 @@ def store(target: Path) -> None:
     )
     expected = {}
     for name, command in COMMANDS.items():
-        with patch.object(Narrator, "on_train_step_end", interrupt_at_step_three):
+        with patch.object(StepBar, "on_train_step_end", interrupt_at_step_three):
             assert main([*command.split(), "--output-dir", f"{name}-run"]) == 143
         assert main([*command.split(), "--output-dir", "whole"]) == 0
         assert main(["export", "whole/final", f"{name}-model"]) == 0

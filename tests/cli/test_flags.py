@@ -9,7 +9,7 @@ import pytest
 
 from stoker.cli.main import COMMANDS
 from stoker.cli.parser import Parser
-from stoker.jobs.pretrain_settings import PretrainSettings
+from stoker.jobs.pretrain import PretrainSettings
 from stoker.runtime.errors import InputError
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
+from stoker.commands.generate import GenerateSettings
 from stoker.data.keywords.prompt_format import PromptFormat
-from stoker.jobs.generate_settings import GenerateSettings
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import write_text
 

@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from stoker.cli.main import main
-from stoker.jobs.predict import as_text_cell
+from stoker.commands.predict import as_text_cell
 from stoker.run.writers.tensorboard import read_records
 
 SMALL = ("--n-embd", 64, "--device", "cpu", "--precision", "fp32")

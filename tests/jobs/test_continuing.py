@@ -17,7 +17,7 @@ import os, resource, signal, sys
 from stoker.cli.main import program
 from stoker.engine import update
 from stoker.run import checkpoint
-from stoker.jobs.runner.narration import Narrator
+from stoker.callbacks.progress import StepBar
 
 moment, harm = sys.argv.pop(1), sys.argv.pop(1)
 
@@ -30,7 +30,7 @@ def strike():
             os.kill(os.getpid(), getattr(signal, name))
 
 if moment.isdigit():
-    Narrator.on_train_step_end = lambda self: self.trainer.steps_done + 1 == int(moment) and strike()
+    StepBar.on_train_step_end = lambda self: self.trainer.steps_done + 1 == int(moment) and strike()
 else:
     sync = checkpoint.sync
     checkpoint.sync = lambda path: strike() if "checkpoint-20" in str(path) and path.name == moment else sync(path)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.jobs.pretrain_settings import PretrainSettings
+from stoker.jobs.pretrain import PretrainSettings
 from stoker.jobs.text.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_settings
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT

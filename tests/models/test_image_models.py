@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from stoker.data.images.preprocessing import Preprocessing
-from stoker.jobs.classify_scores import Scores
+from stoker.jobs.classify.scores import Scores
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet, ConvNetConfig

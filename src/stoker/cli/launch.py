@@ -70,11 +70,14 @@ def local_environment(nproc: int) -> dict[str, str]:
 
 def _wait_for(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
     """The first failure is the cause, and gives the status. The others' only follow from it."""
-    failure, deadline = 0, float("inf")
+    failure = 0
+    deadline = float("inf")
     while time.monotonic() < deadline:
         statuses = [process.poll() for process in ranks]
-        if not failure and (failed := [(status, rank) for rank, status in enumerate(statuses) if status]):
-            failure, deadline = _explain(*max(failed, key=lambda pair: pair[0] != 1)), time.monotonic() + GRACE_SECONDS
+        failed = [(status, rank) for rank, status in enumerate(statuses) if status]
+        if failed and not failure:
+            failure = _explain(*max(failed, key=lambda pair: pair[0] != 1))
+            deadline = time.monotonic() + GRACE_SECONDS
         if None not in statuses:
             break
         time.sleep(0.05)
@@ -86,7 +89,7 @@ def _explain(status: int, rank: int) -> int:
         return status
     if -status in (signal.SIGINT, signal.SIGTERM):  # It came before training began, with nothing to save.
         return 128 - status
-    cause = " The system does that when memory runs out." * (-status == 9)
+    cause = " The system does that when memory runs out." if -status == 9 else ""
     console.say(
         f"Error: rank {rank} was ended by signal {-status} ({signal.strsignal(-status)}).{cause} "
         "The same command continues the run from its last checkpoint."

@@ -6,29 +6,14 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module
 from typing import NoReturn
 
 import stoker
 from stoker.cli.parser import Parser
 from stoker.cli.process import spare_memory, tune_process
-from stoker.jobs.options import Settings
+from stoker.commands import COMMANDS, settings_class
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, StokerError, did_you_mean
-
-COMMANDS = {
-    "demo": "Train a small GPT on text that every Python has, and print a sample.",
-    "prepare": "Turn text files into token files.",
-    "pretrain": "Train or continue a language model.",
-    "keywords": "Train a model that writes a passage from keywords.",
-    "classify": "Train or fine-tune an image classifier.",
-    "generate": "Write text with a model.",
-    "predict": "Name the class of each image, as CSV.",
-    "evaluate": "Score a model on data.",
-    "export": "Write a checkpoint as a model folder.",
-    "report": "Draw runs as one offline HTML page.",
-    "inspect": "Show the state of a run, or what one update saw.",
-}
 
 
 def program() -> NoReturn:
@@ -65,11 +50,6 @@ def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     return 0
 
 
-def settings_class(command: str) -> type[Settings]:
-    """The dataclass that holds a command's flags."""
-    return getattr(import_module(f"stoker.jobs.{command}_settings"), f"{command.capitalize()}Settings")
-
-
 def _dispatch(arguments: list[str], owns_process: bool) -> None:
     command, *rest = arguments or [""]
     if command in ("-h", "--help", "help"):
@@ -81,17 +61,17 @@ def _dispatch(arguments: list[str], owns_process: bool) -> None:
         raise InputError(f"{problem}\n\n{_overview()}")
     else:
         settings = Parser(command, settings_class(command)).read(rest)
-        if getattr(settings, "nproc", 1) > 1 and "RANK" not in os.environ:
+        values = settings.values()
+        if values.get("nproc", 1) > 1 and "RANK" not in os.environ:
             from stoker.cli.launch import launch
 
-            raise SystemExit(launch(arguments, settings.values()["nproc"]))
-        values = settings.values()
+            raise SystemExit(launch(arguments, values["nproc"]))
         if owns_process and (values.get("backend") in ("fsdp", "deepspeed") or values.get("deepspeed_config")):
             spare_memory()
-        import_module(f"stoker.jobs.{command}").run(settings)
+        COMMANDS[command].run(settings)
 
 
 def _overview() -> str:
-    commands = [f"  {name:<10}{summary}" for name, summary in COMMANDS.items()]
+    commands = [f"  {name:<10}{command.summary}" for name, command in COMMANDS.items()]
     closing = "Start with `stoker demo`. `stoker COMMAND --help` lists a command's flags."
     return "\n".join(["usage: stoker COMMAND [flags]", "", *commands, "", closing])

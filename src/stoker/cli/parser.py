@@ -3,11 +3,10 @@
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import Field
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from stoker.cli.config_file import read_config
-from stoker.jobs.options import Option, Settings, flag_of, without_none
+from stoker.jobs.options import Layer, Option, Settings, flag_of, without_none
 from stoker.runtime.errors import InputError, did_you_mean, naming
 
 _UNFLAGGED = "unflagged_"
@@ -17,7 +16,7 @@ class Parser(argparse.ArgumentParser):
     """A parser that reports only what was typed, and raises rather than exits."""
 
     def __init__(self, command: str, settings: type[Settings]) -> None:
-        positionals = [about.positional for _, about in settings.options().values() if about.positional]
+        positionals = [about.positional for about in settings.options().values() if about.positional]
         super().__init__(
             prog=f"stoker {command}",
             usage=" ".join(["%(prog)s", *positionals, "[flags]"]),
@@ -25,11 +24,12 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
-        self.settings, self.types = settings, get_type_hints(settings)
+        self.settings = settings
         self.flags: list[str] = ["--config"]
         self.add_argument("--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags win over it.")
-        for name, (field, about) in settings.options().items():
-            self._add_option(name, field, about)
+        types = get_type_hints(settings)
+        for name, about in settings.options().items():
+            self._add_option(name, without_none(types[name]), about)
         if "precision" in settings.options():
             for precision in ("fp16", "bf16"):
                 self._add_flag(precision, action=argparse.BooleanOptionalAction, help=f"Sets --precision {precision}.")
@@ -38,47 +38,44 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def read(self, arguments: Sequence[str]) -> Settings:
-        """The settings that the arguments ask for."""
+        """The settings that the flags and their config file ask for."""
+        flags = self._read_flags(arguments)
+        file = self._read_file(flags.pop("config")) if "config" in flags else {}
+        self._expand_precision(flags, file)
+        settings = self.settings.from_values(flags).with_layer(Layer.FILE, file)
+        for name, about in settings.options().items():
+            comes_from_parent = about.inherited and getattr(settings, "fork", None)
+            if about.required and not getattr(settings, name) and not comes_from_parent:
+                self.error(f"{flag_of(name) if about.flag else about.positional} is required")
+        return settings
+
+    def _read_flags(self, arguments: Sequence[str]) -> dict[str, Any]:
         namespace, unknown = self.parse_known_intermixed_args([_with_hyphens(argument) for argument in arguments])
         if unknown:
             word = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
             kind = "flag" if word.startswith("-") else "argument"
             raise InputError(f"Unknown {kind} {word}.{did_you_mean(word, self.flags)} See `{self.prog} --help`.")
-        typed = vars(namespace)
-        values = self._from_config(typed.pop("config")) if "config" in typed else {}
-        for key in [key for key in typed if key.startswith(_UNFLAGGED)]:
+        flags = vars(namespace)
+        for key in [key for key in flags if key.startswith(_UNFLAGGED)]:
             name = key.removeprefix(_UNFLAGGED)
-            if (value := typed.pop(key)) and typed.setdefault(name, value) != value:
+            if (value := flags.pop(key)) and flags.setdefault(name, value) != value:
                 self.error(f"The data is given twice, as an argument and with {flag_of(name)}")
-        self._expand_precision(typed, values)
-        # A flag wins even over another setting in the file that would outrank it.
-        if "num_epochs" in typed:
-            values.pop("max_steps", None)
-        if "gradient_accumulation" in typed or ("batch_size" in typed and "gradient_accumulation" in values):
-            values.pop("global_batch_size", None)
-        settings = self.settings.from_values(values | typed)
-        for name, (_, about) in settings.options().items():
-            inherited = name != "output_dir" and getattr(settings, "fork", None)
-            if about.required and not getattr(settings, name) and not inherited:
-                self.error(f"{flag_of(name) if about.flag else about.positional} is required")
-        return settings
+        return flags
 
-    def _from_config(self, path: str) -> dict[str, Any]:
+    def _read_file(self, path: str) -> dict[str, Any]:
         content = read_config(path)
         with naming(path):
-            settings = self.settings.from_values(content)
-        return {name: getattr(settings, name) for name in settings.given}
+            return self.settings.parse(content)
 
-    def _expand_precision(self, typed: dict[str, Any], from_config: dict[str, Any]) -> None:
+    def _expand_precision(self, flags: dict[str, Any], file: dict[str, Any]) -> None:
         for precision in ("fp16", "bf16"):
-            wanted = typed.pop(precision, None)
-            if wanted and typed.setdefault("precision", precision) != precision:
-                self.error(f"--{precision} contradicts the precision {typed['precision']}; give only one")
-            if wanted is False and from_config.get("precision", "auto") in ("auto", precision):
-                from_config["precision"] = "fp32"
+            wanted = flags.pop(precision, None)
+            if wanted and flags.setdefault("precision", precision) != precision:
+                self.error(f"--{precision} contradicts the precision {flags['precision']}; give only one")
+            if wanted is False and file.get("precision", "auto") in ("auto", precision):
+                file["precision"] = "fp32"
 
-    def _add_option(self, name: str, field: "Field[Any]", about: Option) -> None:
-        kind = without_none(self.types[name])
+    def _add_option(self, name: str, kind: Any, about: Option) -> None:
         many = get_origin(kind) is tuple
         member = get_args(kind)[0] if many else kind
         text = about.help.replace("%", "%%")
@@ -86,9 +83,8 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(_UNFLAGGED + name, metavar=about.positional, nargs="*" if many else "?", help=text)
         if not about.flag:
             return
-        default: Any = field.default
-        if default not in (None, "", (), False):
-            text += f" Default: {' '.join(map(str, default)) if many else default}."
+        if about.default not in (None, "", (), False):
+            text += f" Default: {' '.join(map(str, about.default)) if many else about.default}."
         if kind is bool:
             self._add_flag(name, about.aliases, action=argparse.BooleanOptionalAction, help=text)
             return

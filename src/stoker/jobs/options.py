@@ -3,31 +3,52 @@
 import math
 import types
 from collections.abc import Mapping
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
 from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from stoker.runtime.errors import InputError, did_you_mean
 
 
+class Layer(IntEnum):
+    """Where a value comes from. Each layer wins over those before it."""
+
+    DEFAULT = 0
+    RECIPE = 1  # A preset, or what a job picks for the data and the device.
+    STORED = 2  # The config.json of the run that is resumed or forked.
+    FILE = 3
+    FLAG = 4
+
+
 @dataclass(frozen=True)
 class Option:
-    """What the command line needs to know about a field."""
+    """All that the command line and the runner need to know about a setting."""
 
+    default: Any
     help: str
     aliases: tuple[str, ...] = ()
     positional: str | None = None
     """The name under which the value is given without a flag. With `flag`, both ways work."""
     flag: bool = True
     required: bool = False
-    harmless: bool = False
-    """Whether it may change when a run resumes, because the weights do not depend on it."""
     at_least: float | None = None
     at_most: float | None = None
+
+    harmless: bool = False
+    """Whether it may change when a run resumes, because the weights do not depend on it."""
+    inherited: bool = True
+    """Whether a run that resumes or forks takes it over, or it belongs to one launch."""
+    before: Any = ...
+    """The value in effect in runs from before the setting existed, where that is not the default."""
+    names_model: bool = False
+    """Whether it chooses the model, which a fork cannot change."""
+    is_path: bool = False
+    """Whether it is stored as an absolute path, for a fork or `inspect` that is run from another folder."""
 
 
 def option(default: Any, help: str, **details: Any) -> Any:
     """Declare a field. Its type is bool, int, float, str, a Literal or a tuple of one of these, perhaps `| None`."""
-    return field(default=default, metadata={"option": Option(help, **details)})
+    return field(default=default, metadata={"option": Option(default, help, **details)})
 
 
 def argument(default: Any, name: str, help: str) -> Any:
@@ -43,28 +64,52 @@ def flag_of(name: str) -> str:
 class Settings:
     """The base of every command's settings. A subclass's docstring is its help text."""
 
-    given: frozenset[str] = frozenset()
-    """The fields that were chosen for this run, which no preset or automatic choice overrides."""
+    layers: Mapping[str, Layer] = field(default_factory=dict)
+    """The layer of each value that is not a default."""
 
     @classmethod
-    def options(cls) -> dict[str, tuple["Field[Any]", Option]]:
-        return {item.name: (item, item.metadata["option"]) for item in fields(cls) if "option" in item.metadata}
+    def options(cls) -> dict[str, Option]:
+        return {item.name: item.metadata["option"] for item in fields(cls) if "option" in item.metadata}
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any]) -> Self:
-        """Settings from flags or a config file, checked and converted to each field's type."""
-        names = {alias: name for name, (_, about) in cls.options().items() for alias in (name, *about.aliases)}
-        types_of, converted = get_type_hints(cls), {}
+    def parse(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Values from flags or a file, checked and converted to each field's name and type."""
+        options = cls.options()
+        names = {alias: name for name, about in options.items() for alias in (name, *about.aliases)}
+        types_of = get_type_hints(cls)
+        parsed = {}
         for key, value in values.items():
             name = names.get(str(key).replace("-", "_"))
             if name is None:
                 raise InputError(f"Unknown setting {key}.{did_you_mean(str(key), names)}")
-            converted[name] = _convert(value, types_of[name], name, cls.options()[name][1])
-        return cls(given=frozenset(converted), **converted)
+            parsed[name] = _convert(value, types_of[name], name, options[name])
+        return parsed
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        """The settings that these values give as flags."""
+        return cls().with_layer(Layer.FLAG, cls.parse(values))
+
+    def with_layer(self, layer: Layer, values: Mapping[str, Any]) -> Self:
+        """These settings with `values`, wherever no higher layer has spoken. Add the highest layer first."""
+        overruled = self.overruled(layer, values)
+        taken = {name: values[name] for name in values if self.layer_of(name) <= layer and name not in overruled}
+        return replace(self, layers={**self.layers, **dict.fromkeys(taken, layer)}, **taken)
+
+    def overruled(self, layer: Layer, values: Mapping[str, Any]) -> set[str]:
+        """The names in a layer that must give way, because a higher one decides the same thing by another name."""
+        return set()
 
     def suggest(self, **values: Any) -> Self:
-        """These settings with new values for the fields that were not given. A later suggestion wins."""
-        return replace(self, **{name: value for name, value in values.items() if name not in self.given})
+        """These settings with a recipe's values. A later suggestion wins."""
+        return self.with_layer(Layer.RECIPE, values)
+
+    def layer_of(self, name: str) -> Layer:
+        return self.layers.get(name, Layer.DEFAULT)
+
+    def is_given(self, name: str) -> bool:
+        """Whether the value was chosen for this run, now or at its start, so that no recipe changes it."""
+        return self.layer_of(name) > Layer.RECIPE
 
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.options()}

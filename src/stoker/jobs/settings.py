@@ -1,16 +1,30 @@
 """The settings that several commands share. Nothing here imports torch."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from stoker.jobs.options import Settings, argument, option
+from stoker.jobs.options import Layer, Settings, argument, flag_of, option
+from stoker.runtime.errors import InputError, naming
+from stoker.runtime.run_folder import CONFIG
+
+_OF_LAUNCH = {"harmless": True, "inherited": False}
+
+
+class BatchPlan(NamedTuple):
+    """The examples of one update on all ranks together, and how each rank splits its share."""
+
+    examples_per_update: int
+    micro_batch_size: int
+    accumulation: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceSettings(Settings):
     """Where to compute."""
 
-    device: str = option("auto", "auto, cpu, cuda, cuda:N or mps.", harmless=True)
+    device: str = option("auto", "auto, cpu, cuda, cuda:N or mps.", **_OF_LAUNCH)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "Number format; auto takes the fastest that the device has in hardware."
     )
@@ -32,21 +46,28 @@ class TextFileSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerSettings(TextFileSettings):
-    """Turning text into tokens."""
+class EvaluationSettings(TextFileSettings, ModelUseSettings):
+    """Scoring a model. A job adds its own flags in a subclass."""
 
-    tokenizer: str | None = option(None, "char, bpe, a Hugging Face name or a folder; picked for the data if unset.")
-    vocab_size: int | None = option(None, "Size of a trained BPE vocabulary.", at_least=1)
-    val_fraction: float | None = option(
-        None, "Share held out for validation when no validation data is given; 0 for none.", at_least=0, at_most=0.9
+    model_file: ClassVar[str | None] = None
+    """The file by which a model folder is known as this job's. None takes the folders that no other job claims."""
+
+    data: tuple[str, ...] = argument((), "DATA", "Whatever the model's training command reads.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "fp32", "Number format; auto takes the fastest, which can move a loss by a few tenths of a percent."
     )
+    batch_size: int | None = option(None, "Examples per batch.", aliases=("eval_batch_size",), at_least=1)
+    json: bool = option(False, "Print the scores as JSON.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(DeviceSettings):
     """Training. Presets and automatic choices replace the defaults shown here."""
 
-    output_dir: str = option("", "The run folder. The same command again continues it.", required=True, harmless=True)
+    evaluation: ClassVar[type[EvaluationSettings] | None] = None
+    """The flags with which `stoker evaluate` scores this job's models, if it can."""
+
+    output_dir: str = option("", "The run folder. The same command again continues it.", required=True, **_OF_LAUNCH)
     num_epochs: int = option(1, "Passes over the data.", aliases=("epochs",), at_least=1)
     max_steps: int = option(-1, "Number of updates; wins over epochs. -1 means unset.", at_least=-1)
     batch_size: int = option(8, "Examples per device and micro-batch.", at_least=1, harmless=True)
@@ -77,7 +98,7 @@ class TrainingSettings(DeviceSettings):
     skip_steps: tuple[str, ...] = option(
         (), "Updates to leave out, each N or A-B. Step numbers and the schedule go on."
     )
-    fork: str | None = option(None, "Start from this checkpoint or run; settings may differ from its.", harmless=True)
+    fork: str | None = option(None, "Start from this checkpoint or run; settings may differ from its.", **_OF_LAUNCH)
 
     eval_steps: int | None = option(None, "Updates between evaluations; 0 for only the last.", at_least=0)
     eval_batch_size: int | None = option(None, "Examples per evaluation batch.", at_least=1, harmless=True)
@@ -93,33 +114,48 @@ class TrainingSettings(DeviceSettings):
     keep_checkpoints: int = option(
         3, "How many of the newest checkpoints to keep; 0 is all.", at_least=0, harmless=True
     )
-    dry_run: bool = option(False, "Show what the run would do and cost, and write nothing.", harmless=True)
+    dry_run: bool = option(False, "Show what the run would do and cost, and write nothing.", **_OF_LAUNCH)
 
-    compile: bool | None = option(None, "Use torch.compile; if unset, on GPUs for long runs.", harmless=True)
+    compile: bool | None = option(None, "Use torch.compile; if unset, on GPUs for long runs.", **_OF_LAUNCH)
     activation_checkpointing: bool = option(False, "Recompute activations to save memory.", harmless=True)
     num_workers: int = option(0, "Threads that prepare batches ahead of training.", at_least=0, harmless=True)
-    nproc: int = option(1, "Processes to train with on this machine.", at_least=1, harmless=True)
+    nproc: int = option(1, "Processes to train with on this machine.", at_least=1, **_OF_LAUNCH)
     backend: Literal["auto", "ddp", "fsdp", "accelerate", "deepspeed"] = option(
-        "auto", "The engine for several processes; auto is ddp.", harmless=True
+        "auto", "The engine for several processes; auto is ddp.", **_OF_LAUNCH
     )
-    deepspeed_config: str | None = option(None, "DeepSpeed's JSON config; implies --backend deepspeed.", harmless=True)
+    deepspeed_config: str | None = option(None, "DeepSpeed's JSON config; implies --backend deepspeed.", **_OF_LAUNCH)
 
+    @classmethod
+    def values_before(cls) -> dict[str, Any]:
+        """For each setting, the value in effect in a run that was stored without it."""
+        options = cls.options().items()
+        return {name: about.default if about.before is ... else about.before for name, about in options}
 
-@dataclass(frozen=True, kw_only=True)
-class TextJobSettings(TokenizerSettings, TrainingSettings):
-    """Training a language model."""
+    def with_stored(self, config: Mapping[str, Any]) -> Self:
+        """These settings over a run's config.json, so that no later preset or default can change a run under way."""
+        stored = self.values_before() | dict(config)
+        options = self.options()
+        for name, about in options.items():
+            if self.fork and about.names_model and self.is_given(name) and getattr(self, name) != stored[name]:
+                raise InputError(f"A fork keeps its parent's model, so {flag_of(name)} cannot change. Leave it out.")
+        inherited = {name: stored[name] for name, about in options.items() if about.inherited}
+        with naming(CONFIG):
+            return self.with_layer(Layer.STORED, self.parse(inherited))
 
-    train_file: tuple[str, ...] = option((), "The training data.", positional="DATA", required=True, harmless=True)
-    val_file: tuple[str, ...] = option((), "Validation data; split off the training data if unset.", harmless=True)
-    preset: str | None = option(None, "A model and recipe by name: nano, tiny, small and more.")
-    model_size: Literal["gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"] | None = option(
-        None, "A GPT-2 of this size, with the classic recipe."
-    )
-    from_scratch: bool = option(True, "Start from random weights; --no-from-scratch takes the published ones.")
-    pretrained_model: str | None = option(None, "Fine-tune this run, model folder or Hugging Face name.")
-    model_config: str | None = option(None, "Build a new model from this config.json.")
-    architecture: Literal["gpt2", "modern"] | None = option(None, "The layout of a new model.")
-    n_layer: int | None = option(None, "Number of blocks.", at_least=1)
-    n_head: int | None = option(None, "Attention heads in each block.", at_least=1)
-    n_embd: int | None = option(None, "Width of the model.", at_least=1)
-    block_size: int = option(128, "Tokens in one example.", at_least=1)
+    def overruled(self, layer: Layer, values: Mapping[str, Any]) -> set[str]:
+        """Steps win over epochs, and a global batch size over its factors, unless those come from a higher layer."""
+        factors = [name for name in ("batch_size", "gradient_accumulation") if self.layer_of(name) > layer]
+        if layer is Layer.STORED:
+            # The run's own command, given again, keeps its update on any number of ranks.
+            factors = [name for name in factors if getattr(self, name) != values[name]]
+        if layer is Layer.FILE and factors == ["batch_size"] and "gradient_accumulation" not in values:
+            factors = []  # The file asks for a size of update, and the flag only splits it.
+        names = {"global_batch_size"} if factors else set()
+        if self.layer_of("num_epochs") > layer:
+            names.add("max_steps")
+        return names
+
+    def batch_plan(self, ranks: int) -> BatchPlan:
+        per_update = self.global_batch_size or self.batch_size * self.gradient_accumulation * ranks
+        micro_batch = min(self.batch_size, math.ceil(per_update / ranks))
+        return BatchPlan(per_update, micro_batch, accumulation=math.ceil(per_update / (micro_batch * ranks)))

@@ -15,14 +15,13 @@ from stoker.trainer import Trainer
 SHOWN_CHARACTERS = 300
 
 
-def rehearse(plan: Plan, trainer: Trainer) -> None:
+def dry_run(plan: Plan, trainer: Trainer) -> None:
     """Time a few short updates of the real model on the first batch, and print the estimates."""
-    job, world = plan.job, trainer.world
-    window_size = job.loader.global_batch_size or 1
-    draws = list(job.loader.draws(*job.loader.span(0, window_size)))
+    job = plan.job
+    draws = list(job.loader.draws(*job.loader.span(0, plan.batch.examples_per_update)))
     seconds = _seconds_per_update(plan, trainer, job.loader.examples.fetch(draws[0]))
     rule = trainer.objective.rule
-    if not world.is_main or rule is None:
+    if not trainer.world.is_main or rule is None:
         return
     parameters = count_parameters(trainer.module.parameters())
     moments = [value for state in trainer.optimizer.state.values() for value in state.values()]
@@ -48,13 +47,14 @@ def rehearse(plan: Plan, trainer: Trainer) -> None:
 
 def _seconds_per_update(plan: Plan, trainer: Trainer, batch: object) -> float:
     """Windows of one and two micro-batches tell the cost of each, and of the optimizer."""
-    statistics, seconds = RunningStatistics(trainer.module), []
+    statistics = RunningStatistics(trainer.module)
+    seconds = []
     trainer.module.train()
-    for size in (1, 1, 2) if plan.accumulation > 1 else (1, 1, 1):  # The first only warms up.
+    for size in (1, 1, 2) if plan.batch.accumulation > 1 else (1, 1, 1):  # The first only warms up.
         start = time.perf_counter()
         if window := plan_window([batch] * size, trainer.objective, trainer.world):
             update(window, trainer, statistics, {})
         seconds.append(time.perf_counter() - start)
-    if plan.accumulation == 1:
+    if plan.batch.accumulation == 1:
         return min(seconds)
-    return seconds[1] + max(seconds[2] - seconds[1], seconds[2] / 4) * (plan.accumulation - 1)
+    return seconds[1] + max(seconds[2] - seconds[1], seconds[2] / 4) * (plan.batch.accumulation - 1)

@@ -23,6 +23,7 @@ class Workspace:
     data: Path
     """A folder, perhaps not yet there, for prepared data and caches. It is kept with the run."""
     device: torch.device
+    ranks: int = 1
     origin: Path | None = None
     """The checkpoint whose weights the run is about to load. It describes the model, should its source be gone."""
     is_reopened: bool = False
@@ -55,6 +56,10 @@ class Job:
     """The examples of a draw, for `--dry-run` and `inspect`."""
     description: str
     """The data in a few words, for the opening message."""
+    announced: Sequence[str] = ()
+    """Its own settings whose values the opening message tells, where they were picked for the user."""
+    attention_heads: int | None = None
+    """Part of the model's fingerprint: their number changes what weights mean, but none of their shapes."""
 
     loss: Callable[..., Any] | None = None
     count: Count = None
@@ -63,8 +68,8 @@ class Job:
     callbacks: Sequence[Callback] = ()
     unit: str = "tokens"
     """What the loss counts, for throughput."""
-    has_fixed_shapes: bool = True
-    """Whether batches are alike enough for torch.compile to pay."""
+    tokens_per_example: int | None = 1
+    """Tells whether torch.compile will pay. None where lengths vary, and it would not."""
 
     evaluate: Callable[[Trainer], Mapping[str, float]] | None = None
     """Scores the validation data, on all ranks together. Names are without a prefix."""

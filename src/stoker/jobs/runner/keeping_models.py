@@ -5,32 +5,38 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.callbacks.base import Callback, Logs
+from stoker.callbacks.best import BestScore
 from stoker.jobs.runner.job import Job
 from stoker.run.run import Run
 from stoker.runtime import console
 
 
 class KeepModels(Callback):
+    state_key = "KeepModels"
     inherited_by_forks = False
 
     def __init__(self, job: Job, run: Run) -> None:
-        self.job, self.run = job, run
-        self.best: tuple[float, float] | None = None
-        self.evaluations_since_best = 0
+        self.job = job
+        self.run = run
+        self.score = BestScore("min")  # Checkpoints hold the negative of a score that should rise.
+        self.loss_at_best = math.inf
+
+    @property
+    def has_best(self) -> bool:
+        return math.isfinite(self.score.best)
 
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
         score = logs[f"val_{self.job.watched}"] * (-1 if self.job.higher_is_better else 1)
-        has_improved = math.isfinite(score) and (self.best is None or score < self.best[0])
+        loss = logs.get("val_loss", 0.0)
         # Accuracy on little data soon stops rising; among equals, the lower loss is the better model.
-        rank = (score, logs.get("val_loss", 0.0))
-        if has_improved or (self.best is not None and rank < self.best):
-            self.best = rank
+        wins_tie = self.has_best and score == self.score.best and loss < self.loss_at_best
+        if self.score.update(score) or wins_tie:
+            self.loss_at_best = loss
             self._save("best")
             if self.trainer.run_log:
                 self.trainer.run_log.note_evaluation("best_evaluation", step, logs)
-        self.evaluations_since_best = 0 if has_improved else self.evaluations_since_best + 1
-        if self.evaluations_since_best == self.job.settings.patience:
-            console.say(f"Stopping early: {self.evaluations_since_best} evaluations have not beaten the best.")
+        if self.score.wait == self.job.settings.patience:
+            console.say(f"Stopping early: {self.score.wait} evaluations have not beaten the best.")
             self.trainer.stop_training = True
 
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
@@ -38,14 +44,16 @@ class KeepModels(Callback):
         may_be_cut = trainer.progress.finished and (trainer.stop_training or self.job.settings.max_steps != -1)
         if self.run.save_each_epoch and (not may_be_cut or trainer.progress.steps_in_epoch == trainer.steps_per_epoch):
             self._save(f"model_epoch{epoch + 1}")
-        if self.trainer.progress.finished and self.best is None:
+        if trainer.progress.finished and not self.has_best:
             self._save("best")  # Without a score to go by, the last model is the best.
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "evaluations_since_best": self.evaluations_since_best}
+        best = (self.score.best, self.loss_at_best) if self.has_best else None
+        return {"best": best, "evaluations_since_best": self.score.wait}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self.evaluations_since_best = state["best"], state["evaluations_since_best"]
+        self.score.best, self.loss_at_best = state["best"] or (math.inf, math.inf)
+        self.score.wait = state["evaluations_since_best"]
 
     def _save(self, name: str) -> None:
         with self.job.published_weights():

@@ -1,17 +1,22 @@
 """Works out the size of an update and the length of a run, and builds the Trainer for them."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from stoker.backends.base import Backend
+from stoker.engine.counting import Count
+from stoker.jobs.options import Layer
 from stoker.jobs.runner.job import Job
-from stoker.jobs.settings import TrainingSettings
+from stoker.jobs.settings import BatchPlan, TrainingSettings
 from stoker.optim.build import build_optimizer
 from stoker.optim.schedules import get_scheduler
 from stoker.run.run import parse_steps
 from stoker.run.start import Start
+from stoker.runtime.device import Precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import seed_everything
 from stoker.trainer import Trainer
@@ -27,48 +32,43 @@ class Plan:
 
     job: Job
     settings: TrainingSettings
-    accumulation: int
+    batch: BatchPlan
     total_steps: int
 
 
-def make_plan(job: Job, ranks: int, start: Start, *, keeps_accumulation: bool = False) -> Plan:
+def make_plan(job: Job, ranks: int, start: Start) -> Plan:
     """Resolve the batch and the length, and set up the job's loader for them."""
-    settings, loader = job.settings, job.loader
-    window = settings.global_batch_size or settings.batch_size * settings.gradient_accumulation * ranks
-    loader.batch_size = min(settings.batch_size, -(-window // ranks))
-    loader.global_batch_size, loader.seed, loader.num_workers = window, settings.seed, settings.num_workers
-    accumulation = -(-window // (loader.batch_size * ranks))
+    settings = job.settings
+    batch = settings.batch_plan(ranks)
+    loader = job.loader
+    loader.batch_size = batch.micro_batch_size
+    loader.global_batch_size = batch.examples_per_update
+    loader.seed = settings.seed
+    loader.num_workers = settings.num_workers
 
     first_step, origin = start.origin(len(loader.examples))
     total = settings.max_steps
     if total == -1:
-        total = first_step + loader.updates_between(origin, settings.num_epochs * len(loader.examples), window)
-    if total <= first_step:
-        raise InputError(
-            f"The run would make no update: it starts after step {first_step} and ends there or sooner. "
-            "Give a larger --max-steps or --epochs."
-        )
-    skipped = parse_steps(settings.skip_steps)
-    if any(first <= first_step + 1 and total <= last for first, last in skipped):
-        raise InputError("--skip-steps leaves out every step, so the run would make no update.")
-    if settings.min_lr > settings.learning_rate:
-        raise InputError(f"--min-lr {settings.min_lr:g} is above --learning-rate {settings.learning_rate:g}. Lower it.")
-    if settings.patience and job.evaluate is None:
-        raise InputError("--patience needs validation data. Give some, or a --val-fraction above 0.")
+        end = settings.num_epochs * len(loader.examples)
+        total = first_step + loader.updates_between(origin, end, batch.examples_per_update)
+    _check(job, first_step, total)
 
+    # On other ranks, a stored accumulation must still match the flag that the run was started with.
+    keeps_accumulation = settings.layer_of("global_batch_size") is Layer.STORED
     resolved = replace(
         settings,
-        global_batch_size=window,
-        gradient_accumulation=settings.gradient_accumulation if keeps_accumulation else accumulation,
+        global_batch_size=batch.examples_per_update,
+        gradient_accumulation=settings.gradient_accumulation if keeps_accumulation else batch.accumulation,
         warmup_steps=int(total * WARMUP_SHARE) if settings.warmup_steps is None else settings.warmup_steps,
         eval_steps=_evaluation_interval(job, total),
     )
-    return Plan(job, resolved, accumulation, total)
+    return Plan(job, resolved, batch, total)
 
 
 def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer:
     """The model, its optimizer and its schedule, compiled into a Trainer."""
-    job, settings = plan.job, plan.settings
+    job = plan.job
+    settings = plan.settings
     seed_everything(settings.seed)
     model = backend.build_model(job.build_model, device, recompute=settings.activation_checkpointing)
     if backend.world.rank:
@@ -93,7 +93,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
         clip_grad_norm=settings.max_grad_norm or None,
         mixed_precision=False if settings.precision == "fp32" else settings.precision,
         metrics=job.metrics,
-        grad_accumulation_steps=plan.accumulation,
+        grad_accumulation_steps=plan.batch.accumulation,
         bar=None,
         count=job.count,
         backend=backend,
@@ -102,26 +102,54 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
     return trainer
 
 
+def scoring_trainer(model: nn.Module, precision: Precision, loss: Any = None, count: Count = None) -> Trainer:
+    """A Trainer for a model that is only evaluated."""
+    trainer = Trainer(model)
+    trainer.compile(loss, mixed_precision=False if precision == "fp32" else precision, count=count)
+    return trainer
+
+
+def _check(job: Job, first_step: int, total: int) -> None:
+    settings = job.settings
+    skipped = parse_steps(settings.skip_steps)
+    if skipped and settings.layer_of("skip_steps") > Layer.STORED and (first := min(skipped)[0]) <= first_step:
+        raise InputError(
+            f"--skip-steps cannot leave out step {first}: the checkpoint to fork is from after step {first_step}. "
+            f"Fork one from before step {first}; `stoker inspect` lists a run's checkpoints."
+        )
+    if total <= first_step:
+        raise InputError(
+            f"The run would make no update: it starts after step {first_step} and ends there or sooner. "
+            "Give a larger --max-steps or --epochs."
+        )
+    if any(first <= first_step + 1 and total <= last for first, last in skipped):
+        raise InputError("--skip-steps leaves out every step, so the run would make no update.")
+    if settings.min_lr > settings.learning_rate:
+        raise InputError(f"--min-lr {settings.min_lr:g} is above --learning-rate {settings.learning_rate:g}. Lower it.")
+    if settings.patience and job.evaluate is None:
+        raise InputError("--patience needs validation data. Give some, or a --val-fraction above 0.")
+
+
 def _evaluation_interval(job: Job, total: int) -> int:
     """Up to ten evaluations, but never so many that they take over a tenth of the time."""
     settings = job.settings
-    needs_more = settings.patience and not settings.save_each_epoch and "eval_steps" not in settings.given
+    needs_more = settings.patience and not settings.save_each_epoch and not settings.is_given("eval_steps")
     if job.evaluates_each_epoch or (settings.eval_steps is not None and not needs_more):
         return settings.eval_steps or 0
     if needs_more:
         return settings.eval_steps or max(total // 20, 1)  # Patience counts evaluations, whatever they cost.
     # Scoring an example costs about a third of training on it.
     affordable = 10 * job.validation_examples // (3 * (job.loader.global_batch_size or 1))
-    interval = max(affordable, -(-total // 10), 50)
-    return -(-interval // 50) * 50 if interval < total else 0
+    interval = max(affordable, math.ceil(total / 10), 50)
+    return 50 * math.ceil(interval / 50) if interval < total else 0
 
 
 def _repays_compiling(plan: Plan, model: nn.Module, device: torch.device) -> bool:
-    if device.type != "cuda" or not plan.job.has_fixed_shapes or plan.settings.backend not in ("auto", "ddp"):
+    length = plan.job.tokens_per_example
+    if device.type != "cuda" or length is None or plan.settings.backend not in ("auto", "ddp"):
         return False
     from torch.utils._triton import has_triton
 
-    tokens = plan.total_steps * plan.job.loader.batch_size * plan.accumulation * getattr(plan.settings, "block_size", 1)
-    return (
-        6 * tokens * sum(weight.numel() for weight in model.parameters()) > FLOPS_THAT_REPAY_COMPILING and has_triton()
-    )
+    tokens = plan.total_steps * plan.batch.micro_batch_size * plan.batch.accumulation * length
+    flops = 6 * tokens * sum(weight.numel() for weight in model.parameters())
+    return flops > FLOPS_THAT_REPAY_COMPILING and has_triton()

@@ -1,5 +1,6 @@
 """Chooses the model, the tokenizer and the recipe of a text job from its flags."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -10,7 +11,7 @@ from torch import nn
 from stoker.data.tokenizer import Tokenizer
 from stoker.jobs.model_source import model_folder
 from stoker.jobs.options import flag_of
-from stoker.jobs.settings import TextJobSettings
+from stoker.jobs.text import TextJobSettings
 from stoker.jobs.text.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_settings
 from stoker.models import language
 from stoker.models.gpt.config import GPTConfig
@@ -23,6 +24,7 @@ _SHAPE = {"architecture": "", "n_layer": "num_hidden_layers", "n_head": "num_att
 _FINE_TUNING = {"optimizer": "adamw", "learning_rate": 5e-5, "scheduler": "warmupcosine", "weight_decay": 0.01}
 _RATES = {"adamw": 2e-3, "muon": 1e-2, "sgd": 5e-2}
 """For training from scratch, when the optimizer is not the one that a recipe's rate was tuned for."""
+_LARGEST_EXPONENT = 700
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,12 @@ class TextModel(Generic[S]):
             _check_tokenizer(self.pretrained, settings, tokenizer, language.vocabulary_size(outline))
         return replace(fitted, settings=_within_limits(settings, outline))
 
+    @property
+    def announced(self) -> tuple[str, ...]:
+        """The settings to tell the user of. The shape of a model that is given as a whole was not ours to pick."""
+        is_given_whole = self.settings.pretrained_model or self.settings.model_config
+        return ("block_size",) if is_given_whole else (*_SHAPE, "block_size")
+
     def build(self) -> nn.Module:
         settings = self.settings
         if self.origin and (self.pretrained or settings.model_config):
@@ -95,6 +103,10 @@ def describe(tokenizer: Tokenizer, model: nn.Module, folder: Path) -> None:
     language.describe_language_model(model, folder, tokenizer.end_id)
 
 
+def perplexity(loss: float) -> float:
+    return math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
+
+
 def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
     suggested = settings.suggest(**recipe)
     if suggested.optimizer != recipe.get("optimizer", suggested.optimizer):
@@ -112,7 +124,7 @@ def _check_sources(settings: TextJobSettings) -> None:
     sources = [name for name in ("preset", "model_size", "pretrained_model", "model_config") if getattr(settings, name)]
     if len(sources) > 1 and sources not in (["model_size", "pretrained_model"], ["preset", "model_config"]):
         raise InputError(f"{flag_of(sources[0])} and {flag_of(sources[1])} both choose the model. Give only one.")
-    if settings.pretrained_model and settings.from_scratch and "from_scratch" in settings.given:
+    if settings.pretrained_model and settings.from_scratch and settings.is_given("from_scratch"):
         raise InputError("--from-scratch contradicts --pretrained-model. For its shape alone, use --model-config.")
     if not settings.from_scratch and not (settings.model_size or settings.pretrained_model):
         raise InputError("--no-from-scratch needs weights to start from. Add --model-size or --pretrained-model.")
@@ -135,7 +147,7 @@ def _check_tokenizer(pretrained: Path, settings: TextJobSettings, tokenizer: Tok
 def _within_limits(settings: S, outline: Any) -> S:
     """The settings with the shape of a model that is given as a whole."""
     context = language.context_length(outline)
-    if settings.block_size > context and "block_size" in settings.given:
+    if settings.block_size > context and settings.is_given("block_size"):
         raise InputError(
             f"--block-size {settings.block_size} is longer than the model's context of {context} tokens. Lower it."
         )
@@ -143,7 +155,7 @@ def _within_limits(settings: S, outline: Any) -> S:
     shape: dict[str, Any] = {
         name: getattr(outline.config, name if is_ours else theirs, None) for name, theirs in _SHAPE.items()
     }
-    for name in shape.keys() & settings.given:
-        if getattr(settings, name) not in (shape[name], None):
+    for name in shape:
+        if settings.is_given(name) and getattr(settings, name) not in (shape[name], None):
             raise InputError(f"{flag_of(name)} cannot change a given model, which has {shape[name]}. Leave it out.")
     return replace(settings, block_size=min(settings.block_size, context), **shape)

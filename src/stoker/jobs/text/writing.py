@@ -1,7 +1,8 @@
-"""Text from fixed prompts at each evaluation, kept in the run's events for its report."""
+"""Writing with a model: one from a folder, or the one in training, whose samples are kept for the report."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -14,10 +15,30 @@ from stoker.data.tokenizer import Tokenizer
 from stoker.models.decoding.characters import BROKEN
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Output, Prompt, Writer
+from stoker.models.language import load_language_model, vocabulary_size
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import read_json
 from stoker.trainer import Trainer
 
 # Prompt and sample together fit the smallest preset's context, and take a few hundredths of its run.
-PROMPT_TOKENS, NEW_TOKENS, PROMPTS = 12, 48, 2
+PROMPT_TOKENS = 12
+NEW_TOKENS = 48
+PROMPTS = 2
+
+
+def load_writer(folder: Path) -> Writer:
+    """Load a model folder's model, tokenizer, prompt format and end tokens."""
+    model = load_language_model(folder)
+    tokenizer = Tokenizer.load(folder)
+    if tokenizer.vocab_size > vocabulary_size(model):
+        raise InputError(
+            f"The tokenizer in {folder} has {tokenizer.vocab_size:,} tokens and the model only "
+            f"{vocabulary_size(model):,}. Use the tokenizer files that the model was trained with."
+        )
+    generation = folder / "generation_config.json"
+    ends = read_json(generation).get("eos_token_id") if generation.exists() else None
+    known = frozenset(end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int))
+    return Writer(model, tokenizer, PromptFormat.load(folder), other_end_ids=known)
 
 
 class Samples(Callback):
@@ -30,8 +51,10 @@ class Samples(Callback):
         options: DecodingOptions,
         prompt_format: PromptFormat | None = None,
     ) -> None:
-        super().__init__()
-        self.tokenizer, self.prompts, self.options, self.prompt_format = tokenizer, prompts, options, prompt_format
+        self.tokenizer = tokenizer
+        self.prompts = prompts
+        self.options = options
+        self.prompt_format = prompt_format
 
     @classmethod
     def of_text(cls, file: TokenFile) -> Self:

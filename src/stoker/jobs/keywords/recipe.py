@@ -10,7 +10,8 @@ import torch
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.keywords.rows import KeywordRow
 from stoker.data.tokenizer import Tokenizer
-from stoker.jobs.keywords_settings import KeywordsSettings
+from stoker.jobs.keywords import KeywordsSettings
+from stoker.jobs.runner.job import Workspace
 from stoker.jobs.text.model import TextModel
 from stoker.models.language import context_length, new_language_model
 
@@ -19,10 +20,9 @@ LONGEST_PICKED_BLOCK = 1024
 # Passages are short, so it takes this many to give the matrix products and the optimizer's step their due.
 FINE_TUNING_BATCH = 32
 # Copying keywords is a new skill, and takes a higher rate than a new subject does. Larger models get less.
-FINE_TUNING_RATE, RATE_TUNED_ON_PARAMETERS = 3e-4, 82e6
+FINE_TUNING_RATE = 3e-4
+RATE_TUNED_ON_PARAMETERS = 82e6
 PUBLISHED_VOCABULARY = 30_000
-FEWEST_UPDATES_FROM_SCRATCH, FEWEST_UPDATES_FINE_TUNING = 600, 100
-MOST_EPOCHS_FROM_SCRATCH, MOST_EPOCHS_FINE_TUNING = 20, 3
 
 
 def fit_to_rows(
@@ -30,7 +30,7 @@ def fit_to_rows(
     tokenizer: Tokenizer,
     rows: Sequence[KeywordRow],
     spaced: bool,
-    device: torch.device,
+    workspace: Workspace,
 ) -> tuple[TextModel[KeywordsSettings], PromptFormat]:
     """Return the model with every setting resolved, and the prompt format for it."""
     form = (model.pretrained and PromptFormat.load(model.pretrained)) or PromptFormat.for_tokenizer(
@@ -41,17 +41,17 @@ def fit_to_rows(
     lengths = [
         len(form.prompt_ids(tokenizer, row.keywords)) + len(ids) for row, ids in zip(sample, passages, strict=True)
     ]
-    model = model.fitted_to(tokenizer, int(np.mean(lengths) * len(rows)), device)
+    model = model.fitted_to(tokenizer, int(np.mean(lengths) * len(rows)), workspace.device)
     if model.pretrained:
-        settings = _for_fine_tuning(model, len(rows), spaced)
+        settings = _for_fine_tuning(model, len(rows), spaced, workspace.ranks)
     else:
-        settings = _from_scratch(model.settings, len(rows), lengths)
+        settings = _from_scratch(model.settings, len(rows), lengths, workspace.ranks)
     form = replace(form, max_new_tokens=_with_room([*map(len, passages)]), no_repeat_ngram_size=_rare_repeat(passages))
     # A new model learns to copy its keywords far sooner if a token is read and written by the same weights.
     return replace(model, settings=settings, tie_embeddings=True), form
 
 
-def _for_fine_tuning(model: TextModel[KeywordsSettings], rows: int, spaced: bool) -> KeywordsSettings:
+def _for_fine_tuning(model: TextModel[KeywordsSettings], rows: int, spaced: bool, ranks: int) -> KeywordsSettings:
     settings = model.settings
     with torch.device("meta"):
         outline = new_language_model(model.pretrained or "")
@@ -66,13 +66,14 @@ def _for_fine_tuning(model: TextModel[KeywordsSettings], rows: int, spaced: bool
         rate = FINE_TUNING_RATE * min(1.0, math.sqrt(RATE_TUNED_ON_PARAMETERS / parameters))
         settings = settings.suggest(learning_rate=float(f"{rate:.1e}"))
     settings = settings.suggest(batch_size=FINE_TUNING_BATCH, scheduler="warmuplinear")
-    settings = settings.suggest(num_epochs=_epochs(settings, rows, FEWEST_UPDATES_FINE_TUNING, MOST_EPOCHS_FINE_TUNING))
-    passes = settings.num_epochs if settings.max_steps == -1 else settings.max_steps * _window(settings) / rows
+    per_update = settings.batch_plan(ranks).examples_per_update
+    settings = settings.suggest(num_epochs=_epochs(rows, per_update, fewest_updates=100, most_epochs=3))
+    passes = settings.num_epochs if settings.max_steps == -1 else settings.max_steps * per_update / rows
     # Nothing is overfitted in a single pass, so dropout would only slow it.
     return settings.suggest(dropout=0.0) if passes <= 1 else settings
 
 
-def _from_scratch(settings: KeywordsSettings, rows: int, lengths: Sequence[int]) -> KeywordsSettings:
+def _from_scratch(settings: KeywordsSettings, rows: int, lengths: Sequence[int], ranks: int) -> KeywordsSettings:
     settings = settings.suggest(freeze_embeddings=False)
     if settings.model_size:
         return settings
@@ -84,16 +85,12 @@ def _from_scratch(settings: KeywordsSettings, rows: int, lengths: Sequence[int])
     settings = settings.suggest(block_size=min(limit, _with_room(lengths)))
     if settings.preset:
         return settings
-    epochs = _epochs(settings, rows, FEWEST_UPDATES_FROM_SCRATCH, MOST_EPOCHS_FROM_SCRATCH)
+    epochs = _epochs(rows, settings.batch_plan(ranks).examples_per_update, fewest_updates=600, most_epochs=20)
     return settings.suggest(max_steps=-1, num_epochs=epochs)
 
 
-def _window(settings: KeywordsSettings) -> int:
-    return settings.global_batch_size or settings.batch_size * settings.gradient_accumulation
-
-
-def _epochs(settings: KeywordsSettings, rows: int, fewest_updates: int, most: int) -> int:
-    return min(most, math.ceil(fewest_updates * _window(settings) / rows))
+def _epochs(rows: int, per_update: int, *, fewest_updates: int, most_epochs: int) -> int:
+    return min(most_epochs, math.ceil(fewest_updates * per_update / rows))
 
 
 def _with_room(lengths: Sequence[int]) -> int:

@@ -1,5 +1,6 @@
-"""`stoker evaluate` for an image classifier."""
+"""Scores a classifier, in training and for `stoker evaluate`."""
 
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -7,24 +8,44 @@ from typing import Any
 from stoker.data.images.dataset import load_evaluation_set
 from stoker.data.images.examples import EvaluationExamples
 from stoker.data.images.layout import open_labelled_images
-from stoker.jobs.classify_scores import score_images
-from stoker.jobs.evaluate_settings import EvaluateSettings
+from stoker.jobs.classify import ImageEvaluationSettings
+from stoker.jobs.classify.scores import cross_entropy, score_images
+from stoker.jobs.runner.plan import scoring_trainer
 from stoker.models.vision.loading import load_classifier
-from stoker.runtime.device import autocast, choose_device, choose_precision, to_device
+from stoker.runtime.device import choose_device, choose_precision
 from stoker.runtime.errors import InputError
+from stoker.runtime.files import atomic_file, without_nan
+from stoker.trainer import Trainer
 
+CLASSIFICATION_FILE = "classification.json"
+CLASSIFICATION_FORMAT = 1
 _BATCH_SIZE = 32
-_WIDEST_MATRIX, _MISTAKES_SHOWN = 20, 10
+_WIDEST_MATRIX = 20
+_MISTAKES_SHOWN = 10
 
 
-def evaluate(folder: Path, settings: EvaluateSettings) -> dict[str, Any]:
+def validate(examples: EvaluationExamples, batch_size: int, run_folder: Path, trainer: Trainer) -> dict[str, float]:
+    """Score the validation images on all ranks, and keep the details for the report."""
+    scores = score_images(trainer, examples, batch_size)
+
+    def write_details() -> None:
+        details = {"format_version": CLASSIFICATION_FORMAT, "step": trainer.steps_done}
+        with atomic_file(run_folder / CLASSIFICATION_FILE) as draft:
+            draft.write_text(json.dumps(without_nan(details | scores.details(examples.images, thumbnails=True))))
+
+    trainer.world.on_main(write_details)
+    return scores.means(len(examples.images.classes))
+
+
+def evaluate(folder: Path, settings: ImageEvaluationSettings) -> dict[str, Any]:
     """Score the model on the validation split of the data, or on all of it if it has none."""
     if len(settings.data) != 1:
         raise InputError("A classifier is scored on one folder of class folders, archive or CSV. Give just one.")
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
     classifier = load_classifier(folder)
-    model, preprocessing = classifier.model.to(device), classifier.preprocessing
+    preprocessing = classifier.preprocessing
+    trainer = scoring_trainer(classifier.model.to(device), precision, cross_entropy)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         with open_labelled_images(Path(settings.data[0]).expanduser(), settings.encoding) as files:
             images = load_evaluation_set(
@@ -34,9 +55,7 @@ def evaluate(folder: Path, settings: EvaluateSettings) -> dict[str, Any]:
                 Path(scratch, "images"),
                 skip_bad_files=settings.skip_bad_files,
             )
-        examples, batch_size = EvaluationExamples(images, preprocessing), settings.batch_size or _BATCH_SIZE
-        with autocast(device, precision):
-            scores = score_images(lambda pixels: model(to_device(pixels, device)), examples, batch_size)
+        scores = score_images(trainer, EvaluationExamples(images, preprocessing), settings.batch_size or _BATCH_SIZE)
     details = scores.details(images, thumbnails=False)
     if not settings.json:
         print(_tables(details))
@@ -46,12 +65,13 @@ def evaluate(folder: Path, settings: EvaluateSettings) -> dict[str, Any]:
 def _tables(details: dict[str, Any]) -> str:
     """Recall, beside the confusion matrix if that fits a screen, and the worst mistakes."""
     classes = details["classes"]
-    has_matrix, width = len(classes) <= _WIDEST_MATRIX, max(map(len, classes))
-    cell = len(str(max(map(max, details["confusion"])))) + 2 if has_matrix else 0
-    lines = [f"{'':<{width + 4}}recall" + "".join(f"{n:>{cell}}" for n in range(len(classes) * has_matrix))]
+    width = max(map(len, classes))
+    columns = range(len(classes) if len(classes) <= _WIDEST_MATRIX else 0)
+    cell = len(str(max(map(max, details["confusion"])))) + 2 if columns else 0
+    lines = [f"{'':<{width + 4}}recall" + "".join(f"{column:>{cell}}" for column in columns)]
     for number, (name, recall) in enumerate(zip(classes, details["recall"], strict=True)):
         if recall is not None:
-            row = "".join(f"{count:>{cell}}" for count in details["confusion"][number]) if has_matrix else ""
+            row = "".join(f"{details['confusion'][number][column]:>{cell}}" for column in columns)
             lines.append(f"{number:>3} {name:<{width}}{recall:6.1f}{row}")
     if details["mistakes"]:
         lines += ["", "Worst mistakes:"]

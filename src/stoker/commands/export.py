@@ -1,16 +1,27 @@
 """`stoker export`: a checkpoint's model, without its training state."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.jobs.export_settings import ExportSettings
-from stoker.jobs.model_source import copy_model, stored_model
+from stoker.jobs.options import Settings, argument
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_folder
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(Settings):
+    """Write any checkpoint, sharded or not, as a model folder."""
+
+    model: str = argument("", "MODEL", "A checkpoint, a run folder (its best model) or a model folder.")
+    folder: str = argument("", "DIR", "The model folder to write. It must be new or empty.")
+
+
 def run(settings: ExportSettings) -> None:
-    source, target = stored_model(settings.model), Path(settings.folder).expanduser()
+    from stoker.jobs.model_source import copy_model, stored_model
+
+    source = stored_model(settings.model)
+    target = Path(settings.folder).expanduser()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already holds something, which export would replace. Choose a new or empty folder.")
     with atomic_folder(target) as draft:

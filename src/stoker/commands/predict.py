@@ -4,30 +4,46 @@ import csv
 import io
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
-import numpy as np
-import torch
-
-from stoker.data.images.cache import decode_files
-from stoker.data.images.dataset import report_broken
-from stoker.data.images.files import ImageFile, list_folder
-from stoker.data.images.preprocessing import Pixels, Preprocessing
-from stoker.jobs.model_source import model_folder
-from stoker.jobs.predict_settings import PredictSettings
-from stoker.models.vision.classifier import class_scores
-from stoker.models.vision.loading import load_classifier
+from stoker.jobs.options import argument, option
+from stoker.jobs.settings import ModelUseSettings
 from stoker.runtime import console
-from stoker.runtime.device import autocast, choose_device, choose_precision
 from stoker.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from stoker.data.images.files import ImageFile
+    from stoker.data.images.preprocessing import Pixels, Preprocessing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(ModelUseSettings):
+    """Name the class of each image, as CSV on standard output: path,label,probability."""
+
+    inputs: tuple[str, ...] = argument((), "IMAGE_OR_FOLDER", "Images, and folders to search at any depth.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "fp32", "Number format; auto takes the fastest, which can move a probability in its third decimal."
+    )
+    batch_size: int = option(32, "Images scored at once.", at_least=1)
+    skip_bad_files: bool = option(False, "End with status 0 even if some images can't be read.")
+
+
 def run(settings: PredictSettings) -> None:
     """Print a row for every image that can be read, and then report those that can't."""
+    import numpy as np
+    import torch
+
+    from stoker.data.images.dataset import report_broken
+    from stoker.jobs.model_source import model_folder
+    from stoker.models.vision.classifier import class_scores
+    from stoker.models.vision.loading import load_classifier
+    from stoker.runtime.device import autocast, choose_device, choose_precision
+
     files = [file for name in settings.inputs for file in _find_images(name)]
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
@@ -61,7 +77,9 @@ def _print_row(*cells: str) -> None:
     csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL).writerow(cells)
 
 
-def _find_images(name: str) -> list[ImageFile]:
+def _find_images(name: str) -> list["ImageFile"]:
+    from stoker.data.images.files import ImageFile, list_folder
+
     path = Path(name).expanduser()
     if not path.exists():
         raise InputError(f"{name} does not exist. Give image files, or folders that hold some.")
@@ -74,8 +92,10 @@ def _find_images(name: str) -> list[ImageFile]:
 
 
 def _views(
-    files: Sequence[ImageFile], preprocessing: Preprocessing, problems: list[str]
-) -> Iterator[tuple[str, Pixels]]:
+    files: Sequence["ImageFile"], preprocessing: "Preprocessing", problems: list[str]
+) -> Iterator[tuple[str, "Pixels"]]:
+    from stoker.data.images.cache import decode_files
+
     with console.progress("Predicting", len(files)) as advance:
         for file, decoded in zip(files, decode_files(files, preprocessing), strict=True):
             if decoded.problem:

@@ -1,4 +1,4 @@
-"""`stoker keywords`: train a language model to write a passage from keywords."""
+"""Builds the job: rows of keywords and text, and a language model for them."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,28 +13,21 @@ from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.keywords.rows import KeywordRow, by_keyword_set, fingerprint, read_rows, sample_sets, split_rows
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.data.tokenizer import Tokenizer, build_tokenizer
-from stoker.jobs.keywords_recipe import fit_to_rows
-from stoker.jobs.keywords_settings import KeywordsSettings
+from stoker.jobs.keywords import KeywordsSettings
+from stoker.jobs.keywords.recipe import fit_to_rows
 from stoker.jobs.runner.job import Example, Job, Workspace
-from stoker.jobs.runner.training import train
-from stoker.jobs.text.model import TextModel, describe
-from stoker.jobs.text.scores import perplexity
+from stoker.jobs.text.model import TextModel, describe, perplexity
 from stoker.jobs.text.writing import Samples, write_in_training
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Prompt
 from stoker.models.target_head import score_targets_only
 from stoker.runtime import console
-from stoker.runtime.errors import InputError
 from stoker.runtime.labels import IGNORED
 from stoker.trainer import Trainer
 
 # Writing costs far more than scoring, so each evaluation writes, greedily, for this many validation sets only.
-COVERAGE_SETS, SAMPLED_SETS = 64, 4
-
-
-def run(settings: KeywordsSettings) -> None:
-    """Start or continue the run."""
-    train("keywords", settings, build)
+COVERAGE_SETS = 64
+SAMPLED_SETS = 4
 
 
 def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
@@ -45,7 +38,7 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
     # By characters, a keyword is a long string to copy; as a token or two, it is learnt much sooner.
     name = model.tokenizer_name or ("bpe" if spaced else None)
     tokenizer = build_tokenizer(name, partial(_texts, train_rows + val_rows, spaced), model.settings.vocab_size)
-    model, form = fit_to_rows(model, tokenizer, train_rows, spaced, workspace.device)
+    model, form = fit_to_rows(model, tokenizer, train_rows, spaced, workspace)
     settings = model.settings
 
     examples = KeywordExamples(
@@ -63,6 +56,7 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
         temperature=0, max_new_tokens=form.max_new_tokens, no_repeat_ngram_size=form.no_repeat_ngram_size
     )
     val_loader = SeekableLoader(val_examples, settings.eval_batch_size or settings.batch_size)
+    score = partial(_score, val_loader, val_examples, _prompts(val_rows, COVERAGE_SETS), greedy)
     return Job(
         settings=settings,
         build_model=partial(_build_model, model),
@@ -78,25 +72,24 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
             f"{len(train_rows):,} training and {len(val_rows):,} validation rows, "
             f"from a vocabulary of {tokenizer.vocab_size:,}"
         ),
+        announced=model.announced,
+        attention_heads=settings.n_head,
+        tokens_per_example=None,
         callbacks=[Samples(tokenizer, _prompts(val_rows, SAMPLED_SETS), greedy, form)],
-        has_fixed_shapes=False,
-        evaluate=partial(_score, val_loader, val_examples, _prompts(val_rows, COVERAGE_SETS), greedy)
-        if val_rows
-        else None,
+        evaluate=score if val_rows else None,
         validation_examples=len(val_rows),
         evaluates_each_epoch=True,
     )
 
 
 def _rows(settings: KeywordsSettings) -> tuple[list[KeywordRow], list[KeywordRow]]:
-    if not settings.train_file:
-        raise InputError("--train-file is required, since the checkpoint to fork has no run folder around it.")
     read = partial(
         read_rows, encoding=settings.encoding, text_field=settings.text_field, keywords_field=settings.keywords_field
     )
     if not settings.val_file:
         return split_rows(read(settings.train_file), settings.val_fraction)
-    train_rows, val_rows = read(settings.train_file), read(settings.val_file)
+    train_rows = read(settings.train_file)
+    val_rows = read(settings.val_file)
     if shared := by_keyword_set(train_rows).keys() & by_keyword_set(val_rows).keys():
         console.warn(f"{len(shared):,} keyword sets of the validation data are in the training data too.")
     return train_rows, val_rows

@@ -1,47 +1,40 @@
-"""`stoker classify`: train or fine-tune an image classifier."""
+"""Builds the job: labelled images, their augmentation, and a classifier for them."""
 
 import hashlib
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from stoker.callbacks.averaging import WeightAveraging
-from stoker.callbacks.base import Callback
+from stoker.callbacks.base import Callback, Logs
 from stoker.data.images.augmentation import Augmentation
 from stoker.data.images.dataset import ImageSet, load_training_sets, training_classes
 from stoker.data.images.examples import EvaluationExamples, TrainingExamples
 from stoker.data.images.layout import open_labelled_images, some_of, typical_edge
 from stoker.data.loader import Draw, SeekableLoader
-from stoker.jobs.classify_logs import EpochCurves, validate
-from stoker.jobs.classify_model import build_classifier, with_recipe
-from stoker.jobs.classify_settings import ClassifySettings
+from stoker.jobs.classify import ClassifySettings
+from stoker.jobs.classify.evaluation import validate
+from stoker.jobs.classify.model import build_classifier, with_recipe
+from stoker.jobs.classify.scores import accuracy, cross_entropy
 from stoker.jobs.runner.job import Example, Job, Workspace
-from stoker.jobs.runner.training import train
-from stoker.models.vision.classifier import Classifier, class_scores
+from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet
+from stoker.run.writers import TensorboardWriter
 from stoker.runtime import console
-from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import forked_random
-from stoker.runtime.world import join_world
 
 _STEM_PIXELS = 500 * 32 * 32  # Enough to estimate how the pixels of a patch vary together.
 _FEW_PER_CLASS = 200
 
 
-def run(settings: ClassifySettings) -> None:
-    train("classify", settings, build)
-
-
 def build(settings: ClassifySettings, workspace: Workspace) -> Job:
     classifier, images, held_out = _load(settings, workspace)
-    settings = with_recipe(settings, classifier, len(images), join_world().size)
-    preprocessing, run_folder = classifier.preprocessing, Path(settings.output_dir).expanduser()
+    settings = with_recipe(settings, classifier, len(images), workspace.ranks)
+    preprocessing = classifier.preprocessing
+    run_folder = Path(settings.output_dir).expanduser()
     augmentation = Augmentation(settings.crop, settings.flip, settings.mixup, settings.cutmix, settings.smoothing)
     examples = TrainingExamples(
         images.with_random_labels(settings.random_labels, settings.seed), preprocessing, augmentation
@@ -50,6 +43,7 @@ def build(settings: ClassifySettings, workspace: Workspace) -> Job:
     curves = EpochCurves(run_folder, settings.logging_steps) if "tensorboard" in settings.log_to else None
     callbacks: list[Callback] = [callback for callback in (averaging, curves) if callback]
     batch_size = settings.eval_batch_size or settings.batch_size
+    score = partial(validate, EvaluationExamples(held_out, preprocessing), batch_size, run_folder) if held_out else None
     return Job(
         settings=settings,
         build_model=lambda: classifier.model.train(),
@@ -61,15 +55,15 @@ def build(settings: ClassifySettings, workspace: Workspace) -> Job:
             f"{len(images):,} training and {len(held_out or ()):,} validation images "
             f"in {len(images.classes):,} classes ({some_of(images.classes)})"
         ),
-        loss=_cross_entropy,
+        announced=("n_layer", "n_head", "n_embd", "model", "input_size"),
+        attention_heads=settings.n_head,
+        loss=cross_entropy,
         count="examples",
-        metrics=None if augmentation.mixes else {"acc1": _accuracy},  # A mixed image has no one right answer.
+        metrics=None if augmentation.mixes else {"acc1": accuracy},  # A mixed image has no one right answer.
         lr_scale=classifier.rate_scale(settings.layer_decay),
         callbacks=callbacks,
         unit="images",
-        evaluate=partial(validate, EvaluationExamples(held_out, preprocessing), batch_size, run_folder)
-        if held_out
-        else None,
+        evaluate=score,
         validation_examples=len(held_out or ()),
         watched="acc1",
         higher_is_better=True,
@@ -77,10 +71,30 @@ def build(settings: ClassifySettings, workspace: Workspace) -> Job:
     )
 
 
+class EpochCurves(Callback):
+    """Writes `loss` and `lr` against thousandths of an epoch, so that curves line up across batch sizes."""
+
+    def __init__(self, run_folder: Path, logging_steps: int) -> None:
+        self.folder = run_folder / "logs" / "by_epoch"  # TensorBoard follows one growing file in each folder.
+        self.logging_steps = logging_steps
+
+    def on_train_begin(self, logs: Logs) -> None:
+        writer = TensorboardWriter(self.folder, series="epochs")
+        self.writer = self.trainer.recorder.add(writer, position=self._place, in_run_folder=True)
+
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        step = self.trainer.steps_done
+        is_new_place = self._place(step) > self._place(step - self.logging_steps)
+        is_due = (step % self.logging_steps == 0 and is_new_place) or step == self.trainer.total_steps
+        if is_due:
+            self.writer.write_events([(tag, logs[tag], self._place(step)) for tag in ("loss", "lr") if tag in logs])
+
+    def _place(self, step: int) -> int:
+        return 1000 * step // (self.trainer.steps_per_epoch or 1)
+
+
 def _load(settings: ClassifySettings, workspace: Workspace) -> tuple[Classifier, ImageSet, ImageSet | None]:
     """The model comes first, since it decides the size at which the images are cached."""
-    if not settings.data_path:
-        raise InputError("--data-path is required, since the checkpoint to fork has no run folder around it.")
     with open_labelled_images(Path(settings.data_path).expanduser(), settings.encoding) as files:
         with forked_random(settings.seed):
             classifier = build_classifier(settings, training_classes(files), typical_edge(files))
@@ -95,7 +109,7 @@ def _load(settings: ClassifySettings, workspace: Workspace) -> tuple[Classifier,
         classifier.freeze_backbone()
     if isinstance(classifier.model, ConvNet) and not classifier.loaded:
         classifier.model.fit_stem(_sample(EvaluationExamples(images, classifier.preprocessing)))
-        if len(images) < _FEW_PER_CLASS * len(images.classes) and "model" not in settings.given:
+        if len(images) < _FEW_PER_CLASS * len(images.classes) and not settings.is_given("model"):
             console.say("With so few images a pretrained model does far better: try --model facebook/dinov2-small.")
     return classifier, images, held_out
 
@@ -108,17 +122,10 @@ def _sample(examples: EvaluationExamples) -> Tensor:
 
 def _fingerprints(images: ImageSet, held_out: ImageSet | None) -> dict[str, str]:
     classes = hashlib.sha256(ascii(images.classes).encode()).hexdigest()[:16]
-    return {"train": images.fingerprint(), "class list": classes} | (
-        {"val": held_out.fingerprint()} if held_out else {}
-    )
-
-
-def _cross_entropy(output: Any, targets: Tensor) -> Tensor:
-    return F.cross_entropy(class_scores(output), targets)
-
-
-def _accuracy(output: Any, targets: Tensor) -> Tensor:
-    return 100 * (class_scores(output).argmax(1) == targets.argmax(1)).mean(dtype=torch.float32)
+    fingerprints = {"train": images.fingerprint(), "class list": classes}
+    if held_out:
+        fingerprints["val"] = held_out.fingerprint()
+    return fingerprints
 
 
 def _show(images: ImageSet, draw: Draw) -> list[Example]:

@@ -1,10 +1,10 @@
-"""The flags of `stoker keywords`, and those that `stoker evaluate` takes for a keyword model."""
+"""`stoker keywords`: a language model that writes a passage from keywords. Its flags are here, and need no torch."""
 
 from dataclasses import dataclass
 
-from stoker.jobs.generate_settings import DecodingSettings
 from stoker.jobs.options import Settings, option
-from stoker.jobs.settings import TextJobSettings
+from stoker.jobs.settings import EvaluationSettings
+from stoker.jobs.text import DecodingSettings, TextJobSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,8 +15,19 @@ class KeywordFileSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class KeywordEvaluationSettings(KeywordFileSettings, DecodingSettings, EvaluationSettings):
+    """Scoring a keyword model."""
+
+    model_file = "keywords.json"
+
+    max_sets: int | None = option(None, "Score only this many keyword sets, spread evenly over the data.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class KeywordsSettings(KeywordFileSettings, TextJobSettings):
     """Train a model that writes a passage from keywords. Passages that come without keywords get them extracted."""
+
+    evaluation = KeywordEvaluationSettings
 
     extra_keywords: int = option(
         3, "Train each row with up to this many more keywords, of other rows, that its passage holds.", at_least=0
@@ -24,10 +35,3 @@ class KeywordsSettings(KeywordFileSettings, TextJobSettings):
     freeze_embeddings: bool | None = option(
         None, "Keep the token embedding and head as they are; if unset, when a published model is tuned on spaced text."
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class KeywordEvaluationSettings(KeywordFileSettings, DecodingSettings):
-    """Scoring a keyword model."""
-
-    max_sets: int | None = option(None, "Score only this many keyword sets, spread evenly over the data.", at_least=1)

@@ -1,17 +1,27 @@
 """`stoker report`: writes the page, and prints where it is."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.jobs.report_settings import ReportSettings
-from stoker.report.comparison import cautions, short_names
-from stoker.report.history import RunHistory
-from stoker.report.page import render
+from stoker.jobs.options import Settings, argument, option
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_file
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings(Settings):
+    """Draw a run, finished or in progress, as one HTML page that needs no network. Several runs are compared."""
+
+    runs: tuple[str, ...] = argument((), "RUN", "One or more run folders.")
+    output: str | None = option(None, "The page to write; report.html in the first run if unset.")
+
+
 def run(settings: ReportSettings) -> None:
+    from stoker.report.comparison import cautions, short_names
+    from stoker.report.history import RunHistory
+    from stoker.report.page import render
+
     distinct = {Path(path).expanduser().resolve(): path for path in settings.runs}
     records = [RunHistory(path) for path in distinct.values()]
     output = Path(settings.output).expanduser() if settings.output else records[0].path / "report.html"

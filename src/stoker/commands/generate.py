@@ -1,27 +1,44 @@
 """`stoker generate`: write text with a model."""
 
+from __future__ import annotations
+
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from stoker.data.keywords.prompt_format import PromptFormat
-from stoker.data.keywords.rows import keywords_of, split_keywords
-from stoker.data.records import Record, find_field, read_records
-from stoker.data.tokenizer import Tokenizer
-from stoker.jobs.generate_settings import GenerateSettings
-from stoker.jobs.model_source import model_folder
+from stoker.jobs.options import option
+from stoker.jobs.settings import ModelUseSettings
+from stoker.jobs.text import DecodingSettings
 from stoker.models.decoding.options import DecodingOptions
-from stoker.models.decoding.writing import Output, Prompt, Writer
-from stoker.models.language import context_length, load_language_model, prepare_for_decoding, vocabulary_size
 from stoker.runtime import console
-from stoker.runtime.device import autocast, choose_device, choose_precision
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import read_json
+
+if TYPE_CHECKING:
+    from stoker.models.decoding.writing import Output, Prompt, Writer
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(DecodingSettings, ModelUseSettings):
+    """Write text with a model: after a prompt, from keywords, or for every row of a file."""
+
+    prompt: str = option("", "The text to continue. With keywords, how the passage begins.")
+    keywords: tuple[str, ...] = option((), "Words, or phrases in quotes, to write about.")
+    input: str | None = option(None, "A JSONL file with prompt or keywords in each row.")
+    encoding: str | None = option(None, "Encoding of --input, if it is not UTF-8 or UTF-16.")
+    num_samples: int = option(1, "Outputs for each prompt: independent samples, or the best beams.", at_least=1)
+    batch_size: int = option(32, "Texts, counting each beam, that go through the model at once.", at_least=1)
+    json: bool = option(False, "Print one JSON object for each output.")
 
 
 def run(settings: GenerateSettings) -> None:
     """Print what the model writes for each prompt."""
+    from stoker.jobs.model_source import model_folder
+    from stoker.jobs.text.writing import load_writer
+    from stoker.models.language import prepare_for_decoding
+    from stoker.runtime.device import autocast, choose_device, choose_precision
+
     prompts = _prompts(settings)
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
@@ -38,44 +55,35 @@ def run(settings: GenerateSettings) -> None:
             _stream(prompts[0], writer, options, settings)
 
 
-def load_writer(folder: Path) -> Writer:
-    """Load a model folder's model, tokenizer, prompt format and end tokens."""
-    model, tokenizer = load_language_model(folder), Tokenizer.load(folder)
-    if tokenizer.vocab_size > vocabulary_size(model):
-        raise InputError(
-            f"The tokenizer in {folder} has {tokenizer.vocab_size:,} tokens and the model only "
-            f"{vocabulary_size(model):,}. Use the tokenizer files that the model was trained with."
-        )
-    generation = folder / "generation_config.json"
-    ends = read_json(generation).get("eos_token_id") if generation.exists() else None
-    known = frozenset(end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int))
-    return Writer(model, tokenizer, PromptFormat.load(folder), other_end_ids=known)
-
-
 def _prompts(settings: GenerateSettings) -> list[Prompt]:
+    from stoker.data.keywords.rows import keywords_of, split_keywords
+    from stoker.data.records import find_field, read_records
+    from stoker.models.decoding.writing import Prompt
+
     if settings.input is None:
         keywords = [keyword for typed in settings.keywords for keyword in split_keywords(typed)]
         return [Prompt(settings.prompt, split_keywords(keywords))]
     if settings.prompt or settings.keywords:
         raise InputError("--input brings its own prompts and keywords. Leave out --prompt and --keywords, or --input.")
-    prompts = [_prompt_of(record) for record in read_records([settings.input], settings.encoding, "prompt")]
+    prompts = []
+    for row in read_records([settings.input], settings.encoding, "prompt"):
+        key = find_field(row, "prompt")
+        row_keywords = keywords_of(row)
+        if key is None and row_keywords is None:
+            raise InputError(f'{row.place}: the row has no "prompt" or "keywords", only {list(row.fields)}. Add one.')
+        text = None if key is None else row.fields[key]
+        if not isinstance(text, str | None):
+            raise InputError(f'{row.place}: "prompt" must be text, not {text!r:.60}. Put it in quotes.')
+        prompts.append(Prompt(text or "", row_keywords or (), row.place))
     if not prompts:
         raise InputError(f'{settings.input} has no rows. Give one on each line, such as {{"prompt": "Once"}}.')
     return prompts
 
 
-def _prompt_of(record: Record) -> Prompt:
-    key, keywords = find_field(record, "prompt"), keywords_of(record)
-    if key is None and keywords is None:
-        raise InputError(f'{record.place}: the row has no "prompt" or "keywords", only {list(record.fields)}. Add one.')
-    text = None if key is None else record.fields[key]
-    if not isinstance(text, str | None):
-        raise InputError(f'{record.place}: "prompt" must be text, not {text!r:.60}. Put it in quotes.')
-    return Prompt(text or "", keywords or (), record.place)
-
-
 def _check(prompts: Sequence[Prompt], writer: Writer, options: DecodingOptions, settings: GenerateSettings) -> None:
     """Refuse flags that could have no effect, and warn of those that will not do what they seem to."""
+    from stoker.models.language import context_length
+
     has_keywords = any(prompt.keywords for prompt in prompts)
     if settings.require_keywords and not has_keywords:
         raise InputError("--require-keywords has no keywords to require. Give --keywords, or an --input that has them.")

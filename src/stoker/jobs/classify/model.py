@@ -9,7 +9,7 @@ from typing import Any
 from stoker.data.images.augmentation import SMALL_IMAGE
 from stoker.data.images.layout import some_of
 from stoker.data.images.preprocessing import Preprocessing
-from stoker.jobs.classify_settings import ClassifySettings
+from stoker.jobs.classify import ClassifySettings
 from stoker.jobs.model_source import model_folder
 from stoker.jobs.options import flag_of
 from stoker.models.gpt.config import GPTConfig
@@ -22,9 +22,12 @@ from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
 
-_SMALLEST_SIZE, _PHOTO_SIZE = 16, 64
+_SMALLEST_SIZE = 16
+_PHOTO_SIZE = 64
 _SHAPE_SETTINGS = ("n_layer", "n_head", "n_embd", "patch_size")
-_FEWEST_UPDATES_FROM_SCRATCH, _FEWEST_UPDATES_TO_TUNE, _MOST_EPOCHS = 500, 100, 60
+_FEWEST_UPDATES_FROM_SCRATCH = 500
+_FEWEST_UPDATES_TO_TUNE = 100
+_MOST_EPOCHS = 60
 
 
 def build_classifier(settings: ClassifySettings, classes: tuple[str, ...], image_edge: int | None) -> Classifier:
@@ -35,7 +38,7 @@ def build_classifier(settings: ClassifySettings, classes: tuple[str, ...], image
     if settings.model == "gpt2" and settings.from_scratch:
         shape = GPTConfig(n_layer=4, n_head=settings.n_head or 4, n_embd=settings.n_embd or 128)
         return Classifier(_patch_gpt(settings, shape, preprocessing.size, len(classes)), classes, preprocessing)
-    if settings.from_scratch and "from_scratch" in settings.given:
+    if settings.from_scratch and settings.is_given("from_scratch"):
         raise InputError(f"--from-scratch is for convnet and gpt2. {settings.model} is fine-tuned; leave the flag out.")
 
     folder = model_folder(settings.model)
@@ -56,14 +59,13 @@ def with_recipe(settings: ClassifySettings, classifier: Classifier, images: int,
     """The settings, with what was not given picked for this kind of model and this many images."""
     recipe, fewest_updates = _recipe(settings, classifier, images)
     settings = settings.suggest(**recipe, input_size=classifier.preprocessing.size, from_scratch=not classifier.loaded)
-    if settings.given.isdisjoint(("batch_size", "gradient_accumulation")):
-        settings = settings.suggest(global_batch_size=settings.batch_size)  # More ranks then change only the speed.
-    window = settings.global_batch_size or settings.batch_size * settings.gradient_accumulation * ranks
-    per_epoch = -(-images // window)
-    settings = settings.suggest(num_epochs=max(settings.num_epochs, min(-(-fewest_updates // per_epoch), _MOST_EPOCHS)))
-    epochs = settings.num_epochs if settings.max_steps == -1 else -(-settings.max_steps // per_epoch)
+    settings = settings.suggest(global_batch_size=settings.batch_size)  # More ranks then change only the speed.
+    per_epoch = math.ceil(images / settings.batch_plan(ranks).examples_per_update)
+    enough_epochs = min(math.ceil(fewest_updates / per_epoch), _MOST_EPOCHS)
+    settings = settings.suggest(num_epochs=max(settings.num_epochs, enough_epochs))
+    epochs = settings.num_epochs if settings.max_steps == -1 else math.ceil(settings.max_steps / per_epoch)
     # Over many short epochs, scoring after each would take a good part of the time.
-    between_evaluations = 1 if epochs <= 10 or settings.patience else -(-epochs // 6)
+    between_evaluations = 1 if epochs <= 10 or settings.patience else math.ceil(epochs / 6)
     return settings.suggest(eval_steps=between_evaluations * per_epoch)
 
 
@@ -107,10 +109,9 @@ def _patch_gpt(settings: ClassifySettings, shape: GPTConfig, size: int, classes:
     patch_size = settings.patch_size or size // 8
     if patch_size > size or (settings.patch_size and size % patch_size):
         raise InputError(f"--patch-size {patch_size} does not divide the input size of {size}. Change either.")
-    patches, layers = (size // patch_size) ** 2, settings.n_layer or shape.n_layer
-    return PatchGPT(
-        replace(shape, n_layer=layers, block_size=patches, dropout=settings.dropout or 0), patch_size, classes
-    )
+    layers = settings.n_layer or shape.n_layer
+    config = replace(shape, n_layer=layers, block_size=(size // patch_size) ** 2, dropout=settings.dropout or 0)
+    return PatchGPT(config, patch_size, classes)
 
 
 def _from_language_model(

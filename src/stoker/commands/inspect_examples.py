@@ -5,31 +5,28 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from stoker.backends.base import checkpoint_weights
+from stoker.commands import jobs
 from stoker.data.loader import Draw, SeekableLoader
-from stoker.engine.batches import split_batch
-from stoker.engine.objective import Objective
+from stoker.engine.evaluation import evaluation_pass
 from stoker.jobs.runner.job import Job, Workspace
+from stoker.jobs.runner.plan import scoring_trainer
 from stoker.report.history import RunHistory
 from stoker.run.checkpoint import read_manifest, verify_checkpoint
 from stoker.runtime import console
-from stoker.runtime.device import choose_device, to_device
+from stoker.runtime.device import choose_device
 from stoker.runtime.errors import InputError, naming
-from stoker.runtime.modes import evaluating
-from stoker.runtime.run_folder import DATA, is_checkpoint, settings_in
-
-_JOBS = ("pretrain", "keywords", "classify")
+from stoker.runtime.run_folder import DATA, is_checkpoint
 
 
 def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, Any]:
     """The "examples" of a step from the highest loss down, the "checkpoint" that scored them, and a "note" on that."""
-    if record.config["job"] not in _JOBS:
+    if record.config["job"] not in jobs():
         note = "Its examples cannot be shown: the run was made by fit, from a loader that only its script has."
         return {"checkpoint": None, "note": note, "examples": []}
     # A run in progress may need all of its accelerator's memory.
@@ -48,10 +45,11 @@ def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, 
         note = "in the order of training, since the run has no sound checkpoint to score them with"
     else:
         note = f"by loss under {checkpoint}"
-        note += " (the run keeps no earlier checkpoint, so this one has seen them)" if saved >= step else ""
+        if saved >= step:
+            note += " (the run keeps no earlier checkpoint, so this one has seen them)"
     return {
         "checkpoint": checkpoint and str(checkpoint),
-        "note": f"Its {len(examples)} example{'s' * (len(examples) != 1)}, {note}:",
+        "note": f"Its {len(examples)} {'example' if len(examples) == 1 else 'examples'}, {note}:",
         "examples": examples,
     }
 
@@ -59,24 +57,23 @@ def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, 
 @contextmanager
 def _reopened(record: RunHistory, device: torch.device, checkpoint: Path | None) -> Iterator[Job]:
     """The job, built over links to the run's data, so that whatever it writes lands outside the run."""
-    name, config = record.config["job"], record.config
-    kind = getattr(import_module(f"stoker.jobs.{name}_settings"), f"{name.capitalize()}Settings")
-    stored = {key: value for key, value in settings_in(config).items() if key in kind.options()}
+    config = record.config
+    command = jobs()[config["job"]]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         data = Path(scratch, DATA)
         if (record.path / DATA).is_dir():
             shutil.copytree(record.path / DATA, data, copy_function=_link, ignore=shutil.ignore_patterns(".*"))
         with naming(f"The examples of {record.path} cannot be read again"):
-            settings = kind.from_values(stored | {"output_dir": scratch})
-            workspace = Workspace(data, device, checkpoint, is_reopened=True)
-            job = import_module(f"stoker.jobs.{name}").build(settings, workspace)
+            settings = command.settings_class()(output_dir=scratch).with_stored(config)
+            job = command.build(settings, Workspace(data, device, origin=checkpoint, is_reopened=True))
         for part, fingerprint in job.fingerprints.items():
             if part != "val" and config["fingerprints"].get(part, fingerprint) != fingerprint:
                 raise InputError(
                     f"The {'training data' if part == 'train' else part} of {record.path} has changed since the run, "
                     "so its examples would not be the ones that were trained on. Put the files back as they were."
                 )
-        job.loader.batch_size, job.loader.seed = 1, config["seed"]
+        job.loader.batch_size = 1
+        job.loader.seed = config["seed"]
         job.loader.global_batch_size = config["global_batch_size"]
         yield job
 
@@ -96,7 +93,8 @@ def _span(record: RunHistory, loader: SeekableLoader, step: int) -> tuple[int, i
     for saved, checkpoint in record.folder.checkpoints().items():
         with suppress(InputError):
             expected = loader.span(saved - first - 1, window, origin)[1] if saved > first else origin
-            origin = origin if read_manifest(checkpoint)["position"] == expected else 0
+            if read_manifest(checkpoint)["position"] != expected:
+                origin = 0
             break
     return loader.span(step - first - 1, window, origin)
 
@@ -118,12 +116,6 @@ def _nearest_checkpoint(record: RunHistory, step: int) -> tuple[int, Path | None
 def _losses(job: Job, weights: dict[str, torch.Tensor], draws: Sequence[Draw], device: torch.device) -> list[float]:
     model = job.build_model()
     model.load_state_dict(weights)
-    objective, losses = Objective(model.to(device), job.loss, job.count), []
-    with evaluating(model), console.progress("Scoring the examples", len(draws)) as advance:
-        for draw in draws:
-            batch = job.loader.examples.fetch(draw)
-            objective.rule_for(batch)
-            X, y = split_batch(to_device(batch, device))
-            losses.append(objective.loss(objective.forward(model, X), y)[0].item())
-            advance(1)
-    return losses
+    trainer = scoring_trainer(model.to(device), "fp32", job.loss, job.count)
+    with evaluation_pass(trainer, [job.loader.examples.fetch(draw) for draw in draws]) as results:
+        return [result.loss.item() for _, result in results]

@@ -5,30 +5,40 @@ import shlex
 import shutil
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
-from pydoc_data.topics import topics
 
-from stoker.data.tokenizer import Tokenizer
-from stoker.jobs import pretrain
-from stoker.jobs.demo_settings import DemoSettings
-from stoker.jobs.model_source import model_folder
-from stoker.jobs.pretrain_settings import PretrainSettings
-from stoker.models.decoding.options import DecodingOptions
-from stoker.models.decoding.writing import write_text
-from stoker.models.language import load_language_model
+from stoker.commands import COMMANDS
+from stoker.jobs.options import Settings, option
 from stoker.runtime import console
 
 PROMPT = "The class "
 STEPS = 500
 
 
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings(Settings):
+    """Train a small GPT on the language reference that ships with Python, and print a sample. No download."""
+
+    output_dir: str = option("runs/demo", "The run folder.")
+
+
 def run(settings: DemoSettings) -> None:
+    from pydoc_data.topics import topics
+
+    from stoker.data.tokenizer import Tokenizer
+    from stoker.jobs.model_source import model_folder
+    from stoker.models.decoding.options import DecodingOptions
+    from stoker.models.decoding.writing import write_text
+    from stoker.models.language import load_language_model
+
     console.say("Training a small GPT on Python's language reference, one character at a time.")
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "python-reference.txt")
         text.write_text("\n".join(topics.values()), encoding="utf-8")
         values = {"train_file": str(text), "output_dir": settings.output_dir, "preset": "nano", "max_steps": STEPS}
-        pretrain.run(PretrainSettings.from_values(values))
+        pretrain = COMMANDS["pretrain"]
+        pretrain.run(pretrain.settings_class().from_values(values))
 
     folder = model_folder(settings.output_dir)
     options = DecodingOptions(max_new_tokens=300, temperature=0.7, seed=0)

@@ -4,7 +4,7 @@ import base64
 import heapq
 import io
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional as F
 
 from stoker.data.images.dataset import ImageSet
 from stoker.data.images.examples import EvaluationExamples
-from stoker.data.loader import Draw, SeekableLoader
+from stoker.data.loader import SeekableLoader
 from stoker.models.vision.classifier import class_scores
-from stoker.runtime import console
+from stoker.trainer import Trainer
 
 _MISTAKES_KEPT = 24
 _THUMBNAIL_EDGE = 64
@@ -83,21 +84,29 @@ class Scores:
         }
 
 
-@torch.no_grad()
-def score_images(
-    forward: Callable[[Tensor], Any], examples: EvaluationExamples, batch_size: int, rank: int = 0, ranks: int = 1
-) -> Scores:
-    """Score this rank's share of the images."""
-    scores, rounds = Scores(), -(-len(examples) // (batch_size * ranks))
-    draws = SeekableLoader(examples, batch_size).draws(0, len(examples), rank, ranks)
-    with console.progress("Evaluating", rounds) as advance:
-        for _ in range(rounds):
-            draw, first = next(draws, None), np.zeros(1, np.int64)
-            pixels, labels = examples.fetch(draw or Draw(first, first))
-            logits = class_scores(forward(pixels))  # Also with no share left: sharded ranks must match call for call.
-            if draw:
-                scores.add(Scores.of_batch(draw.indices.tolist(), logits, labels))
-            advance(1)
+def cross_entropy(output: Any, targets: Tensor) -> Tensor:
+    return F.cross_entropy(class_scores(output), targets)
+
+
+def accuracy(output: Any, targets: Tensor) -> Tensor:
+    """In percent. Training's targets are a probability for each class, evaluation's the number of one."""
+    labels = targets.argmax(1) if targets.ndim > 1 else targets
+    return 100 * (class_scores(output).argmax(1) == labels).mean(dtype=torch.float32)
+
+
+def score_images(trainer: Trainer, examples: EvaluationExamples, batch_size: int) -> Scores:
+    """The scores of all the images. Every rank must call it."""
+    loader = SeekableLoader(examples, batch_size)
+    draws = loader.draws(0, len(examples), trainer.world.rank, trainer.world.size)
+    own = Scores()
+
+    def add_batch(pixels: Tensor, labels: Tensor, output: Any) -> None:
+        own.add(Scores.of_batch(next(draws).indices.tolist(), class_scores(output), labels.cpu()))
+
+    trainer.evaluate(loader, on_batch=add_batch)
+    scores = Scores()
+    for part in trainer.world.gather(own):
+        scores.add(part)
     return scores
 
 
@@ -110,7 +119,8 @@ def _describe(mistake: Mistake, images: ImageSet, with_thumbnail: bool) -> dict[
     }
     if not with_thumbnail:
         return described
-    thumbnail, png = Image.fromarray(images.pixels(mistake.image)), io.BytesIO()
+    thumbnail = Image.fromarray(images.pixels(mistake.image))
     thumbnail.thumbnail((_THUMBNAIL_EDGE, _THUMBNAIL_EDGE))
+    png = io.BytesIO()
     thumbnail.save(png, "PNG")
     return described | {"thumbnail": base64.b64encode(png.getvalue()).decode()}

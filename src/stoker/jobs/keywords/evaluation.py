@@ -2,31 +2,33 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import nn
+from torch import Tensor
 
 from stoker.data.keywords.bleu import corpus_bleu
 from stoker.data.keywords.examples import KeywordExamples
 from stoker.data.keywords.matching import coverage
 from stoker.data.keywords.rows import KeywordRow, read_rows, sample_sets
-from stoker.jobs.evaluate_settings import EvaluateSettings
-from stoker.jobs.generate import load_writer
-from stoker.jobs.text.scores import perplexity
+from stoker.data.loader import Draw, Integers, SeekableLoader
+from stoker.jobs.keywords import KeywordEvaluationSettings
+from stoker.jobs.runner.plan import scoring_trainer
+from stoker.jobs.text.model import perplexity
+from stoker.jobs.text.writing import load_writer
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Prompt, Writer
 from stoker.models.language import context_length, prepare_for_decoding
 from stoker.models.target_head import score_targets_only
 from stoker.runtime import console
-from stoker.runtime.device import autocast, choose_device, choose_precision, to_device
-from stoker.runtime.labels import IGNORED
+from stoker.runtime.device import autocast, choose_device, choose_precision
+from stoker.trainer import Trainer
 
 BATCH_SIZE = 32
 
 
-def evaluate(folder: Path, settings: EvaluateSettings) -> dict[str, float | str]:
+def evaluate(folder: Path, settings: KeywordEvaluationSettings) -> dict[str, float | str]:
     """Score the model in a folder on passages with keywords. Rows with the same keywords are one set's references."""
     rows = read_rows(
         settings.data,
@@ -43,7 +45,8 @@ def evaluate(folder: Path, settings: EvaluateSettings) -> dict[str, float | str]
     score_targets_only(writer.model)
     with autocast(device, precision):
         writing = _writing_scores(writer, sets, settings.decoding(writer.prompt_format), settings.require_keywords)
-        return {**_loss_scores(writer, sets, settings.batch_size or BATCH_SIZE), **writing}
+    trainer = scoring_trainer(writer.model, precision)
+    return {**_loss_scores(trainer, writer, sets, settings.batch_size or BATCH_SIZE), **writing}
 
 
 def _writing_scores(
@@ -60,18 +63,26 @@ def _writing_scores(
     return {"coverage": covered, "bleu": bleu, "keyword_sets": len(sets), "bleu_signature": signature}
 
 
-def _loss_scores(writer: Writer, sets: Sequence[Sequence[KeywordRow]], batch_size: int) -> dict[str, float]:
+def _loss_scores(
+    trainer: Trainer, writer: Writer, sets: Sequence[Sequence[KeywordRow]], batch_size: int
+) -> dict[str, float]:
     assert writer.prompt_format is not None
     rows = [row for group in sets for row in group]
     examples = KeywordExamples(rows, writer.tokenizer, writer.prompt_format, context_length(writer.model))
     if examples.cut:
         console.warn(f"{examples.cut:,} rows are longer than the model's context, and only their start is scored.")
     own = [examples.prompt(index) for index in range(len(rows))]
-    loss, count = _mean_loss(writer.model, examples, own, batch_size)
+    by_length = np.argsort(examples.lengths, kind="stable")
+
+    def loss_after(prompts: Sequence[list[int]]) -> float:
+        return trainer.evaluate(SeekableLoader(_Prompted(examples, prompts, by_length), batch_size))["loss"]
+
+    loss = loss_after(own)
+    count = sum(len(examples.targets(index)) for index in range(len(rows)))
     scores = {"loss": loss, "perplexity": perplexity(loss), "count": count}
     if len(sets) > 1:
         strangers = [own[index] for index in _rows_of_other_sets([len(group) for group in sets])]
-        scores["shuffled_loss"], _ = _mean_loss(writer.model, examples, strangers, batch_size)
+        scores["shuffled_loss"] = loss_after(strangers)
     return scores
 
 
@@ -83,19 +94,17 @@ def _rows_of_other_sets(sizes: Sequence[int]) -> list[int]:
     return [firsts[partner[number]] for number, size in enumerate(sizes) for _ in range(size)]
 
 
-@torch.no_grad()
-def _mean_loss(
-    model: nn.Module, examples: KeywordExamples, prompts: Sequence[list[int]], batch_size: int
-) -> tuple[float, int]:
-    """Return the loss per target, and the number of targets, when each passage follows the given prompt."""
-    order = np.argsort(examples.lengths, kind="stable")
-    total, count = 0.0, 0
-    with console.progress("Scoring", len(order)) as advance:
-        for start in range(0, len(order), batch_size):
-            indices = order[start : start + batch_size]
-            batch = examples.batch(indices, [prompts[index] for index in indices])
-            targets = int((batch["shift_labels"] != IGNORED).sum())
-            total += float(model(**to_device(batch, next(model.parameters()).device)).loss) * targets
-            count += targets
-            advance(len(indices))
-    return total / count, count
+@dataclass(frozen=True)
+class _Prompted:
+    """The passages in `order`, each after the given prompt rather than its own."""
+
+    examples: KeywordExamples
+    prompts: Sequence[list[int]]
+    order: Integers
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def fetch(self, draw: Draw) -> dict[str, Tensor]:
+        indices = self.order[draw.indices]
+        return self.examples.batch(indices, [self.prompts[index] for index in indices])

@@ -2,21 +2,36 @@
 
 import json
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from stoker.data.text.options import TextOptions
-from stoker.data.text.preparation import prepare
-from stoker.data.text.prepared import SIDES
-from stoker.jobs.prepare_settings import PrepareSettings
+from stoker.jobs.options import argument, option
+from stoker.jobs.text import TokenizerSettings
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import aside
 
 
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings(TokenizerSettings):
+    """Turn text into train.bin, val.bin, a tokenizer and meta.json."""
+
+    inputs: tuple[str, ...] = argument(
+        (), "INPUT", "Files, folders or patterns of plain text, JSON Lines, JSON, CSV, TSV or Parquet."
+    )
+    output_dir: str = option("", "The folder to write. It appears whole or not at all.", required=True)
+    val_file: tuple[str, ...] = option((), "Validation text; split off the input if unset.")
+    json: bool = option(False, "Print meta.json on standard output.")
+
+
 def run(settings: PrepareSettings) -> None:
     """Prepare the inputs, or find them prepared already."""
+    from filelock import FileLock, Timeout
+
+    from stoker.data.text.options import TextOptions
+    from stoker.data.text.preparation import prepare
+    from stoker.data.text.prepared import SIDES
+
     folder = Path(settings.output_dir).expanduser()
     lock = FileLock(aside(folder.resolve(), ".lock"), blocking=False)
     try:

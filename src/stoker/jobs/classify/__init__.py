@@ -1,14 +1,25 @@
-"""The flags of `stoker classify`."""
+"""`stoker classify`: train or fine-tune an image classifier. Its flags are here, and need no torch."""
 
 from dataclasses import dataclass
 
 from stoker.jobs.options import option
-from stoker.jobs.settings import TrainingSettings
+from stoker.jobs.settings import EvaluationSettings, TrainingSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageEvaluationSettings(EvaluationSettings):
+    """Scoring a classifier."""
+
+    model_file = "preprocessor_config.json"
+
+    skip_bad_files: bool = option(False, "Leave out images that cannot be read.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifySettings(TrainingSettings):
     """Train or fine-tune an image classifier."""
+
+    evaluation = ImageEvaluationSettings
 
     data_path: str = option(
         "",
@@ -16,6 +27,7 @@ class ClassifySettings(TrainingSettings):
         positional="IMAGES",
         required=True,
         harmless=True,
+        is_path=True,
     )
     val_fraction: float | None = option(
         None,
@@ -27,7 +39,9 @@ class ClassifySettings(TrainingSettings):
     encoding: str | None = option(None, "Encoding of a CSV that is not UTF-8 or UTF-16.", harmless=True)
     random_labels: float = option(0.0, "Share of the training labels to replace at random.", at_least=0, at_most=1)
 
-    model: str = option("convnet", "convnet, gpt2, or a Hugging Face name, model folder or run to fine-tune.")
+    model: str = option(
+        "convnet", "convnet, gpt2, or a Hugging Face name, model folder or run to fine-tune.", names_model=True
+    )
     input_size: int | None = option(
         None,
         "Edge of the square that the model sees; the model's own, or picked for the data.",

@@ -1,4 +1,4 @@
-"""`stoker pretrain`: next-token prediction on a corpus."""
+"""Builds the job: a corpus, cut into windows, and a language model for it."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,22 +7,17 @@ from stoker.data.corpus import Corpus, TextOptions, holds_tokens, open_corpus
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.data.text.prepared import is_prepared
 from stoker.data.windows import TokenWindows
-from stoker.jobs.pretrain_settings import PretrainSettings
+from stoker.jobs.pretrain import PretrainSettings
+from stoker.jobs.pretrain.evaluation import LanguageScores
 from stoker.jobs.runner.job import Example, Job, Workspace
-from stoker.jobs.runner.training import train
 from stoker.jobs.text.model import TextModel, describe
-from stoker.jobs.text.scores import LanguageScores
 from stoker.jobs.text.writing import Samples
 from stoker.runtime.errors import InputError
 
 
-def run(settings: PretrainSettings) -> None:
-    train("pretrain", settings, build)
-
-
 def build(settings: PretrainSettings, workspace: Workspace) -> Job:
     model = TextModel.choose(settings, workspace.origin)
-    if "tokenizer" not in settings.given and not workspace.is_reopened and holds_tokens(settings.train_file):
+    if not settings.is_given("tokenizer") and not workspace.is_reopened and holds_tokens(settings.train_file):
         model = replace(model, settings=replace(model.settings, tokenizer=None))  # Tokens come with their own.
     corpus = _open_corpus(model, workspace)
     model = model.fitted_to(corpus.tokenizer, len(corpus.train), workspace.device)
@@ -48,6 +43,9 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
             f"{len(corpus.train):,} training and {len(corpus.val or ()):,} validation tokens, "
             f"from a vocabulary of {corpus.tokenizer.vocab_size:,}"
         ),
+        announced=model.announced,
+        attention_heads=settings.n_head,
+        tokens_per_example=settings.block_size,
         callbacks=[Samples.of_text(corpus.val)] if corpus.val and scores else [],
         evaluate=scores,
         validation_examples=len(scores.loader.examples) if scores else 0,
@@ -58,14 +56,13 @@ def _open_corpus(model: TextModel[PretrainSettings], workspace: Workspace) -> Co
     settings = model.settings
     if workspace.is_reopened and is_prepared(workspace.data):
         return open_corpus([str(workspace.data)], (), TextOptions(), workspace.data)
-    if not settings.train_file:
-        raise InputError("--train-file is required, since the checkpoint to fork has no run folder around it.")
     options = replace(TextOptions.from_settings(settings), tokenizer=model.tokenizer_name)
     return open_corpus(settings.train_file, settings.val_file, options, workspace.data)
 
 
 def _show(windows: TokenWindows, draw: Draw) -> list[Example]:
-    file, length = windows.file, windows.block_size + 1
+    file = windows.file
+    length = windows.block_size + 1
     return [
         Example(
             file.tokenizer.decode(file.tokens[start : start + length].tolist(), show_special=True),

@@ -1,0 +1,30 @@
+"""`stoker evaluate`: finds the job whose model it was given, and prints that job's scores."""
+
+import json
+from dataclasses import dataclass
+
+from stoker.commands import jobs
+from stoker.runtime.files import without_nan
+
+_FLAGS_OF = {job: flags for job in jobs().values() if (flags := job.settings_class().evaluation)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(*reversed(_FLAGS_OF.values())):  # type: ignore[misc]
+    """Score a language model on text, a keyword model on rows of keywords and text, or a classifier on images."""
+
+
+def run(settings: EvaluateSettings) -> None:
+    from stoker.jobs.model_source import model_folder
+
+    folder = model_folder(settings.model)
+    owners = [job for job, flags in _FLAGS_OF.items() if flags.model_file and (folder / flags.model_file).exists()]
+    owners += [job for job, flags in _FLAGS_OF.items() if flags.model_file is None]
+    scores = owners[0].evaluate(folder, settings)
+    if settings.json:
+        print(json.dumps(without_nan(scores), ensure_ascii=False))
+        return
+    numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
+    width = max(map(len, numbers))
+    for name, value in numbers.items():
+        print(f"{name.replace('_', ' '):<{width}}  {value:{',' if isinstance(value, int) else '.4f'}}")
