@@ -33,7 +33,8 @@ class WeightAveraging(Callback):
         # Frozen weights are their own average, and a copy of them could be most of the memory.
         self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self._weights += [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
-        self.updates, self._averages = 0, []
+        self.updates = 0
+        self._averages = []
 
     @torch.no_grad()
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:

@@ -1,6 +1,7 @@
 """The base class of callbacks, and what they see of the trainer. `stoker inspect` imports this, so torch is not."""
 
 from collections.abc import Mapping
+from copy import copy
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -33,11 +34,6 @@ class TrainerView(Protocol):
     stop_training: bool
 
     def __getattr__(self, name: str) -> Any: ...
-
-
-def _lenient(hook: Any) -> Any:
-    """An empty hook with the same name and documentation that takes any arguments."""
-    return wraps(hook)(lambda *arguments, **keywords: None)
 
 
 class Callback:
@@ -118,12 +114,23 @@ class Callback:
     def on_rollback(self, step: int) -> None:
         """Training goes back to the checkpoint at `step`. Forget what was recorded after it."""
 
-    if not TYPE_CHECKING:
-        # Subclasses written for torch4keras call these through super() both with and without `logs`.
-        on_train_begin, on_train_end = _lenient(on_train_begin), _lenient(on_train_end)
-        on_epoch_begin, on_epoch_end = _lenient(on_epoch_begin), _lenient(on_epoch_end)
-        on_batch_begin, on_batch_end = _lenient(on_batch_begin), _lenient(on_batch_end)
-        on_train_step_end, on_dataloader_end = _lenient(on_train_step_end), _lenient(on_dataloader_end)
+
+# Subclasses written for torch4keras call the hooks through super() both with and without `logs`.
+for _name in [name for name in vars(Callback) if name.startswith("on_")]:
+    setattr(Callback, _name, wraps(getattr(Callback, _name))(lambda *arguments, **keywords: None))
+
+
+class StoredAttributes:
+    """Gives a callback a state that consists of the attributes in `_stored`, keyed without their underscores."""
+
+    _stored: tuple[str, ...]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name.lstrip("_"): copy(getattr(self, name)) for name in self._stored}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in self._stored:
+            setattr(self, name, copy(state[name.lstrip("_")]))
 
 
 def one_of(owner: object, name: str, value: str, choices: tuple[str, ...]) -> str:

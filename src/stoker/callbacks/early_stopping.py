@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stoker.callbacks.base import METHODS, Callback, Logs, at_least, numbers_in, one_of
+from stoker.callbacks.base import METHODS, Callback, Logs, StoredAttributes, at_least, numbers_in, one_of
 from stoker.callbacks.best import BestScore, direction
 from stoker.compat.aliases import accepts_aliases
 from stoker.run.writers.base import as_number
@@ -29,8 +29,10 @@ def agreed(callback: Callback, value: Any) -> Any:
     return trainer.world.broadcast(value) if is_shared else value
 
 
-class PatientCallback(Callback, BestScore):
+class PatientCallback(Callback, StoredAttributes, BestScore):
     """Has `judge` called with the value of `monitor` after each epoch, or each update when `method` is "step"."""
+
+    _stored: tuple[str, ...] = ("best", "wait", "_ever_logged", "_latest")
 
     def __init__(
         self, monitor: str, mode: str, min_delta: float, patience: int, method: str, run_callback: bool
@@ -76,13 +78,6 @@ class PatientCallback(Callback, BestScore):
         """Act on the watched value at epoch or step `number`."""
         raise NotImplementedError
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "wait": self.wait, "ever_logged": self._ever_logged, "latest": self._latest}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.wait = state["best"], state["wait"]
-        self._ever_logged, self._latest = state["ever_logged"], state["latest"]
-
     def _reset(self) -> None:
         self.forget()
         self._ever_logged = False
@@ -106,6 +101,7 @@ class EarlyStopping(PatientCallback):
     """
 
     state_key = "EarlyStopping"
+    _stored = (*PatientCallback._stored, "best_weights", "stopped_iteration")
     best_weights: dict[str, Any] | None
 
     @accepts_aliases
@@ -133,13 +129,6 @@ class EarlyStopping(PatientCallback):
                 self.best_weights = copied_to_cpu(self.trainer.backend.full_state_dict())
         elif self.wait >= self.patience:
             self._stop(number)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"best_weights": self.best_weights, "stopped_iteration": self.stopped_iteration}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.best_weights, self.stopped_iteration = state["best_weights"], state["stopped_iteration"]
 
     def _reset(self) -> None:
         super()._reset()

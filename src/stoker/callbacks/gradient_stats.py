@@ -42,7 +42,8 @@ class GradientStats(Callback):
             re.compile(pattern or "")
         except re.error as error:
             raise InputError(f"The pattern {pattern!r} is not a regular expression: {error}.") from error
-        self.every_steps, self.pattern = every_steps, pattern
+        self.every_steps = every_steps
+        self.pattern = pattern
         self.blocks: dict[str, nn.Module] = {}
         """The blocks by name, in the order of their numbers, once training has begun."""
         self._previous: Pieces = {}
@@ -58,16 +59,17 @@ class GradientStats(Callback):
         self._members = [[names[weight] for weight in block.parameters()] for block in self.blocks.values()]
         if not any(weight.requires_grad for block in self.blocks.values() for weight in block.parameters()):
             console.warn("every block is frozen, so there are no gradient statistics.")
-        self._previous, self._weights_before = {}, {}
+        self._previous = {}
+        self._weights_before = {}
 
     @torch.no_grad()
     def on_before_update(self, logs: Logs) -> None:
-        step, update = self.trainer.steps_done + 1, self.trainer.steps_done - self.trainer.skipped_steps
-        reports_now, reports_next = (
-            step % self.every_steps == 0 or SPIKE_TAG in logs,
-            (step + 1) % self.every_steps == 0,
-        )
-        previous, self._previous = self._previous if self._previous_update == update - 1 else {}, {}
+        step = self.trainer.steps_done + 1
+        update = self.trainer.steps_done - self.trainer.skipped_steps
+        reports_now = step % self.every_steps == 0 or SPIKE_TAG in logs
+        reports_next = (step + 1) % self.every_steps == 0
+        previous = self._previous if self._previous_update == update - 1 else {}
+        self._previous = {}
         if not (reports_now or reports_next):
             return
         pieces = self.trainer.backend.gradient_pieces()
@@ -78,14 +80,16 @@ class GradientStats(Callback):
             weights = self.trainer.backend.weight_pieces()
             self._weights_before = {name: weights[name].clone() for name in gradients}
         if reports_next:
-            self._previous, self._previous_update = {name: grad.clone() for name, grad in gradients.items()}, update
+            self._previous = {name: grad.clone() for name, grad in gradients.items()}
+            self._previous_update = update
 
     @torch.no_grad()
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         changes, self._weights_before = self._weights_before, {}
         if not changes:
             return
-        weights, sizes = self.trainer.backend.weight_pieces(), self._dot_by_block(changes, changes)
+        weights = self.trainer.backend.weight_pieces()
+        sizes = self._dot_by_block(changes, changes)
         for name, before in changes.items():
             before.sub_(weights[name])
         moved = self._dot_by_block(changes, changes)
@@ -102,13 +106,15 @@ class GradientStats(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # Under another layout the gradient is cut up differently, and one cosine is left out.
         own = state["previous"][self.trainer.world.rank] if state["layout"] == self._layout() else {}
-        self._previous, self._previous_update = own, state["update"]
+        self._previous = own
+        self._previous_update = state["update"]
 
     def _layout(self) -> str:
         return f"{type(self.trainer.backend).__name__} on {self.trainer.world.size}"
 
     def _gradient_figures(self, now: Pieces, before: Pieces) -> dict[str, float]:
-        squares, earlier_squares = self._dot_by_block(now, now), self._dot_by_block(before, before)
+        squares = self._dot_by_block(now, now)
+        earlier_squares = self._dot_by_block(before, before)
         figures = {f"grad_norm_block_{i}": math.sqrt(square) for i, square in squares.items()}
         for i, product in self._dot_by_block(now, before).items():
             if lengths := math.sqrt(squares[i] * earlier_squares[i]):

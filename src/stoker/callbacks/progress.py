@@ -39,6 +39,9 @@ class Frame:
 class ProgressBar(Callback):
     """Decides when a line is drawn and which lines last. A subclass says what is on them."""
 
+    longest_silence: float | None = None
+    """The seconds after which a pipe gets a line anyway, if not the console's."""
+
     def line(self, logs: Logs, columns: int | None) -> str:
         """The line for the present step: to be redrawn within `columns`, or with None a plain one."""
         raise NotImplementedError
@@ -46,10 +49,6 @@ class ProgressBar(Callback):
     def is_milestone(self, step: int) -> bool:
         """Whether this step's line lasts, in a terminal too."""
         return False
-
-    def longest_silence(self) -> float:
-        """The seconds after which a pipe gets a line anyway."""
-        return console.PLAIN_PROGRESS_SECONDS
 
     def time_left(self) -> str:
         steps_left = max((self.trainer.total_steps or 0) - self.trainer.steps_done, 0)
@@ -73,7 +72,7 @@ class ProgressBar(Callback):
         if self.is_milestone(step):
             self._said_at = now
             console.say(self.line(logs, None))
-        elif now - self._said_at >= self.longest_silence():
+        elif now - self._said_at >= (self.longest_silence or console.PLAIN_PROGRESS_SECONDS):
             self._said_at = now
             (console.record if self._is_live else console.say)(self.line(logs, None))
         if self._is_live and now - self._drawn_at >= REDRAW_SECONDS:
@@ -91,15 +90,14 @@ class ProgressBar(Callback):
 class StepBar(ProgressBar):
     """The commands' style: one bar for the run, and a lasting line for each tenth. It follows a `Throughput`."""
 
+    longest_silence = 30.0
+
     def __init__(self, unit: str) -> None:
         self.unit = unit
 
     def is_milestone(self, step: int) -> bool:
         total = self.trainer.total_steps or 1
         return self._steps_seen == 1 or step * 10 // total > (step - 1) * 10 // total
-
-    def longest_silence(self) -> float:
-        return 30.0
 
     def line(self, logs: Logs, columns: int | None) -> str:
         step = self.trainer.steps_done
@@ -168,7 +166,8 @@ class KerasBar(ProgressBar):
         return {name: value for name, value in latest.items() if not name.startswith(("grad_", "val_"))}
 
     def _frame(self, pace: float, timing: str, values: Logs, columns: int | None) -> Frame:
-        trainer, done = self.trainer, self.trainer.progress.steps_in_epoch
+        trainer = self.trainer
+        done = self.trainer.progress.steps_in_epoch
         left_in_run = trainer.total_steps and trainer.total_steps - trainer.steps_done + done
         total = min(filter(None, (trainer.steps_per_epoch, left_in_run)), default=None)
         title = f"Epoch {trainer.epoch + 1}/{max(trainer.epochs, trainer.epoch + 1)}"
@@ -204,8 +203,8 @@ class Progressbar2Bar(KerasBar):
     def render(self, frame: Frame) -> str:
         if not frame.total:
             return super().render(frame)
-        package, drawn = self._package, io.StringIO()
-        before, after = f"{frame.title} {frame.count} ", " " + " - ".join(filter(None, (frame.timing, frame.figures)))
+        package = self._package
+        drawn = io.StringIO()
         # The package writes into a string, so that its line shares the console with stoker's other messages.
         bar = package.ProgressBar(
             max_value=frame.total,
@@ -218,7 +217,7 @@ class Progressbar2Bar(KerasBar):
         bar.start().update(frame.done, force=True)
         line = drawn.getvalue().splitlines()[-1]
         bar.finish(dirty=True)
-        return before + line + after
+        return f"{frame.title} {frame.count} {line} " + " - ".join(filter(None, (frame.timing, frame.figures)))
 
 
 STYLES: dict[str, type[ProgressBar]] = {"keras": KerasBar, "tqdm": TqdmBar, "progressbar2": Progressbar2Bar}

@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.callbacks.base import Callback, Logs, validation_scores
 from stoker.run.run import Run
-from stoker.run.writers import Writer, run_writers
+from stoker.run.writers import LogWriter, run_writers
 from stoker.runtime import console
 from stoker.runtime.files import atomic_file, without_nan, write_json
 from stoker.runtime.run_folder import EVENTS, SUMMARY
@@ -31,7 +31,7 @@ class RunLog(Callback):
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.writer = Writer()
+        self.writer = LogWriter()
         self.summary: dict[str, Any] = {}
         """What summary.json holds. Callbacks may add to it."""
         self.routine = {"lr", "grad_norm"}
@@ -71,7 +71,8 @@ class RunLog(Callback):
         self.event("rollback", from_step=self.trainer.global_step + 1)
 
     def on_step_end(self, step: int, logs: Logs) -> None:
-        self._row, self._written = {}, set()
+        self._row = {}
+        self._written = set()
         if "skipped" in logs:
             self.event("skip", reason=logs["skipped"])
         has_news = self._take(logs, with_routine=True)
@@ -121,7 +122,9 @@ class RunLog(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._started = time.monotonic() - state["seconds"]
         if self.run.folder.checkpoints():  # A fork has scores of its own.
-            self.summary, self._row, self._written = state["summary"], state["row"], state["written"]
+            self.summary = state["summary"]
+            self._row = state["row"]
+            self._written = state["written"]
 
     def _take(self, logs: Logs, *, with_routine: bool) -> bool:
         """Add the numbers in `logs` to this step's row. True if one of them is out of the routine."""

@@ -12,7 +12,8 @@ from stoker.runtime import console
 WARM_UP = 20
 NOISE_MULTIPLE = 5.0
 """In mean differences between neighbouring losses, which is 5.6 standard deviations of normal noise."""
-LEAST_SHARE_OF_LEVEL, LEAST_SHARE_OF_START = 0.03, 0.02
+LEAST_SHARE_OF_LEVEL = 0.03
+LEAST_SHARE_OF_START = 0.02
 """A very smooth curve, or one near zero, has bumps that are large against its noise and matter to nobody."""
 SAME_SPIKE_STEPS = 5
 MOST_WARNINGS = 10
@@ -42,7 +43,8 @@ class SpikeDetector:
             NOISE_MULTIPLE * self.noise, LEAST_SHARE_OF_LEVEL * abs(expected), LEAST_SHARE_OF_START * abs(self.start)
         )
         is_spike = self.count >= WARM_UP and loss > expected + margin > expected
-        self.count, self.streak = self.count + 1, self.streak + 1 if is_spike else 0
+        self.count = self.count + 1
+        self.streak = self.streak + 1 if is_spike else 0
         # One spike must not hide the next, yet a lasting rise becomes the new level.
         capped = expected + margin if is_spike else loss
         self.level += ((loss if self.streak > SAME_SPIKE_STEPS else capped) - expected) * max(0.1, 1 / self.count)
@@ -57,7 +59,9 @@ class Spikes(Callback):
     state_key = "Spikes"
 
     def __init__(self) -> None:
-        self.detector, self.last_step, self.warnings = SpikeDetector(), 0, 0
+        self.detector = SpikeDetector()
+        self.last_step = 0
+        self.warnings = 0
 
     def on_before_update(self, logs: Logs) -> None:
         # This early, a later callback can still look at the step's gradient.
@@ -76,7 +80,8 @@ class Spikes(Callback):
         return {"detector": asdict(self.detector), "last_step": self.last_step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.detector, self.last_step = SpikeDetector(**state["detector"]), state["last_step"]
+        self.detector = SpikeDetector(**state["detector"])
+        self.last_step = state["last_step"]
 
     def _flag(self, step: int, loss: float, expected: float) -> None:
         if (run_log := self.trainer.run_log) is None:

@@ -1,21 +1,23 @@
 """Scores the validation data during a fit."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from stoker.callbacks.base import Callback, Logs
+from stoker.callbacks.base import Callback, Logs, StoredAttributes
 
 
-class Validation(Callback):
+class Validation(Callback, StoredAttributes):
     """Puts what `evaluate` returns into the logs with the prefix "val_". A run always ends with an evaluation."""
 
     state_key = "Validation"
+    _stored = ("step", "results")
     inherited_by_forks = False
 
     def __init__(
         self, evaluate: Callable[[], Mapping[str, float]], *, every_steps: int = 0, each_epoch: bool = True
     ) -> None:
-        self.evaluate, self.every_steps, self.each_epoch = evaluate, every_steps, each_epoch
+        self.evaluate = evaluate
+        self.every_steps = every_steps
+        self.each_epoch = each_epoch
         self.step = -1
         self.results: dict[str, float] = {}
 
@@ -26,12 +28,6 @@ class Validation(Callback):
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
         if self.each_epoch or self.trainer.progress.finished:
             self._add_to(logs)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "results": self.results}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.step, self.results = state["step"], state["results"]
 
     def _add_to(self, logs: Logs) -> None:
         is_new = self.step != self.trainer.steps_done

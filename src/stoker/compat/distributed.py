@@ -89,7 +89,8 @@ class DeepSpeedTrainer(Trainer):
         if str(log_level).lower() not in _LOG_LEVELS:
             raise InputError(f"log_level cannot be {log_level!r}. Choose from: {', '.join(_LOG_LEVELS)}.")
         backend = self._deepspeed
-        backend.log_level, backend.trains = getattr(logging, log_level.upper()), not inference
+        backend.log_level = getattr(logging, log_level.upper())
+        backend.trains = not inference
         self.shows_progress = _is_among(master_rank, backend.world)
         kwargs |= _not_given(backend.config.compile_settings(), args, kwargs)
         super().compile(*args, backend=backend, **kwargs)

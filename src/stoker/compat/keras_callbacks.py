@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stoker.callbacks.base import METHODS, Callback, Logs, at_least, numbers_in, one_of
+from stoker.callbacks.base import METHODS, Callback, Logs, StoredAttributes, at_least, numbers_in, one_of
 from stoker.callbacks.early_stopping import PatientCallback
 from stoker.compat.aliases import KeywordError, accepts_aliases
 from stoker.engine.batches import as_list
@@ -45,7 +45,7 @@ class TerminateOnNaN(Callback):
             self.trainer.stop_training = True
 
 
-class BaseLogger(Callback):
+class BaseLogger(Callback, StoredAttributes):
     """Adds to an epoch's logs the mean, weighted by batch size, of each number that callbacks logged per update.
 
     The loss and the metrics need no such help: the loop averages those exactly. For a name in `stateful_metrics`,
@@ -53,6 +53,7 @@ class BaseLogger(Callback):
     """
 
     state_key = "BaseLogger"
+    _stored = ("_totals",)
 
     def __init__(self, stateful_metrics: Iterable[str] | None = None, run_callback: bool = True) -> None:
         super().__init__(run_callback=run_callback)
@@ -74,12 +75,6 @@ class BaseLogger(Callback):
         for name, (total, count) in self._totals.items():
             if name in self.stateful_metrics or name not in logs:
                 logs[name] = total / count
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"totals": dict(self._totals)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._totals = dict(state["totals"])
 
 
 class LambdaCallback(Callback):
@@ -126,6 +121,7 @@ class ReduceLROnPlateau(PatientCallback):
     """
 
     state_key = "ReduceLROnPlateau"
+    _stored = (*PatientCallback._stored, "cooldown_counter")
     cooldown_counter: int
 
     @accepts_aliases
@@ -153,20 +149,15 @@ class ReduceLROnPlateau(PatientCallback):
 
     def judge(self, value: float, number: int) -> None:
         if self.cooldown_counter:
-            self.cooldown_counter, self.wait = self.cooldown_counter - 1, 0
+            self.cooldown_counter = self.cooldown_counter - 1
+            self.wait = 0
         if self.update(value) or self.cooldown_counter or self.wait < self.patience:
             return
         if lowered := [rate for optimizer in as_list(self.trainer.optimizer) for rate in self._lower(optimizer)]:
-            self.cooldown_counter, self.wait = self.cooldown, 0
+            self.cooldown_counter = self.cooldown
+            self.wait = 0
             if self.verbose:
                 say(f"{self.monitor} has stalled at {self.method} {number}, so the rate is now {lowered[0]:.4g}.")
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"cooldown_counter": self.cooldown_counter}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.cooldown_counter = state["cooldown_counter"]
 
     def _reset(self) -> None:
         super()._reset()

@@ -14,7 +14,7 @@ import torch
 from stoker.callbacks.base import Logs, numbers_in, one_of, readable
 from stoker.compat.aliases import accepts_aliases
 from stoker.compat.keras_callbacks import PeriodicCallback
-from stoker.run.writers import TensorboardWriter, WandbWriter, Writer
+from stoker.run.writers import LogWriter, TensorboardWriter, WandbWriter
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, atomic_file
 
@@ -35,10 +35,10 @@ class DashboardCallback(PeriodicCallback):
     def __init__(self, method: str | None, interval: int | None, usual_interval: int, run_callback: bool) -> None:
         method = method or ("epoch" if interval is None else "step")
         super().__init__(method, usual_interval if interval is None else interval, run_callback)
-        self.writer: Writer = Writer()
+        self.writer: LogWriter = LogWriter()
         self._logged_per_step: set[str] = set()
 
-    def open_writer(self) -> Writer:
+    def open_writer(self) -> LogWriter:
         """The writer for one fit."""
         raise NotImplementedError
 
@@ -85,9 +85,11 @@ class Tensorboard(DashboardCallback):
         run_callback: bool = True,
     ) -> None:
         super().__init__(method, interval, 10, run_callback)
-        self.log_dir, self.prefix, self.counts_epochs = log_dir, prefix.strip(), on_epoch_end_scalar_epoch
+        self.log_dir = log_dir
+        self.prefix = prefix.strip()
+        self.counts_epochs = on_epoch_end_scalar_epoch
 
-    def open_writer(self) -> Writer:
+    def open_writer(self) -> LogWriter:
         return TensorboardWriter(self.log_dir, series=re.sub(r"\W", "_", f"{self.prefix}_{self.method}"))
 
     def tagged(self, logs: Logs) -> dict[str, float]:
@@ -109,10 +111,11 @@ class SystemStateCallback(DashboardCallback):
         run_callback: bool = True,
     ) -> None:
         super().__init__("step", interval, interval, run_callback)
-        self.log_dir, self.gpu_id_list = log_dir, gpu_id_list
+        self.log_dir = log_dir
+        self.gpu_id_list = gpu_id_list
         self.pids = [pids] if isinstance(pids, int) else pids
 
-    def open_writer(self) -> Writer:
+    def open_writer(self) -> LogWriter:
         try:
             watched = {f"Pid_{pid}": psutil.Process(pid) for pid in self.pids or ()}
         except psutil.Error as error:
@@ -146,11 +149,13 @@ class SystemStateCallback(DashboardCallback):
 
     def _disk_rates(self, name: str, process: psutil.Process) -> dict[str, float]:
         try:
-            now, counters = time.monotonic(), process.io_counters()
+            now = time.monotonic()
+            counters = process.io_counters()
         except (AttributeError, ValueError, RuntimeError):  # macOS and some containers keep no such counters.
             return {}
         then, before = self._last_io.get(name, (now, counters))
-        self._last_io[name], seconds = (now, counters), max(now - then, 1e-9)
+        self._last_io[name] = (now, counters)
+        seconds = max(now - then, 1e-9)
         return {
             f"{name}/Read bytes per second": (counters.read_bytes - before.read_bytes) / seconds,
             f"{name}/Written bytes per second": (counters.write_bytes - before.write_bytes) / seconds,
@@ -178,12 +183,15 @@ class WandbCallback(DashboardCallback):
         run_callback: bool = True,
     ) -> None:
         super().__init__(method, interval, 100, run_callback)
-        self.project, self.trial_name, self.run_name = project, trial_name, run_name
+        self.project = project
+        self.trial_name = trial_name
+        self.run_name = run_name
         self.watch = one_of(self, "watch", str(watch or "false"), ("gradients", "parameters", "all", "false"))
-        self.save_code, self.config = save_code, dict(config or {})
+        self.save_code = save_code
+        self.config = dict(config or {})
         self.run_id: str | None = None
 
-    def open_writer(self) -> Writer:
+    def open_writer(self) -> LogWriter:
         trainer = self.trainer
         settings = ("epochs", "steps_per_epoch", "batch_size", "grad_accumulation_steps")
         self._wandb = WandbWriter(
@@ -225,7 +233,9 @@ class Logger(PeriodicCallback):
         run_callback: bool = True,
     ) -> None:
         super().__init__("step", interval, run_callback)
-        self.log_path, self.separator, self.name = Path(log_path), separator, name
+        self.log_path = Path(log_path)
+        self.separator = separator
+        self.name = name
         self.mode = one_of(self, "mode", mode, ("a", "w"))
         one_of(self, "verbosity", str(verbosity), ("0", "1", "2"))
         self.level = one_of(self, "level", level or LEVELS[verbosity], LEVELS)
@@ -254,7 +264,7 @@ class Logger(PeriodicCallback):
         self.logger.info(self.separator.join([position, *values]))
 
 
-class TextWriter(Writer):
+class TextWriter(LogWriter):
     """The file of a `Logger`. Its lines come through `logging`, and not as events."""
 
     def __init__(self, callback: Logger) -> None:

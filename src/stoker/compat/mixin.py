@@ -6,24 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from stoker.compat import weight_files as files
 from stoker.compat.aliases import accepts_aliases
-from stoker.compat.weight_files import (
-    STEPS_FORMAT_VERSION,
-    KeyMapping,
-    State,
-    check_shapes,
-    every_name,
-    fitted,
-    four_paths,
-    name_difference,
-    read_position,
-    read_states,
-    read_weight_file,
-    renamed,
-    trainable_share,
-    with_tied_names,
-    write_file,
-)
+from stoker.compat.weight_files import KeyMapping, State
 from stoker.engine.batches import as_list
 from stoker.engine.state import Progress
 from stoker.runtime.console import say, warn
@@ -48,15 +33,15 @@ class CompatMixin:
     def save_weights(
         self, save_path: PathLike, mapping: KeyMapping = None, trainable_only: bool = False, verbose: int = 1
     ) -> None:
-        """Write the weights as a plain state dict, renamed by `mapping`: a dict or a function of the name."""
+        """Write the weights as a plain state dict, files.renamed by `mapping`: a dict or a function of the name."""
         state = self.backend.full_state_dict()
         if trainable_only:
-            trainable = {name for name, parameter in every_name(self.unwrap_model()) if parameter.requires_grad}
+            trainable = {name for name, weight in files.every_name(self.unwrap_model()) if weight.requires_grad}
             state = {name: value for name, value in state.items() if name in trainable}
         if self.world.is_main:
-            write_file(renamed(state, mapping), save_path)
+            files.write_file(files.renamed(state, mapping), save_path)
         if trainable_only and verbose:
-            say(f"Saved only the trainable weights to {save_path}: {trainable_share(self.unwrap_model())}.")
+            say(f"Saved only the trainable weights to {save_path}: {files.trainable_share(self.unwrap_model())}.")
 
     @accepts_aliases
     def load_weights(
@@ -71,11 +56,11 @@ class CompatMixin:
         own = self.backend.shapes() if self.world.size > 1 else self.backend.full_state_dict()
         state: State = {}
         for path in paths:
-            state |= fitted(renamed(read_weight_file(path), mapping), own)
-        state = with_tied_names(state, self.unwrap_model())
+            state |= files.fitted(files.renamed(files.read_weight_file(path), mapping), own)
+        state = files.with_tied_names(state, self.unwrap_model())
         source = ", ".join(map(str, paths))
-        check_shapes(state, own, source)
-        if difference := name_difference(state, own):
+        files.check_shapes(state, own, source)
+        if difference := files.name_difference(state, own):
             if strict or (strict is None and not isinstance(load_path, list | tuple)):
                 raise InputError(
                     f"{source} does not fit the model: {difference}. "
@@ -96,11 +81,11 @@ class CompatMixin:
             epoch, step = epoch + 1, 0
         position = {"resume_step": step, "resume_epoch": epoch}
         if self.world.is_main:
-            write_file({"version": STEPS_FORMAT_VERSION, **position}, save_path)
+            files.write_file({"version": files.STEPS_FORMAT_VERSION, **position}, save_path)
 
     def load_steps_params(self, save_path: PathLike) -> dict[str, int]:
         """Make the next `fit` start where the file says, and return that position."""
-        position = read_position(save_path)
+        position = files.read_position(save_path)
         self._start_from(position)
         return position
 
@@ -121,7 +106,7 @@ class CompatMixin:
 
         Each file is whole or absent. For a checkpoint that is whole as a set, and exact, use `fit(run_dir=...)`.
         """
-        paths = four_paths(save_dir, model_path, optimizer_path, scheduler_path, step_params_path)
+        paths = files.four_paths(save_dir, model_path, optimizer_path, scheduler_path, step_params_path)
         if paths[0]:
             self.save_weights(paths[0], mapping, trainable_only, verbose)
         if paths[1]:
@@ -147,13 +132,13 @@ class CompatMixin:
         verbose: int = 0,
     ) -> None:
         """Load what `save_to_checkpoint` wrote. Call it after `compile` and before `fit`."""
-        paths = four_paths(save_dir, model_path, optimizer_path, scheduler_path, step_params_path)
+        paths = files.four_paths(save_dir, model_path, optimizer_path, scheduler_path, step_params_path)
         if self.scheduler is None and not (paths[2] and paths[2].exists() and scheduler_path):
             paths[2] = None  # Saving without a scheduler writes no such file.
         # Everything is read first, so that a missing or damaged file leaves the trainer as it was.
-        optimizer_states = read_states(paths[1], len(as_list(self.optimizer)), "optimizer")
-        scheduler_states = read_states(paths[2], len(as_list(self.scheduler)), "scheduler")
-        position = read_position(paths[3]) if paths[3] else None
+        optimizer_states = files.read_states(paths[1], len(as_list(self.optimizer)), "optimizer")
+        scheduler_states = files.read_states(paths[2], len(as_list(self.scheduler)), "scheduler")
+        position = files.read_position(paths[3]) if paths[3] else None
         if paths[0]:
             self.load_weights(paths[0], strict, mapping)
         if optimizer_states:
@@ -173,7 +158,7 @@ class CompatMixin:
     def print_trainable_parameters(self) -> None:
         """Print how many of the model's parameters are trained."""
         if self.world.is_main:
-            print(f"Trainable: {trainable_share(self.unwrap_model())}")
+            print(f"Trainable: {files.trainable_share(self.unwrap_model())}")
 
     def _with_config_monitors(self, callbacks: list[Any]) -> list[Any]:
         """`callbacks`, with their monitors writing where the engine's config says. Loss and rate stand in for none."""
@@ -189,7 +174,7 @@ class CompatMixin:
 
     def _write_states(self, states: list[State], path: Path) -> None:
         if states and self.world.is_main:
-            write_file(states if len(states) > 1 else states[0], path)
+            files.write_file(states if len(states) > 1 else states[0], path)
 
     def _start_from(self, position: dict[str, int]) -> None:
         self.resume_step, self.resume_epoch = position["resume_step"], position["resume_epoch"]

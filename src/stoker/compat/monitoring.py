@@ -10,7 +10,8 @@ from typing import Any
 
 from stoker.callbacks.base import Callback, Logs, validation_scores
 from stoker.compat.aliases import accepts_aliases
-from stoker.run.writers import CsvWriter, Event, TensorboardWriter, WandbWriter, Writer, WriterGroup
+from stoker.run.writers import CsvWriter, LogWriter, TensorboardWriter, WandbWriter, WriterGroup
+from stoker.run.writers.base import Event
 from stoker.runtime.console import is_main_process, warn
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
@@ -18,7 +19,7 @@ from stoker.runtime.files import read_json
 Item = dict[str, Any]
 
 COMMON_KEYS = ("enabled", "output_path", "job_name")
-BLOCK_KEYS = {
+KEYS = {
     "tensorboard": COMMON_KEYS,
     "csv_monitor": COMMON_KEYS,
     "wandb": (*COMMON_KEYS, "project", "team", "group", "mode"),
@@ -29,7 +30,7 @@ DEFAULT_JOB_NAME = "stoker"
 class SharedWriter(WriterGroup):
     """A group that, unless `rewind` says a run continues, first sets aside what an earlier run left in its place."""
 
-    def __init__(self, writers: Iterable[Writer]) -> None:
+    def __init__(self, writers: Iterable[LogWriter]) -> None:
         super().__init__(writers)
         self._placed = False
 
@@ -57,7 +58,8 @@ def get_monitor(config: Any = None) -> WriterGroup:
     object with the config as its `ds_config`. Only rank 0 writes.
     """
     settings = monitor_settings(config)
-    blocks = {name: block for name in BLOCK_KEYS if (block := checked_block(name, settings.get(name))).get("enabled")}
+    blocks = {name: checked_keys(f"monitor_config's {name!r}", settings.get(name), keys) for name, keys in KEYS.items()}
+    blocks = {name: block for name, block in blocks.items() if block.get("enabled")}
     if not blocks or not is_main_process():
         return WriterGroup([])
     tag = str(settings.get("tag") or "")
@@ -81,12 +83,7 @@ def monitor_settings(config: Any) -> Mapping[str, Any]:
         raise InputError(f"A monitor's config must be a dict or the path of a JSON file, not {type(config).__name__}.")
     if "monitor_config" not in config:
         return config  # DeepSpeed itself keeps the blocks at the top level, among settings that are not ours.
-    return checked_keys("monitor_config", config["monitor_config"], ("tag", "enabled", *BLOCK_KEYS))
-
-
-def checked_block(name: str, block: Any) -> Mapping[str, Any]:
-    """One writer's settings, refused if misspelt."""
-    return checked_keys(f"monitor_config's {name!r}", block, BLOCK_KEYS[name])
+    return checked_keys("monitor_config", config["monitor_config"], ("tag", "enabled", *KEYS))
 
 
 def checked_keys(place: str, settings: Any, known: tuple[str, ...]) -> Mapping[str, Any]:
@@ -101,7 +98,7 @@ def checked_keys(place: str, settings: Any, known: tuple[str, ...]) -> Mapping[s
     return settings
 
 
-def build_writer(name: str, block: Mapping[str, Any], tag: str) -> Writer:
+def build_writer(name: str, block: Mapping[str, Any], tag: str) -> LogWriter:
     """The writer of one block. It writes under `output_path/job_name`, and `tag` stands in for a missing job name."""
     job_name = str(block.get("job_name") or tag or DEFAULT_JOB_NAME)
     folder = Path(block.get("output_path") or "logs", job_name).expanduser().absolute()
@@ -130,7 +127,7 @@ class BaseMonitor:
 
     def __init__(self, config: Any = None) -> None:
         self.config = config
-        self.monitor: Writer = get_monitor(config)
+        self.monitor: LogWriter = get_monitor(config)
         self.item: Item = {}
         self._steps_seen = 0
 
@@ -169,11 +166,11 @@ class Monitors(Callback):
         for monitor in self.monitors:
             if not isinstance(monitor, BaseMonitor):
                 raise InputError(f"Monitors takes instances of BaseMonitor, such as LossMonitor(), not {monitor!r}.")
-        self._default = config if isinstance(config, Writer) else get_monitor(config)
+        self._default = config if isinstance(config, LogWriter) else get_monitor(config)
         self._entered: list[BaseMonitor] = []
         self._open_step: Item = {}
 
-    def fall_back_on(self, writer: Writer) -> None:
+    def fall_back_on(self, writer: LogWriter) -> None:
         """Have the monitors that were given no place write to `writer`."""
         if not has_destination(self._default):
             self._default = writer
@@ -186,7 +183,7 @@ class Monitors(Callback):
         if self.trainer.run_log is None and any(isinstance(writer, RunWriter) for writer in writers):
             warn("a monitor has nowhere to write. Give it a config with a writer enabled, or give fit a run_dir.")
         for writer in writers:
-            if isinstance(writer, Writer):
+            if isinstance(writer, LogWriter):
                 self.trainer.recorder.add(writer)
 
     def on_batch_begin(self, global_step: int, local_step: int, logs: Logs) -> None:
@@ -237,7 +234,7 @@ class Monitors(Callback):
             monitor.__exit__(None, None, None)
 
 
-class RunWriter(Writer):
+class RunWriter(LogWriter):
     """Passes events to the run folder's writers, which open after this callback starts and are not its to close."""
 
     def __init__(self, callback: Callback) -> None:

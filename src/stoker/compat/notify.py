@@ -40,8 +40,12 @@ class RemoteMonitor(Callback):
         run_callback: bool = True,
     ) -> None:
         super().__init__(run_callback=run_callback)
-        self.root, self.path, self.field = root, path, field
-        self.headers, self.send_as_json, self.timeout = headers, send_as_json, timeout
+        self.root = root
+        self.path = path
+        self.field = field
+        self.headers = headers
+        self.send_as_json = send_as_json
+        self.timeout = timeout
 
     def on_train_begin(self, logs: Logs) -> None:
         if not self.root:
@@ -92,8 +96,12 @@ class EmailCallback(PeriodicCallback):
     ) -> None:
         super().__init__(method, interval, run_callback)
         self.receivers = [receivers] if isinstance(receivers, str) else list(receivers)
-        self.subject, self.sender, self.timeout = subject, sender, timeout
-        self.mail_host, self.mail_user, self.mail_pwd = mail_host, mail_user, mail_pwd
+        self.subject = subject
+        self.sender = sender
+        self.timeout = timeout
+        self.mail_host = mail_host
+        self.mail_user = mail_user
+        self.mail_pwd = mail_pwd
 
     def on_train_begin(self, logs: Logs) -> None:
         if not self.mail_host:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stoker.callbacks.base import METHODS, Logs, at_least, numbers_in, readable
+from stoker.callbacks.base import METHODS, Logs, StoredAttributes, at_least, numbers_in, readable
 from stoker.callbacks.best import BestScore, direction
 from stoker.callbacks.early_stopping import agreed, not_logged
 from stoker.compat.aliases import accepts_aliases
@@ -29,7 +29,7 @@ class Final:
         return "final"
 
 
-class Checkpoint(PeriodicCallback):
+class Checkpoint(PeriodicCallback, StoredAttributes):
     """Saves after each epoch, or every `step_interval` updates, to the paths given or into the folder `save_dir`.
 
     Paths are templates over `{epoch}`, `{step}` (both from 1) and any log, such as `{val_loss:.3f}`. With
@@ -37,6 +37,7 @@ class Checkpoint(PeriodicCallback):
     """
 
     state_key = "Checkpoint"
+    _stored: tuple[str, ...] = ("_saves",)
     inherited_by_forks = False  # A fork must not prune what its parent saved.
 
     @accepts_aliases
@@ -64,15 +65,18 @@ class Checkpoint(PeriodicCallback):
         if optimizer_path in METHODS:
             raise InputError(f"Checkpoint's second argument is the optimizer's path. Write method={optimizer_path!r}.")
         self.save_dir = save_dir
-        self.model_path, self.optimizer_path = model_path, optimizer_path
-        self.scheduler_path, self.steps_params_path = scheduler_path, steps_params_path
+        self.model_path = model_path
+        self.optimizer_path = optimizer_path
+        self.scheduler_path = scheduler_path
+        self.steps_params_path = steps_params_path
         self.verbose = verbose
         self.monitor = monitor
         self.mode = direction(self, monitor or "", mode)
         self.max_save_count = None if max_save_count is None else at_least(self, "max_save_count", max_save_count, 1)
         self.max_save_count_path = max_save_count_path
         self.save_on_train_end = save_on_train_end
-        self.mapping, self.trainable_only = mapping, trainable_only
+        self.mapping = mapping
+        self.trainable_only = trainable_only
         self._saves: list[tuple[float | None, list[str]]] = []
 
     def on_train_begin(self, logs: Logs) -> None:
@@ -95,12 +99,6 @@ class Checkpoint(PeriodicCallback):
             self._saves = [save for save in self._saves if save[1] != files] + [(score, files)]
             self._prune(self.max_save_count)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"saves": list(self._saves)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saves = [(score, files) for score, files in state["saves"]]
-
     def _templates(self) -> list[PathLike | None]:
         return [self.save_dir, self.model_path, self.optimizer_path, self.scheduler_path, self.steps_params_path]
 
@@ -109,10 +107,7 @@ class Checkpoint(PeriodicCallback):
 
     def _save(self, fields: Mapping[str, Any]) -> list[str]:
         paths = four_paths(*(template and filled(template, fields) for template in self._templates()))
-        model, optimizer, scheduler, steps = paths
-        self.trainer.save_to_checkpoint(
-            model, optimizer, scheduler, steps, self.mapping, trainable_only=self.trainable_only
-        )
+        self.trainer.save_to_checkpoint(*paths, self.mapping, trainable_only=self.trainable_only)
         files = [str(path) for path in paths if path]
         if self.verbose:
             say(f"Saved {files[0]}")
@@ -143,6 +138,7 @@ class Evaluator(Checkpoint):
     """
 
     state_key = "Evaluator"
+    _stored = ("_saves", "best_perf")
 
     @accepts_aliases
     def __init__(
@@ -162,6 +158,7 @@ class Evaluator(Checkpoint):
         mode = direction(self, monitor, mode, otherwise="max")
         super().__init__(*paths, method, step_interval, verbose, monitor=monitor, mode=mode, **saving)
         self.monitor: str = monitor
+        self.logs_irregularly = method == "step"  # An epoch may then end without a result in its logs.
         self._tracker = BestScore(mode)
         self._last_result: tuple[int, dict[str, Any]] = (-1, {})
 
@@ -172,11 +169,6 @@ class Evaluator(Checkpoint):
     @best_perf.setter
     def best_perf(self, score: float) -> None:
         self._tracker.best = score
-
-    @property
-    def logs_irregularly(self) -> bool:
-        """Whether an epoch may end without this callback's result in its logs."""
-        return self.method == "step"
 
     def evaluate(self) -> float | Mapping[str, Any] | None:
         """Override this to return a score, or a dict of them. None means that `monitor` is in the logs already."""
@@ -192,8 +184,8 @@ class Evaluator(Checkpoint):
         result = self.evaluate()
         if not isinstance(result, Mapping):
             result = {} if result is None else {self.monitor: result}
-        self._last_result = self.trainer.steps_done, agreed(self, {**result, **numbers_in(result)})
-        result = self._last_result[1]
+        result = agreed(self, {**result, **numbers_in(result)})
+        self._last_result = (self.trainer.steps_done, result)
         logs.update(result)
         for callback in self.trainer.callbacks:
             if isinstance(callback, Monitors) and callback.run_callback:
@@ -207,13 +199,6 @@ class Evaluator(Checkpoint):
             say(" - ".join(f"{name}: {readable(value)}" for name, value in shown.items()))
         if improved and any(self._templates()):
             super().process(number, logs)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"best_perf": self.best_perf}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.best_perf = state["best_perf"]
 
     def _check_destination(self) -> None:
         """An evaluator needs no place to save to."""

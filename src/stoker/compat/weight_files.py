@@ -105,7 +105,8 @@ def check_shapes(state: State, own: State, source: str) -> None:
 
 def name_difference(state: State, own: State) -> str:
     """In words, the names that only one side has; empty if there are none."""
-    missing, extra = [name for name in own if name not in state], [name for name in state if name not in own]
+    missing = [name for name in own if name not in state]
+    extra = [name for name in state if name not in own]
     parts = [f"{words} {listed(names)}" for words, names in (("it lacks", missing), ("it also has", extra)) if names]
     return "; ".join(parts)
 

@@ -1,18 +1,23 @@
 """Turns runs into the plain data that page.js draws: curves and heat maps of a bounded size."""
 
 import html
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stoker.callbacks.spikes import SPIKE_TAG
-from stoker.report.events import Happening, label
+from stoker.report.events import Entry, label
 from stoker.report.history import RunHistory
 from stoker.report.metrics import BLOCK_TAG, Numbers, Series, by_block, smoothed, thinned
 
-POINTS_IN_A_PAGE, MOST_POINTS, FEWEST_POINTS, SMOOTH_POINTS = 60_000, 3000, 200, 300
-CELLS_IN_A_MAP, MOST_COLUMNS = 20_000, 400
+POINTS_IN_A_PAGE = 60_000
+MOST_POINTS = 3000
+FEWEST_POINTS = 200
+SMOOTH_POINTS = 300
+CELLS_IN_A_MAP = 20_000
+MOST_COLUMNS = 400
 
 _AXES = {"tokens": "train/tokens", "images": "train/images", "epoch": "epoch", "time": "time"}
 _UNDRAWN = {*_AXES.values(), SPIKE_TAG}
@@ -24,53 +29,55 @@ _HEAT_MAPS = {
 }
 
 
-def common_axes(records: Sequence[RunHistory]) -> list[str]:
+def common_axes(histories: Sequence[RunHistory]) -> list[str]:
     """What the runs can be drawn against."""
-    logged = [record for record in records if record.metrics]
+    logged = [history for history in histories if history.metrics]
     return ["step", *(axis for axis, tag in _AXES.items() if logged and all(tag in run.metrics for run in logged))]
 
 
-def curve_charts(records: Sequence[RunHistory]) -> list[dict[str, Any]]:
+def curve_charts(histories: Sequence[RunHistory]) -> list[dict[str, Any]]:
     """A chart for each quantity, in which training and validation, and all the runs, lie over each other."""
-    tags = [[tag for tag in run.metrics if tag not in _UNDRAWN and not BLOCK_TAG.fullmatch(tag)] for run in records]
+    tags = [[tag for tag in run.metrics if tag not in _UNDRAWN and not BLOCK_TAG.fullmatch(tag)] for run in histories]
     points = min(max(POINTS_IN_A_PAGE // max(sum(map(len, tags)), 1), FEWEST_POINTS), MOST_POINTS)
-    axes, curves = common_axes(records), dict[str, list[dict[str, Any]]]()
-    for run, record in enumerate(records):
+    axes = common_axes(histories)
+    curves: dict[str, list[dict[str, Any]]] = {}
+    for run, history in enumerate(histories):
         for tag in sorted(tags[run], key=lambda tag: tag.startswith("eval/")):
             quantity = tag.removeprefix("train/").removeprefix("eval/")
             curves.setdefault(quantity, []).extend(
-                {"run": run, "style": style, "x": _places(record, series.steps, axes), "y": _rounded(series.values)}
-                for style, series in _styled(tag, record.metrics[tag], points).items()
+                {"run": run, "style": style, "x": _places(history, series.steps, axes), "y": _rounded(series.values)}
+                for style, series in _styled(tag, history.metrics[tag], points).items()
             )
     order = sorted(curves, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
     return [{"quantity": name, "title": _capital(label(name)), "curves": curves[name]} for name in order]
 
 
-def marks(record: RunHistory, told: Sequence[Happening], axes: Sequence[str]) -> dict[str, Any]:
-    """Where the happenings go on the loss chart."""
+def marks(history: RunHistory, entries: Sequence[Entry], axes: Sequence[str]) -> dict[str, Any]:
+    """Where the events go on the loss chart."""
     return {
-        "x": _places(record, np.array([happening.step for happening in told], float), axes),
-        "kind": [happening.kind for happening in told],
-        "text": [as_chart_text(f"{happening.kind} at {happening.steps}: {happening.text:.90}") for happening in told],
+        "x": _places(history, np.array([entry.step for entry in entries], float), axes),
+        "kind": [entry.kind for entry in entries],
+        "text": [as_chart_text(f"{entry.kind} at {entry.steps}: {entry.text:.90}") for entry in entries],
     }
 
 
-def heat_maps(record: RunHistory, axes: Sequence[str]) -> list[dict[str, Any]]:
+def heat_maps(history: RunHistory, axes: Sequence[str]) -> list[dict[str, Any]]:
     """Each gradient statistic by block and step. A cell for several steps has their mean cosine, or their peak."""
     maps = []
     for figure, title in _HEAT_MAPS.items():
-        if not (blocks := by_block(record.metrics, figure)):
+        if not (blocks := by_block(history.metrics, figure)):
             continue
         steps = np.unique(np.concatenate([series.steps for series in blocks.values()]))
         columns = min(MOST_COLUMNS, max(CELLS_IN_A_MAP // len(blocks), 1))
-        starts, is_signed = steps[:: -(-len(steps) // columns)], figure == "grad_cos_sim"
+        starts = steps[:: math.ceil(len(steps) / columns)]
+        is_signed = figure == "grad_cos_sim"
         maps.append(
             {
                 "title": title,
                 "signed": is_signed,
-                "x": _places(record, starts, axes),
+                "x": _places(history, starts, axes),
                 "blocks": list(blocks),
-                "names": [as_chart_text(record.block_name(block)) for block in blocks],
+                "names": [as_chart_text(history.block_name(block)) for block in blocks],
                 "z": [_rounded(_cells(series, starts, is_signed), 3) for series in blocks.values()],
             }
         )
@@ -100,8 +107,8 @@ def _cells(series: Series, starts: Numbers, take_mean: bool) -> Numbers:
     return cells
 
 
-def _places(record: RunHistory, steps: Numbers, axes: Sequence[str]) -> dict[str, list[float | None]]:
-    others = {axis: record.metrics.get(_AXES[axis]) for axis in axes[1:]}
+def _places(history: RunHistory, steps: Numbers, axes: Sequence[str]) -> dict[str, list[float | None]]:
+    others = {axis: history.metrics.get(_AXES[axis]) for axis in axes[1:]}
     places = {axis: _rounded(np.interp(steps, *series), 7) if series else [] for axis, series in others.items()}
     return {"step": steps.astype(np.int64).tolist(), **places}
 

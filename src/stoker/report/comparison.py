@@ -17,22 +17,22 @@ def short_names(paths: Sequence[Path]) -> list[str]:
     return [Path(*each[-length:]).as_posix() for each in parts]
 
 
-def settings_table(records: Sequence[RunHistory]) -> dict[str, list[str]]:
+def settings_table(histories: Sequence[RunHistory]) -> dict[str, list[str]]:
     """Each setting's value in each run: all the settings of one run, or only those in which several differ."""
-    runs = [{"job": record.config["job"], **settings_in(record.config)} for record in records]
+    runs = [{"job": history.config["job"], **settings_in(history.config)} for history in histories]
     names = dict.fromkeys(name for run in runs for name in run if name != "output_dir")
     table = {name: [_spell(run.get(name)) for run in runs] for name in names}
-    return {name: values for name, values in table.items() if len(records) == 1 or len(set(values)) > 1}
+    return {name: values for name, values in table.items() if len(histories) == 1 or len(set(values)) > 1}
 
 
 def cautions(runs: dict[str, RunHistory]) -> list[str]:
     """The reasons why these runs' scores should not be read against each other."""
 
     def fingerprint(name: str) -> Callable[[RunHistory], Any]:
-        return lambda record: record.config.get("fingerprints", {}).get(name)
+        return lambda history: history.config.get("fingerprints", {}).get(name)
 
     found = []
-    if groups := _split(runs, lambda record: record.config["job"]):
+    if groups := _split(runs, lambda history: history.config["job"]):
         found.append(f"These are different jobs ({groups}), so their losses do not measure the same thing.")
     if tokenizers := _split(runs, fingerprint("tokenizer")):
         found.append(
@@ -48,8 +48,8 @@ def cautions(runs: dict[str, RunHistory]) -> list[str]:
 def _split(runs: dict[str, RunHistory], key: Callable[[RunHistory], Any]) -> str:
     """The runs in groups that agree on `key`, as text. Empty if all that have it agree."""
     groups = defaultdict(list)
-    for name, record in runs.items():
-        if (value := key(record)) not in (None, "none"):
+    for name, history in runs.items():
+        if (value := key(history)) not in (None, "none"):
             groups[value].append(name)
     return " against ".join(", ".join(names) for names in groups.values()) if len(groups) > 1 else ""
 

@@ -1,4 +1,4 @@
-"""A run in words: its headline figures, and what happened to it."""
+"""The timeline of a run, and the wording of its figures."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ _LABELS = {"acc1": "top-1 accuracy", "acc5": "top-5 accuracy", "lr": "learning r
 
 
 @dataclass
-class Happening:
+class Entry:
     """An event, or a run of like events at neighbouring steps."""
 
     kind: str
@@ -23,27 +23,29 @@ class Happening:
         return f"{self.step}" if self.step == self.last_step else f"{self.step}-{self.last_step}"
 
 
-def happenings(record: RunHistory) -> list[Happening]:
+def timeline(history: RunHistory) -> list[Entry]:
     """Spikes, skips, rollbacks, resumes and the like, in the order of their steps."""
-    told: list[Happening] = []
-    for event in record.events:
-        kind, step, text = event["kind"], event["step"], _describe(event, record)
-        if kind == "skip" and told and (told[-1].text, told[-1].last_step) == (text, step - 1):
-            told[-1].last_step = step
+    entries: list[Entry] = []
+    for event in history.events:
+        kind = event["kind"]
+        step = event["step"]
+        text = _describe(event, history)
+        if kind == "skip" and entries and (entries[-1].text, entries[-1].last_step) == (text, step - 1):
+            entries[-1].last_step = step
         elif kind not in ("sample", "spike"):
-            told.append(Happening(kind, step, step, text))
-    for spike in record.spikes:
+            entries.append(Entry(kind, step, step, text))
+    for spike in history.spikes:
         text = f"The loss rose to {number(spike.loss)} from about {number(spike.expected)}."
-        told.append(Happening("spike", spike.step, spike.last_step, text))
-    return sorted(told, key=lambda happening: happening.step)
+        entries.append(Entry("spike", spike.step, spike.last_step, text))
+    return sorted(entries, key=lambda entry: entry.step)
 
 
-def most_telling(record: RunHistory, most: int) -> tuple[list[Happening], int]:
-    """Up to `most` happenings, and how many are left out. Skips and the mildest spikes go first."""
-    told = happenings(record)
-    rises = {spike.step: spike.loss - spike.expected for spike in record.spikes}
-    ranked = sorted(told, key=lambda h: (h.kind == "skip", h.kind == "spike", -rises.get(h.step, 0.0)))
-    return sorted(ranked[:most], key=lambda happening: happening.step), max(len(told) - most, 0)
+def most_notable(history: RunHistory, most: int) -> tuple[list[Entry], int]:
+    """Up to `most` entries, and how many are left out. Skips and the mildest spikes go first."""
+    entries = timeline(history)
+    rises = {spike.step: spike.loss - spike.expected for spike in history.spikes}
+    ranked = sorted(entries, key=lambda h: (h.kind == "skip", h.kind == "spike", -rises.get(h.step, 0.0)))
+    return sorted(ranked[:most], key=lambda entry: entry.step), max(len(entries) - most, 0)
 
 
 def scores_of(evaluation: dict[str, Any]) -> dict[str, str]:
@@ -62,12 +64,12 @@ def number(value: Any) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
-def _describe(event: dict[str, Any], record: RunHistory) -> str:
+def _describe(event: dict[str, Any], history: RunHistory) -> str:
     match event["kind"]:
         case "resume":
             return "Resumed from the checkpoint of this step."
         case "fork":
-            return f"Forked from {Path(*Path((record.parent or {}).get('checkpoint', '')).parts[-2:])}."
+            return f"Forked from {Path(*Path((history.parent or {}).get('checkpoint', '')).parts[-2:])}."
         case "rollback":
             return f"Rolled back to here, since step {event.get('from_step')} was not finite."
         case "skip":

@@ -32,7 +32,8 @@ class RunHistory:
         self.path = self.folder.path
         if not self.folder.exists() and RunFolder(self.path.parent).exists():
             raise InputError(f"{self.path} is inside a run folder. Give the run itself: {self.path.parent}")
-        self.config, self.summary = self.folder.config(), self.folder.summary()
+        self.config = self.folder.config()
+        self.summary = self.folder.summary()
         self.events = self.folder.events()
         self.metrics: dict[str, Series] = read_metrics(self.path / METRICS)
         self.parent: dict[str, Any] | None = self.config.get("parent")
@@ -72,7 +73,8 @@ class RunHistory:
         for step in sorted(expected):
             loss = losses.at(step) or expected[step]
             if spikes and step - spikes[-1].last_step <= SAME_SPIKE_STEPS:
-                spikes[-1].last_step, spikes[-1].loss = step, max(loss, spikes[-1].loss)
+                spikes[-1].last_step = step
+                spikes[-1].loss = max(loss, spikes[-1].loss)
             else:
                 spikes.append(Spike(step, step, loss, expected[step]))
         return spikes

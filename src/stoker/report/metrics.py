@@ -50,7 +50,7 @@ def thinned(series: Series, most: int) -> Series:
     count = len(series.steps)
     if count <= most:
         return series
-    width = -(-count // (most // 2 - 1))
+    width = math.ceil(count / (most // 2 - 1))
     stretches = np.pad(series.values, (0, -count % width), mode="edge").reshape(-1, width)
     starts = np.arange(len(stretches)) * width
     kept = np.unique(np.concatenate([[0, count - 1], starts + stretches.argmin(1), starts + stretches.argmax(1)]))

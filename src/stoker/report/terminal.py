@@ -4,10 +4,12 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.report.events import Happening, label, number, scores_of
+from stoker.report.events import Entry, label, number, scores_of
 from stoker.runtime.console import duration
 
-MOST_LISTED, MOST_BLOCKS, SHOWN_CHARACTERS = 10, 5, 240
+MOST_LISTED = 10
+MOST_BLOCKS = 5
+SHOWN_CHARACTERS = 240
 
 
 def format_run(run: dict[str, Any]) -> Iterator[str]:
@@ -40,7 +42,7 @@ def format_step(found: dict[str, Any], most_examples: int) -> Iterator[str]:
         # The worst is shown whole, since what is wrong with it may begin anywhere.
         text = example["text"][: SHOWN_CHARACTERS if place else None]
         yield f"{place + 1:>3}. {loss}{example['source']}"
-        yield f"     {text!r}" + " ..." * (text != example["text"])
+        yield f"     {text!r}" if text == example["text"] else f"     {text!r} ..."
     if (rest := len(found["examples"]) - most_examples) > 0:
         lowest = f", down to a loss of {number(found['examples'][-1]['loss'])}" if found["checkpoint"] else ""
         yield f"     and {rest} more{lowest}; --examples shows more of them."
@@ -59,7 +61,8 @@ def _fact(name: str, text: str) -> str:
 
 
 def _progress(run: dict[str, Any]) -> str:
-    step, total = run["step"], run["total_steps"]
+    step = run["step"]
+    total = run["total_steps"]
     text = f"step {step}" + (f" of {total} ({step * 100 // total}%)" if total else "")
     text += f" in {duration(run['seconds'])}"
     if run["status"] == "running" and total and step:
@@ -71,16 +74,15 @@ def _events(shown: list[dict[str, Any]], count: int) -> Iterator[str]:
     if shown:
         yield _fact("Events", f"{count}" + (f", the last {len(shown)} shown" if count > len(shown) else ""))
     for event in shown:
-        yield f"  step {Happening(**event).steps}: {event['text']}"
+        yield f"  step {Entry(**event).steps}: {event['text']}"
 
 
 def _spikes(spikes: list[dict[str, Any]], run: str) -> Iterator[str]:
     largest = sorted(spikes, key=lambda spike: spike["expected"] - spike["loss"])[:MOST_LISTED]
-    yield _fact(
-        "Spikes", f"{len(spikes) or 'none'}" + f", the largest {MOST_LISTED} shown" * (len(spikes) > MOST_LISTED)
-    )
+    cut = f", the largest {MOST_LISTED} shown" if len(spikes) > MOST_LISTED else ""
+    yield _fact("Spikes", f"{len(spikes) or 'none'}{cut}")
     for spike in sorted(largest, key=lambda spike: spike["step"]):
-        until = f"-{spike['last_step']}" * (spike["last_step"] > spike["step"])
+        until = f"-{spike['last_step']}" if spike["last_step"] > spike["step"] else ""
         yield f"  step {spike['step']}{until}: loss {number(spike['loss'])}, from about {number(spike['expected'])}"
     if largest:
         yield f"To see what the largest one trained on: stoker inspect {shlex.quote(run)} --step {largest[0]['step']}"

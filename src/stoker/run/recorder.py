@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from stoker.run.writers.base import Writer, WriterGroup
+from stoker.run.writers.base import LogWriter, WriterGroup
 
 
 class Recorder:
@@ -11,16 +11,16 @@ class Recorder:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self._logs: dict[Writer, tuple[WriterGroup, Callable[[int], int]]] = {}
+        self._logs: dict[LogWriter, tuple[WriterGroup, Callable[[int], int]]] = {}
 
-    def add(self, writer: Writer, *, position: Callable[[int], int] = int, in_run_folder: bool = False) -> Writer:
+    def add(self, writer: LogWriter, *, position: Callable[[int], int] = int, in_run_folder: bool = False) -> LogWriter:
         """Take charge of a log, in `on_train_begin`. Returns what to write to, which discards on all ranks but 0.
 
         `position` turns a step into the log's own count, such as epochs. A log is cut back to the present step if
         it is this run's: one `in_run_folder` always is. Otherwise what it holds is an earlier run's, and set aside.
         """
         if not self.trainer.world.is_main:
-            return Writer()
+            return LogWriter()
         if writer not in self._logs:
             guarded = WriterGroup([writer])
             self._logs[writer] = (guarded, position)

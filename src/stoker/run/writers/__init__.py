@@ -4,25 +4,16 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from stoker.run.writers.base import Event, Writer, WriterGroup
+from stoker.run.writers.base import LogWriter, WriterGroup
 from stoker.run.writers.tables import CsvWriter, JsonlWriter
 from stoker.run.writers.tensorboard import TensorboardWriter
 from stoker.run.writers.wandb import WandbWriter
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
 
-__all__ = [
-    "CsvWriter",
-    "Event",
-    "JsonlWriter",
-    "TensorboardWriter",
-    "WandbWriter",
-    "Writer",
-    "WriterGroup",
-    "run_writers",
-]
+__all__ = ["CsvWriter", "JsonlWriter", "LogWriter", "TensorboardWriter", "WandbWriter", "WriterGroup", "run_writers"]
 
-DESTINATIONS: dict[str, Callable[[Path], Writer]] = {
+DESTINATIONS: dict[str, Callable[[Path], LogWriter]] = {
     "tensorboard": lambda run: TensorboardWriter(run / "logs"),
     "csv": lambda run: CsvWriter(run / "logs" / "metrics.csv"),
     "wandb": lambda run: WandbWriter(run / "logs", name=os.environ.get("WANDB_NAME", run.resolve().name)),

@@ -14,7 +14,7 @@ Event = tuple[str, float, int]
 Row = dict[str, float | None]
 
 
-class Writer:
+class LogWriter:
     """Takes `(tag, value, step)` events. This base class discards them.
 
     Events reach the operating system before `write_events` returns, so a killed process loses none.
@@ -37,7 +37,7 @@ class Writer:
         """Release files and connections."""
 
 
-class FileWriter(Writer):
+class FileWriter(LogWriter):
     """A writer that keeps one file open."""
 
     _file: BinaryIO | None = None
@@ -52,12 +52,12 @@ class FileWriter(Writer):
             file.close()
 
 
-class WriterGroup(Writer):
+class WriterGroup(LogWriter):
     """Sends the same events to several writers. One whose disk fails is reported, and training goes on."""
 
-    def __init__(self, writers: Iterable[Writer]) -> None:
+    def __init__(self, writers: Iterable[LogWriter]) -> None:
         self.writers = list(writers)
-        self._reported: set[Writer] = set()
+        self._reported: set[LogWriter] = set()
 
     def write_events(self, events: Iterable[Event]) -> None:
         listed = list(events)
@@ -75,7 +75,7 @@ class WriterGroup(Writer):
     def close(self) -> None:
         self._each(lambda writer: writer.close())
 
-    def _each(self, action: Callable[[Writer], None]) -> None:
+    def _each(self, action: Callable[[LogWriter], None]) -> None:
         for writer in self.writers:
             try:
                 action(writer)

@@ -144,7 +144,8 @@ class CsvWriter(TableWriter):
 
 def lines_backwards(file: BinaryIO, start: int) -> Iterator[tuple[int, bytes]]:
     """Each line after offset `start`, with its own offset, last line first."""
-    position, unread = file.seek(0, os.SEEK_END), b""
+    position = file.seek(0, os.SEEK_END)
+    unread = b""
     while unread or position > start:
         cut = unread.rfind(b"\n", 0, -1) + 1
         if cut or position == start:

@@ -15,8 +15,10 @@ from stoker.run.writers.base import Event, FileWriter, rows_by_step, unused_path
 from stoker.runtime.files import PathLike, atomic_file
 
 # A record is its length (8 bytes), that length's checksum (4), the message, and the message's checksum (4).
-HEADER_BYTES, FOOTER_BYTES = 12, 4
-CRC32C_POLYNOMIAL, CRC_MASK = 0x82F63B78, 0xA282EAD8
+HEADER_BYTES = 12
+FOOTER_BYTES = 4
+CRC32C_POLYNOMIAL = 0x82F63B78
+CRC_MASK = 0xA282EAD8
 
 
 class TensorboardWriter(FileWriter):
@@ -96,7 +98,8 @@ def read_records(content: bytes) -> Iterator[tuple[bytes, Any]]:
     """Each whole record with its message, up to the first torn one."""
     from google.protobuf.message import DecodeError
 
-    parse, start = type(new_message()).FromString, 0
+    parse = type(new_message()).FromString
+    start = 0
     while start + HEADER_BYTES <= len(content):
         (length,) = struct.unpack_from("<Q", content, start)
         end = start + HEADER_BYTES + length + FOOTER_BYTES
@@ -112,7 +115,8 @@ def read_records(content: bytes) -> Iterator[tuple[bytes, Any]]:
 
 def checksum(data: bytes) -> bytes:
     """The masked CRC-32C that the record format asks for."""
-    table, crc = crc_table(), 0xFFFFFFFF
+    table = crc_table()
+    crc = 0xFFFFFFFF
     for byte in data:
         crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
     crc ^= 0xFFFFFFFF

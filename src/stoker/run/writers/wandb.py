@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from stoker.run.writers.base import Event, Row, Writer, rows_by_step
+from stoker.run.writers.base import Event, LogWriter, Row, rows_by_step
 from stoker.run.writers.tables import JsonlWriter
 from stoker.runtime.errors import InputError, check_format_version, require
 from stoker.runtime.files import PathLike, read_json, write_json
@@ -15,7 +15,7 @@ from stoker.runtime.files import PathLike, read_json, write_json
 FORMAT_VERSION = 1
 
 
-class WandbWriter(Writer):
+class WandbWriter(LogWriter):
     """Logs to a wandb run. `options` go to `wandb.init`; a run that the user has already started is used instead.
 
     wandb cannot take a step back, and loses what it had not yet sent when a process is killed. So `folder` keeps the
@@ -43,7 +43,8 @@ class WandbWriter(Writer):
         self._watched = model
 
     def write_events(self, events: Iterable[Event]) -> None:
-        listed, run = list(events), self.run
+        listed = list(events)
+        run = self.run
         if self._journal:
             self._journal.write_events(listed)
         for step, row in sorted(rows_by_step(listed).items()):
@@ -86,7 +87,8 @@ class WandbWriter(Writer):
     def _start(self) -> Any:
         wandb = require("wandb", "wandb")
         self._borrowed = wandb.run is not None
-        self._run = run = wandb.run or self._init(wandb)
+        run = wandb.run or self._init(wandb)
+        self._run = run
         if self._borrowed:
             run.config.update(self.options.get("config", {}), allow_val_change=True)
         if self._journal and not self._borrowed:
