@@ -313,7 +313,7 @@ class Trainer(Steps, Attributes, CompatMixin):
         own = self._with_config_monitors(own)
         self.recorder = Recorder(self)
         history = History()
-        self.run_log = RunLog(self.run_start.run) if self.run_start else None
+        self.run_log = RunLog(self.run_start) if self.run_start else None
         first = [] if validation_data is None else [Validation(partial(self.evaluate, validation_data))]
         bar = [progress_bar(self.bar)] if self.verbose and self.bar else []
         last = [history, *as_list(self.run_log)]

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import stoker
 from stoker import Evaluator, Logger, Monitors, Summary, SystemStateCallback, Tensorboard, WandbCallback
 from stoker.callbacks import progress
+from stoker.callbacks.throughput import RateMeter, Throughput
 from stoker.compat.monitors import monitors_by_name
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
@@ -52,6 +53,28 @@ def test_a_new_run_in_the_same_log_folder_keeps_the_earlier_one_apart(tmp_path):
         small_trainer().fit(batches(), epochs=epochs, callbacks=Tensorboard(tmp_path), verbose=0)
     assert steps_of(tensorboard_scalars(tmp_path)["train/loss"]) == [1]
     assert steps_of(tensorboard_scalars(tmp_path / "earlier-1")["train/loss"]) == [1, 2, 3]
+
+
+def test_a_fork_sets_its_parents_curves_aside_and_starts_its_own(tmp_path):
+    for epochs, run in ((2, tmp_path / "parent"), (3, stoker.Run(tmp_path / "fork", fork=tmp_path / "parent"))):
+        small_trainer().fit(batches(), epochs=epochs, callbacks=Tensorboard(tmp_path / "logs"), run_dir=run, verbose=0)
+    assert steps_of(tensorboard_scalars(tmp_path / "logs")["train/loss"]) == [3]
+    assert steps_of(tensorboard_scalars(tmp_path / "logs/earlier-1")["train/loss"]) == [1, 2]
+    assert [event["kind"] for event in jsonl_rows(tmp_path / "fork/events.jsonl")] == ["fork"]
+
+
+def test_a_rollback_takes_back_the_same_steps_from_every_log(tmp_path):
+    data = batches(8)
+    data[5][0][0, 0] = torch.nan
+    config = {"csv_monitor": {"enabled": True, "output_path": tmp_path, "job_name": "job"}}
+    logs = [Tensorboard(tmp_path / "board", interval=1), Logger(tmp_path / "log.txt", interval=1)]
+    logs.append(Monitors(stoker.LossMonitor(config)))
+    small_trainer(on_nonfinite="rollback").fit(data, callbacks=logs, run_dir=tmp_path / "run", save_steps=3, verbose=0)
+    steps = [1, 2, 3, 4, 5, 7, 8]
+    assert [row["step"] for row in jsonl_rows(tmp_path / "run/metrics.jsonl") if "train/loss" in row] == steps
+    assert steps_of(tensorboard_scalars(tmp_path / "board")["train/loss"]) == steps
+    assert [int(row["step"]) for row in csv_rows(tmp_path / "job/monitors.csv")] == steps
+    assert [int(step) for step in re.findall(r"\] step=(\d+)", (tmp_path / "log.txt").read_text())] == steps
 
 
 @pytest.mark.slow
@@ -154,6 +177,21 @@ def test_a_pipe_gets_plain_lines_during_a_long_epoch(monkeypatch, capsys):
     small_trainer().fit(batches(), epochs=2, max_steps=6)
     counts = re.findall(r"^Epoch (\d/2 \d/\d)", capsys.readouterr().err, flags=re.MULTILINE)
     assert counts == ["1/2 1/4", "1/2 2/4", "1/2 3/4", "1/2 4/4", "1/2 4/4", "2/2 1/2", "2/2 2/2", "2/2 2/2"]
+
+
+def test_the_commands_bar_leaves_a_line_for_the_first_step_and_each_tenth(capsys):
+    callbacks = [Throughput("rows", 1), progress.StepBar("rows")]
+    small_trainer().fit(batches(30), callbacks=callbacks, verbose=0)
+    line = r"^step +(\d+)/30  loss \d\.\d{4}  lr 1\.0e-01  [\d,]+ rows/s  [\d.]+ s left$"
+    assert list(map(int, re.findall(line, capsys.readouterr().err, flags=re.MULTILINE))) == [1, *range(3, 31, 3)]
+
+
+def test_a_rate_counts_waits_and_leaves_out_pauses():
+    meter = RateMeter(clock=iter([0, 2, 50, 53]).__next__)
+    meter.add(10)
+    meter.skip_pause()
+    meter.add(20, waited=1)
+    assert meter.rate == 30 / 6
 
 
 def test_monitors_follow_the_runs_logging_steps(tmp_path):

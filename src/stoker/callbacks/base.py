@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
     from stoker.backends.base import Backend
     from stoker.engine.callback_list import CallbackList
+    from stoker.engine.state import Progress
     from stoker.run.recorder import Recorder
+    from stoker.run.start import Start
     from stoker.runtime.world import World
 
 Logs = dict[str, Any]
@@ -27,6 +29,8 @@ class TrainerView(Protocol):
     world: "World"
     callbacks: "CallbackList"
     recorder: "Recorder"
+    run_start: "Start | None"
+    progress: "Progress"
     steps_done: int
     total_steps: int | None
     steps_per_epoch: int | None

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from stoker.callbacks.base import Callback, Logs, validation_scores
-from stoker.run.run import Run
+from stoker.run.start import Start
 from stoker.run.writers import LogWriter, run_writers
 from stoker.runtime import console
 from stoker.runtime.files import atomic_file, without_nan, write_json
@@ -29,8 +29,9 @@ class RunLog(Callback):
 
     state_key = "RunLog"
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, start: Start) -> None:
+        self.run = start.run
+        self._start_kind = start.kind
         self.writer = LogWriter()
         self.summary: dict[str, Any] = {}
         """What summary.json holds. Callbacks may add to it."""
@@ -58,14 +59,14 @@ class RunLog(Callback):
 
     def on_train_begin(self, logs: Logs) -> None:
         self._started = time.monotonic()
-        is_resumed = bool(self.run.folder.checkpoints())
         self.writer = self.trainer.recorder.add(run_writers(self.run.folder.path, self.run.log_to), in_run_folder=True)
         self._forget_events_after(self.trainer.steps_done)
-        if is_resumed or self.run.fork:
-            self.event("resume" if is_resumed else "fork")
+        if self._start_kind != "new":
+            self.event(self._start_kind)
         self.write_summary("running")
 
     def on_rollback(self, step: int) -> None:
+        self._start_kind = "resume"  # The state that follows is this run's own, also in a fork.
         self.trainer.recorder.rewind()
         self._forget_events_after(step)
         self.event("rollback", from_step=self.trainer.global_step + 1)
@@ -121,7 +122,7 @@ class RunLog(Callback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._started = time.monotonic() - state["seconds"]
-        if self.run.folder.checkpoints():  # A fork has scores of its own.
+        if self._start_kind != "fork":  # A fork has scores of its own.
             self.summary = state["summary"]
             self._row = state["row"]
             self._written = state["written"]

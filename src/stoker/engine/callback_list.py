@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stoker.runtime import console
+from stoker.runtime.state_files import state_key
 
 
 class CallbackList:
@@ -55,7 +56,7 @@ class CallbackList:
         seen: Counter[str] = Counter()
         for callback in self.callbacks:
             if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
-                key = vars(type(callback)).get("state_key", type(callback).__name__)
+                key = state_key(callback)
                 seen[key] += 1
                 found[f"{key}-{seen[key]}"] = callback
         return found
