@@ -33,6 +33,8 @@ class PatientCallback(Callback, StoredAttributes, BestScore):
     """Has `judge` called with the value of `monitor` after each epoch, or each update when `method` is "step"."""
 
     _stored: tuple[str, ...] = ("best", "wait", "_ever_logged", "_latest")
+    _latest: float | None
+    _available: list[str]
 
     def __init__(
         self, monitor: str, mode: str, min_delta: float, patience: int, method: str, run_callback: bool
@@ -81,8 +83,8 @@ class PatientCallback(Callback, StoredAttributes, BestScore):
     def _reset(self) -> None:
         self.forget()
         self._ever_logged = False
-        self._latest: float | None = None
-        self._available: list[str] = []
+        self._latest = None
+        self._available = []
 
     def _may_be_logged_later(self) -> bool:
         """Whether a callback may add the name only now and then, so that one epoch without it proves nothing."""

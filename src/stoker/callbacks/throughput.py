@@ -15,7 +15,7 @@ class RateMeter:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
         self.reset()
-        self.skip_pause()
+        self._mark = clock()
 
     @property
     def rate(self) -> float:
@@ -30,7 +30,7 @@ class RateMeter:
 
     def skip_pause(self) -> None:
         """Leave out the time since the last call."""
-        self._mark: float = self._clock()
+        self._mark = self._clock()
 
     def reset(self) -> None:
         self.count: float = 0.0
