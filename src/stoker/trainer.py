@@ -302,7 +302,7 @@ class Trainer(Steps, Attributes, CompatMixin):
         return identify_fit(self, self.train_dataloader, settings, follows_device=self.mixed_precision is True)
 
     def _run_loop(self, loop: Loop) -> None:
-        with console.speaking(self.shows_progress), closing(self.recorder):
+        with console.speaking(self.shows_progress), closing(self.fit_recorder):
             loop.run()
         self.resume_epoch = self.resume_step = 0  # They have served; a later fit starts at its beginning.
 
@@ -311,7 +311,7 @@ class Trainer(Steps, Attributes, CompatMixin):
             if not isinstance(callback, Callback):
                 raise InputError(f"callbacks takes instances of Callback, not {callback!r}.")
         own = self._with_config_monitors(own)
-        self.recorder = Recorder(self)
+        self.fit_recorder = Recorder(self)
         history = History()
         self.run_log = RunLog(self.run_start) if self.run_start else None
         first = [] if validation_data is None else [Validation(partial(self.evaluate, validation_data))]

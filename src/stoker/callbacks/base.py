@@ -28,7 +28,7 @@ class TrainerView(Protocol):
     backend: "Backend"
     world: "World"
     callbacks: "CallbackList"
-    recorder: "Recorder"
+    fit_recorder: "Recorder"
     run_start: "Start | None"
     progress: "Progress"
     steps_done: int

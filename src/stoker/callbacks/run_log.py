@@ -59,7 +59,9 @@ class RunLog(Callback):
 
     def on_train_begin(self, logs: Logs) -> None:
         self._started = time.monotonic()
-        self.writer = self.trainer.recorder.add(run_writers(self.run.folder.path, self.run.log_to), in_run_folder=True)
+        self.writer = self.trainer.fit_recorder.add(
+            run_writers(self.run.folder.path, self.run.log_to), in_run_folder=True
+        )
         self._forget_events_after(self.trainer.steps_done)
         if self._start_kind != "new":
             self.event(self._start_kind)
@@ -67,7 +69,7 @@ class RunLog(Callback):
 
     def on_rollback(self, step: int) -> None:
         self._start_kind = "resume"  # The state that follows is this run's own, also in a fork.
-        self.trainer.recorder.rewind()
+        self.trainer.fit_recorder.rewind()
         self._forget_events_after(step)
         self.event("rollback", from_step=self.trainer.global_step + 1)
 
@@ -117,7 +119,7 @@ class RunLog(Callback):
         write_json(self.run.folder.path / SUMMARY, state | self.summary | ({"error": error} if error else {}))
 
     def state_dict(self) -> dict[str, Any]:
-        self.trainer.recorder.flush()  # What a checkpoint has passed must be in the logs already.
+        self.trainer.fit_recorder.flush()  # What a checkpoint has passed must be in the logs already.
         return {"seconds": self.seconds, "summary": self.summary, "row": self._row, "written": self._written}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -48,7 +48,7 @@ class DashboardCallback(PeriodicCallback):
 
     def on_train_begin(self, logs: Logs) -> None:
         if self.trainer.world.is_main:
-            self.writer = self.trainer.recorder.add(self.open_writer(), position=self._position)
+            self.writer = self.trainer.fit_recorder.add(self.open_writer(), position=self._position)
 
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
         step = self.trainer.steps_done
@@ -245,7 +245,7 @@ class Logger(PeriodicCallback):
         if self.trainer.world.is_main:
             self.logger = self.logger if self.name is None else logging.getLogger(self.name)
             self.logger.setLevel(self.level)
-            self.trainer.recorder.add(TextWriter(self))
+            self.trainer.fit_recorder.add(TextWriter(self))
 
     def process(self, number: int, logs: Logs) -> None:
         self._write(f"step={number}", logs)

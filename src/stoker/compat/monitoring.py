@@ -184,7 +184,7 @@ class Monitors(Callback):
             warn("a monitor has nowhere to write. Give it a config with a writer enabled, or give fit a run_dir.")
         for writer in writers:
             if isinstance(writer, LogWriter):
-                self.trainer.recorder.add(writer)
+                self.trainer.fit_recorder.add(writer)
 
     def on_batch_begin(self, global_step: int, local_step: int, logs: Logs) -> None:
         batches = [part.batch for part in self.trainer.window.parts if part.count]

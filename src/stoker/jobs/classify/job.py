@@ -80,7 +80,7 @@ class EpochCurves(Callback):
 
     def on_train_begin(self, logs: Logs) -> None:
         writer = TensorboardWriter(self.folder, series="epochs")
-        self.writer = self.trainer.recorder.add(writer, position=self._place, in_run_folder=True)
+        self.writer = self.trainer.fit_recorder.add(writer, position=self._place, in_run_folder=True)
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         step = self.trainer.steps_done
