@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import nn
 
-from stoker.callbacks.base import Callback, Logs
+from stoker.callbacks.base import Callback, Logs, TrainerView
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
@@ -73,7 +73,7 @@ class Samples(Callback):
 
 
 def write_in_training(
-    trainer: Trainer,
+    trainer: Trainer | TrainerView,
     tokenizer: Tokenizer,
     prompts: Sequence[Prompt],
     options: DecodingOptions,
