@@ -11,7 +11,7 @@ from torch import nn
 from toys import rows_of
 
 from stoker.backends.choose import choose_backend
-from stoker.backends.skeleton import build_once
+from stoker.backends.sharded import build_once
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
 from stoker.runtime.world import join_world

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.optim.build import build_optimizer
-from stoker.optim.schedule_shapes import SCHEDULE_NAMES, rate_factor
-from stoker.optim.schedules import get_scheduler
+from stoker.optim.schedules import SCHEDULE_NAMES, get_scheduler, rate_factor
 
 
 def optimizer_at(rate):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stoker import InputError, Run, Trainer
-from stoker.optim.adamw import AdamW
+from stoker.optim.optimizers import AdamW
 from stoker.run.identity import Identity
 from stoker.run.start import open_run
 from stoker.runtime.run_folder import RunFolder

@@ -17,8 +17,7 @@ from torch.distributed.tensor import DTensor
 from stoker.backends.base import checkpoint_optimizers, checkpoint_weights, no_gradient_error
 from stoker.backends.blocks import recompute_blocks, separable_blocks
 from stoker.backends.shard_files import is_sharded, read_optimizer_shards, read_weight_shards, write_shards
-from stoker.backends.sharded import ShardedBackend
-from stoker.backends.skeleton import build_once
+from stoker.backends.sharded import ShardedBackend, build_once
 from stoker.backends.wrappers import refuse_parallel_wrapper
 from stoker.optim.shards import local, placed_like, whole
 

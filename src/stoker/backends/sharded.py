@@ -1,14 +1,18 @@
-"""Whole weights in and out of a model that is spread over the ranks, one tensor at a time."""
+"""A model that is spread over the ranks: it is built once, and whole weights go in and out one at a time."""
 
-from collections.abc import Mapping
+import io
+import pickle
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from stoker.backends.parallel import ParallelBackend
+from stoker.runtime import console
 from stoker.runtime.errors import InputError
+from stoker.runtime.world import World
 
 
 class ShardedBackend(ParallelBackend):
@@ -51,3 +55,31 @@ def _compare(state: Mapping[str, Tensor], own: Mapping[str, Tensor], strict: boo
     if wrong := misfits + (missing + extra) * strict:
         raise InputError(f"The weights do not fit the model at {', '.join(wrong[:3])}. Load this model's own weights.")
     return _IncompatibleKeys(missing, extra)
+
+
+def build_once(build: Callable[[], nn.Module], world: World) -> nn.Module:
+    """The model on rank 0, as one process would have it. Elsewhere its parameters have shapes and take no memory."""
+    built: list[nn.Module] = []
+
+    def build_and_describe() -> bytes | None:
+        built.append(build())
+        try:
+            _WithoutWeights(buffer := io.BytesIO()).dump(built[0])
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            console.record(f"Each rank builds the whole model before sharding it, since it cannot be sent: {error}")
+            return None
+        return buffer.getvalue()
+
+    skeleton = world.on_main(build_and_describe)
+    return built[0] if built else build() if skeleton is None else pickle.loads(skeleton)
+
+
+class _WithoutWeights(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, nn.Parameter):
+            return NotImplemented
+        return _hollow_parameter, (value.shape, value.dtype, value.requires_grad)
+
+
+def _hollow_parameter(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(torch.zeros((), dtype=dtype).expand(shape), requires_grad)

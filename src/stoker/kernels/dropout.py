@@ -27,5 +27,5 @@ def keep_mask(shape: Sequence[int], rate: float) -> Tensor:
     """
     size = math.prod(shape)
     seed = int(torch.randint(2**62, ()))
-    draws = np.random.SFC64(seed).random_raw(-(-size // 4)).view(np.uint16)[:size]
+    draws = np.random.SFC64(seed).random_raw(math.ceil(size / 4)).view(np.uint16)[:size]
     return torch.from_numpy((draws >= min(round(rate * 65536), 65535)).view(np.uint8)).view(*shape)

@@ -7,9 +7,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from stoker.optim.adamw import AdamW
 from stoker.optim.muon import Muon
-from stoker.optim.sgd import SGD
+from stoker.optim.optimizers import SGD, AdamW
 from stoker.runtime.errors import InputError
 
 OPTIMIZERS = ("adamw", "muon", "sgd")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.optim.adamw import AdamW
+from stoker.optim.optimizers import AdamW
 from stoker.optim.shards import local, placed_like, whole
 from stoker.runtime.device import has_native_bf16
 

@@ -23,6 +23,7 @@ from stoker.runtime import console
 from stoker.runtime.device import HALF_DTYPES
 from stoker.runtime.errors import InputError, require
 from stoker.runtime.files import PathLike
+from stoker.runtime.state_files import state_key
 from stoker.runtime.world import join_world
 
 _NEED_WHOLE_MATRICES = ("Muon", "Adafactor", "LBFGS")
@@ -197,7 +198,7 @@ class DeepSpeedBackend(ShardedBackend):
         if not self.optimizers:
             return 3 if stage == 3 else 0  # The stages between shard only what training needs.
         optimizer = self.optimizers[0]
-        if stage and (kind := type(optimizer).__name__) in _NEED_WHOLE_MATRICES:
+        if stage and (kind := state_key(optimizer)) in _NEED_WHOLE_MATRICES:
             if not self.config.is_given:
                 console.say(f"{kind} needs whole matrices, so DeepSpeed runs without ZeRO.")
                 return 0

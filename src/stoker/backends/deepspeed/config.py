@@ -49,7 +49,7 @@ class DeepSpeedConfig:
     @property
     def monitor_config(self) -> Mapping[str, Any] | None:
         """Its writers, whether they stand under "monitor_config" or at the top, as DeepSpeed has them."""
-        prefix = "monitor_config." * ("monitor_config" in self.values)
+        prefix = "monitor_config." if "monitor_config" in self.values else ""
         return self.values if any(self.get(f"{prefix}{writer}.enabled") for writer in _WRITERS) else None
 
     def compile_settings(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from stoker.jobs.runner.job import Job, Workspace
 from stoker.jobs.runner.keeping_models import KeepModels
 from stoker.jobs.runner.plan import Plan, build_trainer, make_plan
 from stoker.jobs.settings import TrainingSettings
-from stoker.optim.schedule_shapes import schedule_name
+from stoker.optim.schedules import schedule_name
 from stoker.run.identity import Identity, model_fingerprint
 from stoker.run.run import Run
 from stoker.run.start import Start, open_run
