@@ -6,7 +6,7 @@ from pathlib import Path
 from stoker.jobs.options import Settings, argument
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import atomic_folder
+from stoker.runtime.files import atomic_folder, read_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +24,23 @@ def run(settings: ExportSettings) -> None:
     target = Path(settings.folder).expanduser()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already holds something, which export would replace. Choose a new or empty folder.")
+    _refuse_damage(source)
     with atomic_folder(target) as draft:
         copy_model(source, draft)
         if not any(path.suffix in (".safetensors", ".bin") for path in draft.iterdir()):
             raise InputError(f"{source} holds no weights. Give a checkpoint, a run or a model folder.")
     console.say(f"Wrote the model in {source} to {target}.")
+
+
+def _refuse_damage(source: Path) -> None:
+    """Only a checkpoint has checksums. Any other folder's files must at least be whole, or the copy would not load."""
+    from safetensors import SafetensorError, safe_open
+
+    for path in source.glob("*.json"):
+        if path.name.endswith(("config.json", "tokenizer.json")):
+            read_json(path)
+    for path in source.glob("model*.safetensors"):
+        try:
+            safe_open(path, framework="pt")
+        except SafetensorError as error:
+            raise InputError(f"Cannot read the weights in {path}: {error}. Check that the file is whole.") from error

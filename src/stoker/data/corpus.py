@@ -139,10 +139,16 @@ def _validation_beside(
     folders = {path for name in names for path in expand(name)}
     ours = [path for path in paths if path.stem == "train" and (path.parent in folders or _prepared_around(path))]
     held = [path.with_name("val.bin") for path in ours]
-    held = [path for path in held if path not in paths and path.is_file() and path.stat().st_size]
+    held = [path for path in held if path not in paths and path.is_file() and _should_hold_tokens(path)]
     if held and options.val_fraction is not None:
         console.warn(f"--val-fraction has no effect, since {held[0].parent} is already split.")
     return _open(held, tokenizer, workspace / "joined") if held else None
+
+
+def _should_hold_tokens(path: Path) -> bool:
+    """A file that was emptied after it was prepared counts too, so that opening it reports the damage."""
+    prepared = _prepared_around(path)
+    return bool(path.stat().st_size or (prepared and prepared.meta[path.stem]["tokens"]))
 
 
 def _split_at_end(tokens: TokenFile, fraction: float | None) -> tuple[TokenFile, TokenFile | None]:
