@@ -4,6 +4,8 @@ import json
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.module_tracker import ModuleTracker
 
 from stoker import Callback, Trainer
 
@@ -63,6 +65,15 @@ class CrashAt(Callback):
     def on_batch_begin(self, global_step, local_step, logs):
         if global_step == self.step:
             raise Crash
+
+
+def counting_reruns(function, *arguments, **keywords):
+    """What `function` returns, and how many layers it ran forward within a backward pass, as recomputing does."""
+    tracker = ModuleTracker()
+    in_backward = []
+    with register_module_forward_pre_hook(lambda *_: in_backward.append(tracker.is_bw)):
+        result = function(*arguments, **keywords)
+    return result, sum(in_backward)
 
 
 def rows_of(run):

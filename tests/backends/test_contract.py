@@ -24,7 +24,7 @@ from rank_models import (
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
-from toys import Recorder, Toy, assert_identical, toy_batches
+from toys import Recorder, Toy, assert_identical, counting_reruns, toy_batches
 
 from stoker import Callback, EarlyStopping, Trainer, get_scheduler
 
@@ -78,9 +78,12 @@ def test_two_ranks_end_on_the_weights_of_a_plain_loop(pair, backend, plain_loop)
     assert [logs["grad_norm"] for logs in first["logs"]] == pytest.approx(plain_loop["norms"], abs=1e-4)
 
 
-def test_recomputed_activations_change_nothing(pair, backend):
+def test_activations_are_recomputed_when_asked_and_nothing_else_changes(pair, backend):
     noisy = partial(Tagger, dropout=0.3)
-    kept, recomputed = (pair(train_tagger, backend, model=noisy, activation_checkpointing=on)[0] for on in (0, 1))
+    kept, reruns = pair(counting_reruns, train_tagger, backend, model=noisy)[0]
+    assert reruns == 0
+    recomputed, reruns = pair(counting_reruns, train_tagger, backend, model=noisy, activation_checkpointing=True)[0]
+    assert reruns > 0
     assert_near(recomputed["weights"], kept["weights"], 1e-6)
 
 
@@ -214,7 +217,9 @@ def fit_with_batch_norm(backend, **options):
 
 
 def test_ranks_share_their_batch_statistics_and_count_each_batch_once(pair, backend):
-    (first, batches), (second, _) = pair(fit_with_batch_norm, backend, activation_checkpointing=True)
+    results = pair(counting_reruns, fit_with_batch_norm, backend, activation_checkpointing=True)
+    ((first, batches), reruns), ((second, _), _) = results
+    assert reruns > 0
     assert torch.equal(first, second)
     assert batches == 2
 

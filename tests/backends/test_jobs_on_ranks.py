@@ -8,7 +8,7 @@ import torch
 from rank_models import assert_near, command, error_of, final_weights, zero_config
 from rank_pair import Pair
 from torch import nn
-from toys import rows_of
+from toys import counting_reruns, rows_of
 
 from stoker.backends.choose import choose_backend
 from stoker.backends.sharded import build_once
@@ -38,8 +38,10 @@ def both_ways(pair, flags_of, tmp_path):
 
     def run(engine, *arguments):
         alone, together = tmp_path / "alone", tmp_path / "together"
-        command(*arguments, "--output-dir", alone)
-        first, second = pair(command, *arguments, *flags_of(engine), "--output-dir", together)
+        results = [counting_reruns(command, *arguments, "--output-dir", alone)]
+        results += pair(counting_reruns, command, *arguments, *flags_of(engine), "--output-dir", together)
+        (_, first, second), reruns = zip(*results, strict=True)
+        assert [count > 0 for count in reruns] == ["--activation-checkpointing" in arguments] * 3
         assert "Finished" in first
         assert second == ""
         assert_near(final_weights(together), final_weights(alone))
