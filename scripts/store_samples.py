@@ -11,10 +11,11 @@ import os
 import shutil
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from unittest.mock import patch
 
-from stoker.callbacks.progress import StepBar
+from stoker import Trainer
 from stoker.cli.main import main
 
 SAMPLES = Path(__file__).resolve().parents[1] / "tests" / "release" / "samples"
@@ -27,9 +28,10 @@ COMMANDS = {
 }
 
 
-def interrupt_at_step_three(bar: StepBar) -> None:
-    if bar.trainer.steps_done == 2:
+def interrupt_at_step_three(trainer: Trainer, step: Callable[[Trainer], None] = Trainer.step) -> None:
+    if trainer.steps_done == 2:
         os.kill(os.getpid(), signal.SIGTERM)
+    step(trainer)
 
 
 def losses(run: Path) -> list[float]:
@@ -44,7 +46,7 @@ def store(target: Path) -> None:
     )
     expected = {}
     for name, command in COMMANDS.items():
-        with patch.object(StepBar, "on_train_step_end", interrupt_at_step_three):
+        with patch.object(Trainer, "step", interrupt_at_step_three):
             assert main([*command.split(), "--output-dir", f"{name}-run"]) == 143
         assert main([*command.split(), "--output-dir", "whole"]) == 0
         assert main(["export", "whole/final", f"{name}-model"]) == 0
