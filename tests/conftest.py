@@ -32,7 +32,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--processor",
         choices=PROCESSORS,
-        help="Take the paths of this kind of processor, whatever the machine has. Subprocesses still take their own.",
+        help="Take the paths of this kind of processor, whatever the machine has.",
     )
 
 
@@ -45,6 +45,8 @@ def pretend_processor(monkeypatch, kind):
     has_bf16 = kind == "bf16"
     features = {**torch.cpu.get_capabilities(), "avx512_bf16": has_bf16, "amx_bf16": False}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setenv("STOKER_TEST_PROCESSOR", kind)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("pretending")), prepend=os.pathsep)
     # Claiming AVX-512 itself would have torch.compile emit instructions that the machine may lack.
     for choice in ("PREFER_ONEDNN", "PREFER_ONEDNN_TO_DECODE"):
         monkeypatch.setattr(matmul, choice, has_bf16 and torch.backends.mkldnn.is_available())
@@ -106,6 +108,9 @@ def hub_has(name):
 
 
 def pytest_runtest_setup(item):
+    is_long = item.get_closest_marker("slow") and "shared_data" in item.fixturenames
+    if is_long and item.config.getoption("processor") == "bf16":
+        pytest.skip("training on real data takes too long where bf16 may be emulated")
     for marker in item.iter_markers("hub"):
         if not hub_has(name := marker.kwargs.get("model", "openai-community/gpt2")):
             pytest.skip(f"{name} cannot be had from Hugging Face")
