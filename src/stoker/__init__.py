@@ -20,7 +20,7 @@ _HOMES = {
         "TrainerDDP",
         "TrainerDP",
     ],
-    "compat.keras_callbacks": ["BaseLogger", "LambdaCallback", "ReduceLROnPlateau", "TerminateOnNaN"],
+    "compat.keras_callbacks": ["BaseLogger", "LambdaCallback", "ReduceLROnPlateau", "Summary", "TerminateOnNaN"],
     "compat.loggers": ["Logger", "SystemStateCallback", "Tensorboard", "WandbCallback"],
     "compat.monitoring": ["BaseMonitor", "Monitors", "get_monitor"],
     "compat.monitors": [
@@ -29,7 +29,6 @@ _HOMES = {
     ],
     "compat.notify": ["EmailCallback", "RemoteMonitor"],
     "compat.saving": ["Checkpoint", "Evaluator"],
-    "compat.summary": ["Summary"],
     "models.keyword_gpt": ["KeywordGPT"],
     "optim.schedules": ["get_scheduler"],
     "run.run": ["Run"],

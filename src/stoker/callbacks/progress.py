@@ -23,6 +23,7 @@ class Frame:
     """What a bar shows at one moment."""
 
     title: str
+    count: str
     done: int
     total: int | None
     seconds_per_step: float
@@ -30,10 +31,6 @@ class Frame:
     figures: str
     columns: int | None
     """The room on the line, or None for a plain line that is not redrawn."""
-
-    @property
-    def count(self) -> str:
-        return f"{self.done}/{self.total}" if self.total else f"step {self.done}"
 
 
 class ProgressBar(Callback):
@@ -169,9 +166,11 @@ class KerasBar(ProgressBar):
         trainer = self.trainer
         done = self.trainer.progress.steps_in_epoch
         left_in_run = trainer.total_steps and trainer.total_steps - trainer.steps_done + done
-        total = min(filter(None, (trainer.steps_per_epoch, left_in_run)), default=None)
+        limits = [limit for limit in (trainer.steps_per_epoch, left_in_run) if limit]
+        total = max(min(limits), done) if limits else None
         title = f"Epoch {trainer.epoch + 1}/{max(trainer.epochs, trainer.epoch + 1)}"
-        return Frame(title, done, total and max(total, done), pace, timing, figures(values), columns)
+        count = f"{done}/{total}" if total else f"step {done}"
+        return Frame(title, count, done, total, pace, timing, figures(values), columns)
 
 
 class TqdmBar(KerasBar):
@@ -203,12 +202,11 @@ class Progressbar2Bar(KerasBar):
     def render(self, frame: Frame) -> str:
         if not frame.total:
             return super().render(frame)
-        package = self._package
         drawn = io.StringIO()
         # The package writes into a string, so that its line shares the console with stoker's other messages.
-        bar = package.ProgressBar(
+        bar = self._package.ProgressBar(
             max_value=frame.total,
-            widgets=[package.Percentage(), " ", package.Bar()],
+            widgets=[self._package.Percentage(), " ", self._package.Bar()],
             term_width=24,
             fd=drawn,
             line_breaks=True,

@@ -1,15 +1,22 @@
 """The small callbacks that torch4keras has from Keras, and the base of those that act at intervals."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from stoker.callbacks.base import METHODS, Callback, Logs, StoredAttributes, at_least, numbers_in, one_of
 from stoker.callbacks.early_stopping import PatientCallback
 from stoker.compat.aliases import KeywordError, accepts_aliases
+from stoker.compat.weight_files import trainable_share
 from stoker.engine.batches import as_list
-from stoker.runtime.console import say, warn
+from stoker.runtime.console import say, status, warn
 from stoker.runtime.errors import InputError, did_you_mean
+from stoker.runtime.weights import count_parameters
 
 Hook = Callable[..., Any] | None
 
@@ -95,20 +102,12 @@ class LambdaCallback(Callback):
         run_callback: bool = True,
         **attributes: Any,
     ) -> None:
+        functions = {name: value for name, value in locals().items() if name.startswith("on_")}
         super().__init__(run_callback=run_callback)
         hooks = [name for name in dir(Callback) if name.startswith("on_")]
         for name in attributes:
             if name.startswith("on_") and name not in hooks:
                 raise KeywordError(f"There is no hook {name!r}.{did_you_mean(name, hooks)} Hooks: {', '.join(hooks)}.")
-        functions = {
-            "on_epoch_begin": on_epoch_begin,
-            "on_epoch_end": on_epoch_end,
-            "on_batch_begin": on_batch_begin,
-            "on_batch_end": on_batch_end,
-            "on_train_begin": on_train_begin,
-            "on_train_end": on_train_end,
-            "on_dataloader_end": on_dataloader_end,
-        }
         for name, value in (functions | attributes).items():
             if value is not None or name not in hooks:
                 setattr(self, name, value)
@@ -183,3 +182,64 @@ def all_schedulers(schedulers: Any) -> list[Any]:
     """Each scheduler, and those inside a sequential or chained one."""
     outer = as_list(schedulers)
     return outer + [inner for scheduler in outer for inner in all_schedulers(getattr(scheduler, "_schedulers", None))]
+
+
+class Summary(Callback):
+    """Prints each layer's output shape and parameter count, `depth` levels deep.
+
+    The shapes are noted during the first real forward pass, so no batch is drawn and no random number is used for it.
+    """
+
+    @accepts_aliases
+    def __init__(self, depth: int = 3, *, run_callback: bool = True) -> None:
+        super().__init__(run_callback=run_callback)
+        self.depth = depth
+        self._shapes: dict[str, str] = {}
+        self._hooks: list[RemovableHandle] = []
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._remove_hooks()
+        self._shapes = {}
+        if self.trainer.world.is_main:
+            note = self._note_shape
+            self._hooks = [layer.register_forward_hook(functools.partial(note, name)) for name, layer in self._layers()]
+
+    def on_train_step_end(self) -> None:
+        if self._hooks:
+            self._remove_hooks()
+            status("")
+            print(self._table(), flush=True)
+
+    def on_train_abort(self, error: BaseException) -> None:
+        self._remove_hooks()
+
+    def _layers(self) -> Iterator[tuple[str, nn.Module]]:
+        for name, layer in self.model.named_modules():
+            if name.count(".") < self.depth and not isinstance(layer, torch.jit.ScriptModule):
+                yield name, layer
+
+    def _note_shape(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        self._shapes.setdefault(name, shape_of(output))
+
+    def _remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _table(self) -> str:
+        rows = [("Layer", "Output shape", "Parameters")]
+        for name, layer in self._layers():
+            kind = type(layer).__name__
+            label = f"{'  ' * (name.count('.') + 1)}{name.rpartition('.')[2]} ({kind})" if name else kind
+            count = count_parameters(layer.parameters())
+            rows.append((label, self._shapes.get(name, ""), f"{count:,}"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [f"{label:<{widths[0]}}  {shape:<{widths[1]}}  {count:>{widths[2]}}" for label, shape, count in rows]
+        return "\n".join([*lines, f"Trainable: {trainable_share(self.model)}"])
+
+
+def shape_of(output: Any) -> str:
+    """The shape of the first tensor in a layer's output that is more than a loss."""
+    if isinstance(output, torch.Tensor):
+        return str(list(output.shape)) if output.ndim else ""
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, list | tuple) else ()
+    return next(filter(None, map(shape_of, parts)), "")

@@ -8,6 +8,7 @@ from torch import nn
 
 from stoker.compat import weight_files as files
 from stoker.compat.aliases import accepts_aliases
+from stoker.compat.monitoring import Monitors
 from stoker.compat.weight_files import KeyMapping, State
 from stoker.engine.batches import as_list
 from stoker.engine.state import Progress
@@ -161,16 +162,12 @@ class CompatMixin:
             print(f"Trainable: {files.trainable_share(self.unwrap_model())}")
 
     def _with_config_monitors(self, callbacks: list[Any]) -> list[Any]:
-        """`callbacks`, with their monitors writing where the engine's config says. Loss and rate stand in for none."""
-        if not (config := self.backend.monitor_config):
+        """`callbacks`, with monitors of the loss and the rate for a `monitor_config` that has none to record."""
+        if not self.backend.monitor_config or any(isinstance(each, Monitors) for each in callbacks):
             return callbacks
-        from stoker.compat.monitoring import Monitors, get_monitor
-        from stoker.compat.monitors import LossMonitor, LRMonitor
+        from stoker.compat.monitors import LossMonitor, LRMonitor  # Late, because it brings psutil.
 
-        own = [callback for callback in callbacks if isinstance(callback, Monitors)]
-        for monitors in own:
-            monitors.fall_back_on(get_monitor(config))
-        return callbacks if own else [*callbacks, Monitors([LossMonitor(), LRMonitor()], config)]
+        return [*callbacks, Monitors([LossMonitor(), LRMonitor()])]
 
     def _write_states(self, states: list[State], path: Path) -> None:
         if states and self.world.is_main:

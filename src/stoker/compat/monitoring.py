@@ -154,7 +154,7 @@ class BaseMonitor:
 class Monitors(Callback):
     """Enters each monitor before an update and leaves it afterwards, and does the same for each evaluation.
 
-    A monitor built without a config writes to `config`'s writer, or else to the run folder at its logging steps.
+    A monitor built without a config writes where `config` or DeepSpeed's says, or else to the run at its logging steps.
     """
 
     @accepts_aliases
@@ -170,21 +170,16 @@ class Monitors(Callback):
         self._entered: list[BaseMonitor] = []
         self._open_step: Item = {}
 
-    def fall_back_on(self, writer: LogWriter) -> None:
-        """Have the monitors that were given no place write to `writer`."""
-        if not has_destination(self._default):
-            self._default = writer
-
     def on_train_begin(self, logs: Logs) -> None:
+        places = (self._default, get_monitor(self.trainer.backend.monitor_config))
+        default = next(filter(has_destination, places), RunWriter(self))
         for monitor in self.monitors:
             if not has_destination(monitor.monitor):
-                monitor.monitor = self._default if has_destination(self._default) else RunWriter(self)
-        writers = {id(monitor.monitor): monitor.monitor for monitor in self.monitors}.values()
-        if self.trainer.run_log is None and any(isinstance(writer, RunWriter) for writer in writers):
+                monitor.monitor = default
+            if isinstance(monitor.monitor, LogWriter):
+                self.trainer.fit_recorder.add(monitor.monitor)
+        if self.trainer.run_log is None and not all(has_destination(monitor.monitor) for monitor in self.monitors):
             warn("a monitor has nowhere to write. Give it a config with a writer enabled, or give fit a run_dir.")
-        for writer in writers:
-            if isinstance(writer, LogWriter):
-                self.trainer.fit_recorder.add(writer)
 
     def on_batch_begin(self, global_step: int, local_step: int, logs: Logs) -> None:
         batches = [part.batch for part in self.trainer.window.parts if part.count]

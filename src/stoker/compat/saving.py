@@ -38,6 +38,7 @@ class Checkpoint(PeriodicCallback, StoredAttributes):
 
     state_key = "Checkpoint"
     _stored: tuple[str, ...] = ("_saves",)
+    _needs_a_place = True
     inherited_by_forks = False  # A fork must not prune what its parent saved.
 
     @accepts_aliases
@@ -80,7 +81,8 @@ class Checkpoint(PeriodicCallback, StoredAttributes):
         self._saves: list[tuple[float | None, list[str]]] = []
 
     def on_train_begin(self, logs: Logs) -> None:
-        self._check_destination()
+        if self._needs_a_place:
+            four_paths(*self._templates())
         if self.max_save_count_path and Path(self.max_save_count_path).exists():
             record = read_file(self.max_save_count_path)
             check_format_version(record.get("version"), RECORD_FORMAT_VERSION, self.max_save_count_path)
@@ -101,9 +103,6 @@ class Checkpoint(PeriodicCallback, StoredAttributes):
 
     def _templates(self) -> list[PathLike | None]:
         return [self.save_dir, self.model_path, self.optimizer_path, self.scheduler_path, self.steps_params_path]
-
-    def _check_destination(self) -> None:
-        four_paths(*self._templates())
 
     def _save(self, fields: Mapping[str, Any]) -> list[str]:
         paths = four_paths(*(template and filled(template, fields) for template in self._templates()))
@@ -139,6 +138,7 @@ class Evaluator(Checkpoint):
 
     state_key = "Evaluator"
     _stored = ("_saves", "best_perf")
+    _needs_a_place = False
 
     @accepts_aliases
     def __init__(
@@ -199,9 +199,6 @@ class Evaluator(Checkpoint):
             say(" - ".join(f"{name}: {readable(value)}" for name, value in shown.items()))
         if improved and any(self._templates()):
             super().process(number, logs)
-
-    def _check_destination(self) -> None:
-        """An evaluator needs no place to save to."""
 
 
 def filled(template: PathLike, fields: Mapping[str, Any]) -> str:

@@ -21,10 +21,11 @@ class Recorder:
         """
         if not self.trainer.world.is_main:
             return LogWriter()
+        is_fork = self.trainer.run_start and self.trainer.run_start.kind == "fork"  # It has a past, but new logs.
         if writer not in self._logs:
             guarded = WriterGroup([writer])
             self._logs[writer] = (guarded, position)
-            if in_run_folder or self._continues():
+            if in_run_folder or (self.trainer.steps_done and not is_fork):
                 guarded.rewind(position(self.trainer.steps_done))
             else:
                 guarded.set_aside()
@@ -42,8 +43,3 @@ class Recorder:
     def close(self) -> None:
         for writer, _ in self._logs.values():
             writer.close()
-
-    def _continues(self) -> bool:
-        """Whether this fit takes up where an earlier one left off. A fork has a past, but its logs start afresh."""
-        start = self.trainer.run_start
-        return self.trainer.steps_done > 0 and not (start and start.kind == "fork")

@@ -26,7 +26,7 @@ class WandbWriter(LogWriter):
     def __init__(self, folder: PathLike | None = None, **options: Any) -> None:
         self.folder = None if folder is None else Path(folder)
         self.options = options
-        self._journal = None if self.folder is None else JsonlWriter(self.folder / "wandb-journal.jsonl")
+        self._journal = LogWriter() if self.folder is None else JsonlWriter(self.folder / "wandb-journal.jsonl")
         self._run: Any = None
         self._watched: Any = None
         self._borrowed = False
@@ -45,26 +45,23 @@ class WandbWriter(LogWriter):
     def write_events(self, events: Iterable[Event]) -> None:
         listed = list(events)
         run = self.run
-        if self._journal:
-            self._journal.write_events(listed)
+        self._journal.write_events(listed)
         for step, row in sorted(rows_by_step(listed).items()):
             self._send(run, step, row)
 
     def rewind(self, step: int) -> None:
         self.close()
-        if self._journal:
-            self._journal.rewind(step)
+        self._journal.rewind(step)
         self._start()
 
     def set_aside(self) -> None:
         self.close()
-        if self.folder and self._journal:
+        if self.folder:
             self._journal.set_aside()
             (self.folder / "wandb-run.json").unlink(missing_ok=True)
 
     def flush(self) -> None:
-        if self._journal:
-            self._journal.flush()
+        self._journal.flush()
 
     def close(self) -> None:
         run, self._run = self._run, None
@@ -73,8 +70,7 @@ class WandbWriter(LogWriter):
             self._watched = None
         if run is not None and not self._borrowed:
             run.finish()
-        if self._journal:
-            self._journal.close()
+        self._journal.close()
 
     def _send(self, run: Any, step: int, row: Row) -> None:
         values = {tag: math.nan if value is None else value for tag, value in row.items()}
@@ -91,7 +87,7 @@ class WandbWriter(LogWriter):
         self._run = run
         if self._borrowed:
             run.config.update(self.options.get("config", {}), allow_val_change=True)
-        if self._journal and not self._borrowed:
+        if isinstance(self._journal, JsonlWriter) and not self._borrowed:
             for step, row in self._journal.rows_from(self._first_open_step):
                 self._send(run, step, row)
             if run.offline:
