@@ -18,8 +18,7 @@ from stoker.callbacks.history import History
 from stoker.callbacks.progress import progress_bar
 from stoker.callbacks.run_log import RunLog
 from stoker.callbacks.validation import Validation
-from stoker.compat.aliases import accepts_aliases
-from stoker.compat.attributes import Attributes, view
+from stoker.compat.aliases import accepts_aliases, view
 from stoker.compat.mixin import CompatMixin
 from stoker.data.loader import SeekableLoader
 from stoker.engine.batches import as_list
@@ -55,7 +54,7 @@ class NotCompiledError(InputError, RuntimeError):
     """`fit` or `evaluate` came before `compile`."""
 
 
-class Trainer(Steps, Attributes, CompatMixin):
+class Trainer(Steps, CompatMixin):
     """Trains any `nn.Module`. Batch size, accumulation and the number of devices change speed, never the result."""
 
     run_start: Start | None = None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker.backends.base import device_of
-from stoker.backends.ddp import DDPBackend, LossGate
+from stoker.backends.ddp import DDP_OPTIONS, DDPBackend, LossGate
 from stoker.runtime.device import choose_precision
 from stoker.runtime.errors import InputError, require
 from stoker.runtime.world import World
@@ -31,7 +31,7 @@ class AccelerateBackend(DDPBackend):
             return
         handlers = list(self._options.get("kwargs_handlers") or ())
         if not any(isinstance(handler, self._accelerate.DistributedDataParallelKwargs) for handler in handlers):
-            handlers.append(self._accelerate.DistributedDataParallelKwargs(**self.options()))
+            handlers.append(self._accelerate.DistributedDataParallelKwargs(**DDP_OPTIONS))
         # Unless it is told of the CPU, it takes each rank there for a lone process, and they drift apart.
         options = {"cpu": device.type == "cpu", **self._options, "kwargs_handlers": handlers}
         self.accelerator = self._accelerate.Accelerator(**options)

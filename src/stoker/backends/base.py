@@ -24,8 +24,6 @@ from stoker.runtime.world import World
 OPTIMIZER_FILE = "optimizer.pt"
 SMALLEST_LOSS_SCALE = 2.0**-14
 
-_NOTHING = nullcontext()
-
 
 class Backend:
     """Wraps the model, runs backward and applies the update. It never owns the data or the step count."""
@@ -82,7 +80,7 @@ class Backend:
         """Refuse a loader whose batches contradict the engine's own config."""
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return _NOTHING if self.precision == "fp32" else autocast(self.device, self.precision)
+        return autocast(self.device, self.precision)
 
     def inference_module(self) -> nn.Module:
         """What evaluation and prediction call."""
@@ -90,7 +88,7 @@ class Backend:
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager[Any]:
         """Encloses one forward and backward pass. Ranks exchange gradients only in an update's last."""
-        return _NOTHING
+        return nullcontext()
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         (loss if self.scaler is None else self.scaler.scale(loss)).backward(retain_graph=retain_graph or None)
@@ -148,7 +146,7 @@ class Backend:
     def shapes(self) -> dict[str, Tensor]:
         """The whole model's state dict under plain names, as tensors without data."""
         return {
-            name: torch.empty(getattr(tensor, "ds_shape", tensor.shape), dtype=tensor.dtype, device="meta")
+            name: torch.empty(shape_of(tensor), dtype=tensor.dtype, device="meta")
             for name, tensor in self._named_state().items()
             if isinstance(tensor, Tensor)
         }
@@ -213,9 +211,9 @@ def checkpoint_weights(folder: Path) -> dict[str, Tensor]:
     return read_weight_shards(folder) if is_sharded(folder) else read_weights(folder / WEIGHTS_FILE)
 
 
-def checkpoint_optimizers(folder: Path) -> list[dict[str, Any]]:
-    """The optimizers' whole states in a checkpoint, read by one process."""
-    return read_optimizer_shards(folder) if is_sharded(folder) else read_state(folder / OPTIMIZER_FILE)
+def checkpoint_optimizers(folder: Path, parameters: Sequence[Sequence[Tensor]] = ()) -> list[dict[str, Any]]:
+    """The optimizers' states in a checkpoint: whole, unless it is in shards and their `parameters` are given."""
+    return read_optimizer_shards(folder, parameters) if is_sharded(folder) else read_state(folder / OPTIMIZER_FILE)
 
 
 def no_gradient_error() -> InputError:
@@ -227,6 +225,11 @@ def no_gradient_error() -> InputError:
 
 def device_of(module: nn.Module) -> torch.device:
     return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), torch.device("cpu"))
+
+
+def shape_of(weight: Any) -> torch.Size:
+    """ZeRO stage 3 leaves an empty tensor in a parameter's place."""
+    return getattr(weight, "ds_shape", weight.shape)
 
 
 def stack(scalars: Sequence[Tensor]) -> Tensor:

@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stoker.backends.parallel import ParallelBackend
 
+DDP_OPTIONS: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+
 
 class LossGate(nn.Module):
     """Holds a model for DDP, but is called with the finished loss.
@@ -47,10 +49,7 @@ class DDPBackend(ParallelBackend):
 
     def wrap(self, gate: LossGate) -> nn.Module:
         """The DDP around `gate`."""
-        return DistributedDataParallel(gate, **self.options())
-
-    def options(self) -> dict[str, Any]:
-        return {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+        return DistributedDataParallel(gate, **DDP_OPTIONS)
 
     def inference_module(self) -> nn.Module:
         return self.runner if self._own_wrapper is None else self._own_wrapper.module
@@ -64,9 +63,8 @@ class DDPBackend(ParallelBackend):
                     self._follow_changes()
                 yield
                 return
-            self._own_wrapper.require_forward_param_sync = (
-                False  # Its forward pass sets this again if it will exchange.
-            )
+            # Its forward pass sets this again if it will exchange.
+            self._own_wrapper.require_forward_param_sync = False
             with nullcontext() if is_last else self._own_wrapper.no_sync():
                 yield
             self._has_exchanged = self._own_wrapper.require_forward_param_sync

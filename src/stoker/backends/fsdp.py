@@ -1,7 +1,7 @@
 """FSDP2: each rank holds a slice of every weight, gradient and optimizer state, and gathers one block at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from stoker.backends.base import checkpoint_optimizers, checkpoint_weights, no_gradient_error
 from stoker.backends.blocks import recompute_blocks, separable_blocks
-from stoker.backends.shard_files import is_sharded, read_optimizer_shards, read_weight_shards, write_shards
+from stoker.backends.shard_files import is_sharded, read_weight_shards, write_shards
 from stoker.backends.sharded import ShardedBackend, build_once
 from stoker.backends.wrappers import refuse_parallel_wrapper
 from stoker.optim.shards import local, placed_like, whole
@@ -51,11 +51,9 @@ class FSDPBackend(ShardedBackend):
             self.module.reshard()
         super().begin()
 
-    @contextmanager
-    def micro_batch(self, is_last: bool) -> Iterator[None]:
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[Any]:
         self._root.set_requires_gradient_sync(is_last)
-        with self.world.detecting_lost_ranks():
-            yield
+        return self.world.detecting_lost_ranks()
 
     def finish_gradients(self) -> Sequence[Tensor]:
         self._root.reshard()
@@ -101,8 +99,7 @@ class FSDPBackend(ShardedBackend):
         else:
             self.load_full_state_dict(checkpoint_weights(folder) if self.world.is_main else {})
         if with_optimizers:
-            read = partial(read_optimizer_shards, parameters=self._by_optimizer())
-            self.load_optimizer_states((read if is_sharded(folder) else checkpoint_optimizers)(folder))
+            self.load_optimizer_states(checkpoint_optimizers(folder, self._by_optimizer()))
 
     def _shard(self, model: nn.Module, device: torch.device) -> None:
         """Fill and shard one unit after another, so that a device never holds more than one of them whole."""

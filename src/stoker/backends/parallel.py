@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker.backends.base import Backend, device_of
+from stoker.backends.base import Backend, device_of, shape_of
 from stoker.backends.wrappers import unwrap
 from stoker.runtime.errors import InputError
 from stoker.runtime.rendezvous import own_gpu
@@ -27,7 +27,8 @@ class ParallelBackend(Backend):
         if unwrap(module) is module and device_of(module) == torch.device("cuda", 0):
             module.to(own_gpu())
         super().attach(module, optimizers, **settings)
-        if len(set(self.world.gather(_layout(self.module)))) > 1:
+        layout = hash(tuple(shape_of(weight) for weight in self.module.parameters()))
+        if len(set(self.world.gather(layout))) > 1:
             raise InputError("The ranks have built different models. Give every rank the same layers and sizes.")
         self.copy_from_main(self._outside_the_model())
         self.copy_from_main(self.module.buffers())
@@ -72,7 +73,3 @@ class ParallelBackend(Backend):
     def _outside_the_model(self) -> list[Any]:
         inside = set(self.module.parameters())
         return [weight for weight in self._optimized() if weight not in inside]
-
-
-def _layout(module: nn.Module) -> int:
-    return hash(tuple(tuple(getattr(weight, "ds_shape", weight.shape)) for weight in module.parameters()))

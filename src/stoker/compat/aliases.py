@@ -1,4 +1,4 @@
-"""The one table of other spellings for keyword arguments, and the decorator that applies it.
+"""Other names for one thing: views of attributes, and the one table of spellings for keyword arguments.
 
 stoker's own spellings are those of torch4keras 0.0.9. Most of the others came with torch4keras 0.3.
 """
@@ -8,6 +8,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Collection
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -35,6 +36,12 @@ FILE_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")
 
 class KeywordError(InputError, TypeError):
     """A keyword that a function does not take. It is a TypeError too, as in Python itself."""
+
+
+def view(path: str) -> Any:
+    """A property that reads and writes the attribute at the dotted `path`."""
+    holder, _, name = path.rpartition(".")
+    return property(attrgetter(path), lambda self, value: setattr(attrgetter(holder)(self), name, value))
 
 
 def accepts_aliases(function: Function) -> Function:

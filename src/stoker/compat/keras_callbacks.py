@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from stoker.callbacks.base import METHODS, Callback, Logs, StoredAttributes, at_
 from stoker.callbacks.early_stopping import PatientCallback
 from stoker.compat.aliases import KeywordError, accepts_aliases
 from stoker.compat.weight_files import trainable_share
-from stoker.engine.batches import as_list
+from stoker.engine.batches import as_list, first_tensor
 from stoker.runtime.console import say, status, warn
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.runtime.weights import count_parameters
@@ -219,7 +219,8 @@ class Summary(Callback):
                 yield name, layer
 
     def _note_shape(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
-        self._shapes.setdefault(name, shape_of(output))
+        tensor = first_tensor(output)
+        self._shapes.setdefault(name, "" if tensor is None else str(list(tensor.shape)))
 
     def _remove_hooks(self) -> None:
         while self._hooks:
@@ -235,11 +236,3 @@ class Summary(Callback):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"{label:<{widths[0]}}  {shape:<{widths[1]}}  {count:>{widths[2]}}" for label, shape, count in rows]
         return "\n".join([*lines, f"Trainable: {trainable_share(self.model)}"])
-
-
-def shape_of(output: Any) -> str:
-    """The shape of the first tensor in a layer's output that is more than a loss."""
-    if isinstance(output, torch.Tensor):
-        return str(list(output.shape)) if output.ndim else ""
-    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, list | tuple) else ()
-    return next(filter(None, map(shape_of, parts)), "")

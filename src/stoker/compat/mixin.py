@@ -1,4 +1,4 @@
-"""What a plain Trainer offers of torch4keras and CoLLiE: weight files, four-file checkpoints, `monitor_config`."""
+"""What a plain Trainer offers of torch4keras and CoLLiE: attributes, weight files, checkpoints, `monitor_config`."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 
 from stoker.compat import weight_files as files
-from stoker.compat.aliases import accepts_aliases
+from stoker.compat.aliases import accepts_aliases, view
 from stoker.compat.monitoring import Monitors
 from stoker.compat.weight_files import KeyMapping, State
 from stoker.engine.batches import as_list
-from stoker.engine.state import Progress
+from stoker.engine.state import Duration, Progress
 from stoker.runtime.console import say, warn
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
@@ -26,15 +26,33 @@ class CompatMixin:
     scheduler: Any
     unwrap_model: Callable[..., nn.Module]
     progress: Progress
-    steps_per_epoch: Any
-    resume_step: int
-    resume_epoch: int
+
+    global_step = view("fit_state.position.global_step")
+    local_step = view("fit_state.position.local_step")
+    epoch = view("fit_state.position.epoch")
+    epochs = view("fit_state.duration.epochs")
+    steps_per_epoch = view("fit_state.duration.steps_per_epoch")
+    total_steps = view("fit_state.duration.total_steps")
+    stop_training = view("fit_state.should_stop")
+
+    train_X = view("last_micro_step.X")
+    train_y = view("last_micro_step.y")
+    output = view("last_micro_step.output")
+    loss = view("last_micro_step.loss")
+    loss_detail = view("last_micro_step.detail")
+
+    criterion = view("objective.criterion")
+    clip_grad_norm = view("backend.max_grad_norm")
+    run_callbacks = view("callbacks.enabled")
+
+    resume_step = 0
+    resume_epoch = 0
 
     @accepts_aliases
     def save_weights(
         self, save_path: PathLike, mapping: KeyMapping = None, trainable_only: bool = False, verbose: int = 1
     ) -> None:
-        """Write the weights as a plain state dict, files.renamed by `mapping`: a dict or a function of the name."""
+        """Write the weights as a plain state dict, renamed by `mapping`: a dict or a function of the name."""
         state = self.backend.full_state_dict()
         if trainable_only:
             trainable = {name for name, weight in files.every_name(self.unwrap_model()) if weight.requires_grad}
@@ -161,6 +179,19 @@ class CompatMixin:
         if self.world.is_main:
             print(f"Trainable: {files.trainable_share(self.unwrap_model())}")
 
+    def _progress_to_start_from(self, duration: Duration) -> Progress:
+        """Where `resume_epoch` and `resume_step` point."""
+        epoch = self.resume_epoch
+        if finished := epoch >= duration.epochs:
+            say(f"There is nothing to train: {epoch} epochs are done, and {duration.epochs} were asked for.")
+        return Progress(
+            steps=epoch * (duration.steps_per_epoch or 0) + self.resume_step,
+            epoch=epoch,
+            steps_in_epoch=self.resume_step,
+            in_epoch=self.resume_step > 0,
+            finished=finished,
+        )
+
     def _with_config_monitors(self, callbacks: list[Any]) -> list[Any]:
         """`callbacks`, with monitors of the loss and the rate for a `monitor_config` that has none to record."""
         if not self.backend.monitor_config or any(isinstance(each, Monitors) for each in callbacks):
@@ -174,4 +205,5 @@ class CompatMixin:
             files.write_file(states if len(states) > 1 else states[0], path)
 
     def _start_from(self, position: dict[str, int]) -> None:
-        self.resume_step, self.resume_epoch = position["resume_step"], position["resume_epoch"]
+        self.resume_step = position["resume_step"]
+        self.resume_epoch = position["resume_epoch"]

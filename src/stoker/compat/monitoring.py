@@ -30,9 +30,7 @@ DEFAULT_JOB_NAME = "stoker"
 class SharedWriter(WriterGroup):
     """A group that, unless `rewind` says a run continues, first sets aside what an earlier run left in its place."""
 
-    def __init__(self, writers: Iterable[LogWriter]) -> None:
-        super().__init__(writers)
-        self._placed = False
+    _placed = False
 
     def write_events(self, events: Iterable[Event]) -> None:
         if not self._placed:

@@ -10,7 +10,7 @@ from typing import Any
 from stoker.callbacks.base import METHODS, Logs, StoredAttributes, at_least, numbers_in, readable
 from stoker.callbacks.best import BestScore, direction
 from stoker.callbacks.early_stopping import agreed, not_logged
-from stoker.compat.aliases import accepts_aliases
+from stoker.compat.aliases import accepts_aliases, view
 from stoker.compat.keras_callbacks import PeriodicCallback
 from stoker.compat.monitoring import Monitors
 from stoker.compat.weight_files import four_paths, read_file, write_file
@@ -139,6 +139,7 @@ class Evaluator(Checkpoint):
     state_key = "Evaluator"
     _stored = ("_saves", "best_perf")
     _needs_a_place = False
+    best_perf = view("_tracker.best")
 
     @accepts_aliases
     def __init__(
@@ -161,14 +162,6 @@ class Evaluator(Checkpoint):
         self.logs_irregularly = method == "step"  # An epoch may then end without a result in its logs.
         self._tracker = BestScore(mode)
         self._last_result: tuple[int, dict[str, Any]] = (-1, {})
-
-    @property
-    def best_perf(self) -> float:
-        return self._tracker.best
-
-    @best_perf.setter
-    def best_perf(self, score: float) -> None:
-        self._tracker.best = score
 
     def evaluate(self) -> float | Mapping[str, Any] | None:
         """Override this to return a score, or a dict of them. None means that `monitor` is in the logs already."""

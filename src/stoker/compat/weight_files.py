@@ -128,7 +128,7 @@ def four_paths(folder: PathLike | None, *given: PathLike | None) -> list[Path | 
 def read_weight_file(path: Any) -> Mapping[str, Any]:
     """The state dict in a file, or in the weights file of a folder."""
     if Path(path).is_dir():
-        path = next(filter(Path.exists, [Path(path, WEIGHTS_FILE)]), Path(path, FILES_IN_FOLDER[0]))
+        path = Path(path, WEIGHTS_FILE if Path(path, WEIGHTS_FILE).exists() else FILES_IN_FOLDER[0])
     state = read_file(path)
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise InputError(f"{path} holds a {type(state).__name__}, not weights by name. Save a model's state_dict().")

@@ -1,5 +1,6 @@
 """Data addressed by position: the order is a function of seed and pass, and randomness one of seed and position."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -109,7 +110,7 @@ class SeekableLoader:
         self._cached_order: tuple[int, Order] | None = None
 
     def __len__(self) -> int:
-        return -(-len(self.examples) // self.batch_size)
+        return math.ceil(len(self.examples) / self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
         """The first pass, for use outside a Trainer."""
@@ -136,7 +137,7 @@ class SeekableLoader:
         start, pass_end = origin + update * global_batch_size, (origin // size + 1) * size
         if start >= pass_end:
             left_in_first_pass = self.updates_between(origin, pass_end, global_batch_size)
-            passes, within = divmod(update - left_in_first_pass, -(-size // global_batch_size))
+            passes, within = divmod(update - left_in_first_pass, math.ceil(size / global_batch_size))
             start, pass_end = pass_end + passes * size + within * global_batch_size, pass_end + (passes + 1) * size
         return start, min(start + global_batch_size, pass_end)
 
@@ -144,7 +145,7 @@ class SeekableLoader:
         """How many updates lead from the position `origin` to the end of some pass."""
         size = len(self.examples)
         passes, rest = divmod(max(pass_end - origin, 0), size)
-        return passes * -(-size // global_batch_size) + -(-rest // global_batch_size)
+        return passes * math.ceil(size / global_batch_size) + math.ceil(rest / global_batch_size)
 
     def _order_of(self, epoch: int) -> Order:
         if self._cached_order is None or self._cached_order[0] != epoch:

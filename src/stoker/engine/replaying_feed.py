@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -15,30 +16,23 @@ from stoker.runtime.randomness import random_state, set_random_state
 from stoker.runtime.world import World
 
 
+@dataclass
 class ReplayingFeed(Feed):
     """Windows from a DataLoader, a list or a generator. `current_loader` is asked anew, so it may be replaced."""
 
-    def __init__(
-        self,
-        current_loader: Callable[[], Iterable[Any]],
-        accumulation: int,
-        world: World,
-        *,
-        endless: bool,
-        on_end: Callable[[], None],
-        resumable: bool = False,
-    ) -> None:
-        self.current_loader = current_loader
-        self.accumulation = accumulation
-        self.world = world
-        self.endless = endless
-        self.on_end = on_end
-        self.resumable = resumable
+    current_loader: Callable[[], Iterable[Any]]
+    accumulation: int
+    world: World
+    endless: bool
+    on_end: Callable[[], None]
+    resumable: bool = False
+
+    def __post_init__(self) -> None:
         self.passes = 0
         self.loader: Any = object()
         self._batches: Iterator[Any] | None = None
         self._follow_loader()
-        if resumable and getattr(self.loader, "persistent_workers", False):
+        if self.resumable and getattr(self.loader, "persistent_workers", False):
             console.warn(
                 "with persistent_workers=True the workers' random state cannot be saved, so a resumed run "
                 "will not equal an unbroken one. Set it to False for an exact resume."

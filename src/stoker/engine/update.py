@@ -143,7 +143,7 @@ def inputs_and_labels(steps: Steps, batch: Any) -> tuple[Any, Any]:
 
 
 def _forward_backward(steps: Steps, part: MicroBatch, weight: float, *, is_first: bool) -> None:
-    """Run `train_step`. An override may leave the backward pass to us, or call `loss.backward()` itsteps."""
+    """Run `train_step`. An override may leave the backward pass to us, or call `loss.backward()` itself."""
     ran_own_backward = steps.last_micro_step.backward_by == "train_step"
     # Replacing the last micro-batch frees it before this one takes its memory.
     steps.last_micro_step = micro = MicroStep(*inputs_and_labels(steps, part.batch), weight=weight)
@@ -158,7 +158,7 @@ def _forward_backward(steps: Steps, part: MicroBatch, weight: float, *, is_first
     else:
         raise InputError(
             "train_step calls loss.backward() itself, so accumulation, ranks and fp16 cannot weight its gradient. "
-            "Call steps.loss_backward(loss) with the micro-batch's mean loss instead."
+            "Call self.loss_backward(loss) with the micro-batch's mean loss instead."
         )
 
 

@@ -4,10 +4,10 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
-from importlib import import_module
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from stoker.backends.blocks import separable_blocks
 from stoker.backends.deepspeed.config import DeepSpeedConfig
 from stoker.backends.deepspeed.shell import Inside, Outside, can_be_leaf, give_input_a_gradient
-from stoker.backends.deepspeed.zero import Zero, replaced
+from stoker.backends.deepspeed.zero import Zero
 from stoker.backends.sharded import ShardedBackend
 from stoker.backends.wrappers import refuse_parallel_wrapper
 from stoker.runtime import console
@@ -99,11 +99,9 @@ class DeepSpeedBackend(ShardedBackend):
         if batch_size is not None:
             self.config.check_batch_size(batch_size, self.accumulation * self.world.size)
 
-    @contextmanager
-    def micro_batch(self, is_last: bool) -> Iterator[None]:
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[Any]:
         self.engine.set_gradient_accumulation_boundary(is_last)
-        with self.world.detecting_lost_ranks():
-            yield
+        return self.world.detecting_lost_ranks()
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         self._has_gradients = True
@@ -218,7 +216,7 @@ class DeepSpeedBackend(ShardedBackend):
         self._deepspeed.utils.logger.setLevel(self.log_level)
         config = self.config.for_engine(stage, self.accumulation, self.max_grad_norm, self.precision)
         # On a CPU it would first spend a minute compiling an exchange that only its inference kernels use.
-        with replaced(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None), redirect_stdout(sys.stderr):
+        with patch("deepspeed.comm.torch.build_shm_op", lambda: None), redirect_stdout(sys.stderr):
             try:
                 optimizer = next(iter(self.optimizers), None)
                 return self._deepspeed.initialize(model=inside, optimizer=optimizer, config=config)[0]

@@ -5,15 +5,17 @@ of ranks, and loading them runs a pickle.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stoker.backends.base import shape_of
 from stoker.runtime.world import World
 
 
@@ -49,13 +51,11 @@ class Zero:
         norms = torch.stack([torch.as_tensor(part, dtype=torch.float32, device=device) for part in parts])
         return norms.where(norms >= 0, torch.inf).norm() / self.wrapper.loss_scale  # Its word for "not finite" is -1.
 
-    @contextmanager
-    def stepping(self, *, discard: bool) -> Iterator[None]:
+    def stepping(self, *, discard: bool) -> AbstractContextManager[Any]:
         """Have the step reuse the norm. It clears its many buffers only on an overflow, so `discard` reports one."""
         overflow = torch.tensor(torch.inf)
         norm = self._measured if not discard else [overflow] if self.shards_weights else overflow
-        with replaced(self.wrapper, self._measure, lambda: norm):
-            yield
+        return patch.object(self.wrapper, self._measure, lambda: norm)
 
     def gather(self, weight: Any, source: Tensor) -> Tensor:
         """The whole of a parameter's part in `source`, which is laid out as its partition is."""
@@ -124,19 +124,3 @@ class Zero:
         size = max(0, min(padded, weight.ds_numel - start))
         partition = self.wrapper.fp32_partitioned_groups_flat[number]
         return Stretch(partition, slice(offset, offset + size), slice(start, start + size))
-
-
-def shape_of(weight: Any) -> torch.Size:
-    """Stage 3 leaves an empty tensor in a parameter's place."""
-    return getattr(weight, "ds_shape", weight.shape)
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Within the block, `owner.name` is `value`."""
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

@@ -110,9 +110,7 @@ class JsonlWriter(TableWriter):
 class CsvWriter(TableWriter):
     """One row per step and one column per tag. Earlier rows get an empty cell for a tag that appears late."""
 
-    def __init__(self, path: PathLike) -> None:
-        super().__init__(path)
-        self._columns: list[str] = []
+    _columns: list[str]
 
     def write_events(self, events: Iterable[Event]) -> None:
         super().write_events((column_name(tag), value, step) for tag, value, step in events)
