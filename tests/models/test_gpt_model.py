@@ -1,4 +1,4 @@
-"""Our GPT computes what stock transformers does, in both layouts, with padding and with a cache."""
+"""Our GPT computes what stock transformers does, in every layout, with padding and with a cache."""
 
 import subprocess
 import sys
@@ -10,14 +10,14 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from stoker.models.gpt import modern as gpt_modern
-from stoker.models.gpt.classic import GPT2Block
+from stoker.models.gpt import attention
+from stoker.models.gpt.blocks import Block
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
 from stoker.optim.build import build_optimizer
 from stoker.runtime.errors import InputError
 
-both_layouts = pytest.mark.parametrize("architecture", ["gpt2", "modern"])
+every_layout = pytest.mark.parametrize("architecture", ["gpt2", "modern", "llama"])
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
@@ -28,6 +28,8 @@ CLOSE = {"atol": 1e-4, "rtol": 1e-4}
         ("gpt2", {"tie_embeddings": False, "n_inner": 24, "norm_eps": 0.01}),
         ("modern", {}),
         ("modern", {"tie_embeddings": True, "attention_bias": False, "logit_cap": 3.0, "rope_theta": 1e4}),
+        ("llama", {}),
+        ("llama", {"tie_embeddings": True, "attention_bias": False, "n_inner": 24, "rope_theta": 1e4}),
     ],
 )
 def test_logits_loss_and_gradients_equal_those_of_stock_transformers(tmp_path, architecture, changes):
@@ -41,7 +43,7 @@ def test_logits_loss_and_gradients_equal_those_of_stock_transformers(tmp_path, a
     assert_close(gradients(ours), gradients(stock), **CLOSE)
 
 
-@both_layouts
+@every_layout
 def test_shift_labels_win_and_are_not_shifted_again(architecture):
     model, window = random_gpt(architecture), random_ids(2, 9)
     inputs, targets = window[:, :-1], window[:, 1:]
@@ -49,7 +51,7 @@ def test_shift_labels_win_and_are_not_shifted_again(architecture):
     assert_close(model(inputs, labels=inputs, shift_labels=targets).loss, expected)
 
 
-@both_layouts
+@every_layout
 @pytest.mark.parametrize("real", [slice(3, 9), slice(0, 6)], ids=["left", "right"])
 def test_padding_changes_no_real_position(architecture, real):
     model, ids, mask = random_gpt(architecture), random_ids(2, 9), torch.ones(2, 9, dtype=torch.long)
@@ -61,7 +63,7 @@ def test_padding_changes_no_real_position(architecture, real):
     assert_close(logits[1:], model(ids[1:]).logits, **CLOSE)
 
 
-@both_layouts
+@every_layout
 @torch.no_grad()
 def test_a_cache_gives_the_logits_of_the_whole_sequence(architecture):
     model, ids, cache, pieces = random_gpt(architecture), random_ids(2, 150), None, []
@@ -72,7 +74,7 @@ def test_a_cache_gives_the_logits_of_the_whole_sequence(architecture):
     assert_close(torch.cat(pieces, dim=1), model(ids).logits, **CLOSE)
 
 
-@both_layouts
+@every_layout
 @torch.no_grad()
 def test_a_reordered_cache_continues_the_chosen_rows(architecture):
     model, ids, rows = random_gpt(architecture), random_ids(3, 6), torch.tensor([2, 0, 0, 2])
@@ -81,7 +83,7 @@ def test_a_reordered_cache_continues_the_chosen_rows(architecture):
     assert_close(model(ids[rows, 5:], past_key_values=cache).logits, model(ids[rows], logits_to_keep=1).logits, **CLOSE)
 
 
-@both_layouts
+@every_layout
 def test_bf16_gradients_are_near_the_fp32_ones_and_the_loss_stays_fp32(architecture):
     model, ids, flat = random_gpt(architecture), random_ids(2, 150), []
     for half in (False, True):
@@ -94,7 +96,7 @@ def test_bf16_gradients_are_near_the_fp32_ones_and_the_loss_stays_fp32(architect
     assert 0 < relative_error(flat[1], flat[0]) < 0.05
 
 
-@both_layouts
+@every_layout
 def test_dropout_acts_only_in_training_and_follows_the_seed(architecture):
     model, ids = random_gpt(architecture, dropout=0.3), random_ids(2, 9)
     assert_close(model(ids).logits, random_gpt(architecture).train()(ids).logits)
@@ -108,7 +110,7 @@ def test_dropout_acts_only_in_training_and_follows_the_seed(architecture):
 
 
 def test_recomputing_a_block_draws_the_same_dropout():
-    block, x, found = GPT2Block(GPTConfig(n_head=2, n_embd=8, dropout=0.5)), torch.randn(2, 5, 8).requires_grad_(), []
+    block, x, found = Block(GPTConfig(n_head=2, n_embd=8, dropout=0.5)), torch.randn(2, 5, 8).requires_grad_(), []
     for run in (block, lambda x: checkpoint(block, x, use_reentrant=False)):
         torch.manual_seed(0)
         found.append(torch.autograd.grad(run(x).square().sum(), x))
@@ -116,11 +118,11 @@ def test_recomputing_a_block_draws_the_same_dropout():
 
 
 def test_a_block_that_is_not_causal_treats_all_positions_alike():
-    block, x = GPT2Block(GPTConfig(n_head=2, n_embd=8), causal=False), torch.randn(2, 5, 8)
+    block, x = Block(GPTConfig(n_head=2, n_embd=8), causal=False), torch.randn(2, 5, 8)
     assert_close(block(x.flip(1)), block(x).flip(1))
 
 
-@both_layouts
+@every_layout
 def test_a_model_built_on_meta_initialises_to_the_same_weights(architecture):
     config = GPTConfig(architecture, VOCABULARY, 16, 2, 2, 16)
     torch.manual_seed(0)
@@ -134,20 +136,21 @@ def test_a_model_built_on_meta_initialises_to_the_same_weights(architecture):
     assert_close(model.state_dict(), expected, atol=0, rtol=0)
 
 
-def test_new_modern_heads_look_one_two_and_three_tokens_back(monkeypatch):
+@pytest.mark.parametrize("architecture", ["modern", "llama"])
+def test_new_rotary_heads_look_one_two_and_three_tokens_back(monkeypatch, architecture):
     scores = []
 
     def attend(query, key, value, **options):
         scores.append((query @ key.mT).mean(0)[:, -1])
         return value
 
-    monkeypatch.setattr(gpt_modern, "attend", attend)
+    monkeypatch.setattr(attention, "attend", attend)
     torch.manual_seed(0)
-    GPT(GPTConfig("modern", VOCABULARY, 64, 1, 3, 96))(random_ids(32, 64))
+    GPT(GPTConfig(architecture, VOCABULARY, 64, 1, 3, 96))(random_ids(32, 64))
     assert (63 - scores[0].argmax(-1)).tolist() == [1, 2, 3]
 
 
-@both_layouts
+@every_layout
 def test_a_model_learns_to_continue_a_cycle(architecture):
     torch.manual_seed(0)
     model, ids = GPT(GPTConfig(architecture, 3, 12, 1, 2, 16)), torch.arange(12)[None] % 3
@@ -160,7 +163,7 @@ def test_a_model_learns_to_continue_a_cycle(architecture):
 
 
 @pytest.mark.slow
-@both_layouts
+@every_layout
 def test_the_compiler_traces_one_graph_with_the_same_gradients(architecture):
     model, ids, found = random_gpt(architecture, n_layer=1), random_ids(2, 9), []
     for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
@@ -169,7 +172,7 @@ def test_the_compiler_traces_one_graph_with_the_same_gradients(architecture):
 
 
 @pytest.mark.gpu
-@both_layouts
+@every_layout
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_gpu_gives_the_gradients_of_the_cpu(architecture, dtype):
     model, ids = random_gpt(architecture), random_ids(2, 150)
@@ -194,7 +197,7 @@ def test_more_tokens_than_learned_positions_are_refused():
         ({"n_layer": 0}, "--n-layer"),
         ({"dropout": 1.0}, "--dropout"),
         ({"norm_eps": "small"}, "norm_eps"),
-        ({"architecture": "llama"}, "gpt2, modern"),
+        ({"architecture": "mamba"}, "gpt2, modern, llama"),
     ],
 )
 def test_an_impossible_shape_is_refused_with_a_remedy(settings, message):
@@ -220,7 +223,8 @@ print([name for name in ("transformers", "torch._dynamo") if name in sys.modules
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
 
 
-def test_a_new_modern_model_with_a_tied_head_favours_the_tokens_that_it_has_read():
+@pytest.mark.parametrize("architecture", ["modern", "llama"])
+def test_a_new_rotary_model_with_a_tied_head_favours_the_tokens_that_it_has_read(architecture):
     torch.manual_seed(0)
-    model = GPT(GPTConfig("modern", vocab_size=500, block_size=8, n_layer=2, n_head=2, n_embd=256, tie_embeddings=True))
+    model = GPT(GPTConfig(architecture, 500, block_size=8, n_layer=2, n_head=2, n_embd=256, tie_embeddings=True))
     assert set(model(torch.tensor([[7, 300, 42]])).logits[0, -1].topk(3).indices.tolist()) == {7, 300, 42}

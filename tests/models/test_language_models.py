@@ -52,7 +52,7 @@ def test_published_gpt2_gives_the_logits_of_transformers(monkeypatch):
     assert_close(ours(ids).logits, AutoModelForCausalLM.from_pretrained(folder)(ids).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "modern"])
+@pytest.mark.parametrize("architecture", ["gpt2", "modern", "llama"])
 def test_a_folder_that_transformers_saved_again_loads_as_the_same_gpt(tmp_path, architecture):
     model, ids = random_gpt(architecture), random_ids(2, 9)
     in_transformers(saved(model, tmp_path / "ours")).save_pretrained(tmp_path / "stock", max_shard_size="10KB")
@@ -87,6 +87,8 @@ def test_an_old_pickled_checkpoint_in_half_precision_loads(tmp_path):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
         ("gpt2", {"attn_pdrop": 0.3}),
         ("modern", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"stoker_layout": None}),
     ],
 )
 def test_a_variant_that_our_gpt_would_get_wrong_goes_to_transformers(tmp_path, architecture, change):

@@ -41,8 +41,8 @@ def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
 
 def visibility(attention_mask: Tensor | None, queries: int) -> Tensor | None:
     """The mask for `attend` that hides padding and the future, or None when hiding the future is enough."""
-    if attention_mask is None:
-        return None
+    if attention_mask is None or attention_mask.dim() == 4:
+        return attention_mask
     real = attention_mask.bool()
     if not (real[:, 1:] & ~real[:, :-1]).any():
         return None  # Padding on the right lies in the future of every real token.

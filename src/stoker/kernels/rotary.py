@@ -11,10 +11,10 @@ def frequencies(head_width: int, base: float, device: torch.device) -> Tensor:
     return 1 / base ** (torch.arange(0, head_width, 2, dtype=torch.float32, device=device) / head_width)
 
 
-def rotation_at(positions: Tensor, head_width: int, base: float) -> Tensor:
-    """Cosine and sine of each turn, shaped (batch, positions, 1, pairs, 2). NanoChat turns clockwise."""
+def rotation_at(positions: Tensor, head_width: int, base: float, direction: int = -1) -> Tensor:
+    """Cosine and sine of each turn, shaped (batch, positions, 1, pairs, 2). NanoChat's direction is -1, Llama's 1."""
     angles = positions[..., None, None] * frequencies(head_width, base, positions.device)
-    return torch.stack((angles.cos(), -angles.sin()), dim=-1)
+    return torch.stack((angles.cos(), direction * angles.sin()), dim=-1)
 
 
 def pair_up(rows: Tensor, heads: int) -> Tensor:
@@ -26,8 +26,8 @@ def pair_up(rows: Tensor, heads: int) -> Tensor:
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Turn the pairs of `x`, which is shaped (batch, positions, heads, features) and is at least fp32."""
-    pairs = x.unflatten(-1, (-1, 2))
+    """Turn the pairs of `x`, which is shaped (batch, positions, heads, features), in at least fp32."""
+    pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
     if eager_on_cpu(x):
         return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation)).flatten(-2)
     (real, imaginary), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)

@@ -144,7 +144,7 @@ def _read_pickled(path: Path) -> dict[str, Tensor]:
 def _fitted(stored: dict[str, Tensor], model: GPT, folder: Path) -> dict[str, Tensor]:
     """The stored weights under the model's names, once it is clear that they are this model's."""
     wanted = model.state_dict()
-    prefix = "transformer." if model.classic else "model."  # The published GPT-2 files leave it out.
+    prefix = f"{model.config.layout.trunk_name}."  # The published GPT-2 files leave it out.
     state = {
         name if name.startswith((prefix, "lm_head.")) else prefix + name: tensor
         for name, tensor in stored.items()

@@ -1,10 +1,11 @@
-"""The shape of a GPT, in either layout. Imports no torch, so that settings can be checked at once."""
+"""The shape of a GPT, in any layout. Imports no torch, so that settings can be checked at once."""
 
 from dataclasses import dataclass
 
+from stoker.models.gpt.layouts import LAYOUTS, Layout
 from stoker.runtime.errors import InputError
 
-ARCHITECTURES = ("gpt2", "modern")
+_QUANTIZATION_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -19,20 +20,20 @@ class GPTConfig:
     n_embd: int = 768
     dropout: float = 0.0
     n_inner: int | None = None
-    """Width of the feed-forward layers; four times `n_embd` when None."""
+    """Width of the feed-forward layers; when None, so that they hold about eight times `n_embd` squared weights."""
     norm_eps: float = 1e-5
     tie_embeddings: bool | None = None
-    """Whether the head is the token embedding; when None, it is in `gpt2` and is not in `modern`."""
+    """Whether the head is the token embedding; when None, it is in `gpt2` only."""
     rope_theta: float | None = None
-    """Base of the rotary frequencies (`modern` only); fitted to `block_size` when None."""
+    """Base of the rotary frequencies; fitted to `block_size` when None."""
     attention_bias: bool = True
-    """Whether the attention projections have biases (`modern` only; they always do in `gpt2`)."""
+    """Whether the attention projections have biases. They always do in `gpt2`."""
     logit_cap: float | None = None
     """Logits are squashed into plus or minus this value (`modern` only)."""
 
     def __post_init__(self) -> None:
-        if self.architecture not in ARCHITECTURES:
-            raise InputError(f"Unknown architecture {self.architecture!r}. Choose from: {', '.join(ARCHITECTURES)}.")
+        if self.architecture not in LAYOUTS:
+            raise InputError(f"Unknown architecture {self.architecture!r}. Choose from: {', '.join(LAYOUTS)}.")
         for name in ("vocab_size", "block_size", "n_layer", "n_head", "n_embd", "n_inner"):
             value = getattr(self, name)
             if not (isinstance(value, int) and value > 0) and (name, value) != ("n_inner", None):
@@ -43,13 +44,15 @@ class GPTConfig:
                 raise InputError(f"{name} must be a number above 0, not {value!r}.")
         if not 0 <= self.dropout < 1:
             raise InputError(f"--dropout must be at least 0 and below 1, not {self.dropout}.")
-        if self.logit_cap is not None and self.architecture == "gpt2":
-            raise InputError("The gpt2 layout has no logit cap. Leave it out, or use the modern layout.")
+        if self.logit_cap is not None and self.architecture != "modern":
+            raise InputError(
+                f"The {self.architecture} layout has no logit cap. Leave it out, or use the modern layout."
+            )
         self._check_heads()
 
     def _check_heads(self) -> None:
         # Rotary positions turn a head's features in pairs.
-        multiple = self.n_head * (2 if self.architecture == "modern" else 1)
+        multiple = self.n_head * (2 if self.layout.rotation else 1)
         if self.n_embd % multiple == 0:
             return
         cause = "is not divisible by" if self.n_embd % self.n_head else "gives an odd width to each of"
@@ -59,6 +62,11 @@ class GPTConfig:
         )
 
     @property
+    def layout(self) -> Layout:
+        """What `architecture` stands for."""
+        return LAYOUTS[self.architecture]
+
+    @property
     def head_width(self) -> int:
         """Features per attention head."""
         return self.n_embd // self.n_head
@@ -66,7 +74,10 @@ class GPTConfig:
     @property
     def inner_width(self) -> int:
         """Width of the feed-forward layers."""
-        return self.n_inner or 4 * self.n_embd
+        if not self.layout.gated:
+            return self.n_inner or 4 * self.n_embd
+        # llama.cpp quantizes only rows that are whole blocks.
+        return self.n_inner or _QUANTIZATION_BLOCK * max(1, round(8 / 3 * self.n_embd / _QUANTIZATION_BLOCK))
 
     @property
     def tied(self) -> bool:

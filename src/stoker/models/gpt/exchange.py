@@ -1,9 +1,10 @@
-"""Translation between `GPTConfig` and the config.json of transformers' GPT-2 and NanoChat classes."""
+"""Translation between `GPTConfig` and the config.json of transformers' GPT-2, NanoChat and Llama classes."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from stoker.models.gpt.config import GPTConfig
+from stoker.models.gpt.layouts import LAYOUTS
 
 # The only values of these options that our layouts compute. They are transformers' defaults too.
 _GPT2_FIXED = {
@@ -14,43 +15,52 @@ _GPT2_FIXED = {
 }
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh")
 _GPT2_DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
+# Only a Llama that began as our GPT is read as one. Others keep transformers' class, and so its initial weights, its
+# padding row and its order of parameters, on which their checkpoints depend.
+_OURS = "stoker_layout"
 
 
 def to_transformers(config: GPTConfig) -> dict[str, Any]:
     """The config.json with which stock transformers computes the same logits."""
-    shared = {"vocab_size": config.vocab_size, "tie_word_embeddings": config.tied, "dtype": "float32"}
+    layout = config.layout
+    shared = {
+        "vocab_size": config.vocab_size,
+        "tie_word_embeddings": config.tied,
+        "dtype": "float32",
+        "model_type": layout.model_type,
+        "architectures": [layout.stock_class],
+    }
     if config.architecture == "gpt2":
         return (
             shared
             | dict.fromkeys(_GPT2_DROPOUTS, config.dropout)
             | {
-                "model_type": "gpt2",
-                "architectures": ["GPT2LMHeadModel"],
                 "n_positions": config.block_size,
                 "n_layer": config.n_layer,
                 "n_head": config.n_head,
                 "n_embd": config.n_embd,
                 "n_inner": config.n_inner,
-                "activation_function": "gelu_new",
+                "activation_function": layout.activation,
                 "layer_norm_epsilon": config.norm_eps,
             }
         )
-    return shared | {
-        "model_type": "nanochat",
-        "architectures": ["NanoChatForCausalLM"],
+    rotary = {
         "max_position_embeddings": config.block_size,
         "num_hidden_layers": config.n_layer,
         "num_attention_heads": config.n_head,
         "num_key_value_heads": config.n_head,
         "hidden_size": config.n_embd,
         "intermediate_size": config.inner_width,
-        "hidden_act": "relu2",
+        "hidden_act": layout.activation,
         "rms_norm_eps": config.norm_eps,
         "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary_base},
         "attention_bias": config.attention_bias,
         "attention_dropout": config.dropout,
-        "final_logit_softcapping": config.logit_cap,
     }
+    if config.architecture == "modern":
+        return shared | rotary | {"final_logit_softcapping": config.logit_cap}
+    # Readers from before transformers 5 look for the base at the top, and would silently take 10,000.
+    return shared | rotary | {"rope_theta": config.rotary_base, _OURS: config.architecture}
 
 
 def from_transformers(stored: Mapping[str, Any], dropout: float | None = None) -> GPTConfig | None:
@@ -63,7 +73,9 @@ def from_transformers(stored: Mapping[str, Any], dropout: float | None = None) -
     if stored.get("model_type") == "gpt2":
         return _from_gpt2(stored, dropout)
     if stored.get("model_type") == "nanochat":
-        return _from_nanochat(stored, dropout)
+        return _from_rotary("modern", stored, dropout)
+    if stored.get("model_type") == stored.get(_OURS) == "llama":
+        return _from_rotary("llama", stored, dropout)
     return None
 
 
@@ -89,21 +101,23 @@ def _from_gpt2(stored: Mapping[str, Any], dropout: float | None) -> GPTConfig | 
     )
 
 
-def _from_nanochat(stored: Mapping[str, Any], dropout: float | None) -> GPTConfig | None:
+def _from_rotary(architecture: str, stored: Mapping[str, Any], dropout: float | None) -> GPTConfig | None:
+    activation = LAYOUTS[architecture].activation
     heads, width = stored.get("num_attention_heads", 6), stored.get("hidden_size", 768)
     rope = stored.get("rope_parameters") or {}
     base = rope.get("rope_theta", stored.get("rope_theta", 10000.0))
     if (
         stored.get("num_key_value_heads") not in (None, heads)
         or ("head_dim" in stored and stored["head_dim"] * heads != width)
-        or stored.get("hidden_act", "relu2") != "relu2"
+        or stored.get("hidden_act", activation) != activation
+        or stored.get("mlp_bias")
         or rope.get("rope_type", "default") != "default"
         or stored.get("rope_scaling")
         or base is None
     ):
         return None
     return GPTConfig(
-        architecture="modern",
+        architecture=architecture,
         vocab_size=stored.get("vocab_size", 50304),
         block_size=stored.get("max_position_embeddings", 2048),
         n_layer=stored.get("num_hidden_layers", 12),
@@ -115,5 +129,5 @@ def _from_nanochat(stored: Mapping[str, Any], dropout: float | None) -> GPTConfi
         tie_embeddings=stored.get("tie_word_embeddings", False),
         rope_theta=base,
         attention_bias=stored.get("attention_bias", False),
-        logit_cap=stored.get("final_logit_softcapping", 15.0),
+        logit_cap=stored.get("final_logit_softcapping", 15.0) if architecture == "modern" else None,
     )

@@ -1,12 +1,35 @@
 """The layers that hold a GPT's weights. Each can be built on the meta device and initialised later, by itself."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.kernels.matmul import linear, stock_linear
+from stoker.kernels.pointwise import rms_norm
+from stoker.models.gpt.config import GPTConfig
 
 INIT_STD = 0.02
+
+
+def residual_std(config: GPTConfig) -> float:
+    """For GPT-2's layers that add to the residual stream, so that its variance is the same at any depth."""
+    return INIT_STD / math.sqrt(2 * config.n_layer)
+
+
+def embedding_std(config: GPTConfig) -> float:
+    """The size at which the token embedding starts."""
+    if config.tied or not config.layout.rotation:
+        return INIT_STD
+    # Blocks normalise what they read, so this size only sets how fast the learning rate turns the rows.
+    # Each row of a large vocabulary is seen seldom, and has to turn faster.
+    return min(0.3, 2.5 * config.vocab_size**-0.5)
+
+
+def stream_scale(config: GPTConfig) -> float:
+    """The size of the residual stream where it begins, which a new attention's output should match."""
+    return 1.0 if config.layout.extra_norms else embedding_std(config)
 
 
 class Weights(nn.Module):
@@ -31,7 +54,7 @@ class Weights(nn.Module):
 
 
 class Embedding(Weights):
-    """One row per token or position."""
+    """One row per token."""
 
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight)
@@ -55,3 +78,28 @@ class Conv1D(Weights):
 
     def forward(self, x: Tensor) -> Tensor:
         return (linear if self.training else stock_linear)(x, self.weight.T, self.bias)
+
+
+class RMSNorm(nn.Module):
+    """Divides by the root mean square. With a `width`, it then multiplies by a weight that starts at one."""
+
+    def __init__(self, width: int | None, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(width)) if width else None
+
+    def reset_parameters(self) -> None:
+        """Set the initial weights."""
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = rms_norm(x, self.eps)
+        return x if self.weight is None else x * self.weight
+
+
+def new_norm(config: GPTConfig) -> nn.Module:
+    """The layout's norm over the residual stream."""
+    if config.layout.norm == "layer":
+        return nn.LayerNorm(config.n_embd, config.norm_eps)
+    return RMSNorm(config.n_embd if config.layout.norm == "rms" else None, config.norm_eps)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from stoker.models.gpt.classic import INIT_STD, GPT2Block
+from stoker.models.gpt.blocks import Block
 from stoker.models.gpt.config import GPTConfig
+from stoker.models.gpt.layers import INIT_STD
 
 
 class PatchGPT(nn.Module):
@@ -15,7 +16,7 @@ class PatchGPT(nn.Module):
         self.config, self.patch_size = config, patch_size
         self.positions = nn.Parameter(INIT_STD * torch.randn(config.block_size, config.n_embd))
         self.patch_embedding = nn.Conv2d(3, config.n_embd, patch_size, stride=patch_size)
-        self.h = nn.ModuleList(GPT2Block(config, causal=False) for _ in range(config.n_layer))
+        self.h = nn.ModuleList(Block(config, causal=False) for _ in range(config.n_layer))
         self.ln_f = nn.LayerNorm(config.n_embd, config.norm_eps)
         self.head = nn.Linear(config.n_embd, classes)
         for layer in (self.patch_embedding, self.head):
