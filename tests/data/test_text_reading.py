@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 from text_helpers import documents_of, write_jsonl
 
-from stoker.data.records import TextField, read_records
-from stoker.data.text import csv_rows, fields, json_rows, streams
+from stoker.data.readers import Reading, TextField, csv_rows, fields, json_rows, streams
+from stoker.data.records import read_records
 from stoker.runtime.errors import InputError
 
 TEXTS = ['Café, "crème"; 中文', "two\nlines", "plain\tand | piped 🙂"]
@@ -38,7 +38,7 @@ def parquet_bytes(**columns):
 
 
 def texts_of(path, text_field=None, encoding=None):
-    field = TextField(text_field)
+    field = TextField(Reading(text_field=text_field))
     return [field.read(record) for record in read_records([path], encoding, text_field)]
 
 

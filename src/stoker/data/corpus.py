@@ -1,11 +1,11 @@
 """Training and validation tokens from whatever a user names: text files, a prepared folder or bare token files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stoker.data.readers.listing import expand
 from stoker.data.text.bare_tokens import bare_tokenizer, open_bare
-from stoker.data.text.inputs import expand
 from stoker.data.text.options import TextOptions
 from stoker.data.text.preparation import prepare
 from stoker.data.text.prepared import SIDES, Prepared, is_prepared
@@ -71,7 +71,7 @@ def holds_tokens(names: Sequence[str]) -> bool:
 
 
 def _tokenize_whole(inputs: Sequence[str], tokenizer: Tokenizer, options: TextOptions, workspace: Path) -> TokenFile:
-    reading = TextOptions("the model's tokenizer", None, 0, options.encoding, options.text_field)
+    reading = replace(options, tokenizer="the model's tokenizer", vocab_size=None, val_fraction=0)
     return prepare(inputs, (), reading, workspace, tokenizer).open("train")
 
 

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.data.images.files import ImageFile
-from stoker.data.text.csv_rows import read_csv_records
-from stoker.data.text.fields import Record
-from stoker.data.text.streams import Reading
+from stoker.data.readers import Reading, Record, Source, read_table
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
@@ -39,12 +37,15 @@ def class_name(name: str) -> str:
 
 def read_label_table(path: Path, encoding: str | None) -> list[LabelRow]:
     """The rows of the table, with relative paths taken from the folder that it lies in."""
+    reading = Reading(encoding, "label")
     try:
-        records = list(read_csv_records(path, Reading(encoding, "label", note=console.say), tabs=path.suffix == ".tsv"))
+        records = list(read_table(Source.on_disk(path), reading))
     except InputError as error:
         if "--text-field" not in str(error):
             raise
         raise InputError(f"{path}, line 1: there is no header row. {_HEADER_ADVICE}") from error
+    for line in reading.account.lines():
+        console.say(line)
     if not records:
         raise InputError(f"{path} lists no images. {_HEADER_ADVICE} Then give a row for each image.")
     columns = [_find_column(records[0], names) for names in (_PATH_COLUMNS, _LABEL_COLUMNS, _SPLIT_COLUMNS)]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from stoker.data.keywords.extraction import extract_keywords
 from stoker.data.keywords.matching import coverage, normalize
-from stoker.data.records import Record, TextField, find_field, read_records
+from stoker.data.readers import Reading, Record, TextField, find_field, find_held_out, read_records
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, did_you_mean, naming
 
@@ -41,11 +41,12 @@ def read_rows(
     keywords_field: str | None = None,
 ) -> list[KeywordRow]:
     """Read every passage. Those that come without keywords get them extracted."""
-    passages = TextField(text_field, besides=[keywords_field] if keywords_field else KEYWORD_FIELDS)
+    reading = Reading(encoding, text_field)
+    passages = TextField(reading, besides=[keywords_field] if keywords_field else KEYWORD_FIELDS)
     rows, blank, fields = [], [], dict[str, None]()
-    for record in read_records(inputs, encoding, text_field):
+    for record in read_records(find_held_out(inputs, reading), reading):
         fields.update(dict.fromkeys(record.fields))
-        if text := passages.read(record).strip():
+        if text := (passages.read(record) or "").strip():
             rows.append(KeywordRow(keywords_of(record, keywords_field) or (), text, record.place))
         else:
             blank.append(record.place)

@@ -1,5 +1,6 @@
 """The choices that decide which tokens a text becomes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -13,8 +14,12 @@ class TextOptions:
     val_fraction: float | None = None
     encoding: str | None = None
     text_field: str | None = None
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    skip_bad_rows: bool = False
+    special_tokens: str | None = None
 
     @classmethod
     def from_settings(cls, settings: object) -> Self:
         """Those of the options that a command's settings have."""
-        return cls(**{option.name: getattr(settings, option.name, None) for option in fields(cls)})
+        return cls(**{option.name: getattr(settings, option.name, option.default) for option in fields(cls)})

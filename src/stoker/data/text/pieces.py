@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from stoker.data.records import read_file
-from stoker.data.text.fields import TEXT, TextField, plain_name
-from stoker.data.text.inputs import InputFile
-from stoker.data.text.streams import Reading, read_text
+from stoker.data.readers import DataFile, Reading, TextField
+from stoker.data.readers.csv_rows import is_saved_sheet
+from stoker.data.readers.reading import TEXT
+from stoker.data.readers.streams import read_text
+from stoker.data.readers.tables import read_file
+
+BLANK = "blank documents"
 
 PIECE_CHARACTERS = 2**16
 CONTEXT_CHARACTERS = 128
@@ -41,14 +44,13 @@ class Piece:
 class Documents:
     """The documents of some files: each record of a table or of JSON, and each plain text file as a whole."""
 
-    def __init__(self, files: Sequence[InputFile], reading: Reading) -> None:
-        self.files, self._reading = files, reading
-        self.blank_count = 0
-        self.first_blank = ""
+    def __init__(self, files: Sequence[DataFile], reading: Reading) -> None:
+        self.files = files
+        self._reading = reading
 
     def path(self, piece: Piece) -> Path:
         """The file that a piece is from."""
-        return self.files[piece.file].path
+        return self.files[piece.file].source.path
 
     def pieces(self) -> Iterator[Piece]:
         """Read the files. Documents with no text are counted and left out."""
@@ -63,33 +65,29 @@ class Documents:
 
     def _read(self) -> Iterator[Piece]:
         for number, file in enumerate(self.files):
-            if file.format == "text":
-                pieces = _pieces(read_text(file.path, self._reading), number, 1, plain=True)
+            if file.format == "text" and not (self._reading.text_field and is_saved_sheet(file.source, self._reading)):
+                pieces = _pieces(read_text(file.source, self._reading), number, 1, plain=True)
                 first = next(pieces)
                 if first.last and not first.text.strip():
-                    self._count_blank(str(file.path))
+                    self._reading.account.leave_out(BLANK, str(file.source.path))
                 else:
                     yield first
                     yield from pieces
             else:
                 yield from self._records(file, number)
 
-    def _records(self, file: InputFile, number: int) -> Iterator[Piece]:
-        field = TextField(self._reading.text_field)
-        for record in read_file(file, self._reading, text_only=True):
+    def _records(self, file: DataFile, number: int) -> Iterator[Piece]:
+        field = TextField(self._reading)
+        for record in read_file(file, self._reading, only=[self._reading.text_field or TEXT]):
             text = field.read(record)
+            if text is None:
+                continue
             if not text or text.isspace():
-                self._count_blank(record.place)
+                self._reading.account.leave_out(BLANK, record.place)
             elif len(text) <= PIECE_CHARACTERS:
                 yield Piece(text, "", number, record.line, plain=False, last=True)
             else:
                 yield from _pieces([text], number, record.line, plain=False)
-        if self._reading.text_field is None and plain_name(field.key) != TEXT:
-            self._reading.note(f"Took the text from the field {field.key!r}; --text-field names another.")
-
-    def _count_blank(self, place: str) -> None:
-        self.blank_count += 1
-        self.first_blank = self.first_blank or place
 
 
 def _pieces(blocks: Iterable[str], file: int, line: int, *, plain: bool) -> Iterator[Piece]:

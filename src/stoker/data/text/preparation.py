@@ -1,23 +1,24 @@
 """Prepares text files into a folder of tokens, once, and whole or not at all."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict
-from functools import cache, partial
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from stoker.data.text.inputs import Inputs, find_inputs
+from stoker.data.readers import Data, Reading, find_data
+from stoker.data.readers.downloads import BINARY
+from stoker.data.readers.listing import HIDDEN
+from stoker.data.readers.reading import some_of
 from stoker.data.text.options import TextOptions
-from stoker.data.text.pieces import Documents
+from stoker.data.text.pieces import BLANK, Documents
 from stoker.data.text.prepared import META, PREPARED_FORMAT, SIDES, SOURCES, Prepared, is_prepared
-from stoker.data.text.reuse import describe_sources, differences
+from stoker.data.text.reuse import describe_sources, file_changes, option_changes, size_of
 from stoker.data.text.split import choose_split, write_split
 from stoker.data.text.staging import Staged
-from stoker.data.text.streams import Reading
 from stoker.data.token_file import TokenWriter
 from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.runtime import console
@@ -30,15 +31,20 @@ def prepare(
     train: Sequence[str], val: Sequence[str], options: TextOptions, folder: Path, tokenizer: Tokenizer | None = None
 ) -> Prepared:
     """Fill `folder`, unless it already holds exactly this. A given `tokenizer` stands in for the option."""
-    Reading(options.encoding)  # Refuses an unknown encoding before anything is read with it.
-    inputs = {"train": find_inputs(train, options.encoding), "val": Inputs()}
-    if val:
-        inputs["val"] = find_inputs(val, options.encoding)
+    return prepare_found(partial(find_data, train, val, own_val=options.val_fraction != 0), options, folder, tokenizer)
+
+
+def prepare_found(
+    find: Callable[[Reading], Data], options: TextOptions, folder: Path, tokenizer: Tokenizer | None = None
+) -> Prepared:
+    """`prepare` for the files that `find` chooses."""
     if is_prepared(folder):
-        return _reuse(Prepared(folder), inputs, options, tokenizer)
+        return _reuse(Prepared(folder), find, options, tokenizer)
+    reading = Reading.from_settings(options)
+    data = find(reading)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already holds something else, and nothing was changed. Choose a new --output-dir.")
-    preparation = _Preparation(inputs, options)
+    preparation = _Preparation(data, reading, options)
     tokenizer = tokenizer or preparation.make_tokenizer()
     with atomic_folder(folder) as draft:
         preparation.write(draft, tokenizer)
@@ -48,9 +54,9 @@ def prepare(
 
 
 def _reuse(
-    prepared: Prepared, inputs: Mapping[str, Inputs], options: TextOptions, tokenizer: Tokenizer | None
+    prepared: Prepared, find: Callable[[Reading], Data], options: TextOptions, tokenizer: Tokenizer | None
 ) -> Prepared:
-    if changes := differences(prepared, inputs, options, tokenizer):
+    if changes := option_changes(prepared, options, tokenizer) + _file_changes(prepared, find, options):
         listed = "".join(f"\n  {change}" for change in changes[:10]) + "\n  ..." * (len(changes) > 10)
         run = next((folder for folder in prepared.folder.parents[:2] if RunFolder(folder).exists()), None)
         fork = f" With --fork {run} as well, training carries on there from this run's weights." if run else ""
@@ -62,15 +68,30 @@ def _reuse(
     return prepared
 
 
+def _file_changes(prepared: Prepared, find: Callable[[Reading], Data], options: TextOptions) -> list[str]:
+    """0.1.0 took every file that it could read. Its folders stay valid for the command that made them."""
+    is_old = "notes" not in prepared.meta and not options.include and not options.exclude
+    if not is_old or file_changes(prepared, find(Reading.from_settings(options, legacy=True))):
+        return file_changes(prepared, find(Reading.from_settings(options)))
+    with suppress(InputError):
+        if not file_changes(prepared, find(Reading.from_settings(options))):
+            return []
+    console.warn(
+        f"{prepared.folder} was prepared by stoker 0.1.0, which trained on test splits and data set cards too. It is "
+        "kept as it is. To have the files chosen anew, prepare them into another --output-dir."
+    )
+    return []
+
+
 class _Preparation:
     """The work of filling one folder."""
 
-    def __init__(self, inputs: Mapping[str, Inputs], options: TextOptions) -> None:
-        self._inputs, self._options = inputs, options
-        self._note = cache(console.say)  # The files may be read twice, and each note is worth saying once.
+    def __init__(self, data: Data, reading: Reading, options: TextOptions) -> None:
+        self._files = {"train": data.train, "val": data.val}
+        self._reading = reading
+        self._options = options
         self._started = time.monotonic()
         self._text_bytes = 0
-        self._skipped = Counter(hidden=0, binary=0, blank=0)
         self._unknown_count = 0
 
     def make_tokenizer(self) -> Tokenizer:
@@ -79,8 +100,10 @@ class _Preparation:
 
     def write(self, folder: Path, tokenizer: Tokenizer) -> None:
         tokenizer.save(folder)
-        sources = {side: describe_sources(self._inputs[side]) for side in SIDES}
-        if self._inputs["val"].files:
+        sources = {side: describe_sources(self._files[side]) for side in SIDES}
+        if self._files["val"]:
+            if self._options.val_fraction and not any(file.is_named for file in self._files["val"]):
+                console.warn("--val-fraction has no effect, since the data has a validation split.")
             counts = {side: self._write_side(side, folder, tokenizer, 0)[side] for side in SIDES}
         else:
             counts = self._write_side("train", folder, tokenizer, self._options.val_fraction)
@@ -88,8 +111,10 @@ class _Preparation:
         write_json(folder / META, self._meta(tokenizer) | counts)
 
     def summarize(self, meta: Mapping[str, Any]) -> None:
-        files = sum(len(self._inputs[side].files) for side in SIDES)
+        files = sum(len(self._files[side]) for side in SIDES)
         about = meta["tokenizer"]
+        for line in meta["notes"]:
+            console.say(line)
         console.say(
             f"Tokenized {console.byte_size(self._text_bytes)} of text from {_counted(files, 'file')} in "
             f"{console.duration(time.monotonic() - self._started)} with {about['kind']} "
@@ -100,33 +125,26 @@ class _Preparation:
                 documents = _counted(meta[side]["documents"], "document")
                 console.say(f"  {side:<6}{meta[side]['tokens']:>14,} tokens from {documents}")
 
-    def _documents(self, side: str, advance: Callable[[float], None]) -> Documents:
-        reading = Reading(self._options.encoding, self._options.text_field, advance, self._note)
-        return Documents(self._inputs[side].files, reading)
-
     def _texts(self, side: str) -> Iterator[str]:
-        with console.progress("Reading", self._inputs[side].size()) as advance:
-            yield from (piece.text for piece in self._documents(side, advance).pieces())
+        with console.progress("Reading", size_of(self._files[side])) as advance:
+            documents = Documents(self._files[side], replace(self._reading.quietly(), advance=advance))
+            yield from (piece.text for piece in documents.pieces())
 
     def _stage(self, side: str, folder: Path, tokenizer: Tokenizer) -> Staged:
-        inputs = self._inputs[side]
-        with console.progress("Tokenizing", inputs.size()) as advance:
-            documents = self._documents(side, advance)
+        files = self._files[side]
+        with console.progress("Tokenizing", size_of(files)) as advance:
+            documents = Documents(files, replace(self._reading, advance=advance))
             staged = Staged(folder / f"{side}.bin", documents, tokenizer)
             staged.write()
         if not staged.token_count:
-            names = ", ".join(str(file.path) for file in inputs.files[:3]) + ", ..." * (len(inputs.files) > 3)
-            raise InputError(f"There is no text in {names}: it is empty or blank. Give a file with text in it.")
-        self._account_for(inputs, documents, staged)
+            names = some_of([file.source.path for file in files])
+            cause = "every row is blank or bad" if self._options.skip_bad_rows else "it is empty or blank"
+            raise InputError(f"There is no text in {names}: {cause}. Give a file with text in it.")
+        self._account_for(staged)
         return staged
 
-    def _account_for(self, inputs: Inputs, documents: Documents, staged: Staged) -> None:
+    def _account_for(self, staged: Staged) -> None:
         """Count and say everything that did not become tokens as it stood."""
-        for sentence in inputs.describe_skipped():
-            console.say(sentence)
-        if documents.blank_count:
-            blanks = _counted(documents.blank_count, "blank document")
-            console.say(f"Skipped {blanks}; the first is {documents.first_blank}.")
         if staged.unknown_count:
             share = staged.unknown_count / staged.token_count
             problem = (
@@ -136,9 +154,6 @@ class _Preparation:
             if share > 0.5:
                 raise InputError(f"The tokenizer does not suit this text: {problem}")
             console.warn(problem)
-        for reason, paths in inputs.skipped.items():
-            self._skipped[reason] += len(paths)
-        self._skipped["blank"] += documents.blank_count
         self._text_bytes += staged.text_bytes
         self._unknown_count += staged.unknown_count
 
@@ -165,6 +180,7 @@ class _Preparation:
 
     def _meta(self, tokenizer: Tokenizer) -> dict[str, Any]:
         spec = self._options.tokenizer
+        left_out = self._reading.account.counts
         kind = spec if is_named(spec) else "char" if tokenizer.is_character_level else "bpe"
         return {
             "format_version": PREPARED_FORMAT,
@@ -179,9 +195,10 @@ class _Preparation:
             "options": asdict(self._options),
             "text_bytes": self._text_bytes,
             "unknown_tokens": self._unknown_count,
-            "skipped": self._skipped,
+            "skipped": {"hidden": left_out[HIDDEN], "binary": left_out[BINARY], "blank": left_out[BLANK]},
+            "notes": self._reading.account.lines(),
         }
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -45,6 +45,12 @@ class Prepared:
             if not isinstance(found, dict) or any(not isinstance(found.get(key), kind) for key, kind in shape.items()):
                 raise self._damaged(META, f"its {section!r} is missing or malformed")
 
+    @property
+    def notes(self) -> list[str]:
+        """What was taken from the inputs and what was left out. 0.1.0 kept none."""
+        notes = self.meta.get("notes")
+        return [str(line) for line in notes] if isinstance(notes, list) else []
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer that wrote the tokens."""

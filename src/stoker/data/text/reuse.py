@@ -1,16 +1,16 @@
 """Decides whether a prepared folder holds what is being asked for, by content and not by path."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from stoker.data.text.inputs import InputFile, Inputs
+from stoker.data.readers import READ_ERRORS, Data, DataFile
+from stoker.data.readers.streams import BLOCK_BYTES, unreadable
 from stoker.data.text.options import TextOptions
-from stoker.data.text.prepared import ALWAYS_CHECKED_BYTES, SIDES, Prepared
-from stoker.data.text.streams import BLOCK_BYTES
+from stoker.data.text.prepared import ALWAYS_CHECKED_BYTES, Prepared
 from stoker.data.tokenizer import Tokenizer, is_named
 from stoker.runtime import console
 
@@ -20,46 +20,61 @@ _stamp = itemgetter("path", "bytes", "modified")
 _content = itemgetter("format", "fingerprint")
 
 
-def describe_sources(inputs: Inputs, earlier: Sequence[Source] = ()) -> list[Source]:
+def size_of(files: Sequence[DataFile]) -> int:
+    """Bytes as stored."""
+    return sum(file.source.size for file in files)
+
+
+def describe_sources(files: Sequence[DataFile], earlier: Sequence[Source] = ()) -> list[Source]:
     """What identifies each file. In a large corpus, a file with the same path, size and time is not read again."""
-    is_large = inputs.size() > ALWAYS_CHECKED_BYTES
+    is_large = size_of(files) > ALWAYS_CHECKED_BYTES
     known = {_stamp(file): file["fingerprint"] for file in earlier if is_large}
     sources = []
-    with console.progress("Fingerprinting", inputs.size()) as advance:
-        for file in inputs.files:
-            status = file.path.stat()
-            source = {"path": str(file.path), "bytes": status.st_size, "modified": status.st_mtime_ns}
+    with console.progress("Fingerprinting", size_of(files)) as advance:
+        for file in files:
+            modified = int(file.source.stamp.partition("-")[0])  # Of a zip's member, its checksum.
+            source = {"path": str(file.source.path), "bytes": file.source.size, "modified": modified}
             fingerprint = known.get(_stamp(source)) or _fingerprint(file, advance)
             sources.append(source | {"format": file.format, "fingerprint": fingerprint})
     return sources
 
 
-def differences(
-    prepared: Prepared, inputs: Mapping[str, Inputs], options: TextOptions, tokenizer: Tokenizer | None
-) -> list[str]:
-    """A line for each way in which a request differs from what the folder was prepared from."""
-    stated, found = prepared.meta["options"], []
+def option_changes(prepared: Prepared, options: TextOptions, tokenizer: Tokenizer | None) -> list[str]:
+    """A line for each option that differs from those that the folder was prepared with."""
+    stated = prepared.meta["options"]
+    found = []
     for name, value in asdict(options).items():
+        earlier = stated.get(name)
         if name == "tokenizer":
             same = _same_tokenizer(prepared, value, tokenizer)
-        else:
-            resolved = prepared.meta["tokenizer"]["vocab_size"] if name == "vocab_size" else stated.get(name)
-            same = value in (stated.get(name), resolved)
+        elif name == "vocab_size":
+            same = value in (earlier, prepared.meta["tokenizer"]["vocab_size"])
+        elif name == "special_tokens":
+            same = (value or "text") == (earlier or "text")
+        else:  # What a choice of files does shows in the files.
+            same = name in ("include", "exclude") or value == stated.get(name, getattr(TextOptions, name))
         if not same:
-            was, now = (("unset" if item is None else item) for item in (stated.get(name), value))
+            was, now = ("unset" if item is None else item for item in (earlier, value))
             change = "has changed" if was == now else f"was {was}, and is now {now}"
             found.append(f"--{name.replace('_', '-')} {change}")
-    for side in SIDES:
-        found += _file_changes(prepared.sources[side], describe_sources(inputs[side], prepared.sources[side]))
     return found
 
 
-def _fingerprint(file: InputFile, advance: Callable[[float], None]) -> str:
+def file_changes(prepared: Prepared, data: Data) -> list[str]:
+    """A line for each way in which the files differ from those that the folder was prepared from."""
+    sides = ((prepared.sources["train"], data.train), (prepared.sources["val"], data.val))
+    return [line for before, files in sides for line in _file_changes(before, describe_sources(files, before))]
+
+
+def _fingerprint(file: DataFile, advance: Callable[[float], None]) -> str:
     digest = hashlib.sha256()
-    with file.path.open("rb") as stream:
-        while block := stream.read(BLOCK_BYTES):
-            digest.update(block)
-            advance(len(block))
+    try:
+        with file.source.open() as stream:
+            while block := stream.read(BLOCK_BYTES):
+                digest.update(block)
+                advance(len(block))
+    except READ_ERRORS as error:
+        raise unreadable(file.source, error) from error
     return digest.hexdigest()[:16]
 
 

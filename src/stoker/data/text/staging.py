@@ -105,5 +105,5 @@ class Staged:
     def _place_of_unknown(self, piece: Piece) -> str:
         characters = self._tokenizer.unknown_characters(piece.text)
         below = piece.text.partition(characters[0])[0].count("\n") if characters and piece.plain else 0
-        unit = "row" if self._documents.files[piece.file].format == "parquet" else "line"
+        unit = "row" if self._documents.files[piece.file].format in ("parquet", "arrow") else "line"
         return f"{self._documents.path(piece)}, {unit} {piece.line + below}"

@@ -1,15 +1,15 @@
 """One row of a file, and finding the field in it that holds the text."""
 
+import json
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stoker.data.text.streams import MAX_RECORD_CHARACTERS, too_long
+from stoker.data.readers.reading import TEXT, Reading, plain_name
+from stoker.data.readers.streams import MAX_RECORD_CHARACTERS, too_long
 from stoker.runtime.errors import InputError, did_you_mean
-
-TEXT = "text"
 
 _ABOUT_THE_TEXT = re.compile(
     r"|unnamed: \d+|(.*[ _-])?(id|uuid|index|url|date|time|timestamp|source|lang|language|label|category|split|author)"
@@ -27,16 +27,13 @@ class Record:
     """Where it starts, counted from 1. In Parquet, the number of its row."""
     position: str | None = None
     """How to find it when the line alone would not do."""
+    is_bare: bool = False
+    """Whether it is a line of plain text or a JSON string, whose one field has no name of its own."""
 
     @property
     def place(self) -> str:
         """The file and the line, for a message."""
         return f"{self.path}, {self.position or f'line {self.line}'}"
-
-
-def plain_name(name: str) -> str:
-    """A field's name without the differences that people don't mean."""
-    return name.strip().casefold()
 
 
 def find_field(record: Record, name: str) -> str | None:
@@ -49,29 +46,45 @@ def find_field(record: Record, name: str) -> str | None:
     return matches[0] if matches else None
 
 
+def check_characters(record: Record, value: Any) -> None:
+    """Refuse half of a surrogate pair, which JSON can spell but which is no character, and no tokenizer takes."""
+    try:
+        (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)).encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{record.place}: {error.object[error.start]!a} is half of a character, as when an emoji is cut in two. "
+            "Remove it."
+        ) from error
+
+
 class TextField:
     """Reads the text of each record: the named field, else the one called text, else a file's only field of prose."""
 
-    def __init__(self, name: str | None = None, *, besides: Collection[str] = ()) -> None:
+    def __init__(self, reading: Reading, *, besides: Collection[str] = ()) -> None:
         """`besides` names fields that are known to hold something else."""
-        self._name, self._besides = name, {plain_name(other) for other in besides}
+        self._reading = reading
+        self._besides = {plain_name(other) for other in besides}
         self._first: Record | None = None
-        self.key = name or TEXT
-        """The field in use for the latest file."""
+        self._key = TEXT
+        self._is_inferred = False
 
-    def read(self, record: Record) -> str:
-        """The record's text, which is empty if the field is blank or null."""
+    def read(self, record: Record) -> str | None:
+        """The record's text, which is empty if the field is blank or null. None for a bad row that is skipped."""
         if self._first is None or (record.path is not self._first.path and record.path != self._first.path):
-            self._first, self.key = record, self._name or find_field(record, TEXT) or self._only_prose(record)
-        if self._name is None and plain_name(self.key) != TEXT and find_field(record, TEXT):
+            self._first = record
+            self._key = self._reading.text_field or find_field(record, TEXT) or self._only_prose(record)
+            self._is_inferred = not self._reading.text_field and plain_name(self._key) != TEXT
+            if self._is_inferred:
+                self._reading.account.note(f"Text: the field {self._key!r}; --text-field names another.")
+            elif not record.is_bare:
+                self._reading.account.note(f"Text: the field {self._key!r}.")
+        if self._is_inferred and find_field(record, TEXT):
             raise _lacks(self._first, TEXT)  # The choice was made from a faulty row.
-        key = find_field(record, self.key)
-        if key is None:
-            raise _lacks(record, self.key)
-        text = _as_text(record, key)
-        if len(text) > MAX_RECORD_CHARACTERS:
-            raise too_long(record.place)
-        return text
+        try:
+            return _text_in(record, self._key)
+        except InputError as error:
+            self._reading.bad_row(error)
+        return None
 
     def _only_prose(self, record: Record) -> str:
         keys = [key for key in record.fields if plain_name(key) not in self._besides]
@@ -82,6 +95,18 @@ class TextField:
                 "Name one with --text-field."
             )
         return prose[0]
+
+
+def _text_in(record: Record, name: str) -> str:
+    key = find_field(record, name)
+    if key is None:
+        raise _lacks(record, name)
+    text = _as_text(record, key)
+    if len(text) > MAX_RECORD_CHARACTERS:
+        raise too_long(record.place)
+    if not text.isascii():
+        check_characters(record, text)
+    return text
 
 
 def _lacks(record: Record, name: str) -> InputError:
@@ -118,4 +143,4 @@ def _as_text(record: Record, key: str) -> str:
 
 def _listed(keys: Iterable[str]) -> str:
     names = [f"{key!r:.60}" for key in keys]
-    return ", ".join(names[:40]) + ", ..." * (len(names) > 40) if names else "(none)"
+    return ", ".join([*names[:40], "..."] if len(names) > 40 else names) or "(none)"

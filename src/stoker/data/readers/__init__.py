@@ -1,0 +1,39 @@
+"""The one reader of users' data: folders and archives, their splits, and tables as a stream of records."""
+
+from stoker.data.readers.archives import is_archive
+from stoker.data.readers.arrow_rows import class_names
+from stoker.data.readers.fields import Record, TextField, check_characters, find_field
+from stoker.data.readers.listing import list_files, open_archives
+from stoker.data.readers.names import TEST, TRAIN, VAL, find_splits, is_card, split_named
+from stoker.data.readers.reading import Account, Reading
+from stoker.data.readers.selection import Data, find_data, find_held_out
+from stoker.data.readers.streams import READ_ERRORS, Source
+from stoker.data.readers.tables import DataFile, is_table, read_records, read_table
+
+__all__ = [
+    "READ_ERRORS",
+    "TEST",
+    "TRAIN",
+    "VAL",
+    "Account",
+    "Data",
+    "DataFile",
+    "Reading",
+    "Record",
+    "Source",
+    "TextField",
+    "check_characters",
+    "class_names",
+    "find_data",
+    "find_field",
+    "find_held_out",
+    "find_splits",
+    "is_archive",
+    "is_card",
+    "is_table",
+    "list_files",
+    "open_archives",
+    "read_records",
+    "read_table",
+    "split_named",
+]

@@ -1,0 +1,94 @@
+"""Streams the rows of a Parquet or an Arrow file."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from stoker.data.readers.fields import Record
+from stoker.data.readers.reading import Reading, plain_name
+from stoker.data.readers.streams import BLOCK_BYTES, Source, open_seekable
+from stoker.runtime.errors import InputError
+
+ARROW_SUFFIXES = (".arrow", ".feather")
+
+_BATCH_BYTES = 2**22
+_MAX_BATCH_ROWS = 1024
+
+
+def read_arrow_records(source: Source, reading: Reading, only: Collection[str] | None) -> Iterator[Record]:
+    """Each row. If the file has any of the columns in `only`, the others are left out."""
+    number = 0
+    wanted = {plain_name(name) for name in only or ()}
+    with _opened(source) as file:
+        columns = [name for name in _schema(source, file).names if plain_name(name) in wanted] or None
+        batches = _arrow_batches if source.suffix in ARROW_SUFFIXES else _parquet_batches
+        for batch, share in batches(file, columns):
+            for fields in batch.to_pylist():
+                number += 1
+                yield Record(fields, source.path, number, f"row {number}")
+            reading.advance(source.size * share)
+
+
+def class_names(source: Source) -> dict[str, list[str]]:
+    """For each column of class numbers, the names that the `datasets` library stored with it."""
+    with _opened(source) as file:
+        metadata = _schema(source, file).metadata or {}
+    names = {}
+    with suppress(KeyError, TypeError, AttributeError, ValueError, RecursionError):
+        for column, feature in json.loads(metadata[b"huggingface"])["info"]["features"].items():
+            while isinstance(feature, list) or "feature" in feature:  # A list of labels.
+                feature = feature[0] if isinstance(feature, list) else feature["feature"]
+            if feature.get("_type") == "ClassLabel":
+                names[column] = [str(name) for name in feature["names"]]
+    return names
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[IO[bytes]]:
+    import pyarrow
+
+    with open_seekable(source) as file:
+        try:
+            yield file
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            kind = "Arrow" if source.suffix in ARROW_SUFFIXES else "Parquet"
+            raise InputError(
+                f"{source.path}: not readable as {kind} ({str(error).strip():.200}). Copy or download it again."
+            ) from error
+
+
+def _schema(source: Source, file: IO[bytes]) -> Any:
+    from pyarrow import parquet
+
+    return _open_arrow(file).schema if source.suffix in ARROW_SUFFIXES else parquet.ParquetFile(file).schema_arrow
+
+
+def _open_arrow(file: IO[bytes]) -> Any:
+    """`datasets` writes Arrow's stream format, and pandas and Polars its file format."""
+    from pyarrow import ArrowInvalid, ipc
+
+    with suppress(ArrowInvalid):
+        return ipc.open_file(file)
+    file.seek(0)
+    return ipc.open_stream(file)
+
+
+def _arrow_batches(file: IO[bytes], columns: list[str] | None) -> Iterator[tuple[Any, float]]:
+    """Batches of rows, each with its share of the file."""
+    size = file.seek(0, 2)
+    reader = _open_arrow(file)
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader:
+        batch.validate(full=True)  # Arrow trusts the offsets in a file, and a damaged one would crash it.
+        yield batch.select(columns) if columns else batch, batch.nbytes / size
+
+
+def _parquet_batches(file: IO[bytes], columns: list[str] | None) -> Iterator[tuple[Any, float]]:
+    from pyarrow import parquet
+
+    table = parquet.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
+    for index in range(table.num_row_groups):
+        group = table.metadata.row_group(index)
+        rows = min(_MAX_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1))
+        for batch in table.iter_batches(max(rows, 1), [index], columns, use_threads=False):
+            yield batch, len(batch) / max(table.metadata.num_rows, 1)

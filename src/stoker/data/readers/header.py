@@ -1,0 +1,112 @@
+"""Turns rows of cells into records: finds the header below any title, and holds each row to it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from stoker.data.readers.fields import Record
+from stoker.data.readers.reading import Reading, plain_name
+from stoker.runtime.errors import InputError
+
+SAMPLE_ROWS = 60
+
+Row = tuple[int, list[str]]
+"""The line on which a row starts, and its cells."""
+
+_MAX_TITLE_ROWS = 20
+_NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
+_SENTENCE = re.compile(r".{41,}|(\S+\s+){4,}.*|.{6,}[.!?]|.*[。！？，\n].*", re.DOTALL)
+# Nothing but its name tells the header of a single column from its first row.
+_TEXT_COLUMNS = re.compile(
+    r"(\w+[ _])?(text|content|body|sentence|review|comment|document|article|passage|paragraph|message|tweet|post|line"
+    r"|story|poem|lyric|quote|title|headline|description|summary|abstract|prompt|question|caption|name|word|data)s?"
+    r"|文本|内容|正文|句子|评论"
+)
+
+
+def find_header(rows: Sequence[Row], reading: Reading) -> Row | None:
+    """The row that names the columns. No row is passed over on the way to it that could be a row of the table."""
+    filled = Counter(_filled(cells) for _, cells in rows)
+    needed = min(2, max(filled, key=lambda count: (filled[count], count), default=0))
+    full = next((row for row in rows if _filled(row[1]) >= needed or _lacks_only_first(row[1])), None)
+    first = full if full and _reads_as_names(full[1]) else None
+    for number, (line, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
+        if reading.wanted & set(map(plain_name, cells)):
+            if all(_is_title(above, cells, reading) for _, above in rows[:number]):
+                return line, cells
+            break
+    if first and len(first[1]) == 1 and not (reading.legacy or _TEXT_COLUMNS.fullmatch(plain_name(first[1][0]))):
+        return None
+    return first
+
+
+def no_header(path: Path, rows: Sequence[Row]) -> InputError:
+    """The refusal of a table in which `find_header` finds none."""
+    line, cells = rows[0]
+    return InputError(
+        f"{path}, line {line}: found no header row with the names of the columns; the first row is {cells!r:.100}. "
+        "If that is the header, name its column with --text-field. Otherwise add one, or save the file as .txt to "
+        "read it as plain text."
+    )
+
+
+def records_below(header: Row, rows: Iterable[Row], path: Path, reading: Reading, remedy: str = "") -> Iterator[Record]:
+    """The rows that follow the header, which may be among them."""
+    header_line, header_cells = header
+    names = _field_names(header_cells)
+    for line, cells in rows:
+        if line <= header_line or (cells == header_cells and len(cells) > 1):  # Files joined with cat repeat it.
+            continue
+        if len(cells) != len(names) and (len(cells) < len(names) or any(map(str.strip, cells[len(names) :]))):
+            problem = f"the header has {len(names)} cells and this row has {len(cells)}"
+            reading.bad_row(InputError(f"{path}, line {line}: {problem}. Mend the row{remedy}."))
+        else:
+            yield Record(dict(zip(names, cells, strict=False)), path, line)
+
+
+def note_title(header: Row, rows: Sequence[Row], path: Path, reading: Reading) -> None:
+    """Say so if anything stands above the header."""
+    if rows[0][0] < header[0]:
+        reading.account.note(f"{path}: the header is on line {header[0]}, and the title above it was left out.")
+
+
+def _is_title(cells: list[str], header: list[str], reading: Reading) -> bool:
+    """Whether a row above `header` shows by its shape that it is no part of the table."""
+    if _filled(cells) < min(2, len(header)) and not _lacks_only_first(cells):
+        return True
+    if reading.legacy:
+        return len(cells) != len(header) or len(cells) == 1 or not all(cell.strip().isidentifier() for cell in cells)
+    if not _reads_as_names(header, sentences=True):
+        return False
+    if len(cells) == 1 or _width(cells) != _width(header):
+        return len(header) > 1 or not _TEXT_COLUMNS.fullmatch(plain_name(cells[0]))
+    is_sentence_with_commas = all(cell.startswith(" ") for cell in cells[1:]) and not header[-1].startswith(" ")
+    is_labelled_value = cells[0].rstrip().endswith(":") or bool(_NUMBER.fullmatch(cells[-1].strip()))
+    return is_sentence_with_commas or (is_labelled_value and _reads_as_names(header))
+
+
+def _reads_as_names(cells: list[str], *, sentences: bool = False) -> bool:
+    stripped = [cell.strip() for cell in cells]
+    if sentences:  # A survey's questions are names too, and years may be. A row's number is none.
+        return not _NUMBER.fullmatch(stripped[0])
+    return not any(_NUMBER.fullmatch(cell) or _SENTENCE.fullmatch(cell) for cell in stripped)
+
+
+def _field_names(header: list[str]) -> list[str]:
+    names = [cell.strip() for cell in header[: _width(header)]]
+    counts = Counter(names)
+    return [f"{name} (column {n})" if name and counts[name] > 1 else name for n, name in enumerate(names, 1)]
+
+
+def _width(cells: list[str]) -> int:
+    return max(number for number, cell in enumerate(cells, 1) if cell.strip())
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _lacks_only_first(cells: list[str]) -> bool:
+    """pandas leaves the name of its first column empty."""
+    return _filled(cells[1:]) == len(cells) - 1 > 0

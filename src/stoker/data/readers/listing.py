@@ -1,0 +1,179 @@
+"""The files that a folder, an archive or a pattern holds, without those that are nobody's data."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from stoker.data.readers.archives import holds_archive, is_archive, list_members
+from stoker.data.readers.reading import Account, Reading
+from stoker.data.readers.streams import Source, read_head
+from stoker.runtime.errors import InputError, did_you_mean
+from stoker.runtime.files import PathLike
+from stoker.runtime.run_folder import LOCK, METRICS, RunFolder
+
+HIDDEN = "hidden files"
+IGNORED = "files that .gitignore names"
+
+_GITIGNORE = ".gitignore"
+_MAX_GITIGNORE_BYTES = 2**18
+_OUR_DRAFT = re.compile(r"\..+\.(lock|partial)")
+_LOG = re.compile(r"nohup\.out|slurm-[\d_]+\.(out|err)")
+_HIDDEN = re.compile(
+    r"\..*|~\$.*|__macosx|__pycache__|@eadir|\$recycle\.bin|system volume information|desktop\.ini|thumbs\.db|icon\r",
+    re.IGNORECASE | re.DOTALL,
+)
+
+Ignores = Sequence[tuple[str, Any]]
+"""The rules of each .gitignore from the top down, with the folder that it lies in."""
+
+
+def expand(name: PathLike) -> list[Path]:
+    """The path itself if it exists, and else what it matches as a pattern, which Windows shells leave to us."""
+    path = Path(name).expanduser()
+    if str(name) and os.path.lexists(path):
+        return [path]
+    is_output = cache(lambda folder: folder not in path.parents and is_our_output(folder))
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True) if str(name) else ()))  # noqa: PTH207
+    if matches := [match for match in matches if not any(map(is_output, [match, *match.parents]))]:
+        return matches
+    if re.search(r"[*?]", str(name)):
+        raise InputError(f"No file matches {name}. Check the pattern; ** matches folders at any depth.")
+    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    raise InputError(f"{name} does not exist. Check the path.{did_you_mean(path.name, neighbours)}")
+
+
+def list_files(path: Path, reading: Reading, *, in_order: bool = False, gitignore: bool = False) -> list[Source]:
+    """The files of a folder in sorted order, those of an archive in its own, or else the file itself.
+
+    `in_order` promises to read them front to back, which saves unpacking a compressed tar.
+    """
+    if path.is_dir():
+        files = _walk(path, "", frozenset(), [] if gitignore else None, reading)
+        return choose(files, reading)
+    source = Source.on_disk(path)
+    if not path.is_file() or not holds_archive(source):
+        return [source]
+    members = list_members(source, reading, in_order=in_order)
+    return choose(_visible(members, reading.account, gitignore), reading)
+
+
+def open_archives(files: Iterable[Source], reading: Reading) -> list[Source]:
+    """The files with each archive among them replaced by its members. Archives in those stay closed."""
+    opened = []
+    for file in files:
+        if is_archive(file):
+            members = _visible(list_members(file, reading), reading.account, gitignore=False)
+            opened += choose((replace(member, name=f"{file.name}/{member.name}") for member in members), reading)
+        else:
+            opened.append(file)
+    return opened
+
+
+def choose(files: Iterable[Source], reading: Reading) -> list[Source]:
+    """Those of the files that --include and --exclude let through."""
+    if not reading.include and not reading.exclude:
+        return list(files)
+    is_included = _matcher(reading.include or ["*"])
+    is_excluded = _matcher(reading.exclude)
+    chosen = []
+    for file in files:
+        if is_excluded(file):
+            reading.account.leave_out("files that --exclude names", file.name)
+        elif is_included(file) or is_archive(file):  # Its members are chosen when it is opened.
+            chosen.append(file)
+        else:
+            reading.account.leave_out("files that --include does not name", file.name)
+    return chosen
+
+
+def is_our_output(path: Path) -> bool:
+    """Runs and prepared folders often lie beside their data, and a second start must find the same input."""
+    if not path.is_dir():
+        return False
+    prepared = (path / "meta.json").is_file() and (path / "train.bin").is_file()
+    return prepared or (path / LOCK).is_file() or ((path / METRICS).is_file() and RunFolder(path).exists())
+
+
+def is_log(path: Path) -> bool:
+    """Whether a command's output goes to this file, as with `stoker pretrain . > train.log`."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return True
+    return bool(_LOG.fullmatch(path.name))
+
+
+def _matcher(globs: Sequence[str]) -> Callable[[Source], bool]:
+    """A glob without a slash matches at any depth. One with a slash may begin at any folder on the way to the file."""
+    from pathspec import GitIgnoreSpec
+
+    patterns = [Path(pattern).as_posix().lstrip("/") for pattern in globs]
+    try:
+        names = GitIgnoreSpec.from_lines(pattern for pattern in patterns if "/" not in pattern)
+        paths = GitIgnoreSpec.from_lines(f"**/{pattern}" for pattern in patterns if "/" in pattern)
+    except (ValueError, re.error) as error:
+        raise InputError(f"--include or --exclude has a glob that is not valid ({error}). Mend it.") from error
+    return lambda file: names.match_file(file.name) or paths.match_file(file.path)
+
+
+def _walk(
+    folder: Path, prefix: str, ancestors: frozenset[Path], ignores: Ignores | None, reading: Reading
+) -> Iterator[Source]:
+    """Follows links, which data sets are often made of, but never in a circle."""
+    real = folder.resolve()
+    if real in ancestors:
+        return
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
+    if ignores is not None and (folder / _GITIGNORE).is_file():
+        ignores = [*ignores, (prefix, _ignore_rules(Source.on_disk(folder / _GITIGNORE)))]
+    for entry in entries:
+        is_folder = entry.is_dir()
+        name = f"{prefix}{entry.name}/" if is_folder else prefix + entry.name
+        if _OUR_DRAFT.fullmatch(entry.name) or (is_folder and is_our_output(entry)):
+            continue
+        if _HIDDEN.fullmatch(entry.name):
+            reading.account.leave_out(HIDDEN, name)
+        elif ignores and _is_ignored(name, ignores):
+            reading.account.leave_out(IGNORED, name)
+        elif is_folder:
+            yield from _walk(entry, name, ancestors | {real}, ignores, reading)
+        elif entry.is_file() or not entry.exists():  # A dead link is reported; a pipe would block.
+            yield Source.on_disk(entry, name)
+
+
+def _visible(members: Sequence[Source], account: Account, gitignore: bool) -> Iterator[Source]:
+    rules = [member for member in members if gitignore and member.path.name == _GITIGNORE]
+    rules.sort(key=lambda member: len(member.name))
+    ignores = [(member.name.removesuffix(_GITIGNORE), _ignore_rules(member)) for member in rules]
+    for member in {member.name: member for member in members}.values():  # A later member replaces its namesake.
+        if any(map(_HIDDEN.fullmatch, member.name.split("/"))):
+            account.leave_out(HIDDEN, member.name)
+        elif _is_ignored(member.name, ignores):
+            account.leave_out(IGNORED, member.name)
+        else:
+            yield member
+
+
+def _ignore_rules(file: Source) -> Any:
+    from pathspec import GitIgnoreSpec
+
+    patterns = []
+    for line in read_head(file, _MAX_GITIGNORE_BYTES).decode("utf-8-sig", "replace").splitlines():
+        with suppress(ValueError, re.error):  # git, too, passes over a line that it cannot parse.
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(patterns)
+
+
+def _is_ignored(name: str, ignores: Ignores) -> bool:
+    """As in git, the deepest .gitignore that speaks of a file decides."""
+    verdicts = (rules.check_file(name[len(top) :]).include for top, rules in reversed(ignores) if name.startswith(top))
+    return next((verdict for verdict in verdicts if verdict is not None), False)

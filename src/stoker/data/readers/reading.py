@@ -1,0 +1,104 @@
+"""How files are to be read, and the account of what was taken from them and what was left out."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from stoker.runtime.errors import InputError
+
+TEXT = "text"
+BAD_ROWS = "rows that cannot be read"
+
+_FLAGS = ("encoding", "text_field", "include", "exclude", "skip_bad_rows")
+_NAMES_SHOWN = 3
+
+
+class Account:
+    """What a person needs to know of how their data was understood."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[str]()
+        """How much was left out for each reason."""
+        self._notes: dict[str, None] = {}
+        self._first_names: dict[str, list[str]] = {}
+
+    def note(self, line: str) -> None:
+        """Keep a line, once."""
+        self._notes[line] = None
+
+    def leave_out(self, reason: str, name: str) -> None:
+        """Count a file or row. The reason is a plural, such as "hidden files"."""
+        self.counts[reason] += 1
+        if self.counts[reason] <= _NAMES_SHOWN:
+            self._first_names.setdefault(reason, []).append(name)
+
+    def forget(self, reason: str) -> None:
+        """Take back what was left out for this reason."""
+        del self.counts[reason], self._first_names[reason]
+
+    def lines(self) -> list[str]:
+        """The notes, then a line for each reason."""
+        lines = list(self._notes)
+        for reason, count in self.counts.items():
+            names = some_of(self._first_names[reason], count)
+            lines.append(f"Left out {names} ({reason})" if count == 1 else f"Left out {count:,} {reason}: {names}")
+        return lines
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The flags of the same names, and what the job that reads is looking for."""
+
+    encoding: str | None = None
+    text_field: str | None = None
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    skip_bad_rows: bool = False
+    columns: Sequence[str] = ()
+    """Other fields than the text that the job knows by name."""
+    legacy: bool = False
+    """Choose files, headers and encodings as 0.1.0 did, for the sake of data that it began to train on."""
+    account: Account = field(default_factory=Account, compare=False)
+    advance: Callable[[float], None] = lambda amount: None
+    """Told how many more bytes of a file have been read."""
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError) as error:
+            raise InputError(
+                f"--encoding {self.encoding} is not a text encoding. Use a name such as gbk, cp1252 or shift_jis."
+            ) from error
+
+    @classmethod
+    def from_settings(cls, settings: object, **others: Any) -> Self:
+        """Those of the flags that a command's settings have."""
+        return cls(**{name: value for name in _FLAGS if (value := getattr(settings, name, None))} | others)
+
+    @property
+    def wanted(self) -> set[str]:
+        """The plain names of the fields that the job looks for."""
+        return {plain_name(name) for name in (self.text_field or TEXT, *self.columns)}
+
+    def quietly(self) -> Self:
+        """For a look at a file that is going to be read again."""
+        return replace(self, account=Account(), advance=lambda amount: None)
+
+    def bad_row(self, error: InputError) -> None:
+        """Stop at a row that cannot be used, or count it if such rows are skipped."""
+        if not self.skip_bad_rows:
+            raise InputError(f"{error} --skip-bad-rows leaves out such rows.") from error
+        self.account.leave_out(BAD_ROWS, str(error).partition(": ")[0])
+
+
+def plain_name(name: str) -> str:
+    """A field's name without the differences that people don't mean."""
+    return name.strip().casefold()
+
+
+def some_of(names: Sequence[object], count: int | None = None) -> str:
+    """The first few of `count` names, and how many more there are."""
+    more = (count or len(names)) - _NAMES_SHOWN
+    listed = ", ".join(map(str, names[:_NAMES_SHOWN]))
+    return f"{listed} and {more:,} more" if more > 0 else listed

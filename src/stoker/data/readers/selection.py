@@ -1,0 +1,184 @@
+"""Decides which of the files that a user names are trained on, which validate, and which are kept from both."""
+
+import glob
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from pathlib import Path
+
+from stoker.data.readers.downloads import sort_download
+from stoker.data.readers.listing import IGNORED, choose, expand, is_our_output, list_files
+from stoker.data.readers.names import TEST, TRAIN, VAL, find_splits, is_card
+from stoker.data.readers.reading import Reading, some_of
+from stoker.data.readers.streams import Source
+from stoker.data.readers.tables import DataFile, format_of
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import PathLike
+
+_SPLIT_WORDS: dict[str | None, str] = {TRAIN: "training", VAL: "validation", TEST: "test"}
+
+
+@dataclass
+class Data:
+    """The files to train on, and those that are set aside for validation."""
+
+    train: list[DataFile] = field(default_factory=list)
+    val: list[DataFile] = field(default_factory=list)
+
+
+def find_data(train: Sequence[PathLike], val: Sequence[PathLike], reading: Reading, *, own_val: bool = True) -> Data:
+    """Names stay in the order given, and what each holds is sorted. No file is listed twice, or on both sides.
+
+    Without `own_val`, a validation split among `train` is left out.
+    """
+    if reading.legacy:
+        return Data(_as_first_released(train, reading), _as_first_released(val, reading))
+    named_for_training = {_identity(Path(name).expanduser()) for name in train}
+    data = Data(val=_held_out(val, reading, (VAL, TEST), named_for_training))
+    taken = {_identity(file.source.path) for file in data.val}
+    for name in train:
+        for file in _with_clear_splits(_untaken(_find(name, reading), taken), name, reading):
+            if file.split in (TRAIN, None):
+                data.train.append(file)
+            elif file.split == VAL and own_val and not val:
+                data.val.append(file)
+            else:
+                reading.account.leave_out(f"files of the {_SPLIT_WORDS[file.split]} split", file.source.name)
+    if not data.train:
+        if data.val:
+            reading.account.note(f"Validation has {_listed(data.val)}, and no file is on both sides.")
+        raise _nothing_in(train, "to train on", reading)
+    reading.account.note(f"Training: {_listed(data.train)}")
+    if data.val:
+        reading.account.note(f"Validation: {_listed(data.val)}")
+    _note_named_splits([file.source for file in data.train if file.is_named], reading)
+    return data
+
+
+def find_held_out(names: Sequence[PathLike], reading: Reading) -> list[DataFile]:
+    """What to score a model on: of data that has splits, the test split, or else the validation split."""
+    files = _held_out(names, reading, (TEST, VAL), set())
+    if not all(file.is_named for file in files):
+        reading.account.note(f"Read: {_listed(files)}")
+    return files
+
+
+def _held_out(names: Sequence[PathLike], reading: Reading, order: Sequence[str], spared: set[str]) -> list[DataFile]:
+    """`spared` are files that a folder or a pattern does not bring along."""
+    held = []
+    taken: set[str] = set()
+    for name in names:
+        files = [file for file in _find(name, reading) if file.is_named or _identity(file.source.path) not in spared]
+        chosen = next((split for split in order if any(file.split == split for file in files)), None)
+        for file in _untaken(files, taken):
+            if chosen in (None, file.split):
+                held.append(file)
+            elif _identity(Path(name).expanduser()) not in spared:
+                reading.account.leave_out(f"files outside the {_SPLIT_WORDS[chosen]} split", file.source.name)
+    if names and not held:
+        raise _nothing_in(names, "to read", reading)
+    return held
+
+
+def _find(name: PathLike, reading: Reading) -> list[DataFile]:
+    """The data that one name stands for."""
+    sources = _list(name, reading, gitignore=True)
+    if _is_single(sources, name):
+        return [DataFile(sources[0], format_of(sources[0], reading, named=True) or "text", is_named=True)]
+    if IGNORED in reading.account.counts and all(is_card(source.name) for source in sources):
+        # A project's data folder is often ignored whole, which then says nothing about the files in it.
+        reading.account.forget(IGNORED)
+        sources = _list(name, reading.quietly(), gitignore=False)
+    return sort_download(sources, reading)
+
+
+def _is_single(sources: Sequence[Source], name: PathLike) -> bool:
+    return len(sources) == 1 and sources[0].path == Path(name).expanduser()
+
+
+def _list(name: PathLike, reading: Reading, *, gitignore: bool) -> list[Source]:
+    path = Path(name).expanduser()
+    if is_our_output(path):
+        raise InputError(f"{name} holds a run or prepared tokens. Give the text itself here.")
+    matches = expand(name)
+    if matches == [path]:
+        if path.exists() and not path.is_dir() and not path.is_file():
+            raise InputError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
+        return sorted(list_files(path, reading, gitignore=gitignore), key=lambda source: source.name.split("/"))
+    top = len(list(takewhile(lambda part: glob.escape(part) == part, path.parts)))
+    sources: dict[Path, Source] = {}
+    for match in matches:
+        found = list_files(match, reading, gitignore=gitignore) if match.is_dir() else [Source.on_disk(match)]
+        named = (replace(source, name="/".join(source.path.parts[top:])) for source in found if source.path.is_file())
+        sources |= {source.path: source for source in named}
+    return choose(sources.values(), reading)
+
+
+def _identity(path: Path) -> str:
+    return os.path.realpath(path)
+
+
+def _untaken(files: Iterable[DataFile], taken: set[str]) -> list[DataFile]:
+    """Those of the files that no name or link has led to yet. They are added to `taken`."""
+    new = []
+    for file in files:
+        if (identity := _identity(file.source.path)) not in taken:
+            taken.add(identity)
+            new.append(file)
+    return new
+
+
+def _with_clear_splits(files: list[DataFile], name: PathLike, reading: Reading) -> list[DataFile]:
+    """Beside splits, a file of their kind could be more training data, or all of the splits in one."""
+    splits = {file.split for file in files}
+    if reading.include or not {TRAIN, None} < splits:
+        return files
+    kinds = {file.source.suffix for file in files if file.split}
+    outside = [file.source for file in files if file.split is None]
+    if doubtful := [source.name for source in outside if source.suffix in kinds]:
+        raise InputError(
+            f"{name} is split, and also holds {some_of(doubtful)}, which could be more training data or could repeat "
+            "the other splits. Leave such files out with --exclude, or train on them too with --include '*'."
+        )
+    for source in outside:
+        reading.account.leave_out("files outside the splits", source.name)
+    return [file for file in files if file.split]
+
+
+def _note_named_splits(sources: Sequence[Source], reading: Reading) -> None:
+    """A file that is named is trained on. But the shell may have named it, for a pattern such as data/*."""
+    splits = find_splits(sources)
+    held = [source.name for source, split in zip(sources, splits, strict=True) if split in (VAL, TEST)]
+    if held and TRAIN in splits:
+        reading.account.note(
+            f"Warning: training includes {some_of(held)}, since it was named. Give the folder instead to keep the "
+            "splits apart."
+        )
+
+
+def _as_first_released(names: Sequence[PathLike], reading: Reading) -> list[DataFile]:
+    """Every file that 0.1.0 could read."""
+    files = []
+    for name in names:
+        sources = _list(name, reading, gitignore=False)
+        for source in sources:
+            if not source.path.suffix.lower().startswith(".zst") and os.path.lexists(source.path):
+                kind = format_of(source, reading, named=_is_single(sources, name))
+                if kind and kind not in ("arrow", "workbook"):
+                    files.append(DataFile(source, kind))
+    return _untaken(files, set())
+
+
+def _listed(files: Sequence[DataFile]) -> str:
+    names = [file.source.path if file.is_named else file.source.name for file in files]
+    return f"{some_of(names)} ({console.byte_size(sum(file.source.size for file in files))})"
+
+
+def _nothing_in(names: Sequence[PathLike], purpose: str, reading: Reading) -> InputError:
+    account = "".join(f"\n  {line}" for line in reading.account.lines())
+    return InputError(
+        f"There are no text files {purpose} in {', '.join(map(str, names)) or 'the input'}. Give plain text, JSON, "
+        f"CSV, TSV, Parquet, Arrow or a workbook. A file that you name yourself is always read.{account}"
+    )

@@ -1,0 +1,248 @@
+"""A file as a stream of bytes or of text, wherever it lies and whatever its compression, encoding and line ends."""
+
+import codecs
+import io
+import lzma
+import re
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, Self
+
+from stoker.data.readers.reading import Reading
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
+
+BLOCK_BYTES = 2**18
+HEAD_BYTES = 2**14
+MAX_RECORD_CHARACTERS = 32_000_000
+MAX_EXPANSION = 200
+ALWAYS_UNPACKED_BYTES = 2**28
+READ_ERRORS = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, NotImplementedError)
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
+_COMPRESSION = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
+_CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_COMMON_ENCODINGS = ("cp1252", "gbk", "big5", "shift_jis", "euc_kr", "cp1251")
+_TELLING_CHARACTERS = 8
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file, on disk or inside an archive."""
+
+    name: str
+    """With forward slashes, relative to what the user named."""
+    path: Path
+    """For messages. That of an archive's member does not exist."""
+    size: int
+    stamp: str
+    """Changes when the content may have."""
+    open: Callable[[], IO[bytes]] = field(repr=False, compare=False)
+
+    @classmethod
+    def on_disk(cls, path: Path, name: str | None = None) -> Self:
+        """A missing file is listed all the same, and is reported when it is read."""
+        size = 0
+        stamp = "missing"
+        with suppress(OSError, ValueError):
+            status = path.stat()
+            size = status.st_size
+            stamp = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+        return cls(name or path.name, path, size, stamp, partial(path.open, "rb"))
+
+    @property
+    def suffix(self) -> str:
+        """The extension in lower case, behind that of any compression."""
+        return Path(_COMPRESSION.sub("", self.path.name.lower())).suffix
+
+
+class _Nameless(io.RawIOBase):
+    """Hides a file's name, so that its content says how it is compressed. Browsers unpack a .gz and keep the name."""
+
+    def __init__(self, file: IO[bytes], advance: Callable[[float], None]) -> None:
+        self._file = file
+        self._advance = advance
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(buffer)  # type: ignore[attr-defined]
+        self._advance(count)
+        return count
+
+
+def read_blocks(
+    source: Source, size: int, advance: Callable[[float], None] = lambda amount: None
+) -> Generator[bytes, None, None]:
+    """A file's content, decompressed if need be."""
+    from xopen import xopen
+
+    try:
+        with source.open() as file, xopen(io.BufferedReader(_Nameless(file, advance)), "rb", threads=0) as stream:
+            yield from iter(partial(stream.read, size), b"")
+    except Exception as error:  # Each decompressor has error classes of its own.
+        raise unreadable(source, error) from error
+
+
+def unreadable(source: Source, error: Exception) -> InputError:
+    """The refusal of a file whose bytes cannot be had."""
+    if isinstance(error, OSError) and error.strerror:
+        return InputError(f"Cannot read {source.path}: {error.strerror}. Check the path and its permissions.")
+    return InputError(f"{source.path} is cut short or damaged ({error}). Copy or download it again.")
+
+
+def read_head(source: Source, size: int = HEAD_BYTES) -> bytes:
+    """The start of a file's content."""
+    with closing(read_blocks(source, size)) as blocks:
+        return next(blocks, b"")
+
+
+def open_seekable(source: Source) -> IO[bytes]:
+    """A file's content for reading in any order. That of a compressed one is unpacked to a temporary file."""
+    head = read_head(source)
+    file = source.open()
+    if file.read(HEAD_BYTES) != head:
+        file.close()
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        for block in read_blocks(source, BLOCK_BYTES):
+            check_expansion(source, file.tell() + len(block))
+            file.write(block)
+    file.seek(0)
+    return file
+
+
+def check_expansion(source: Source, unpacked_bytes: int) -> None:
+    """Refuse a file that would fill the disk or the memory out of all proportion to its size."""
+    if unpacked_bytes > max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * source.size):
+        raise InputError(
+            f"{source.path} has {console.byte_size(source.size)} and unpacks to more than the limit of "
+            f"{MAX_EXPANSION} times that. If you trust it, unpack it yourself and give the result."
+        )
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a byte-order mark declares."""
+    return next((encoding for encoding in _MARKED_ENCODINGS if head.startswith("\ufeff".encode(encoding))), None)
+
+
+def looks_binary(head: bytes, encoding: str | None) -> bool:
+    """Whether a file that starts like this is something other than text."""
+    text = head.decode(marked_encoding(head) or _with_byte_order(encoding or "utf-8"), "replace")
+    return len(_CONTROL.findall(text)) > len(text) / 50 or ("\0" in text and "\ufffd" in text[:-1])
+
+
+def read_text(source: Source, reading: Reading, errors: str = "strict") -> Iterator[str]:
+    """A file's text in blocks, with no byte-order mark and with every line end as a line feed."""
+    with closing(read_blocks(source, BLOCK_BYTES, reading.advance)) as blocks:
+        block = next(blocks, b"")
+        encoding = marked_encoding(block) or _unmarked_encoding(source, reading)
+        decoder = codecs.getincrementaldecoder(encoding)(errors)
+        line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+        offset = 0
+        line = 1
+        while True:
+            try:
+                text = line_ends.decode(decoder.decode(block, final=not block), final=not block)
+            except UnicodeDecodeError as error:
+                raise _undecodable(source, encoding, error, offset + len(block), line) from error
+            yield text if offset else text.lstrip("\ufeff")
+            if not block:
+                return
+            offset += len(block)
+            line += text.count("\n")
+            block = next(blocks, b"")
+
+
+def read_row_text(source: Source, reading: Reading) -> Iterator[str]:
+    """Where bad rows are skipped, bad bytes pass as halves of characters, and spoil only the row that they are in."""
+    return read_text(source, reading, "surrogateescape" if reading.skip_bad_rows else "strict")
+
+
+def read_lines(source: Source, reading: Reading) -> Iterator[str]:
+    """A file's lines with their ends. One longer than a record may be is refused."""
+    unfinished: list[str] = []
+    number = 1
+    for block in read_row_text(source, reading):
+        *lines, rest = block.split("\n")
+        if lines:
+            lines[0] = "".join([*unfinished, lines[0]])
+            unfinished = []
+            yield from (line + "\n" for line in lines)
+        number += len(lines)
+        unfinished.append(rest)
+        if sum(map(len, unfinished)) > MAX_RECORD_CHARACTERS:
+            raise too_long(f"{source.path}, line {number}")
+    if any(unfinished):
+        yield "".join(unfinished)
+
+
+def too_long(place: str) -> InputError:
+    """The refusal of a record beyond the limit."""
+    return InputError(
+        f"{place}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Look for a quote or "
+        "bracket that is never closed, or split it. For pretraining, a plain text file may be of any size."
+    )
+
+
+def _with_byte_order(encoding: str) -> str:
+    """Python's streaming decoders refuse to assume an order for a file with no mark."""
+    name = codecs.lookup(encoding).name
+    return f"{name}-le" if name in ("utf-16", "utf-32") else encoding
+
+
+def _unmarked_encoding(source: Source, reading: Reading) -> str:
+    """UTF-8, unless --encoding names another and the file is not UTF-8."""
+    if reading.encoding is None:
+        return "utf-8"
+    if codecs.lookup(reading.encoding).name.startswith("utf") or not _is_utf8(source, reading.legacy):
+        return _with_byte_order(reading.encoding)
+    reading.account.note(f"Files that are valid UTF-8 were read as UTF-8, and the others as {reading.encoding}.")
+    return "utf-8"
+
+
+def _is_utf8(source: Source, legacy: bool) -> bool:
+    """Whether a file decodes, and to more than ASCII. One that begins as UTF-8 and then breaks is damaged, not old."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    beyond_ascii = 0
+    try:
+        for block in read_blocks(source, BLOCK_BYTES):
+            text = decoder.decode(block)
+            beyond_ascii += len(text) - len(text.encode("ascii", "ignore"))
+            if legacy or beyond_ascii >= _TELLING_CHARACTERS:
+                return beyond_ascii >= _TELLING_CHARACTERS
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        return False
+    return beyond_ascii > 0
+
+
+def _undecodable(source: Source, encoding: str, error: UnicodeDecodeError, end: int, line: int) -> InputError:
+    """`error.object` holds the bytes that the decoder had in hand, which stop at offset `end` of the file."""
+    from charset_normalizer import from_bytes
+
+    data = bytes(error.object)
+    line += data[: error.start].decode(encoding, "replace").count("\n")
+    start = data.rfind(b"\n", 0, error.start) + 1
+    sample = data[start : start + HEAD_BYTES]
+    detected = from_bytes(sample[: sample.rfind(b"\n") + 1] or sample, cp_isolation=list(_COMMON_ENCODINGS))
+    readings = []
+    # Detection only orders the offers. The person who reads them can tell which makes sense.
+    for name in dict.fromkeys([*(match.encoding for match in detected), *_COMMON_ENCODINGS]):
+        with suppress(UnicodeError):
+            decoder = codecs.getincrementaldecoder(name)()
+            text = decoder.decode(data[start : error.start])[-12:] + decoder.decode(data[error.start :][:18])
+            readings.append(f"--encoding {name} reads {text.splitlines()[0] if text else text!r}")
+    return InputError(
+        f"{source.path}, line {line}: the bytes {data[error.start : error.start + 4].hex(' ')} at offset "
+        f"{end - len(data) + error.start} are not valid {encoding.upper()}. If the file is damaged or cut short, mend "
+        f"it there. Otherwise name its encoding: {'; '.join(readings[:4]) or 'give --encoding'}."
+    )
