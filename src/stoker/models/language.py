@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,20 @@ from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.exchange import from_transformers, to_transformers
 from stoker.models.gpt.layers import Linear
 from stoker.models.gpt.model import GPT
+from stoker.runtime.adapter_folder import (
+    ADAPTER_CONFIG,
+    BASE_RECORD,
+    BaseRecord,
+    base_folder,
+    is_adapter,
+    tokenizer_folder,
+)
 from stoker.runtime.device import HALF_DTYPES, Precision
-from stoker.runtime.errors import InputError
+from stoker.runtime.errors import InputError, require
 from stoker.runtime.files import PathLike, read_json, write_json
-from stoker.runtime.hub import local_folder
-from stoker.runtime.weights import WEIGHTS_FILE, read_weights
+from stoker.runtime.hub import DESCRIPTION_FILES, local_folder
+from stoker.runtime.run_folder import MANIFEST
+from stoker.runtime.weights import WEIGHTS_FILE, read_weights, write_weights
 
 # Constant attention masks, which old GPT-2 checkpoints stored beside the weights.
 _STORED_MASK = re.compile(r"\.attn\.(masked_)?bias$")
@@ -30,16 +40,31 @@ _UNLIMITED_CONTEXT = 2048
 def load_language_model(name_or_folder: PathLike, dropout: float | None = None) -> nn.Module:
     """A trained model in fp32 and evaluation mode, from a folder or a Hugging Face name.
 
+    An adapter comes merged into its base model.
     `dropout`, when given, replaces the rates in its configuration. No code that comes with a model is ever run.
     """
     folder = local_folder(name_or_folder)
-    config = _our_config(folder / "config.json", dropout)
+    whole = _load_merged(folder, dropout) if is_adapter(folder) else None
+    config = (
+        from_transformers(whole.config.to_dict(), dropout) if whole else _our_config(folder / "config.json", dropout)
+    )
     if config is None:
-        return _load_with_transformers(folder, dropout)
+        return whole or load_with_transformers(folder, dropout)
     with torch.device("meta"):
         model = GPT(config)
-    model.load_state_dict(_fitted(_read_state(folder), model, folder), assign=True)
+    model.load_state_dict(_fitted(whole.state_dict() if whole else _read_state(folder), model, folder), assign=True)
     return model.eval()
+
+
+def merge_adapter(adapter: Path, target: Path) -> None:
+    """Fill `target` with a whole model: the adapter's base with the adapter merged in, and their tokenizer."""
+    model = _load_merged(adapter, None)
+    for source in (tokenizer_folder(adapter), adapter):
+        for path in (path for pattern in DESCRIPTION_FILES for path in source.glob(pattern)):
+            if path.name not in (ADAPTER_CONFIG, BASE_RECORD, MANIFEST) and not path.name.endswith(".index.json"):
+                shutil.copyfile(path, target / path.name)
+    write_weights(model.state_dict(), target / WEIGHTS_FILE)
+    describe_language_model(model, target, None)
 
 
 def new_language_model(
@@ -49,7 +74,8 @@ def new_language_model(
     if not isinstance(config, GPTConfig):
         path = Path(config).expanduser()
         if not path.is_file() and path.suffix != ".json":
-            path = local_folder(config, weights=False) / "config.json"
+            folder = local_folder(config, weights=False)
+            path = (base_folder(folder) if is_adapter(folder) else folder) / "config.json"
         ours = _our_config(path, dropout)
         if ours is None:
             return _new_with_transformers(path, vocab_size, dropout)
@@ -189,13 +215,39 @@ def _transformers_config(path: Path, dropout: float | None) -> Any:
     return config
 
 
-def _load_with_transformers(folder: Path, dropout: float | None) -> nn.Module:
+def _load_merged(adapter: Path, dropout: float | None) -> Any:
+    from transformers import GenerationConfig
+
+    from stoker.models.published.adapters import merged
+
+    # An adapter that was trained on rounded weights has learnt to make up for their rounding.
+    is_rounded = BaseRecord.load(adapter).load_in_4bit
+    base = load_with_transformers(base_folder(adapter), dropout, in_4bit=is_rounded)
+    model: Any = merged(base.dequantize() if is_rounded else base, adapter)
+    if (adapter / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_dict(read_json(adapter / "generation_config.json"))
+    return model
+
+
+def _quantisation(dtype: torch.dtype) -> dict[str, Any]:
+    from transformers import BitsAndBytesConfig
+
+    require("bitsandbytes", "bitsandbytes")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return {"quantization_config": config, "device_map": "cpu"}
+
+
+def load_with_transformers(
+    folder: Path, dropout: float | None, dtype: torch.dtype = torch.float32, *, in_4bit: bool = False
+) -> Any:
+    """The whole model in a folder as transformers' class, even where our GPT would do."""
     from transformers import AutoModelForCausalLM
 
     config = _transformers_config(folder / "config.json", dropout)
+    options = _quantisation(dtype) if in_4bit else {}
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            folder, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
         )
     except Exception as error:  # As above, and the weight readers have theirs.
         raise InputError(f"Cannot load the model in {folder}: {error}") from error

@@ -8,7 +8,7 @@ from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
 
 DESCRIPTION_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
-WEIGHT_FILES = ("model*.safetensors",)
+WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors")
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _SHORT_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")} | {
@@ -28,7 +28,7 @@ def local_folder(name_or_folder: PathLike, *, weights: bool = True) -> Path:
     name = _SHORT_NAMES.get(name, name)
     folder = _download(name, DESCRIPTION_FILES + (WEIGHT_FILES if weights else ()))
     if weights and not any(folder.glob("*.safetensors")):
-        folder = _download(name, ("pytorch_model*.bin",))  # Read later with weights_only=True.
+        folder = _download(name, ("pytorch_model*.bin", "adapter_model.bin"))  # Read later with weights_only=True.
     return folder
 
 

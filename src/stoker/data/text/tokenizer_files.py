@@ -6,6 +6,7 @@ from typing import Any
 
 import tokenizers
 
+from stoker.runtime.adapter_folder import tokenizer_folder
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, read_json, write_json
 from stoker.runtime.hub import local_folder
@@ -27,7 +28,7 @@ def load(name_or_folder: PathLike) -> tuple[tokenizers.Tokenizer, dict[str, Any]
     if not (path.is_file() and path.suffix.lower() == ".json"):
         folder = local_folder(name_or_folder, weights=False)
         run = RunFolder(folder)
-        path = (run.best_model() if run.exists() else folder) / DEFINITION
+        path = tokenizer_folder(run.best_model() if run.exists() else folder) / DEFINITION
     backend, stated = (_read(path), _stated_settings(path.parent)) if path.exists() else _convert(path.parent)
     config = {key: stated[key] for key in _KEPT_SETTINGS if key in stated}
     for role in _ROLES:

@@ -1,0 +1,113 @@
+"""LoRA layers and norms with hand-written gradients, which pass over the activations far fewer times.
+
+The modules and their weights stay those of PEFT and transformers. Only their `forward` is replaced.
+"""
+
+import inspect
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker.kernels.matmul import compute_dtype, eager_on_cpu, product
+
+
+def fuse_adapters(model: nn.Module) -> None:
+    """Replace the forward pass of each plain LoRA layer. Its variants, and those on quantised weights, keep PEFT's."""
+    from peft.tuners.lora import Linear
+
+    for layer in model.modules():
+        if type(layer) is not Linear or layer.lora_variant or len(layer.lora_A) != 1:
+            continue
+        (name,) = layer.lora_A
+        is_plain = isinstance(layer.lora_dropout[name], nn.Identity) and layer.lora_B[name].bias is None
+        is_frozen = not any(weight.requires_grad for weight in layer.base_layer.parameters())
+        if is_plain and is_frozen and type(layer.base_layer).__name__ in ("Linear", "Conv1D"):
+            layer.forward = partial(_adapted, layer, name)
+
+
+def _adapted(layer: Any, name: str, x: Tensor) -> Tensor:
+    base = layer.base_layer
+    if torch.compiler.is_compiling() or layer.disable_adapters or layer.merged or not base.weight.numel():
+        return type(layer).forward(layer, x)  # ZeRO-3 fills a weight only while its own module runs.
+    dtype = compute_dtype(x)
+    weight = base.weight.T if layer.fan_in_fan_out else base.weight
+    down = layer.lora_A[name].weight.to(dtype)
+    up = (layer.lora_B[name].weight * layer.scaling[name]).to(dtype)
+    output = _AdaptedProduct.apply(x.to(dtype).reshape(-1, x.shape[-1]), weight, down, up)
+    if base.bias is not None:
+        output = output + base.bias.to(dtype)
+    return output.view(*x.shape[:-1], -1)
+
+
+class _AdaptedProduct(torch.autograd.Function):
+    """`x @ (weight + up @ down).T` for a frozen weight. The adapter's part is added by the product that makes it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        narrow = x @ down.T
+        ctx.save_for_backward(x, narrow, weight, down, up)
+        return product(x, weight.to(x.dtype).T).addmm_(narrow, up.T)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, narrow, weight, down, up = ctx.saved_tensors
+        grad = grad.contiguous()
+        grad_narrow = grad @ up
+        grad_x = product(grad, weight.to(x.dtype)).addmm_(grad_narrow, down) if ctx.needs_input_grad[0] else None
+        # oneDNN copies a transposed left operand, so let that be the narrow one.
+        return grad_x, None, grad_narrow.T @ x, (narrow.T @ grad).T
+
+
+def fuse_norms(model: nn.Module) -> None:
+    """Replace the forward pass of each module that is found to compute an RMS norm."""
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm") and (form := _form_of(module)):
+            module.forward = partial(_normed, module, *form)
+
+
+@torch.no_grad()
+def _form_of(norm: Any) -> tuple[float, int] | None:
+    """The norm's epsilon, and what it adds to its weight: 0, or 1 in Gemma's manner. None if it does more."""
+    eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    weights = dict(norm.named_parameters())
+    if not isinstance(eps, float) or list(weights) != ["weight"] or norm.weight.ndim != 1:
+        return None
+    if len(inspect.signature(norm.forward).parameters) != 1:
+        return None
+    generator = torch.Generator().manual_seed(0)
+    weight, *rows = torch.randn(3, len(norm.weight), generator=generator)
+    x = torch.stack([rows[0], rows[1] * eps**0.5])[None]
+    found = torch.func.functional_call(norm, {"weight": weight}, x)
+    normed = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    fits = (offset for offset in (0, 1) if torch.allclose(found, normed * (weight + offset), rtol=1e-4, atol=1e-5))
+    return next(((eps, offset) for offset in fits), None)
+
+
+def _normed(norm: Any, eps: float, offset: int, x: Tensor) -> Tensor:
+    if not eager_on_cpu(x) or not x.numel():
+        return type(norm).forward(norm, x)
+    normed = _RmsNorm.apply(x.reshape(-1, x.shape[-1]).contiguous(), eps).view(x.shape)
+    return normed * (norm.weight + offset if offset else norm.weight)
+
+
+class _RmsNorm(torch.autograd.Function):
+    """Stays in the type of its input, and keeps nothing else of that size for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+        lengths.square_().add_(eps * x.shape[1]).sqrt_()
+        ctx.save_for_backward(x, lengths)
+        return x * (math.sqrt(x.shape[1]) / lengths).to(x.dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        x, lengths = ctx.saved_tensors
+        # Weight normalisation also scales each row to a set length, and torch has one fused kernel for its gradient.
+        wanted = x.new_full(lengths.shape, math.sqrt(x.shape[1]))
+        return torch.ops.aten._weight_norm_interface_backward(grad.contiguous(), x, wanted, lengths, 0)[0], None

@@ -1,0 +1,149 @@
+"""Scores padded rows with the least work: packed, and with the head on the targets only."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from stoker.data.loader import Integers
+from stoker.kernels.head import head_loss
+from stoker.models.gpt.model import GPT
+from stoker.models.published.attention import IMPLEMENTATION, attending_over
+from stoker.models.published.packing import Pack
+from stoker.runtime.labels import IGNORED
+
+# A pack's masks grow with the square of a row's length. Beyond this length, packing must save enough to pay for them.
+_LONG_ROW = 2048
+_LEAST_SAVING = 0.2
+
+
+class RowScores(dict[str, Tensor]):
+    """What a call with `shift_labels` returns. It is a dict, since that is where back ends look for tensors."""
+
+    @property
+    def loss(self) -> Tensor:
+        """The mean over the targets; there is none with `by_row`."""
+        return self["loss"]
+
+    @property
+    def log_probs(self) -> Tensor:
+        """With `by_row`: each row's sum over its targets."""
+        return self["log_probs"]
+
+
+class RowScorer:
+    """Stands in for a model's `forward`, so that the names of its weights stay as they are.
+
+    The model's own forward pass does the work, so whatever is particular to its family is kept.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.packs = False
+        self.has_plain_head = False
+        """Whether the logits are the head's product and no more, so that the loss can be taken without them."""
+        self._stock_attention = None if isinstance(model, GPT) else model.config.get_text_config()._attn_implementation
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._stock_forward)
+
+    @property
+    def _stock_forward(self) -> Any:
+        return type(self.model).forward.__get__(self.model)
+
+    def __call__(self, *args: Any, by_row: bool = False, **inputs: Any) -> Any:
+        labels = inputs.get("shift_labels")
+        if labels is None or (isinstance(self.model, GPT) and not by_row):
+            self._use_attention(self._stock_attention)
+            return self._stock_forward(*args, **inputs)
+        ids = args[0] if args else inputs["input_ids"]
+        losses = self.losses(ids.flatten(0, -2), labels.flatten(0, -2), each=by_row)
+        if not by_row:
+            return RowScores(loss=losses)
+        by_position = losses.new_zeros(labels.shape).masked_scatter(labels != IGNORED, losses)
+        return RowScores(log_probs=-by_position.sum(-1))
+
+    @torch.compiler.disable(recursive=False)
+    def losses(self, ids: Tensor, labels: Tensor, *, each: bool) -> Tensor:
+        """The loss of each target, row after row, or else their mean."""
+        is_target = (labels != IGNORED).cpu().numpy()
+        targets = labels[labels != IGNORED]
+        # Nothing after a row's last target matters to a causal model, so padding on the right needs no mask.
+        lengths = (is_target * np.arange(1, labels.shape[1] + 1)).max(1).clip(min=1)
+        pack = self._pack(ids, lengths)
+        if pack is None:
+            ids = ids[:, : lengths.max()]
+            places = np.flatnonzero(is_target[:, : lengths.max()])
+        else:
+            rows = zip(pack.places, is_target, strict=True)
+            places = np.concatenate([path[wanted[: len(path)]] for path, wanted in rows])
+        index = torch.from_numpy(places).to(ids.device)
+
+        if self.has_plain_head and not each and len(targets):
+            with self._loss_at_head(index, targets) as found:
+                self._logits(ids, pack)
+            return found[0]
+        with self._head_on(index) as picked:
+            logits = self._logits(ids, pack).flatten(0, 1)
+        losses = F.cross_entropy((logits if picked else logits[index]).float(), targets, reduction="none")
+        return losses if each else losses.sum() / max(1, len(targets))
+
+    def _pack(self, ids: Tensor, lengths: Integers) -> Pack | None:
+        if not self.packs:
+            return None
+        pack = Pack([row[:length] for row, length in zip(ids.cpu().numpy(), lengths, strict=True)])
+        saving = 1 - len(pack) / (len(lengths) * lengths.max())
+        return pack if lengths.max() <= _LONG_ROW or saving >= _LEAST_SAVING else None
+
+    def _logits(self, ids: Tensor, pack: Pack | None) -> Tensor:
+        if pack is None:
+            self._use_attention(self._stock_attention)
+            return self._stock_forward(input_ids=ids, use_cache=False).logits
+        tokens, positions = (torch.from_numpy(array).to(ids.device)[None] for array in (pack.tokens, pack.positions))
+        self._use_attention(IMPLEMENTATION)
+        with attending_over(pack):
+            # Without a mask, transformers would take each jump in the positions for the start of an unrelated row.
+            mask = torch.ones_like(tokens)
+            return self._stock_forward(
+                input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=False
+            ).logits
+
+    def _use_attention(self, name: str | None) -> None:
+        """It stays in use after the call, because activation checkpointing runs the blocks again."""
+        if name is not None and (config := self.model.config.get_text_config())._attn_implementation != name:
+            config._attn_implementation = name
+
+    @contextmanager
+    def _head_on(self, index: Tensor) -> Iterator[list[bool]]:
+        """Give the head these positions only. The list stays empty if the model does not call its head."""
+        picked = []
+
+        def pick(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            picked.append(True)
+            return args[0].flatten(0, -2).index_select(0, index)[None], *args[1:]
+
+        head = None if isinstance(self.model, GPT) else self.model.get_output_embeddings()
+        with (head or nn.Identity()).register_forward_pre_hook(pick):
+            yield picked
+
+    @contextmanager
+    def _loss_at_head(self, index: Tensor, targets: Tensor) -> Iterator[list[Tensor]]:
+        """Take the loss while the head runs, when a sharded model has its weight whole. The head gets no rows."""
+        hidden, found = [], []
+
+        def take(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            hidden.append(args[0].flatten(0, -2).index_select(0, index))
+            return args[0][:, :0].detach()
+
+        def score(head: Any, args: Any, output: Tensor) -> None:
+            found.append(head_loss(hidden.pop(), head.weight, targets))
+
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(take), head.register_forward_hook(score, prepend=True):
+            yield found

@@ -1,0 +1,211 @@
+"""LoRA against PEFT, DPO against TRL, and adapter folders as models."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+from published_samples import disturb, gradients, loss_alone, sample_rows, tiny_model
+
+from stoker.data.tokenizer import Tokenizer
+from stoker.models.gpt.config import GPTConfig
+from stoker.models.language import describe_language_model, load_language_model, merge_adapter, new_language_model
+from stoker.models.published.adapters import adapter_weights, describe_adapter
+from stoker.models.published.scoring import padded
+from stoker.models.published.tuning import load_frozen, ready_for_rows, with_new_adapter, with_stored_adapter
+from stoker.runtime.adapter_folder import ADAPTER_WEIGHTS, BaseRecord, base_fingerprint
+from stoker.runtime.errors import InputError
+from stoker.runtime.weights import write_weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+ROWS = sample_rows()
+IDS = torch.tensor(ROWS[0][0])[None]
+
+
+def saved_base(folder, family="llama", **options):
+    tiny_model(family, **options).save_pretrained(folder / "base")
+    return folder / "base"
+
+
+def saved_adapter(model, base, in_4bit=False):
+    folder = base.parent / "adapter"
+    folder.mkdir()
+    write_weights(adapter_weights(model, model.state_dict()), folder / ADAPTER_WEIGHTS)
+    describe_adapter(model, folder, str(base))
+    BaseRecord(base_fingerprint(base), in_4bit).save(folder)
+    return folder
+
+
+def stock(base, adapter=None, **options):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+    return PeftModel.from_pretrained(model, adapter, **options) if adapter else model
+
+
+def assert_same_logits(model, other):
+    torch.testing.assert_close(model(input_ids=IDS).logits, other(input_ids=IDS).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "tokens"),
+    [("llama", ()), ("llama", (5, 9)), ("gemma2", ()), ("phi", (5, 9)), ("gpt2", ()), ("mixtral", ()), ("mamba", ())],
+)
+def test_a_lora_update_equals_that_of_peft_which_loads_the_folder(family, tokens, tmp_path):
+    base = saved_base(tmp_path, family)
+    model = disturb(with_new_adapter(load_frozen(base), 4, 6, trained_tokens=tokens)).train()
+    adapter = saved_adapter(model, base)
+    peer = stock(base, adapter, is_trainable=True)
+    expected, loss = loss_alone(peer, ROWS), model(**padded(ROWS)).loss
+    torch.testing.assert_close(loss, expected)
+    found = gradients(model, loss)
+    torch.testing.assert_close(found, gradients(peer, expected), rtol=1e-3, atol=2e-5)
+    assert all(gradient.any() for gradient in found.values())
+    assert_same_logits(load_language_model(adapter), peer)
+    assert_same_logits(with_stored_adapter(load_frozen(base), adapter), peer)
+
+
+def test_frozen_weights_in_bf16_give_nearly_the_update_of_fp32(tmp_path):
+    base = saved_base(tmp_path, initializer_range=0.05)
+    exact = disturb(with_new_adapter(load_frozen(base), 4, 4))
+    model = with_stored_adapter(load_frozen(base, bf16=True), saved_adapter(exact, base))
+    assert model.forward.packs
+    kinds = {(weight.requires_grad, weight.dtype) for weight in model.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(**padded(ROWS)).loss
+    expected = gradients(exact, exact(**padded(ROWS)).loss)
+    for name, gradient in gradients(model, loss).items():
+        assert (gradient - expected[name]).norm() < 0.05 * expected[name].norm(), name
+
+
+def test_our_own_layout_as_a_base_does_not_bypass_its_adapters(tmp_path):
+    ours = disturb(new_language_model(GPTConfig("modern", 96, 64, n_layer=1, n_head=2, n_embd=16)))
+    (base := tmp_path / "base").mkdir()
+    write_weights(ours.state_dict(), base / "model.safetensors")
+    describe_language_model(ours, base, 0)
+    model = disturb(with_new_adapter(load_frozen(base), 2, 2, ["q_proj", "k_proj"]))
+    assert all(gradient.any() for gradient in gradients(model, model(**padded(ROWS)).loss).values())
+    merged = load_language_model(saved_adapter(model, base))
+    assert type(merged) is type(ours)
+    assert_same_logits(merged, model)
+    assert not torch.allclose(merged(input_ids=IDS).logits, ours(input_ids=IDS).logits, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_dora": True},
+        {"use_rslora": True, "rank_pattern": {"q_proj": 3}},
+        {"modules_to_save": ["lm_head"]},
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"added_tokens": 3},
+        {"pickled": True},
+    ],
+    ids=str,
+)
+def test_a_folder_that_peft_wrote_is_a_model_and_merges_for_stock_transformers(options, tmp_path, characters):
+    from peft import LoraConfig, get_peft_model
+
+    options = dict(options)
+    base = saved_base(tmp_path)
+    characters.save(base)
+    model = stock(base)
+    model.resize_token_embeddings(96 + options.pop("added_tokens", 0))
+    is_safe = not options.pop("pickled", False)
+    peer = disturb(get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=2, **options))).eval()
+    peer.save_pretrained(tmp_path / "adapter", safe_serialization=is_safe)
+    assert_same_logits(load_language_model(tmp_path / "adapter"), peer)
+    assert Tokenizer.load(tmp_path / "adapter").fingerprint == characters.fingerprint
+    (whole := tmp_path / "whole").mkdir()
+    merge_adapter(tmp_path / "adapter", whole)
+    shutil.rmtree(base)
+    assert_same_logits(stock(whole), peer)
+    assert Tokenizer.load(whole).fingerprint == characters.fingerprint
+
+
+def test_a_base_that_has_changed_or_gone_is_refused_and_a_copy_will_do(tmp_path):
+    base = saved_base(tmp_path)
+    model = disturb(with_new_adapter(load_frozen(base), 2, 2))
+    adapter = saved_adapter(model, base)
+    base.rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="is an adapter for the base model"):
+        load_language_model(adapter)
+    other = tiny_model("llama")
+    other.model.norm.weight.data[3] += 1e-3
+    other.save_pretrained(base)
+    with pytest.raises(InputError, match="has changed since"):
+        load_language_model(adapter)
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = str(tmp_path / "moved")
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    assert_same_logits(load_language_model(adapter), model)
+
+
+def test_an_adapter_that_is_not_whole_and_a_misspelt_layer_are_refused(tmp_path):
+    base = saved_base(tmp_path)
+    with pytest.raises(InputError, match=r"no layer v_prj\. Did you mean v_proj"):
+        with_new_adapter(load_frozen(base), 2, 2, ["q_proj", "v_prj"])
+    model = with_new_adapter(load_frozen(base), 2, 2)
+    adapter = saved_adapter(model, base)
+    weights = adapter_weights(model, model.state_dict())
+    weights.popitem()
+    write_weights(weights, adapter / ADAPTER_WEIGHTS)
+    with pytest.raises(InputError, match="it lacks"):
+        load_language_model(adapter)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_qlora_trains_on_4_bit_weights_and_loads_as_the_model_that_was_trained(bf16, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base = saved_base(tmp_path, hidden_size=64, intermediate_size=64)
+    model = disturb(with_new_adapter(load_frozen(base, bf16=bf16, in_4bit=True), 2, 2))
+    assert model.forward.packs
+    assert model.model.layers[0].mlp.up_proj.base_layer.weight.dtype == torch.uint8
+    with torch.autocast("cpu", enabled=bf16):
+        loss = model.train()(**padded(ROWS)).loss
+    assert all(gradient.any() for gradient in gradients(model, loss).values())
+    merged = load_language_model(saved_adapter(model, base, in_4bit=True))
+    torch.testing.assert_close(loss_alone(merged, ROWS), loss, rtol=2e-2 if bf16 else 1e-5, atol=0)
+
+
+@pytest.mark.slow
+def test_the_dpo_loss_and_its_update_equal_those_of_trl(tmp_path, characters):
+    trl = pytest.importorskip("trl")
+    import numpy as np
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+
+    from stoker.models.published.preferences import dpo_loss
+
+    characters.save(tmp_path)
+    reference = tiny_model("llama", vocab_size=characters.vocab_size)
+    policy = disturb(copy.deepcopy(reference))
+    model = copy.deepcopy(policy)
+    pairs = [
+        {"prompt": "a cat ", "chosen": "sat", "rejected": "ran off"},
+        {"prompt": "a ", "chosen": "dog", "rejected": "o"},
+    ]
+    options = trl.DPOConfig(
+        tmp_path / "trl", beta=0.3, use_cpu=True, bf16=False, activation_checkpointing=False, report_to=[]
+    )
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path, split_special_tokens=False)
+    peer = trl.DPOTrainer(
+        policy, reference, options, train_dataset=Dataset.from_list(pairs), processing_class=tokenizer
+    )
+    expected = peer.compute_loss(peer.model, peer.data_collator(list(peer.train_dataset)))
+
+    rows = []
+    for pair in pairs:
+        for side in ("chosen", "rejected"):
+            ids = np.array([*characters.encode(pair["prompt"] + pair[side]), characters.end_id])
+            rows.append((ids, np.arange(len(ids)) >= len(pair["prompt"])))
+    batch = {name: tensor.unflatten(0, (2, 2)) for name, tensor in padded(rows).items()}
+    before = ready_for_rows(reference)(**batch, by_row=True).log_probs.detach()
+    loss = dpo_loss(ready_for_rows(model)(**batch, by_row=True).log_probs, before, 0.3)["loss"]
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(gradients(model, loss), gradients(policy, expected), rtol=1e-3, atol=2e-5)
