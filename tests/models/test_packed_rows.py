@@ -44,6 +44,23 @@ def test_an_update_equals_that_of_stock_transformers_on_rows_taken_alone(family)
     torch.testing.assert_close(model(input_ids=ids).logits, stock(input_ids=ids).logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "modern", "llama"])
+@pytest.mark.parametrize(("rows", "packs"), [(ROWS, True), (ROWS[:1], False)])
+def test_our_gpt_is_packed_where_that_saves_enough(architecture, rows, packs):
+    from stoker.models.gpt.config import GPTConfig
+    from stoker.models.gpt.model import GPT
+
+    stock = disturb(GPT(GPTConfig(architecture, 96, 64, n_layer=2, n_head=2, n_embd=16)))
+    model = ready_for_rows(copy.deepcopy(stock))
+    shapes = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda layer, args: shapes.append(args[0].shape))
+    batch = padded(rows)
+    expected, loss = loss_alone(stock, rows), model(**batch).loss
+    assert (shapes != [batch["input_ids"].shape]) == packs
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(gradients(model, loss), gradients(stock, expected), rtol=1e-3, atol=2e-5)
+
+
 def test_what_rows_share_is_computed_once_and_the_head_sees_only_targets():
     model = ready_for_rows(tiny_model("phi"))
     sizes = []

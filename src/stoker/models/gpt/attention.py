@@ -37,6 +37,8 @@ class Attention(nn.Module):
         if cache is not None:
             key, value = cache.extend(key, value)
         dropout = self.config.dropout if self.training else 0.0
+        if callable(mask):  # Packed rows bring their own attention.
+            return self.project_out(mask(query, key, value, dropout=dropout).flatten(2))
         mixed = attend(query, key, value, causal=self.causal, mask=mask, dropout=dropout)
         return self.project_out(mixed.transpose(1, 2).flatten(2))
 

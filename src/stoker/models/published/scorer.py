@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.data.loader import Integers
-from stoker.kernels.head import head_loss
+from stoker.kernels.head import head_logits, head_loss
 from stoker.models.gpt.model import GPT
-from stoker.models.published.attention import IMPLEMENTATION, attending_over
+from stoker.models.published.attention import IMPLEMENTATION, PackedAttention, attending_over
 from stoker.models.published.packing import Pack
 from stoker.runtime.labels import IGNORED
 
-# A pack's masks grow with the square of a row's length. Beyond this length, packing must save enough to pay for them.
+# Packing must save a share of the tokens where it has a price: on long rows, since its masks grow with the square of
+# their length, and in our GPT, which has a faster attention for rows of one length.
 _LONG_ROW = 2048
 _LEAST_SAVING = 0.2
 
@@ -59,7 +60,7 @@ class RowScorer:
 
     def __call__(self, *args: Any, by_row: bool = False, **inputs: Any) -> Any:
         labels = inputs.get("shift_labels")
-        if labels is None or (isinstance(self.model, GPT) and not by_row):
+        if labels is None:
             self._use_attention(self._stock_attention)
             return self._stock_forward(*args, **inputs)
         ids = args[0] if args else inputs["input_ids"]
@@ -85,6 +86,8 @@ class RowScorer:
             places = np.concatenate([path[wanted[: len(path)]] for path, wanted in rows])
         index = torch.from_numpy(places).to(ids.device)
 
+        if isinstance(self.model, GPT):
+            return _losses_of_gpt(self.model, ids, pack, index, targets, each)
         if self.has_plain_head and not each and len(targets):
             with self._loss_at_head(index, targets) as found:
                 self._logits(ids, pack)
@@ -99,13 +102,14 @@ class RowScorer:
             return None
         pack = Pack([row[:length] for row, length in zip(ids.cpu().numpy(), lengths, strict=True)])
         saving = 1 - len(pack) / (len(lengths) * lengths.max())
-        return pack if lengths.max() <= _LONG_ROW or saving >= _LEAST_SAVING else None
+        is_free = lengths.max() <= _LONG_ROW and not isinstance(self.model, GPT)
+        return pack if is_free or saving >= _LEAST_SAVING else None
 
     def _logits(self, ids: Tensor, pack: Pack | None) -> Tensor:
         if pack is None:
             self._use_attention(self._stock_attention)
             return self._stock_forward(input_ids=ids, use_cache=False).logits
-        tokens, positions = (torch.from_numpy(array).to(ids.device)[None] for array in (pack.tokens, pack.positions))
+        tokens, positions = _as_one_row(pack, ids.device)
         self._use_attention(IMPLEMENTATION)
         with attending_over(pack):
             # Without a mask, transformers would take each jump in the positions for the start of an unrelated row.
@@ -128,8 +132,7 @@ class RowScorer:
             picked.append(True)
             return args[0].flatten(0, -2).index_select(0, index)[None], *args[1:]
 
-        head = None if isinstance(self.model, GPT) else self.model.get_output_embeddings()
-        with (head or nn.Identity()).register_forward_pre_hook(pick):
+        with (self.model.get_output_embeddings() or nn.Identity()).register_forward_pre_hook(pick):
             yield picked
 
     @contextmanager
@@ -147,3 +150,20 @@ class RowScorer:
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(take), head.register_forward_hook(score, prepend=True):
             yield found
+
+
+def _as_one_row(pack: Pack, device: torch.device) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(pack.tokens).to(device)[None], torch.from_numpy(pack.positions).to(device)[None]
+
+
+def _losses_of_gpt(model: GPT, ids: Tensor, pack: Pack | None, index: Tensor, targets: Tensor, each: bool) -> Tensor:
+    if pack is None:
+        hidden = model.trunk(ids, torch.arange(ids.shape[1], device=ids.device)[None], None, None)
+    else:
+        hidden = model.trunk(*_as_one_row(pack, ids.device), PackedAttention(pack, ids.device), None)
+    hidden = hidden.flatten(0, 1).index_select(0, index)
+    weight = model.get_output_embeddings().weight
+    if each or not len(targets):
+        losses = F.cross_entropy(head_logits(hidden, weight, model.config.logit_cap).float(), targets, reduction="none")
+        return losses if each else losses.sum()
+    return head_loss(hidden, weight, targets, model.config.logit_cap)

@@ -33,6 +33,7 @@ def score_targets_only(model: Any) -> RowScorer:
         return model.forward
     scorer = RowScorer(model)
     model.forward = scorer
+    scorer.packs = True
     if isinstance(model, GPT):
         return scorer
     is_half = any(weight.dtype in _HALF for weight in model.parameters())
@@ -40,7 +41,6 @@ def score_targets_only(model: Any) -> RowScorer:
     ids = _trial_rows(model)
     with evaluating(model), torch.autocast(ids.device.type, dtype, enabled=is_half):
         scorer.has_plain_head = _has_plain_head(model, ids)
-        scorer.packs = True
         try:
             obstacle = _leak(scorer, ids) or _difference(scorer, ids)
         except Exception as error:  # A family that cannot take a pack fails in a way of its own.
