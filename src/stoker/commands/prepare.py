@@ -1,0 +1,54 @@
+"""`stoker prepare`: turn text files into a folder of tokens."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.jobs.options import argument, option
+from stoker.jobs.text import TokenizerSettings
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import aside
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings(TokenizerSettings):
+    """Turn text into train.bin, val.bin, a tokenizer and meta.json."""
+
+    inputs: tuple[str, ...] = argument(
+        (), "INPUT", "Files, folders or patterns of plain text, JSON Lines, JSON, CSV, TSV or Parquet."
+    )
+    output_dir: str = option("", "The folder to write. It appears whole or not at all.", required=True)
+    val_file: tuple[str, ...] = option((), "Validation text; split off the input if unset.")
+    json: bool = option(False, "Print meta.json on standard output.")
+
+
+def run(settings: PrepareSettings) -> None:
+    """Prepare the inputs, or find them prepared already."""
+    from filelock import FileLock, Timeout
+
+    from stoker.data.text.options import TextOptions
+    from stoker.data.text.preparation import prepare
+    from stoker.data.text.prepared import SIDES
+
+    folder = Path(settings.output_dir).expanduser()
+    lock = FileLock(aside(folder.resolve(), ".lock"), blocking=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(
+            f"Another process is preparing {folder}. Wait for it, or choose a new --output-dir."
+        ) from error
+    except OSError as error:
+        raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another --output-dir.") from error
+    try:
+        prepared = prepare(settings.inputs, settings.val_file, TextOptions.from_settings(settings), folder)
+        for side in SIDES:
+            prepared.open(side)  # A folder that is reused may have been damaged since.
+    finally:
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
+    console.say(f"Train on it with: stoker pretrain {shlex.quote(str(folder))} --output-dir RUN")
+    if settings.json:
+        print(json.dumps(prepared.meta))

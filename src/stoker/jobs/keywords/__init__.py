@@ -1,0 +1,37 @@
+"""`stoker keywords`: a language model that writes a passage from keywords. Its flags are here, and need no torch."""
+
+from dataclasses import dataclass
+
+from stoker.jobs.options import Settings, option
+from stoker.jobs.settings import EvaluationSettings
+from stoker.jobs.text import DecodingSettings, TextJobSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeywordFileSettings(Settings):
+    """Reading keywords."""
+
+    keywords_field: str | None = option(None, "The field or column that holds the keywords; found by name if unset.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeywordEvaluationSettings(KeywordFileSettings, DecodingSettings, EvaluationSettings):
+    """Scoring a keyword model."""
+
+    model_file = "keywords.json"
+
+    max_sets: int | None = option(None, "Score only this many keyword sets, spread evenly over the data.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeywordsSettings(KeywordFileSettings, TextJobSettings):
+    """Train a model that writes a passage from keywords. Passages that come without keywords get them extracted."""
+
+    evaluation = KeywordEvaluationSettings
+
+    extra_keywords: int = option(
+        3, "Train each row with up to this many more keywords, of other rows, that its passage holds.", at_least=0
+    )
+    freeze_embeddings: bool | None = option(
+        None, "Keep the token embedding and head as they are; if unset, when a published model is tuned on spaced text."
+    )

@@ -1,0 +1,91 @@
+"""Writing with a model: one from a folder, or the one in training, whose samples are kept for the report."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import nn
+
+from stoker.callbacks.base import Callback, Logs, TrainerView
+from stoker.data.keywords.prompt_format import PromptFormat
+from stoker.data.token_file import TokenFile
+from stoker.data.tokenizer import Tokenizer
+from stoker.models.decoding.characters import BROKEN
+from stoker.models.decoding.options import DecodingOptions
+from stoker.models.decoding.writing import Output, Prompt, Writer
+from stoker.models.language import load_language_model, vocabulary_size
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import read_json
+from stoker.trainer import Trainer
+
+# Prompt and sample together fit the smallest preset's context, and take a few hundredths of its run.
+PROMPT_TOKENS = 12
+NEW_TOKENS = 48
+PROMPTS = 2
+
+
+def load_writer(folder: Path) -> Writer:
+    """Load a model folder's model, tokenizer, prompt format and end tokens."""
+    model = load_language_model(folder)
+    tokenizer = Tokenizer.load(folder)
+    if tokenizer.vocab_size > vocabulary_size(model):
+        raise InputError(
+            f"The tokenizer in {folder} has {tokenizer.vocab_size:,} tokens and the model only "
+            f"{vocabulary_size(model):,}. Use the tokenizer files that the model was trained with."
+        )
+    generation = folder / "generation_config.json"
+    ends = read_json(generation).get("eos_token_id") if generation.exists() else None
+    known = frozenset(end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int))
+    return Writer(model, tokenizer, PromptFormat.load(folder), other_end_ids=known)
+
+
+class Samples(Callback):
+    """Adds a "sample" event for each prompt. The seed is always the same, so samples differ only as the model does."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompts: Sequence[Prompt],
+        options: DecodingOptions,
+        prompt_format: PromptFormat | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.prompts = prompts
+        self.options = options
+        self.prompt_format = prompt_format
+
+    @classmethod
+    def of_text(cls, file: TokenFile) -> Self:
+        """Continue a few evenly spaced pieces of a token file."""
+        starts = [number * len(file) // PROMPTS for number in range(PROMPTS)]
+        pieces = [file.tokenizer.decode(file.tokens[start : start + PROMPT_TOKENS]) for start in starts]
+        prompts = [Prompt(piece.strip(BROKEN)) for piece in pieces]
+        return cls(file.tokenizer, prompts, DecodingOptions(max_new_tokens=NEW_TOKENS))
+
+    def on_evaluation_end(self, step: int, logs: Logs) -> None:
+        if self.trainer.run_log is None:
+            return
+        for output in write_in_training(self.trainer, self.tokenizer, self.prompts, self.options, self.prompt_format):
+            prompt = ", ".join(output.prompt.keywords) or output.prompt.text
+            self.trainer.run_log.event("sample", prompt=prompt, text=output.text)
+
+
+def write_in_training(
+    trainer: Trainer | TrainerView,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Prompt],
+    options: DecodingOptions,
+    prompt_format: PromptFormat | None = None,
+) -> list[Output]:
+    """Write with the model being trained. Every rank writes the same text, so sharded weights are gathered in step."""
+    writer = Writer(trainer.unwrap_model(), tokenizer, prompt_format)
+    # A compiled model would be compiled again for every new length.
+    with _uncompiled(writer.model), trainer.backend.autocast():
+        return list(writer.write(prompts, options))
+
+
+def _uncompiled(model: nn.Module) -> AbstractContextManager[object]:
+    is_compiled = getattr(model, "_compiled_call_impl", None) is not None
+    return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
