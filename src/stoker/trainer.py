@@ -31,6 +31,7 @@ from stoker.engine.loop import Loop
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
 from stoker.engine.replaying_feed import ReplayingFeed
+from stoker.engine.self_check import SelfCheck
 from stoker.engine.state import Duration, FitState
 from stoker.engine.update import Steps
 from stoker.run.checkpointing import CheckpointingLoop
@@ -129,11 +130,12 @@ class Trainer(Steps, Attributes, CompatMixin):
         backend: str | Backend = "auto",
         on_nonfinite: str = "stop",
         activation_checkpointing: bool = False,
+        self_check: bool = True,
     ) -> None:
         """Say what to minimise, and how.
 
-        `count` tells what the loss is a mean over, where that cannot be inferred: a function of the batch or of
-        (X, y), "examples", or "sum" for a loss that is not a mean.
+        What the loss is a mean over is measured on the first batch, unless `self_check` is off or `count` tells:
+        a function of the batch or of (X, y), "examples", or "sum" for a loss that is not a mean.
         """
         _check_whole_number("grad_accumulation_steps", grad_accumulation_steps)
         _check_choice("mixed_precision", mixed_precision, tuple(_PRECISIONS))
@@ -146,8 +148,10 @@ class Trainer(Steps, Attributes, CompatMixin):
             recompute_blocks(self.unwrap_model())
         self.backend = choose_backend(backend)
         optimizer, scheduler = self.backend.complete(self.unwrap_model(), optimizer, scheduler)
-        self.metrics = Metrics(metrics, self.objective, self.world)
-        self._evaluation_metrics = Metrics(metrics, self.objective, self.world)
+        self.self_check = SelfCheck(self.objective, self.backend, is_on=self_check, moves_batches=to_model_device)
+        self.metrics = Metrics(metrics, self.self_check, self.world)
+        self._evaluation_metrics = Metrics(metrics, self.self_check, self.world)
+        self.self_check.finds_targets = bool(self.metrics.builtin or self.metrics.whole_set)
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.bar = bar
@@ -201,7 +205,7 @@ class Trainer(Steps, Attributes, CompatMixin):
             self._refuse_restart(start)
             self.fit_state = FitState(duration, self._progress_to_start_from(duration))
             history = self._install_callbacks(as_list(callbacks), validation_data)
-            settings = (self, self.fit_state, feed, self.on_nonfinite, self.stateful_metrics, bool(verbose))
+            settings = (self, self.fit_state, feed, self.on_nonfinite, self.stateful_metrics)
             if start is None:
                 self._run_loop(Loop(*settings))
                 return history

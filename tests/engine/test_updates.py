@@ -165,6 +165,8 @@ def test_an_update_reads_the_device_once(monkeypatch):
     for name in ("item", "tolist", "__float__", "__bool__", "__int__"):
         read = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda self, read=read: reads.append(read) or read(self))
+    trainer.fit(batches[:3])  # The loss checks itself once.
+    reads.clear()
     trainer.fit(batches)
     assert len(reads) == 5
 

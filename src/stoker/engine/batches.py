@@ -76,3 +76,41 @@ def as_list(one_or_many: Any) -> list[Any]:
     if isinstance(one_or_many, list | tuple):
         return list(one_or_many)
     return [] if one_or_many is None else [one_or_many]
+
+
+def rows_of(batch: Any, chosen: slice, rows: int, axis: int = 0) -> Any:
+    """Some of a batch's `rows`, which lie along `axis`. Raises ValueError if it holds more than rows and scalars."""
+    if isinstance(batch, Tensor | np.ndarray) and batch.ndim:
+        if batch.shape[axis : axis + 1] != (rows,):
+            raise ValueError("not a batch of rows")
+        return batch[(slice(None),) * axis + (chosen,)]
+    if isinstance(batch, Mapping):
+        return {key: rows_of(item, chosen, rows, axis) for key, item in batch.items()}
+    if isinstance(batch, list | tuple):
+        if len(batch) == rows and first_tensor(batch) is None:  # Such as the texts or the names of the examples.
+            return batch[chosen]
+        return _same_kind(batch, [rows_of(item, chosen, rows, axis) for item in batch])
+    if not isinstance(batch, Tensor | str | int | float | None):
+        raise ValueError("not a batch of rows")
+    return batch
+
+
+def join_batches(first: Any, second: Any) -> Any:
+    """The rows of both. Raises ValueError if they differ in form."""
+    if isinstance(second, Tensor) and second.ndim:
+        if not isinstance(first, Tensor) or first.shape[1:] != second.shape[1:]:
+            raise ValueError("not batches of one form")
+        return torch.cat([first, second])
+    if isinstance(second, Mapping) and isinstance(first, Mapping) and first.keys() == second.keys():
+        return {key: join_batches(first[key], item) for key, item in second.items()}
+    if isinstance(second, list | tuple) and isinstance(first, list | tuple):
+        if first_tensor(second) is None:
+            return [*first, *second]
+        return _same_kind(second, [join_batches(*pair) for pair in zip(first, second, strict=True)])
+    if not isinstance(second, Tensor | str | int | float | None):
+        raise ValueError("not batches of one form")
+    return second
+
+
+def _same_kind(sequence: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)

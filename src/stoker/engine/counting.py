@@ -1,8 +1,11 @@
-"""What a loss is a mean over. Weighting each micro-batch by that count makes accumulation exact."""
+"""What a loss is declared to be a mean over. Weighting each micro-batch by that count makes accumulation exact.
+
+Where nothing is declared the rule here is only the first candidate, and `self_check.py` measures it.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,8 +18,8 @@ from stoker.runtime.labels import IGNORED
 
 Count = Callable[..., Any] | str | None
 
-_CLASS_LOSSES: dict[type, Any] = {nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss}
-_ELEMENT_LOSSES: dict[type, Any] = {
+CLASS_LOSSES: dict[type, Any] = {nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss}
+ELEMENT_LOSSES: dict[type, Any] = {
     nn.MSELoss: F.mse_loss,
     nn.L1Loss: F.l1_loss,
     nn.SmoothL1Loss: F.smooth_l1_loss,
@@ -27,6 +30,7 @@ _ELEMENT_LOSSES: dict[type, Any] = {
     nn.PoissonNLLLoss: F.poisson_nll_loss,
     nn.SoftMarginLoss: F.soft_margin_loss,
 }
+_TORCH_LOSSES = CLASS_LOSSES | ELEMENT_LOSSES
 
 
 @dataclass(frozen=True)
@@ -39,32 +43,33 @@ class CountRule:
     """A summed loss needs no weighting: its count only tells whether a batch has targets."""
     count_targets: Callable[[Any], float] | None = None
     """What metrics are means over, where the loss's own weights make that another number."""
+    is_declared: bool = False
+    """Whether the user, the model or the settings of one of torch's losses say so."""
+
+    def summed(self) -> "CountRule":
+        count = self.count_targets or self.count
+        return replace(self, description="nothing, since the loss is a sum", count=count, is_sum=True)
+
+
+EXAMPLES = CountRule("examples", lambda batch: count_examples(*split_batch(batch)))
 
 
 def torch_loss_of(criterion: Any) -> Callable[..., Tensor] | None:
-    """The function of torch's that `criterion` is, as a module, a partial or itself."""
+    """The function of torch's that `criterion` is, as a module, a partial or itself. A subclass counts too."""
     function = criterion.func if isinstance(criterion, partial) else criterion
-    known = _CLASS_LOSSES | _ELEMENT_LOSSES
-    return next((twin for kind, twin in known.items() if function is twin or isinstance(function, kind)), None)
+    return next((twin for kind, twin in _TORCH_LOSSES.items() if function is twin or isinstance(function, kind)), None)
+
+
+def is_stock_loss(criterion: Any) -> bool:
+    """Whether `criterion` is one of torch's losses with nothing added, so that its settings tell all."""
+    function = criterion.func if isinstance(criterion, partial) else criterion
+    return type(function) in _TORCH_LOSSES or any(function is twin for twin in _TORCH_LOSSES.values())
 
 
 def loss_setting(criterion: Any, name: str, default: Any = None) -> Any:
-    return (
-        criterion.keywords.get(name, default) if isinstance(criterion, partial) else getattr(criterion, name, default)
-    )
-
-
-def shifts_labels(model: nn.Module, batch: Any) -> bool:
-    """Whether the model scores each position against the next label, as causal language models do."""
-    if not isinstance(batch, Mapping) or "labels" not in batch or batch["labels"].ndim != 2:
-        return False
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        return False
-    return any(
-        getattr(module, "loss_type", None) == "ForCausalLM"
-        or any(kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) for kind in type(module).__mro__)
-        for module in model.modules()
-    )
+    if isinstance(criterion, partial):
+        return criterion.keywords.get(name, default)
+    return getattr(criterion, name, default)
 
 
 def check_count(count: Count) -> None:
@@ -73,68 +78,69 @@ def check_count(count: Count) -> None:
 
 
 def choose_rule(count: Count, criterion: Any, model: nn.Module, batch: Any) -> CountRule:
-    """The rule for this loss and this form of batch. It is chosen once and then used for every batch."""
+    """The rule for this loss and this form of batch, as far as it can be told without running them."""
     if callable(count):
-        return CountRule("what count= returns", _as_function_of_batch(count))
+        return CountRule("what count= returns", _as_function_of_batch(count), is_declared=True)
     if count == "examples":
-        return _EXAMPLES
-    rule = _rule_of_model(model, batch) if criterion is None else _rule_of_loss(criterion, split_batch(batch)[1])
-    if count == "sum" or loss_setting(criterion, "reduction") == "sum":
-        return CountRule("nothing, since the loss is a sum", rule.count_targets or rule.count, is_sum=True)
-    return rule
+        return replace(EXAMPLES, is_declared=True)
+    if criterion is None:
+        rule = _rule_of_model(model, batch)
+    else:
+        rule = replace(_rule_of_loss(criterion, split_batch(batch)[1]), is_declared=is_stock_loss(criterion))
+    if count == "sum":
+        return replace(rule.summed(), is_declared=True)
+    return rule.summed() if loss_setting(criterion, "reduction") == "sum" else rule
 
 
-_EXAMPLES = CountRule("examples", lambda batch: count_examples(*split_batch(batch)))
+def rule_of_classes(labels_of: Callable[[Any], Tensor], ignored: int, weight: Tensor | None = None) -> CountRule:
+    """The rule of a cross-entropy over the labels that `labels_of` finds in a batch."""
+    rule = CountRule(f"labels other than {ignored}", lambda batch: count_labels(labels_of(batch), ignored))
+    if weight is None:
+        return rule
+    weights = weight.detach().cpu().double().numpy()
+
+    def sum_weights(batch: Any) -> float:
+        labels = labels_of(batch).cpu().numpy()
+        return float(weights[labels[labels != ignored]].sum())
+
+    return CountRule("the class weights of the labels", sum_weights, count_targets=rule.count)
+
+
+def labels_in(batch: Any) -> Tensor | None:
+    """The labels of a batch, wherever its form keeps them."""
+    X, y = split_batch(batch)
+    if isinstance(X, Mapping):
+        y = X.get("shift_labels", X.get("labels") if y is None else y)
+    return y if isinstance(y, Tensor) else first_tensor(y)
 
 
 def _labels(batch: Any) -> Tensor:
-    X, y = split_batch(batch)
-    labels = X.get("labels") if y is None and isinstance(X, Mapping) else y
-    found = labels if isinstance(labels, Tensor) else first_tensor(labels)
-    if found is None:
+    if (labels := labels_in(batch)) is None:
         raise InputError("This batch has no labels, though the first one had. Give every batch the same form.")
-    return found
+    return labels
 
 
 def _rule_of_model(model: nn.Module, batch: Any) -> CountRule:
     if callable(own_count := getattr(model, "count_targets", None)):
-        return CountRule("the targets that the model counts", lambda batch: float(own_count(batch)))
-    inputs, labels = split_batch(batch)
-    if isinstance(inputs, Mapping):
-        if "shift_labels" in inputs:
-            return CountRule("target tokens", lambda batch: count_labels(split_batch(batch)[0]["shift_labels"]))
-        if shifts_labels(model, inputs):
-            return CountRule("target tokens, after the shift", lambda batch: count_labels(_labels(batch)[:, 1:]))
-        labels = inputs.get("labels", labels)
-    return _rule_of_labels(labels, IGNORED)
+        return CountRule("the targets that the model counts", lambda batch: float(own_count(batch)), is_declared=True)
+    labels = labels_in(batch)
+    return rule_of_classes(_labels, IGNORED) if labels is not None and is_integer(labels) else EXAMPLES
 
 
 def _rule_of_loss(criterion: Any, y: Any) -> CountRule:
     function = torch_loss_of(criterion) if isinstance(y, Tensor) else None
-    ignored = loss_setting(criterion, "ignore_index", IGNORED)
-    if loss_setting(criterion, "reduction") == "batchmean" or isinstance(criterion, nn.CTCLoss):
-        return _EXAMPLES
-    if function in _ELEMENT_LOSSES.values():
-        return CountRule("elements of the labels", lambda batch: _labels(batch).numel())
-    if function is not None and not is_integer(y):
-        return CountRule("rows of class probabilities", lambda batch: _labels(batch).numel() // y.shape[1])
-    rule = _rule_of_labels(y, ignored if isinstance(ignored, int) else IGNORED)
-    if function is not None and (weight := loss_setting(criterion, "weight")) is not None:
-        weights = weight.detach().cpu().double().numpy()
-
-        def sum_weights(batch: Any) -> float:
-            labels = _labels(batch).cpu().numpy()
-            return float(weights[labels[labels != ignored]].sum())
-
-        return CountRule("the class weights of the labels", sum_weights, count_targets=rule.count)
-    return rule
-
-
-def _rule_of_labels(y: Any, ignored: int) -> CountRule:
     labels = first_tensor(y)
-    if labels is None or not is_integer(labels):
-        return _EXAMPLES
-    return CountRule(f"labels other than {ignored}", lambda batch: count_labels(_labels(batch), ignored))
+    if labels is None or loss_setting(criterion, "reduction") == "batchmean" or isinstance(criterion, nn.CTCLoss):
+        return EXAMPLES
+    if function in ELEMENT_LOSSES.values():
+        return CountRule("elements of the labels", lambda batch: _labels(batch).numel())
+    if not is_integer(labels):
+        if function is None:
+            return EXAMPLES
+        return CountRule("rows of class probabilities", lambda batch: _labels(batch).numel() // y.shape[1])
+    ignored = loss_setting(criterion, "ignore_index")
+    weight = loss_setting(criterion, "weight") if function else None
+    return rule_of_classes(_labels, ignored if isinstance(ignored, int) else IGNORED, weight)
 
 
 def _as_function_of_batch(count: Callable[..., Any]) -> Callable[[Any], float]:

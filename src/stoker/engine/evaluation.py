@@ -10,7 +10,7 @@ from stoker.engine.metrics import Metrics
 from stoker.engine.sharding import length_of, shard_loader
 from stoker.engine.totals import Readings, Totals, means, merge
 from stoker.engine.update import MicroStep, Steps, inputs_and_labels
-from stoker.engine.window import MicroBatch, plan_window
+from stoker.engine.window import MicroBatch
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.modes import evaluating
@@ -28,7 +28,7 @@ def evaluation_pass(steps: Steps, loader: Iterable[Any], *, quiet: bool = False)
 
     def results(advance: Callable[[float], None]) -> Results:
         batches = _own_batches(loader, backend.world)
-        while window := plan_window(_next_batch(batches), objective, backend.world):
+        while window := steps.self_check.plan(_next_batch(batches)):
             for part in window.parts:
                 result = MicroStep(*inputs_and_labels(steps, part.batch))
                 with backend.autocast():

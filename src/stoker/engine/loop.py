@@ -9,7 +9,7 @@ from stoker.engine.feed import Feed
 from stoker.engine.state import FitState, Position
 from stoker.engine.totals import means, merge
 from stoker.engine.update import Steps, update
-from stoker.engine.window import Window, plan_window
+from stoker.engine.window import Window
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, NonFiniteError
 from stoker.runtime.modes import RunningStatistics, TrainingMode
@@ -26,13 +26,13 @@ class Loop:
     feed: Feed
     on_nonfinite: str
     stateful_metrics: frozenset[str]
-    verbose: bool
 
     def __post_init__(self) -> None:
         self.callbacks = self.steps.callbacks
         self.world = self.steps.backend.world
         self.mode = TrainingMode(self.steps.backend.module)
         self.statistics = RunningStatistics(self.steps.backend.module)
+        self.check = self.steps.check_of_training()
         self.skips_in_a_row = 0
         self.has_seen_targets = False
 
@@ -81,10 +81,12 @@ class Loop:
     def run_step(self) -> bool:
         """Take the next step. False if the pass over the data has ended instead."""
         asked = time.perf_counter()
-        window = plan_window(self.read_window(), self.steps.objective, self.world)
+        batches = self.read_window()
+        data_seconds = time.perf_counter() - asked
+        window = self.check.plan(batches, is_split=len(batches) > 1 or self.world.size > 1)
         if window is None:
             return False
-        window.data_seconds = time.perf_counter() - asked
+        window.data_seconds = data_seconds
         if window.parts:
             self._train_on(window)
         else:
@@ -134,15 +136,18 @@ class Loop:
         progress = self.state.progress
         position = self._mark_position()
         self.state.window = window
-        if not self.has_seen_targets:
-            self.has_seen_targets = True
-            self.steps.objective.log_rule(aloud=self.verbose and len(window.parts) * self.world.size > 1)
         logs: dict[str, Any] = {"size": window.examples, "lr": self._learning_rate()}
         self.callbacks("on_batch_begin", position.global_step, position.local_step, logs)
         self.mode.restore()
         logs["lr"] = self._learning_rate()  # A callback may just have set it.
 
-        outcome = update(window, self.steps, self.statistics, logs)
+        if self.has_seen_targets:
+            outcome = update(window, self.steps, self.statistics, logs)
+        else:
+            self.has_seen_targets = True
+            console.record(f"Micro-batches are weighted by {self.check.description}.")
+            with self.mode.finding_teachers():
+                outcome = update(window, self.steps, self.statistics, logs)
 
         progress.count_step(applied=outcome.applied)
         if outcome.applied:

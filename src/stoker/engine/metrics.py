@@ -5,24 +5,27 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from stoker.engine.builtin_metrics import ERRORS, LONG_NAMES, Auc, error_sum, note_accuracy
-from stoker.engine.objective import Objective
+from stoker.engine.builtin_metrics import ERRORS, LONG_NAMES, WHOLE_SET, WholeSetMetric, add_accuracy, add_error
+from stoker.engine.counting import labels_in
+from stoker.engine.self_check import SelfCheck
+from stoker.engine.targets import Aligned, scores_in
 from stoker.engine.totals import Readings
+from stoker.engine.window import MicroBatch
 from stoker.runtime import console
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.runtime.world import World
 
-_NAMES = ("acc", "accuracy", "auc", *ERRORS)
+_NAMES = ("acc", "accuracy", *WHOLE_SET, *ERRORS)
 
 
 class Metrics:
-    """Means are measured per update. AUC and torchmetrics objects see a whole epoch or evaluation first."""
+    """Means are measured per update. F1, AUC and torchmetrics objects see a whole epoch or evaluation first."""
 
-    def __init__(self, wanted: Any, objective: Objective, world: World) -> None:
-        self.objective = objective
+    def __init__(self, wanted: Any, check: SelfCheck, world: World) -> None:
+        self.check = check
         self.builtin: dict[str, str] = {}
         self.functions: list[tuple[str | None, Callable[..., Any]]] = []
         self.whole_set: dict[str, Any] = {}
@@ -36,8 +39,8 @@ class Metrics:
                         f"The names are {', '.join(_NAMES)}; for another, pass {{name: function}}."
                     )
                 name = name or metric
-                if kind == "auc":
-                    self.whole_set[name] = Auc(objective.criterion, world)
+                if kind in WHOLE_SET:
+                    self.whole_set[name] = WHOLE_SET[kind](kind, world)
                 else:
                     self.builtin[name] = kind
             elif all(hasattr(metric, method) for method in ("update", "compute", "reset")):
@@ -49,28 +52,48 @@ class Metrics:
                 raise InputError(f"A metric is a name, a function or a torchmetrics object, not {metric!r}.")
             self.names += [name] if name else []
         self.is_empty = not (self.builtin or self.functions or self.whole_set)
+        self._needs_pairs = bool(self.builtin) or any(
+            isinstance(metric, WholeSetMetric) or _scores_classes(metric) for metric in self.whole_set.values()
+        )
 
     @torch.no_grad()
-    def measure(self, readings: Readings, output: Any, X: Any, y: Any, targets: float) -> None:
-        """Add one micro-batch. A user's function is taken to return a mean over its `targets`."""
+    def measure(self, readings: Readings, output: Any, X: Any, y: Any, part: MicroBatch) -> None:
+        """Add one micro-batch. A user's function is taken to return a mean over its targets."""
         for name, function in self.functions:
-            result = function(output, y)
+            result = function(output, X if y is None and isinstance(X, Mapping) else y)
             named = result if isinstance(result, Mapping) else {name or getattr(function, "__name__", "metric"): result}
             for key, value in named.items():
-                if not readings.add_mean(key, value, targets):
+                if not readings.add_mean(key, value, part.targets):
                     raise InputError(f"The metric {key} must be one number, not {value!r:.80}.")
         if not (self.builtin or self.whole_set):
             return
-        scores, labels = self._scores_and_labels(output, X, y)
+        scores = scores_in(output)
+        labels = labels_in(X if y is None and isinstance(X, Mapping) else (X, y))
+        if scores is None or labels is None:
+            raise InputError(
+                f"The metrics {', '.join([*self.builtin, *self.whole_set])} need an output and labels that are "
+                "tensors. For other forms, pass metrics={name: function}."
+            )
+        scores = scores.detach()
+        pairs = self.check.align(scores, labels, part.batch) if self._needs_pairs else None
         for name, kind in self.builtin.items():
+            assert pairs is not None
             if kind == "acc":
-                note_accuracy(readings, name, scores, labels, self.objective.criterion)
+                add_accuracy(readings, name, pairs)
             else:
-                readings.add_sum(name, *error_sum(kind, scores, labels))
+                is_elementwise = pairs.has_classes and scores.shape == labels.shape
+                add_error(readings, name, kind, Aligned.plain(scores, labels) if is_elementwise else pairs)
         for metric in self.whole_set.values():
             if isinstance(metric, nn.Module):
                 metric.to(scores.device)
-            metric.update(scores, labels)
+            if isinstance(metric, WholeSetMetric):
+                metric.update(pairs)
+            elif pairs and pairs.has_classes and _scores_classes(metric):
+                metric.update(pairs.scores[pairs.counted], pairs.labels[pairs.counted])
+            elif self.check.alignment.is_shifted:
+                metric.update(scores[:, :-1], labels[:, 1:])
+            else:
+                metric.update(scores, labels)
 
     def compute(self) -> dict[str, float]:
         """The whole-set metrics since the last reset. Every rank calls this."""
@@ -100,23 +123,23 @@ class Metrics:
 
     def _stateful(self) -> Iterator[Any]:
         for metric in self.whole_set.values():
-            parts = metric.modules() if isinstance(metric, nn.Module) else [metric]
-            yield from (part for part in parts if hasattr(type(part), "metric_state"))
+            yield from _parts_with_state(metric)
 
-    def _scores_and_labels(self, output: Any, X: Any, y: Any) -> tuple[Tensor, Tensor]:
-        if not isinstance(output, Tensor):
-            output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-        scores, labels = (part[0] if isinstance(part, tuple | list) else part for part in (output, y))
-        if isinstance(X, Mapping) and "shift_labels" in X:
-            labels = X["shift_labels"]
-        elif self.objective.shifts_labels:
-            scores, labels = scores[:, :-1], X["labels"][:, 1:]
-        if not (isinstance(scores, Tensor) and isinstance(labels, Tensor)):
-            raise InputError(
-                f"The metrics {', '.join([*self.builtin, *self.whole_set])} need an output and labels that are "
-                "tensors. For other forms, pass metrics={name: function}."
-            )
-        return scores.detach(), labels
+
+def _parts_with_state(metric: Any) -> list[Any]:
+    parts = metric.modules() if isinstance(metric, nn.Module) else [metric]
+    return [part for part in parts if hasattr(type(part), "metric_state")]
+
+
+def _scores_classes(metric: Any) -> bool:
+    """Whether a torchmetrics object takes one row of class scores for each target, in whatever shape they came."""
+    parts = _parts_with_state(metric)
+    return bool(parts) and all(
+        getattr(part, "num_classes", None)
+        and getattr(part, "multidim_average", "global") == "global"
+        and any(kind.__module__.startswith("torchmetrics.classification") for kind in type(part).__mro__)
+        for part in parts
+    )
 
 
 def _entries(wanted: Any) -> Iterator[tuple[str | None, Any]]:

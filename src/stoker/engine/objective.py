@@ -7,9 +7,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stoker.engine.batches import split_batch
-from stoker.engine.counting import Count, CountRule, check_count, choose_rule, shifts_labels, torch_loss_of
-from stoker.runtime import console
+from stoker.engine.counting import (
+    CLASS_LOSSES,
+    Count,
+    CountRule,
+    check_count,
+    choose_rule,
+    is_stock_loss,
+    torch_loss_of,
+)
 from stoker.runtime.errors import InputError
 
 
@@ -22,8 +28,9 @@ class Objective:
         check_count(count)
         self.model = model
         self.criterion = criterion
-        self._count = count
-        self.shifts_labels = False
+        self.count = count
+        self.has_classes_last = False
+        """Whether outputs have come with their classes last, where torch's losses want them second."""
         self._is_keyword_batch = False
 
     @property
@@ -36,17 +43,11 @@ class Objective:
         self.rule: CountRule | None = None
 
     def rule_for(self, batch: Any) -> CountRule:
-        """The counting rule, which the first batch settles."""
+        """The declared counting rule, which the form of the first batch settles."""
         if self.rule is None:
-            self.rule = choose_rule(self._count, self.criterion, self.model, batch)
-            self.shifts_labels = self.criterion is None and shifts_labels(self.model, split_batch(batch)[0])
+            self.rule = choose_rule(self.count, self.criterion, self.model, batch)
             self._is_keyword_batch = isinstance(batch, Mapping)
         return self.rule
-
-    def log_rule(self, aloud: bool) -> None:
-        """Put the rule in the run's log, and also on the console if it decides the result."""
-        if self.rule is not None:
-            (console.say if aloud else console.record)(f"Micro-batches are weighted by {self.rule.description}.")
 
     def forward(self, module: Callable[..., Any], X: Any) -> Any:
         """Call `module`, which is the model or a wrapper of it."""
@@ -68,10 +69,8 @@ class Objective:
         if self.criterion is None:
             result = _own_loss(output)
         else:
-            wants_logits = (
-                not isinstance(output, Tensor) and hasattr(output, "logits") and torch_loss_of(self.criterion)
-            )
-            result = self.criterion(output.logits if wants_logits else output, y)
+            scores = self._as_criterion_takes(output, y)
+            result = self.criterion(scores, y)
         if isinstance(result, Tensor):
             loss, detail = result, {}
         elif isinstance(result, Mapping) and "loss" in result:
@@ -84,6 +83,20 @@ class Objective:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"type {type(loss).__name__}"
             raise InputError(f'The loss must be a tensor of one number, but has {found}. Use reduction="mean".')
         return loss, detail
+
+    def _as_criterion_takes(self, output: Any, y: Any) -> Any:
+        """torch's own losses take a tensor, with the classes second."""
+        is_wrapped = not isinstance(output, Tensor)
+        if is_wrapped and hasattr(output, "logits") and torch_loss_of(self.criterion):
+            output = output.logits
+        if not isinstance(output, Tensor) or output.ndim < 3 or output.shape[:-1] != getattr(y, "shape", None):
+            return output
+        if not (is_stock_loss(self.criterion) and torch_loss_of(self.criterion) in CLASS_LOSSES.values()):
+            return output
+        fits_second = (output.shape[0], *output.shape[2:]) == y.shape
+        # transformers gives the logits of a sequence with the classes last.
+        self.has_classes_last |= not fits_second or (is_wrapped and output.ndim == 3)
+        return output.movedim(-1, 1) if self.has_classes_last else output
 
     @cached_property
     def _argument_names(self) -> frozenset[str]:

@@ -15,6 +15,7 @@ from stoker.engine.batches import as_list, split_batch
 from stoker.engine.callback_list import CallbackList
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
+from stoker.engine.self_check import SelfCheck
 from stoker.engine.totals import Readings, Totals, means, merge
 from stoker.engine.window import MicroBatch, Window
 from stoker.runtime.device import to_device
@@ -93,7 +94,7 @@ class MicroStep:
         for name, term in self.detail.items():
             readings.add_mean(name, term, part.count)
         if not metrics.is_empty:
-            metrics.measure(readings, self.output, self.X, self.y, part.targets)
+            metrics.measure(readings, self.output, self.X, self.y, part)
 
 
 class Steps:
@@ -106,6 +107,7 @@ class Steps:
         self.backend = Backend()
         self.backend.attach(module, [])
         self.objective = Objective(unwrap(module))
+        self.self_check = SelfCheck(self.objective, self.backend)
         self.callbacks = CallbackList()
         self.scheduler: Any = None
         self.to_model_device = True
@@ -135,6 +137,18 @@ class Steps:
     def step_schedulers(self) -> None:
         for scheduler in as_list(self.scheduler):
             scheduler.step()
+
+    def check_of_training(self) -> SelfCheck:
+        """The check of the loss that training takes, which an overridden `train_step` makes itself."""
+        is_ours = getattr(self._step_named("train_step"), "__func__", None) is Steps.train_step
+        return self.self_check if is_ours else self.self_check.of_step(self._try_train_step)
+
+    def _try_train_step(self, X: Any, y: Any) -> tuple[Any, Tensor, dict[str, Any]]:
+        self.last_micro_step = MicroStep(X, y)
+        return self.train_step(X, y)
+
+    def _step_named(self, name: str) -> Any:
+        return getattr(self, name)
 
 
 def inputs_and_labels(steps: Steps, batch: Any) -> tuple[Any, Any]:

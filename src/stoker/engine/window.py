@@ -1,13 +1,13 @@
 """Counts the micro-batches of one update, on all ranks, before any of them runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from stoker.engine.batches import count_examples, split_batch
-from stoker.engine.objective import Objective
+from stoker.engine.counting import CountRule
 from stoker.engine.totals import SUMMED
 from stoker.runtime.device import to_device
 from stoker.runtime.world import World
@@ -40,13 +40,13 @@ class Window:
         return part.count / self.count if part.count else 0.0
 
 
-def plan_window(batches: Sequence[Any], objective: Objective, world: World) -> Window | None:
+def plan_window(batches: Sequence[Any], rule_for: Callable[[Any], CountRule], world: World) -> Window | None:
     """Count this rank's batches and agree with the others. None when no rank has a batch left."""
     parts = []
     count = targets = 0.0
     examples = 0
     for batch in batches:
-        rule = objective.rule_for(batch)
+        rule = rule_for(batch)
         examples += count_examples(*split_batch(batch))
         # A batch without targets has a NaN for its mean, and 0 times NaN is NaN: it must not run at all.
         if (own := rule.count(batch)) > 0:
@@ -64,6 +64,6 @@ def plan_window(batches: Sequence[Any], objective: Objective, world: World) -> W
         lender = lengths.index(max(lengths))
         lent = to_device(parts[0].batch, torch.device("cpu")) if world.rank == lender else None
         filler = world.broadcast(lent, lender)
-        objective.rule_for(filler)
+        rule_for(filler)
         parts += [MicroBatch(filler)] * (max(lengths) - len(parts))
     return Window(parts, sum(counts), sum(target_counts), sum(sizes)) if any(offered) else None

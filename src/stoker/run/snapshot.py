@@ -34,6 +34,7 @@ def write_snapshot(loop: Loop, folder: Path, **more: Any) -> None:
             "optimizer_layout": _optimizer_layout(steps.backend),
             "group_names": _group_names(steps.backend),
             "mode": loop.mode.state_dict(),
+            "count_units": [steps.self_check.unit, loop.check.unit],
             "ranks": loop.world.size,
         }
         write_state(shared | more, folder / SHARED_FILE)
@@ -60,6 +61,7 @@ class Snapshot:
             steps.backend.load(self.folder)
             for scheduler, state in zip(_stateful(steps.scheduler), self.shared["schedulers"], strict=True):
                 scheduler.load_state_dict(state)
+        steps.self_check.unit, loop.check.unit = self.shared.get("count_units", (None, None))
         self._load_criterion(steps.objective.criterion)
         steps.backend.load_state_dict(self.shared["backend"])
         steps.callbacks.load_state_dict(self.shared["callbacks"], is_fork=self.is_fork)

@@ -1,10 +1,16 @@
 """Keeps a model's train and eval modes, and its running statistics, as the user meant them."""
 
+import copy
+import sys
+from collections import OrderedDict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
+
+_CONTAINERS = (dict, OrderedDict, list, set, deque)
 
 
 @contextmanager
@@ -20,20 +26,72 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = was_training
 
 
+def uncompiled() -> AbstractContextManager[Any]:
+    """For a few calls in unusual shapes, for each of which a compiled model would be compiled again."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def leaving_no_trace(*holders: Any) -> Iterator[None]:
+    """Afterwards these objects and their submodules have the attributes, buffers, hooks and lists that they had."""
+    parts = [part for each in holders for part in (each.modules() if isinstance(each, nn.Module) else [each])]
+    tables = [table for part in parts if type(table := getattr(part, "__dict__", None)) is dict]
+    # Sharding swaps the parameters during a forward pass, and keeps its own account of that.
+    values = [value for table in tables for name, value in table.items() if name != "_parameters"]
+    values += [buffer for table in tables for buffer in table.get("_buffers", {}).values()]
+    containers = [(each, copy.copy(each)) for each in tables + values if type(each) in _CONTAINERS]
+    tensors = [(each, each.detach().clone()) for each in values if type(each) is torch.Tensor and not each.is_sparse]
+    try:
+        yield
+    finally:
+        for container, content in containers:
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(content)
+        for tensor, content in tensors:
+            if not (tensor.is_meta or torch.equal(tensor, content)):
+                tensor.data = content
+
+
 class TrainingMode:
     """Train mode, except for the parts that the user put in eval mode, such as a frozen BatchNorm.
 
     Eval mode on the whole model is no such choice, since evaluations leave it so. Nor is it on a trainable part
-    that came from `from_pretrained`, which is how transformers loads them.
+    that came from `from_pretrained`, which is how transformers loads them, unless that part runs without gradients.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        for module in model.modules():
-            was_loaded = hasattr(type(module), "from_pretrained") and any(p.requires_grad for p in module.parameters())
-            if not module.training and (module is model or was_loaded):
-                module.train()
+        self._loaded = [
+            part for part in model.modules() if hasattr(type(part), "from_pretrained") and not part.training
+        ]
+        if not model.training:
+            model.train()
+        for part in self._loaded:
+            if not part.training and any(weight.requires_grad for weight in part.parameters()):
+                part.train()
         self._note_choices()
+
+    @contextmanager
+    def finding_teachers(self) -> Iterator[None]:
+        """Around the first update: a loaded part that only runs under `no_grad` goes back to its eval mode."""
+        teachers: set[nn.Module] = set()
+        learners: set[nn.Module] = set()
+
+        def choose_mode(part: nn.Module, inputs: Any) -> None:
+            if torch.is_grad_enabled():
+                learners.add(part)
+                if part in teachers:
+                    part.train()
+            elif part.training and part not in learners:
+                teachers.add(part.eval())
+
+        with ExitStack() as hooks:
+            for part in self._loaded:
+                if part is not self.model:
+                    hooks.enter_context(part.register_forward_pre_hook(choose_mode))
+            yield
+        if teachers:
+            self._note_choices()
 
     def restore(self) -> None:
         """Undo a callback's `model.eval()` or `model.train()`."""
@@ -85,8 +143,8 @@ class RunningStatistics:
             torch._foreach_copy_(self._copies, self._buffers())
 
     def put_back(self) -> None:
-        for buffer, copy in zip(self._buffers(), self._copies, strict=True):
-            buffer.data.copy_(copy)
+        for buffer, kept in zip(self._buffers(), self._copies, strict=True):
+            buffer.data.copy_(kept)
 
     def _buffers(self) -> list[torch.Tensor]:
         return [buffer for layer in self._layers for buffer in layer.buffers(recurse=False)]

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 from stoker.engine.update import update
-from stoker.engine.window import plan_window
 from stoker.jobs.runner.plan import Plan
 from stoker.runtime import console
 from stoker.runtime.modes import RunningStatistics
@@ -52,7 +51,7 @@ def _seconds_per_update(plan: Plan, trainer: Trainer, batch: object) -> float:
     trainer.module.train()
     for size in (1, 1, 2) if plan.batch.accumulation > 1 else (1, 1, 1):  # The first only warms up.
         start = time.perf_counter()
-        if window := plan_window([batch] * size, trainer.objective, trainer.world):
+        if window := trainer.self_check.plan([batch] * size):
             update(window, trainer, statistics, {})
         seconds.append(time.perf_counter() - start)
     if plan.batch.accumulation == 1:

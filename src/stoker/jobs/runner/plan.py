@@ -98,6 +98,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
         count=job.count,
         backend=backend,
         on_nonfinite=settings.on_nonfinite,
+        self_check=False,  # A job declares its count.
     )
     return trainer
 
@@ -105,7 +106,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
 def scoring_trainer(model: nn.Module, precision: Precision, loss: Any = None, count: Count = None) -> Trainer:
     """A Trainer for a model that is only evaluated."""
     trainer = Trainer(model)
-    trainer.compile(loss, mixed_precision=False if precision == "fp32" else precision, count=count)
+    trainer.compile(loss, mixed_precision=False if precision == "fp32" else precision, count=count, self_check=False)
     return trainer
 
 

@@ -1,12 +1,8 @@
 """Writing with a model: one from a folder, or the one in training, whose samples are kept for the report."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Self
-
-import torch
-from torch import nn
 
 from stoker.callbacks.base import Callback, Logs, TrainerView
 from stoker.data.keywords.prompt_format import PromptFormat
@@ -18,6 +14,7 @@ from stoker.models.decoding.writing import Output, Prompt, Writer
 from stoker.models.language import load_language_model, vocabulary_size
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
+from stoker.runtime.modes import uncompiled
 from stoker.trainer import Trainer
 
 # Prompt and sample together fit the smallest preset's context, and take a few hundredths of its run.
@@ -81,11 +78,5 @@ def write_in_training(
 ) -> list[Output]:
     """Write with the model being trained. Every rank writes the same text, so sharded weights are gathered in step."""
     writer = Writer(trainer.unwrap_model(), tokenizer, prompt_format)
-    # A compiled model would be compiled again for every new length.
-    with _uncompiled(writer.model), trainer.backend.autocast():
+    with uncompiled(), trainer.backend.autocast():
         return list(writer.write(prompts, options))
-
-
-def _uncompiled(model: nn.Module) -> AbstractContextManager[object]:
-    is_compiled = getattr(model, "_compiled_call_impl", None) is not None
-    return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
