@@ -43,6 +43,15 @@ class Tokenizer:
         """Write the files from which `AutoTokenizer` loads it."""
         tokenizer_files.save(self._backend, self._config, Path(folder))
 
+    @property
+    def config(self) -> dict[str, Any]:
+        """The settings that are saved with it: its named tokens, and its chat template if it has one."""
+        return dict(self._config)
+
+    def with_config(self, **changes: Any) -> Self:
+        """The same tokenizer with other settings."""
+        return type(self)(self._backend, self._config | changes)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._backend, self._config)
 

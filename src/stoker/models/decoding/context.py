@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stoker.models.decoding.prefix_cache import PrefixCache
+
 # When a row outgrows the model's context, this share of it is kept and read again. Sliding by a single token would
 # move every position, and so cost a whole context's work for each new token.
 KEPT_SHARE = 0.75
@@ -36,7 +38,9 @@ def can_pad(model: nn.Module) -> bool:
 class Context:
     """A batch of rows being written. What a row sees depends on that row alone, never on its neighbours."""
 
-    def __init__(self, model: nn.Module, windows: Sequence[Window], limit: int) -> None:
+    def __init__(
+        self, model: nn.Module, windows: Sequence[Window], limit: int, prefix_cache: PrefixCache | None = None
+    ) -> None:
         self._model = model
         self._limit = limit
         self._device = next(model.parameters()).device
@@ -46,19 +50,26 @@ class Context:
         self._windows = [window.last(limit) for window in windows]
         self._cache: Any = None
         self._width = 0
+        self._prefix_cache = prefix_cache if self._padded else None
+        self._shared = 0
+        """How many tokens all rows begin with and were read once. Padding stands after them."""
 
     def next_logits(self) -> Tensor:
         """Return, in fp32, each row's scores for its next token. Call it once before each `advance`."""
         lengths = torch.tensor([len(window.tokens) for window in self._windows], device=self._device)
         if self._cache is None:
             self._width = max(len(window.tokens) for window in self._windows)
-            rows = [(0,) * (self._width - len(window.tokens)) + window.tokens for window in self._windows]
+            self._read_shared()
+            rests = [window.tokens[self._shared :] for window in self._windows]
+            rows = [(0,) * (self._width - self._shared - len(rest)) + rest for rest in rests]
         else:
             self._width += 1
             rows = [window.tokens[-1:] for window in self._windows]
-        positions = torch.arange(self._width, device=self._device) - (self._width - lengths)[:, None]
+        slots = torch.arange(self._width, device=self._device)
+        positions = slots - (self._width - lengths)[:, None]
+        is_token = (slots < self._shared) | (positions >= self._shared)
         optional = {
-            "attention_mask": (positions >= 0).long() if self._padded else None,
+            "attention_mask": is_token.long() if self._padded else None,
             "position_ids": positions[:, -len(rows[0]) :].clamp(min=0),
             self._cache_name: self._cache,
             "use_cache": self._cache_name in self._accepted,
@@ -81,6 +92,11 @@ class Context:
             self._cache = None
         elif not unchanged:
             self._cache.reorder_cache(torch.tensor(parents, device=self._device))
+
+    def _read_shared(self) -> None:
+        self._shared = 0
+        if self._prefix_cache is not None:
+            self._shared, self._cache = self._prefix_cache.begin([window.tokens for window in self._windows])
 
     def _grow(self, window: Window, token: int) -> Window:
         grown = Window((*window.tokens, token), window.pinned)

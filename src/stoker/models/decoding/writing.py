@@ -14,6 +14,7 @@ from stoker.models.decoding.beams import BeamSearch
 from stoker.models.decoding.characters import BROKEN, CharacterStream, Continuation
 from stoker.models.decoding.context import Context, Window, can_pad
 from stoker.models.decoding.options import DecodingOptions
+from stoker.models.decoding.prefix_cache import PrefixCache
 from stoker.models.decoding.requirements import Requirements
 from stoker.models.decoding.sampling import Sampling
 from stoker.models.decoding.search import Rules, Search
@@ -30,6 +31,10 @@ class Prompt:
     keywords: tuple[str, ...] = ()
     place: str = ""
     """Where it came from, for messages."""
+    tokens: tuple[int, ...] = ()
+    """What the model reads in place of `text`, such as a whole conversation in its template."""
+    lead: str = ""
+    """What the model writes first, and is no part of its text."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,8 @@ class Writer:
     """How many texts, counting each beam, go through the model at once."""
     other_end_ids: frozenset[int] = field(default_factory=frozenset)
     """Tokens besides the tokenizer's end token that end a text, such as a chat model's end of turn."""
+    prefix_cache: PrefixCache | None = None
+    """Keeps what one call has read for the next, as a chat's earlier turns. The weights must not change meanwhile."""
 
     def write(
         self,
@@ -88,6 +95,8 @@ class Writer:
 
     def window(self, prompt: Prompt) -> Window:
         """Return the tokens that a prompt becomes."""
+        if prompt.tokens:
+            return Window(prompt.tokens)
         if self.prompt_format is None:
             opening = self.tokenizer.opening_ids
             return Window((*opening, *self.tokenizer.encode(prompt.text)) or (self.tokenizer.end_id,), len(opening))
@@ -135,12 +144,13 @@ class Writer:
 
     def _lead(self, prompt: Prompt) -> str:
         """Return what the format puts before a passage, which is no part of the text."""
-        return self.prompt_format.space if self.prompt_format and not prompt.text else ""
+        return self.prompt_format.space if self.prompt_format and not prompt.text else prompt.lead
 
     def _outputs(self, tasks: list[_Task], on_text: Callable[[str], None] | None) -> Iterator[Output]:
+        prefix_cache = self.prefix_cache or (PrefixCache(self.model) if len(tasks) > 1 else None)
         for batch in _batches(tasks, self.rows if can_pad(self.model) and not on_text else 1):
             with evaluating(self.model):
-                self._search(batch)
+                self._search(batch, prefix_cache)
             for task in batch:
                 continuation = Continuation(self.tokenizer, task.window.tokens)
                 for tokens, ended in task.search.results():
@@ -149,8 +159,8 @@ class Writer:
                         on_text(text)
                     yield Output(task.prompt, text, ended)
 
-    def _search(self, tasks: list[_Task]) -> None:
-        context = Context(self.model, [task.window for task in tasks], context_length(self.model))
+    def _search(self, tasks: list[_Task], prefix_cache: PrefixCache | None) -> None:
+        context = Context(self.model, [task.window for task in tasks], context_length(self.model), prefix_cache)
         running = [(task.search, 1) for task in tasks]
         while running:
             # A model may have more rows in its head than the tokenizer has tokens.

@@ -1,0 +1,182 @@
+"""From files to the examples that a model is trained and validated on, with an account of what was left out."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from stoker.data.conversations.chat_format import ChatFormat
+from stoker.data.conversations.examples import Examples, TrainOn
+from stoker.data.conversations.messages import Row, sides
+from stoker.data.conversations.preview import preview
+from stoker.data.conversations.rows import COLUMNS, Columns, RowParser
+from stoker.data.conversations.split import hold_out, without_shared
+from stoker.data.readers import DataFile, Reading, find_data, find_held_out, read_records
+from stoker.runtime.errors import InputError
+
+# Rows are not padded, so a limit saves nothing on short ones. It only keeps a stray giant from taking all memory.
+LONGEST_BY_DEFAULT = 4096
+
+
+@dataclass(frozen=True)
+class ChatData:
+    """What a fine-tuning run learns from."""
+
+    train: Examples
+    val: Examples | None
+    chat: ChatFormat
+    """The format that the examples have, which is extended where they needed that."""
+    block_size: int
+    notes: list[str]
+    """What was read, cut and left out, and how the template was changed."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for the same tokens and targets on each side."""
+        both = self.train.fingerprint + (self.val.fingerprint if self.val else "")
+        return hashlib.sha256(both.encode()).hexdigest()[:16]
+
+    def describe(self) -> list[str]:
+        """What to tell before training: the notes, the counts, and one row with its targets marked."""
+        kind = "pairs" if self.train.is_pairs else "conversations"
+        counts = (
+            f"{len(self.train):,} {kind} for training and {len(self.val or ()):,} for validation. Of "
+            f"{self.train.lengths.sum():,} training tokens, {self.train.target_counts.sum():,} are targets."
+        )
+        return [*self.notes, counts, preview(self.train, self.chat.tokenizer)]
+
+
+def load_data(
+    inputs: Sequence[str],
+    chat: ChatFormat,
+    reading: Reading,
+    *,
+    context: int,
+    prompt_field: str | None = None,
+    response_field: str | None = None,
+    val_inputs: Sequence[str] = (),
+    val_fraction: float | None = None,
+    train_on: TrainOn = "assistant",
+    block_size: int | None = None,
+) -> ChatData:
+    """Read, split and encode. `context` is the most tokens that the model can read at once."""
+    block_size = _block_size(block_size, context)
+    chat = replace(chat, prompt_field=prompt_field, response_field=response_field)
+    columns = Columns(prompt_field, response_field)
+    reading = looking_for(columns, reading)
+    files = find_data(inputs, val_inputs, reading)
+    parser = RowParser(columns)
+    rows = _read(files.train, parser, reading, inputs)
+    if files.val:
+        val_rows = _read(files.val, parser, reading, val_inputs or inputs)
+        train_rows = _apart(rows, val_rows, reading)
+    else:
+        train_rows, val_rows = _hold_out(rows, val_fraction, reading)
+    chat = _extended(chat, train_rows + val_rows, reading)
+    if train_on == "all" and len(sides(rows[0])) > 1:
+        raise InputError("--train-on all does not apply to pairs, which differ in their answers only. Leave it out.")
+    train = _encode(train_rows, chat, block_size, train_on, reading)
+    val = _encode(val_rows, chat, block_size, train_on, reading)
+    _require_some(train, inputs, block_size)
+    if val_inputs:
+        _require_some(val, val_inputs, block_size)
+    _note_cut([train, val], block_size, reading)
+    return ChatData(train, val or None, chat, block_size, reading.account.lines())
+
+
+def load_held_out(
+    inputs: Sequence[str], chat: ChatFormat, reading: Reading, columns: Columns, *, context: int, block_size: int | None
+) -> tuple[Examples, ChatFormat]:
+    """Examples to score a model on, and the format that they have. The account is in `reading`."""
+    block_size = _block_size(block_size, context)
+    reading = looking_for(columns, reading)
+    rows = _read(find_held_out(inputs, reading), RowParser(columns), reading, inputs)
+    chat = _extended(chat, rows, reading)
+    examples = _encode(rows, chat, block_size, "assistant", reading)
+    _require_some(examples, inputs, block_size)
+    _note_cut([examples], block_size, reading)
+    return examples, chat
+
+
+def looking_for(columns: Columns, reading: Reading) -> Reading:
+    """The same way of reading, which knows the names of conversations' columns."""
+    return replace(reading, columns=(*filter(None, (columns.prompt, columns.response)), *COLUMNS))
+
+
+def _block_size(asked: int | None, context: int) -> int:
+    if asked is not None and asked > context:
+        raise InputError(f"--block-size {asked} is longer than the model's context of {context}. Lower it.")
+    return asked or min(context, LONGEST_BY_DEFAULT)
+
+
+def _read(files: Iterable[DataFile], parser: RowParser, reading: Reading, names: Sequence[str]) -> list[Row]:
+    rows = list(parser.rows(read_records(files, reading), reading.bad_row))
+    if not rows:
+        raise InputError(
+            f"{', '.join(map(str, names))} has no rows that can be used. Give one on each line, such as "
+            '{"prompt": "A question", "completion": "Its answer"}.'
+        )
+    for line in parser.describe():
+        reading.account.note(line)
+    return rows
+
+
+def _apart(rows: list[Row], val_rows: list[Row], reading: Reading) -> list[Row]:
+    kept, shared = without_shared(rows, val_rows)
+    if not kept:
+        raise InputError(
+            "Every training row is also in the validation data, so its scores would say nothing about new prompts. "
+            "Give --val-file other rows, or leave it out to have some held out."
+        )
+    for row in shared:
+        reading.account.leave_out("training rows whose prompt is also in the validation data", row.place)
+    return kept
+
+
+def _hold_out(rows: list[Row], fraction: float | None, reading: Reading) -> tuple[list[Row], list[Row]]:
+    train_rows, val_rows = hold_out(rows, fraction)
+    if not val_rows and fraction != 0:
+        reading.account.note("There are too few different prompts to hold any out, so there is no validation.")
+    return train_rows, val_rows
+
+
+def _extended(chat: ChatFormat, rows: list[Row], reading: Reading) -> ChatFormat:
+    chat = chat.extended_for(side for row in rows for side in sides(row))
+    for note in chat.notes:
+        reading.account.note(note)
+    return chat
+
+
+def _encode(rows: list[Row], chat: ChatFormat, block_size: int, train_on: TrainOn, reading: Reading) -> Examples:
+    examples = Examples(rows, chat, block_size, train_on=train_on, bad_row=reading.bad_row)
+    reasons = {
+        "rows with no target, as they have no answer": examples.unanswered,
+        f"rows with no target, as they are cut off at {block_size:,} tokens before it": examples.too_long,
+        "pairs whose two answers are the same": examples.tied,
+    }
+    for reason, places in reasons.items():
+        for place in places:
+            reading.account.leave_out(reason, place)
+    return examples
+
+
+def _require_some(examples: Examples, names: Sequence[str], block_size: int) -> None:
+    if examples:
+        return
+    if examples.too_long:
+        cause = f"no answer begins within {block_size:,} tokens. Raise --block-size, or shorten the prompts"
+    elif examples.tied:
+        cause = "each pair's two answers are the same. Give a worse one as the rejected"
+    elif examples.unanswered:
+        cause = "no row has an answer. Give each an assistant's turn"
+    else:
+        cause = "every row is bad. Leave out --skip-bad-rows to see why"
+    raise InputError(f"{', '.join(map(str, names))} has no targets: {cause}.")
+
+
+def _note_cut(parts: list[Examples], block_size: int, reading: Reading) -> None:
+    if places := [place for examples in parts for place in examples.cut]:
+        count = "1 row is" if len(places) == 1 else f"{len(places):,} rows are"
+        reading.account.note(
+            f"{count} cut off at {block_size:,} tokens (--block-size), first {places[0]}. "
+            "An answer that is cut gets no end token."
+        )
