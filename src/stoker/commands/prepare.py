@@ -49,6 +49,8 @@ def run(settings: PrepareSettings) -> None:
     finally:
         lock.release()
         Path(lock.lock_file).unlink(missing_ok=True)
+    for line in prepared.notes:
+        console.say(line)
     console.say(f"Train on it with: stoker pretrain {shlex.quote(str(folder))} --output-dir RUN")
     if settings.json:
         print(json.dumps(prepared.meta))

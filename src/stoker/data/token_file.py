@@ -77,24 +77,26 @@ class TokenWriter:
         return {"tokens": self._token_count, "documents": self._document_count, "fingerprint": fingerprint}
 
 
-def map_array(path: Path, dtype: np.dtype[Any]) -> np.ndarray:
+def map_array(path: Path, dtype: np.dtype[Any], offset: int = 0) -> np.ndarray:
     """A file as a read-only array."""
-    return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
+    return np.memmap(path, dtype, "r", offset) if path.stat().st_size else np.empty(0, dtype)
 
 
-def read_checked(path: Path, dtype: np.dtype[Any], vocab_size: int) -> Iterator[np.ndarray]:
+def read_checked(path: Path, dtype: np.dtype[Any], vocab_size: int, offset: int = 0) -> Iterator[np.ndarray]:
     """A token file's ids in chunks. It is refused unless it is a whole number of ids, all within the vocabulary."""
-    size, position = path.stat().st_size, 0
+    size = path.stat().st_size - offset
+    position = 0
     if size % dtype.itemsize:
         raise InputError(
             f"{path} has {size:,} bytes, which is not a whole number of {dtype.itemsize * 8}-bit token ids. "
             "It is cut short or is not a token file: copy or prepare it again."
         )
     with path.open("rb") as file, console.progress(f"Checking {path.name}", size) as advance:
+        file.seek(offset)
         while data := file.read(_CHUNK_BYTES):
             ids = np.frombuffer(data, dtype)
-            if ids.max() >= vocab_size:
-                first = int(np.argmax(ids >= vocab_size))
+            if ids.max() >= vocab_size or ids.min() < 0:
+                first = int(np.argmax((ids >= vocab_size) | (ids < 0)))
                 raise InputError(
                     f"{path}: token {position + first:,} has the id {ids[first]}, outside the vocabulary of "
                     f"{vocab_size} tokens. Name the tokenizer that wrote it with --tokenizer, or prepare it again."

@@ -85,6 +85,11 @@ class Tokenizer:
         return self._backend.model.token_to_id(token) if token else None
 
     @cached_property
+    def special_tokens(self) -> list[str]:
+        """How its special tokens are spelt."""
+        return [token["content"] for token in self.definition["added_tokens"] if token["special"]]
+
+    @cached_property
     def opening_ids(self) -> tuple[int, ...]:
         """The special tokens that transformers would put before a text, such as Llama's start token."""
         spellable = next(filter(None, (self.decode([index]).strip() for index in sorted(self.tokens))), "")
@@ -126,10 +131,11 @@ class Tokenizer:
             console.warn(f"the tokenizer has no token for {name_characters(new)}, so it reads its unknown token there.")
         return rows
 
-    def encode_quietly(self, texts: Sequence[str]) -> list[list[int]]:
-        """`encode_batch` for a caller that reports unknown tokens itself."""
+    def encode_quietly(self, texts: Sequence[str], *, parse_special: bool = False) -> list[list[int]]:
+        """`encode_batch` for a caller that reports unknown tokens itself. It may ask for special tokens in the text."""
+        encoder = self._parser if parse_special else self._encoder
         try:
-            return [row.ids for row in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
+            return [row.ids for row in encoder.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:  # The library has no error class of its own.
             unknown = self.unknown_characters("".join(texts))
             raise InputError(
@@ -155,7 +161,11 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
-        return tokenizer_files.text_only_backend(self.definition, self.unknown_id)
+        return tokenizer_files.encoding_backend(self.definition, self.unknown_id, parse_special=False)
+
+    @cached_property
+    def _parser(self) -> tokenizers.Tokenizer:
+        return tokenizer_files.encoding_backend(self.definition, self.unknown_id, parse_special=True)
 
     @cached_property
     def _textless_ids(self) -> frozenset[int]:

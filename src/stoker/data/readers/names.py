@@ -20,7 +20,8 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing", "测试集"), TEST),
 }
 _EXTENSIONS = re.compile(
-    r"(\.(txt|text|raw|tokens|[ct]sv|tab|(nd)?json\w*|parquet|pq|arrow|feather|xls\w?|ods|zip|tar|t?gz|bz2|xz|zstd?))+$",
+    r"(\.(txt|text|raw|tokens|bin|npy|[ct]sv|tab|(nd)?json\w*|parquet|pq|arrow|feather|xls\w?|ods"
+    r"|zip|tar|t?gz|bz2|xz|zstd?))+$",
     re.IGNORECASE,
 )
 _SHARD_HASH = re.compile(r"(?<=\d)-[0-9a-f]{16}$")

@@ -57,9 +57,9 @@ def find_data(train: Sequence[PathLike], val: Sequence[PathLike], reading: Readi
     return data
 
 
-def find_held_out(names: Sequence[PathLike], reading: Reading) -> list[DataFile]:
-    """What to score a model on: of data that has splits, the test split, or else the validation split."""
-    files = _held_out(names, reading, (TEST, VAL), set())
+def find_held_out(names: Sequence[PathLike], reading: Reading, order: Sequence[str] = (TEST, VAL)) -> list[DataFile]:
+    """What to score a model on: of data that has splits, the first in `order` that is there."""
+    files = _held_out(names, reading, order, set())
     if not all(file.is_named for file in files):
         reading.account.note(f"Read: {_listed(files)}")
     return files

@@ -1,13 +1,15 @@
-"""Three ways to encode many texts, which all give the ids that the tokenizer itself gives for the uncut text."""
+"""Ways to encode many texts, which all give the ids that the tokenizer itself gives for the uncut text."""
 
 import re
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from stoker.data.text.special_tokens import marker_pattern
 from stoker.data.text.vocabulary import CODE_POINTS, code_points
 from stoker.data.tokenizer import Tokenizer
 
@@ -27,8 +29,10 @@ _LLAMA_RULE = (
 _SPACE_SEPARATED_RULES = (_LLAMA_RULE, _LLAMA_RULE.replace("{1,3}", ""))
 
 
-def make_encoder(tokenizer: Tokenizer) -> Encoder:
+def make_encoder(tokenizer: Tokenizer, parse_special: bool = False) -> Encoder:
     """The fastest way that is exact for this tokenizer."""
+    if parse_special:
+        return MarkerEncoder(tokenizer)
     if tokenizer.is_character_level and tokenizer.unknown_id is not None:
         return CharacterEncoder(tokenizer, tokenizer.unknown_id)
     gaps = word_gaps(tokenizer.definition)
@@ -101,25 +105,39 @@ class WordEncoder:
 class PlainEncoder:
     """Hands whole texts to the tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, *, parse_special: bool = False) -> None:
+        self._encode = partial(tokenizer.encode_quietly, parse_special=parse_special)
+        self._dtype = tokenizer.dtype
 
     def __call__(self, texts: Sequence[str], befores: Sequence[str]) -> Encoded:
         # Many tokenizers put a space before a text, so a later piece is encoded behind its context.
-        rows = self._tokenizer.encode_quietly([before + text for before, text in zip(befores, texts, strict=True)])
+        rows = self._encode([before + text for before, text in zip(befores, texts, strict=True)])
         for number, before in enumerate(befores):
             if before:
                 rows[number] = self._without_context(rows[number], before, texts[number])
-        return np.fromiter(chain.from_iterable(rows), self._tokenizer.dtype), _lengths(rows)
+        return np.fromiter(chain.from_iterable(rows), self._dtype), _lengths(rows)
 
     def _without_context(self, row: list[int], before: str, text: str) -> list[int]:
         """If a token spans the cut, a stand-in for the context still keeps a space from being made up there."""
-        encode = self._tokenizer.encode_quietly
+        encode = self._encode
         for context in (before, "0", "\n"):
             [prefix], [ids] = encode([context]), [row] if context is before else encode([context + text])
             if ids[: len(prefix)] == prefix:
                 return ids[len(prefix) :]
         return encode([text])[0]
+
+
+class MarkerEncoder:
+    """Turns text that spells a special token into that token. Batches that have none take the faster way."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._markers = marker_pattern(tokenizer.special_tokens)
+        self._parsing = PlainEncoder(tokenizer, parse_special=True)
+        self._usual = make_encoder(tokenizer)
+
+    def __call__(self, texts: Sequence[str], befores: Sequence[str]) -> Encoded:
+        has_markers = any(map(self._markers.search, chain(texts, befores)))
+        return (self._parsing if has_markers else self._usual)(texts, befores)
 
 
 def _lengths(items: Sequence[Sequence[Any]]) -> np.ndarray:

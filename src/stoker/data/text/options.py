@@ -1,8 +1,8 @@
 """The choices that decide which tokens a text becomes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Self
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,12 @@ class TextOptions:
     exclude: Sequence[str] = ()
     skip_bad_rows: bool = False
     special_tokens: str | None = None
+    legacy: bool = False
+    """No flag: read token files as 0.1.0 did, for a run that it began."""
+
+    def flags(self) -> dict[str, Any]:
+        """As a prepared folder records them."""
+        return {name: value for name, value in asdict(self).items() if name != "legacy"}
 
     @classmethod
     def from_settings(cls, settings: object) -> Self:

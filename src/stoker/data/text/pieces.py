@@ -44,8 +44,10 @@ class Piece:
 class Documents:
     """The documents of some files: each record of a table or of JSON, and each plain text file as a whole."""
 
-    def __init__(self, files: Sequence[DataFile], reading: Reading) -> None:
+    def __init__(self, files: Sequence[DataFile], reading: Reading, markers: re.Pattern[str] | None = None) -> None:
+        """`markers` matches the text that is to become special tokens, which no cut divides."""
         self.files = files
+        self.markers = markers
         self._reading = reading
 
     def path(self, piece: Piece) -> Path:
@@ -66,7 +68,7 @@ class Documents:
     def _read(self) -> Iterator[Piece]:
         for number, file in enumerate(self.files):
             if file.format == "text" and not (self._reading.text_field and is_saved_sheet(file.source, self._reading)):
-                pieces = _pieces(read_text(file.source, self._reading), number, 1, plain=True)
+                pieces = _pieces(read_text(file.source, self._reading), number, 1, self.markers, plain=True)
                 first = next(pieces)
                 if first.last and not first.text.strip():
                     self._reading.account.leave_out(BLANK, str(file.source.path))
@@ -87,19 +89,26 @@ class Documents:
             elif len(text) <= PIECE_CHARACTERS:
                 yield Piece(text, "", number, record.line, plain=False, last=True)
             else:
-                yield from _pieces([text], number, record.line, plain=False)
+                yield from _pieces([text], number, record.line, self.markers, plain=False)
 
 
-def _pieces(blocks: Iterable[str], file: int, line: int, *, plain: bool) -> Iterator[Piece]:
+def _pieces(
+    blocks: Iterable[str], file: int, line: int, markers: re.Pattern[str] | None, *, plain: bool
+) -> Iterator[Piece]:
     """Where the cuts fall depends on the text alone, not on how it was divided into blocks."""
     rest = before = ""
+    lookahead = CONTEXT_CHARACTERS if markers else 0
     for block in blocks:
-        rest, start = rest + block, 0
-        while len(rest) - start > PIECE_CHARACTERS:
-            text = rest[start : _best_cut(rest, start, start + PIECE_CHARACTERS)]
+        rest += block
+        start = 0
+        while len(rest) - start > PIECE_CHARACTERS + lookahead:
+            cut = _best_cut(rest, start, start + PIECE_CHARACTERS)
+            nearby = markers.finditer(rest, max(cut - lookahead, start), cut + lookahead) if markers else ()
+            text = rest[start : next((found.end() for found in nearby if found.start() < cut < found.end()), cut)]
             yield Piece(text, before, file, line, plain)
             before = (before + text[-CONTEXT_CHARACTERS:])[-CONTEXT_CHARACTERS:]
-            start, line = start + len(text), line + plain * text.count("\n")
+            start += len(text)
+            line += text.count("\n") if plain else 0
         rest = rest[start:]
     yield Piece(rest, before, file, line, plain, last=True)
 

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from stoker.data.readers import Data, Reading, find_data
+from stoker.data.readers import Data, DataFile, Reading, find_data
 from stoker.data.readers.downloads import BINARY
 from stoker.data.readers.listing import HIDDEN
 from stoker.data.readers.reading import some_of
@@ -17,8 +17,10 @@ from stoker.data.text.options import TextOptions
 from stoker.data.text.pieces import BLANK, Documents
 from stoker.data.text.prepared import META, PREPARED_FORMAT, SIDES, SOURCES, Prepared, is_prepared
 from stoker.data.text.reuse import describe_sources, file_changes, option_changes, size_of
+from stoker.data.text.special_tokens import MarkerCount, marker_pattern
 from stoker.data.text.split import choose_split, write_split
 from stoker.data.text.staging import Staged
+from stoker.data.text.tokenizer_files import END
 from stoker.data.token_file import TokenWriter
 from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.runtime import console
@@ -45,12 +47,24 @@ def prepare_found(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already holds something else, and nothing was changed. Choose a new --output-dir.")
     preparation = _Preparation(data, reading, options)
-    tokenizer = tokenizer or preparation.make_tokenizer()
+    tokenizer = tokenizer or make_tokenizer(data, options)
     with atomic_folder(folder) as draft:
         preparation.write(draft, tokenizer)
     prepared = Prepared(folder, tokenizer)
     preparation.summarize(prepared.meta)
     return prepared
+
+
+def make_tokenizer(data: Data, options: TextOptions) -> Tokenizer:
+    """The tokenizer that the options name, or one that is learnt from the data."""
+    markers = marker_pattern([END]) if options.special_tokens == "parse" else None
+
+    def texts(files: Sequence[DataFile]) -> Iterator[str]:
+        with console.progress("Reading", size_of(files)) as advance:
+            for piece in Documents(files, Reading.from_settings(options, advance=advance), markers).pieces():
+                yield from piece.text.split(END) if markers else [piece.text]
+
+    return build_tokenizer(options.tokenizer, partial(texts, data.train), options.vocab_size, partial(texts, data.val))
 
 
 def _reuse(
@@ -94,27 +108,24 @@ class _Preparation:
         self._text_bytes = 0
         self._unknown_count = 0
 
-    def make_tokenizer(self) -> Tokenizer:
-        train, val = (partial(self._texts, side) for side in SIDES)
-        return build_tokenizer(self._options.tokenizer, train, self._options.vocab_size, val)
-
     def write(self, folder: Path, tokenizer: Tokenizer) -> None:
         tokenizer.save(folder)
+        markers = MarkerCount(tokenizer)
         sources = {side: describe_sources(self._files[side]) for side in SIDES}
         if self._files["val"]:
             if self._options.val_fraction and not any(file.is_named for file in self._files["val"]):
                 console.warn("--val-fraction has no effect, since the data has a validation split.")
-            counts = {side: self._write_side(side, folder, tokenizer, 0)[side] for side in SIDES}
+            counts = {side: self._write_side(side, folder, tokenizer, markers, 0)[side] for side in SIDES}
         else:
-            counts = self._write_side("train", folder, tokenizer, self._options.val_fraction)
+            counts = self._write_side("train", folder, tokenizer, markers, self._options.val_fraction)
+        if line := markers.describe(self._options.special_tokens):
+            self._reading.account.note(line)
         write_json(folder / SOURCES, sources)
         write_json(folder / META, self._meta(tokenizer) | counts)
 
     def summarize(self, meta: Mapping[str, Any]) -> None:
         files = sum(len(self._files[side]) for side in SIDES)
         about = meta["tokenizer"]
-        for line in meta["notes"]:
-            console.say(line)
         console.say(
             f"Tokenized {console.byte_size(self._text_bytes)} of text from {_counted(files, 'file')} in "
             f"{console.duration(time.monotonic() - self._started)} with {about['kind']} "
@@ -125,16 +136,12 @@ class _Preparation:
                 documents = _counted(meta[side]["documents"], "document")
                 console.say(f"  {side:<6}{meta[side]['tokens']:>14,} tokens from {documents}")
 
-    def _texts(self, side: str) -> Iterator[str]:
-        with console.progress("Reading", size_of(self._files[side])) as advance:
-            documents = Documents(self._files[side], replace(self._reading.quietly(), advance=advance))
-            yield from (piece.text for piece in documents.pieces())
-
-    def _stage(self, side: str, folder: Path, tokenizer: Tokenizer) -> Staged:
+    def _stage(self, side: str, folder: Path, tokenizer: Tokenizer, markers: MarkerCount) -> Staged:
         files = self._files[side]
+        parsed = markers.pattern if self._options.special_tokens == "parse" else None
         with console.progress("Tokenizing", size_of(files)) as advance:
-            documents = Documents(files, replace(self._reading, advance=advance))
-            staged = Staged(folder / f"{side}.bin", documents, tokenizer)
+            documents = Documents(files, replace(self._reading, advance=advance), parsed)
+            staged = Staged(folder / f"{side}.bin", documents, tokenizer, markers)
             staged.write()
         if not staged.token_count:
             names = some_of([file.source.path for file in files])
@@ -157,9 +164,11 @@ class _Preparation:
         self._text_bytes += staged.text_bytes
         self._unknown_count += staged.unknown_count
 
-    def _write_side(self, side: str, folder: Path, tokenizer: Tokenizer, fraction: float | None) -> dict[str, Any]:
+    def _write_side(
+        self, side: str, folder: Path, tokenizer: Tokenizer, markers: MarkerCount, fraction: float | None
+    ) -> dict[str, Any]:
         """Write the tokens of one side's files; those of "train" give up `fraction` to validation."""
-        staged = self._stage(side, folder, tokenizer)
+        staged = self._stage(side, folder, tokenizer, markers)
         split = choose_split(staged, fraction)
         with ExitStack() as stack:
 
@@ -192,7 +201,7 @@ class _Preparation:
                 "end_id": tokenizer.end_id,
                 "fingerprint": tokenizer.fingerprint,
             },
-            "options": asdict(self._options),
+            "options": self._options.flags(),
             "text_bytes": self._text_bytes,
             "unknown_tokens": self._unknown_count,
             "skipped": {"hidden": left_out[HIDDEN], "binary": left_out[BINARY], "blank": left_out[BLANK]},

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -43,7 +42,7 @@ def option_changes(prepared: Prepared, options: TextOptions, tokenizer: Tokenize
     """A line for each option that differs from those that the folder was prepared with."""
     stated = prepared.meta["options"]
     found = []
-    for name, value in asdict(options).items():
+    for name, value in options.flags().items():
         earlier = stated.get(name)
         if name == "tokenizer":
             same = _same_tokenizer(prepared, value, tokenizer)

@@ -9,6 +9,7 @@ from typing import IO
 import numpy as np
 
 from stoker.data.text.pieces import Documents, Piece
+from stoker.data.text.special_tokens import MarkerCount
 from stoker.data.text.workers import EncodingError, encode_pieces
 from stoker.data.tokenizer import Tokenizer, name_characters
 from stoker.runtime.errors import InputError
@@ -33,12 +34,13 @@ LEDGER_ROW = np.dtype(
 class Staged:
     """Every token of some documents in one file, and a ledger on disk with a row for each piece."""
 
-    def __init__(self, path: Path, documents: Documents, tokenizer: Tokenizer) -> None:
+    def __init__(self, path: Path, documents: Documents, tokenizer: Tokenizer, markers: MarkerCount) -> None:
         """The tokenizer must already be saved beside `path`."""
         self.path, self.ledger_path = path, path.with_suffix(".ledger")
         self._documents, self._tokenizer = documents, tokenizer
         self.document_count = self.token_count = self.text_bytes = self.unknown_count = 0
         self.first_unknown = ""
+        self._markers = markers
         self.bucket_tokens = np.zeros(BUCKETS, np.int64)
         self.has_long_document = np.zeros(BUCKETS, bool)
         self._digest = hashlib.blake2s()
@@ -46,12 +48,15 @@ class Staged:
 
     def write(self) -> None:
         """Read and encode the documents. Each ends with the end token, unless it is the only one."""
-        batches = encode_pieces(self._documents.pieces(), self._tokenizer, self.path.parent)
+        parse_special = self._documents.markers is not None
+        batches = encode_pieces(self._documents.pieces(), self._tokenizer, self.path.parent, parse_special)
         with self.path.open("wb") as tokens, self.ledger_path.open("wb") as ledger, closing(batches):
             try:
                 for batch, (ids, lengths) in batches:
                     self._count_unknown(batch, ids, lengths)
                     ends = np.array([piece.last and not piece.alone for piece in batch])
+                    if parse_special and len(ids):  # A text may spell its own end token.
+                        ends &= (lengths == 0) | (ids[lengths.cumsum() - 1] != self._tokenizer.end_id)
                     ids = np.insert(ids, lengths.cumsum()[ends], self._tokenizer.end_id)
                     tokens.write(ids.astype(self._tokenizer.dtype, copy=False).tobytes())
                     self._write_rows(ledger, batch, (lengths + ends).tolist())
@@ -69,6 +74,7 @@ class Staged:
         """A document's rows wait until it ends, because only then are its length and hash known."""
         finished = []
         for piece, length in zip(batch, lengths, strict=True):
+            self._markers.add(piece.text, piece.before)
             text = piece.text.encode()
             self._digest.update(text)
             self.text_bytes += len(text)

@@ -53,14 +53,16 @@ def save(backend: tokenizers.Tokenizer, config: dict[str, Any], folder: Path) ->
     write_json(folder / CONFIG, {"pad_token": config["eos_token"]} | config | fixed)
 
 
-def text_only_backend(definition: dict[str, Any], unknown_id: int | None) -> tokenizers.Tokenizer:
-    """A copy for encoding, in which no text yields a special token and no character vanishes."""
+def encoding_backend(
+    definition: dict[str, Any], unknown_id: int | None, *, parse_special: bool
+) -> tokenizers.Tokenizer:
+    """A copy for encoding, in which no character vanishes, and no text yields a special token unless that is asked."""
     model, added = dict(definition["model"]), definition["added_tokens"]
     if model["type"] == "BPE":
         # With no unknown token BPE skips what it cannot spell. With one that is not in the vocabulary, it raises.
         unknown = next((token for token, index in model["vocab"].items() if index == unknown_id), _UNSPELLABLE)
         model |= {"unk_token": unknown, "dropout": None}
-    elif model["type"] in ("Unigram", "WordLevel"):
+    elif model["type"] in ("Unigram", "WordLevel") and not parse_special:
         # These hold special tokens as ordinary entries too, and would match them in text.
         masked = {token["content"]: _UNSPELLABLE + token["content"] for token in added if token["special"]}
         added = [token | {"content": masked.get(token["content"], token["content"])} for token in added]
@@ -71,7 +73,7 @@ def text_only_backend(definition: dict[str, Any], unknown_id: int | None) -> tok
             model["unk_token"] = masked.get(model["unk_token"], model["unk_token"])
     changes = {"model": model, "added_tokens": added, "post_processor": None}
     backend = tokenizers.Tokenizer.from_str(json.dumps(definition | changes))
-    backend.encode_special_tokens = True
+    backend.encode_special_tokens = not parse_special
     return backend
 
 

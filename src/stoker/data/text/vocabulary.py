@@ -45,7 +45,7 @@ def learn(kind: str | None, texts: Texts, vocab_size: int | None, val_texts: Tex
         kind, reason = survey.suitable_kind()
         console.say(f"Picked --tokenizer {kind} for {console.byte_size(survey.size)} of {reason}.")
     if kind == "char":
-        return _character_tokenizer(sorted({*survey.alphabet(), *_Survey(val_texts()).alphabet()}))
+        return character_tokenizer(sorted({*survey.alphabet(), *_Survey(val_texts()).alphabet()}))
     tokenizer, config = _bpe_tokenizer(survey.sample(), vocab_size or suitable_bpe_size(survey.size))
     if vocab_size and tokenizer.get_vocab_size() < vocab_size:
         console.say(f"The text is too short for {vocab_size:,} tokens, so BPE stops at {tokenizer.get_vocab_size():,}.")
@@ -133,7 +133,8 @@ def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
     yield short
 
 
-def _character_tokenizer(alphabet: list[str]) -> Learnt:
+def character_tokenizer(alphabet: list[str]) -> Learnt:
+    """Each character's id is its place in the alphabet."""
     vocabulary = {token: index for index, token in enumerate([*alphabet, END, UNKNOWN])}
     tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [], unk_token=UNKNOWN))
     tokenizer.decoder = decoders.Fuse()

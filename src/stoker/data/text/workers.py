@@ -36,16 +36,18 @@ class EncodingError(InputError):
         self.batch = batch
 
 
-def encode_pieces(pieces: Iterable[Piece], tokenizer: Tokenizer, saved_in: Path) -> Generator[EncodedBatch, None, None]:
+def encode_pieces(
+    pieces: Iterable[Piece], tokenizer: Tokenizer, saved_in: Path, parse_special: bool = False
+) -> Generator[EncodedBatch, None, None]:
     """Each batch of pieces with its ids. Worker processes load the tokenizer from the folder it is `saved_in`."""
     batches = _batches(pieces)
     first = deque(islice(batches, BATCHES_BEFORE_WORKERS))
     is_large = len(first) == BATCHES_BEFORE_WORKERS
     batches = chain((first.popleft() for _ in range(len(first))), batches)
     if is_large and usable_cores() > 1 and not tokenizer.is_character_level:
-        yield from _in_workers(batches, saved_in)
+        yield from _in_workers(batches, saved_in, parse_special)
         return
-    encoder = make_encoder(tokenizer)
+    encoder = make_encoder(tokenizer, parse_special)
     for batch in batches:
         try:
             yield batch, encoder(*_texts(batch))
@@ -69,7 +71,7 @@ def _texts(batch: list[Piece]) -> tuple[list[str], list[str]]:
     return [piece.text for piece in batch], [piece.before for piece in batch]
 
 
-def _in_workers(batches: Iterator[list[Piece]], tokenizer_folder: Path) -> Iterator[EncodedBatch]:
+def _in_workers(batches: Iterator[list[Piece]], tokenizer_folder: Path, parse_special: bool) -> Iterator[EncodedBatch]:
     import multiprocessing
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
@@ -77,7 +79,7 @@ def _in_workers(batches: Iterator[list[Piece]], tokenizer_folder: Path) -> Itera
     threads = math.ceil(usable_cores() / workers)
     # Forking is not safe once the tokenizer or torch has started threads.
     pool = ProcessPoolExecutor(
-        workers, multiprocessing.get_context("spawn"), _start_worker, (tokenizer_folder, threads)
+        workers, multiprocessing.get_context("spawn"), _start_worker, (tokenizer_folder, threads, parse_special)
     )
     jobs = ((batch, pool.submit(_encode, *_texts(batch))) for batch in batches)
     try:
@@ -110,12 +112,12 @@ def _interrupts_deferred() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-def _start_worker(tokenizer_folder: Path, threads: int) -> None:
+def _start_worker(tokenizer_folder: Path, threads: int, parse_special: bool) -> None:
     global _encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent deals with it.
     os.environ.update(RAYON_NUM_THREADS=str(threads), TOKENIZERS_PARALLELISM=str(threads > 1).lower())
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    _encoder = make_encoder(Tokenizer.load(tokenizer_folder))
+    _encoder = make_encoder(Tokenizer.load(tokenizer_folder), parse_special)
 
 
 def _end_with_parent() -> None:

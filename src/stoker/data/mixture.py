@@ -1,0 +1,158 @@
+"""Several corpora with one tokenizer, from which training draws in set shares."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.data.corpus import Corpus, TextOptions, holds_tokens, open_held_out, open_tokens, tokenizer_of
+from stoker.data.loader import Draw, Integers, Shuffle, scramble
+from stoker.data.readers import TEST, VAL, Data, Reading, find_data, find_held_out
+from stoker.data.text.preparation import make_tokenizer, prepare_found
+from stoker.data.text.prepared import Prepared, is_prepared
+from stoker.data.token_file import TokenFile
+from stoker.data.windows import TokenWindows
+from stoker.runtime.errors import InputError
+
+_EXTENSION = re.compile(r"(\.\w+)(\.(gz|gzip|bz2|xz|zstd?))?$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Each input as a corpus of its own, with its own validation tokens."""
+
+    sources: dict[str, Corpus]
+    shares: list[float]
+    val: TokenFile | None
+    """Those of --val-file."""
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of all sources together."""
+        parts = [corpus.fingerprints for corpus in self.sources.values()]
+        held = [part["val"] for part in parts] + [self.val.fingerprint if self.val else "none"]
+        train = [part["train"] for part in parts]
+        return parts[0] | {"train": _digest(train), "val": _digest(held)}
+
+    @property
+    def notes(self) -> list[str]:
+        """Each source's, under its name."""
+        return [f"[{name}] {line}" for name, corpus in self.sources.items() for line in corpus.notes]
+
+
+def open_mixture(
+    train: Sequence[str],
+    weights: Sequence[float],
+    val: Sequence[str],
+    options: TextOptions,
+    workspace: Path,
+    *,
+    as_kept: bool = False,
+) -> Mixture:
+    """Open each input, preparing text into a folder of its own in `workspace` unless it is there already.
+
+    With `as_kept`, such a folder is taken as it is, without a look at the text.
+    """
+    if len(weights) != len(train) or not sum(weights):
+        raise InputError(
+            f"--weights needs one number for each of the {len(train)} inputs, and not only zeros; it has "
+            f"{len(weights)}. A folder or a pattern in quotes is one input."
+        )
+    folders = [workspace / f"source-{number}" for number in range(1, len(train) + 1)]
+    names = [str(kept) if as_kept and is_prepared(kept) else name for name, kept in zip(train, folders, strict=True)]
+    if as_kept and is_prepared(workspace / "val"):
+        val = [str(workspace / "val" / "train.bin")]
+    find = partial(_find_source, val=val, own_val=options.val_fraction != 0)
+    if given := [name for name in names if holds_tokens([name])]:
+        tokenizer = tokenizer_of(given, options)
+    elif is_prepared(folders[0]):
+        tokenizer = Prepared(folders[0]).tokenizer
+    else:
+        reading = Reading.from_settings(options)
+        found = [find(name, reading) for name in names]
+        files = Data([file for data in found for file in data.train], [file for data in found for file in data.val])
+        files.val += find_held_out(val, reading, (VAL, TEST)) if val and not holds_tokens(val) else []
+        tokenizer = make_tokenizer(files, options)
+    corpora = [
+        open_tokens([name], tokenizer, options, folder)
+        if name in given
+        else Corpus.of(prepare_found(partial(find, name), options, folder, tokenizer))
+        for name, folder in zip(names, folders, strict=True)
+    ]
+    held = open_held_out(val, tokenizer, options, workspace / "val", (VAL, TEST))[0] if val else None
+    return Mixture(dict(zip(_names(train), corpora, strict=True)), [weight / sum(weights) for weight in weights], held)
+
+
+class MixedWindows:
+    """Training windows from several files. Which one stands at a position depends on the seed and nothing else.
+
+    Sources take turns so evenly that any stretch of positions follows the shares to within a few windows. Each goes
+    through its own shuffled passes, so none repeats a window before it has given them all.
+    """
+
+    def __init__(self, sources: Sequence[TokenWindows], shares: Sequence[float]) -> None:
+        self.sources = sources
+        self.shares = shares
+        self._order = lru_cache(maxsize=2 * len(sources))(Shuffle)
+
+    def __len__(self) -> int:
+        return sum(len(source) for source, share in zip(self.sources, self.shares, strict=True) if share)
+
+    def parts(self, draw: Draw) -> Iterator[tuple[TokenWindows, Draw, Integers]]:
+        """The draw as draws from single sources, each with the rows of the batch that it fills."""
+        rows = np.arange(len(draw.positions))
+        places = draw.positions  # Counted among the positions that no earlier source has taken.
+        for number, source in enumerate(self.sources):
+            if not self.shares[number]:
+                continue
+            share = self.shares[number] / sum(self.shares[number:])
+            phase = int(scramble(np.array([number]), draw.seed)[0]) % 1024 / 1024
+            before, after = (np.floor((places + step) * share + phase).astype(np.int64) for step in (0, 1))
+            taken = after > before
+            passes, within = np.divmod(before, len(source))
+            for epoch in np.unique(passes[taken]).tolist():
+                chosen = taken & (passes == epoch)
+                indices = self._order(len(source), draw.seed, number, epoch)[within[chosen]]
+                yield source, replace(draw, indices=indices, positions=before[chosen], epoch=epoch), rows[chosen]
+            rows = rows[~taken]
+            places = (places - before)[~taken]
+
+    def fetch(self, draw: Draw) -> dict[str, Tensor]:
+        parts = list(self.parts(draw))
+        batches = [source.fetch(part) for source, part, _ in parts]
+        order = torch.from_numpy(np.argsort(np.concatenate([rows for *_, rows in parts])))
+        return {key: torch.cat([batch[key] for batch in batches])[order] for key in batches[0]}
+
+
+def _find_source(name: str, reading: Reading, *, val: Sequence[str], own_val: bool) -> Data:
+    """A source keeps its own validation split, and still gives up the files of --val-file."""
+    data = find_data([name], (), reading, own_val=own_val)
+    if val and not holds_tokens(val):
+        return replace(data, train=find_data([name], val, reading.quietly()).train)
+    return data
+
+
+def _names(inputs: Sequence[str]) -> list[str]:
+    """Each input's file or folder without extension. Namesakes get their folder's name, or failing that a number."""
+    paths = list(map(_without_extension, inputs))
+    plain = [path.name for path in paths]
+    names = [f"{path.parent.name}-{path.name}" if plain.count(path.name) > 1 else path.name for path in paths]
+    return [f"{plain[place]}-{place + 1}" if names.count(name) > 1 else name for place, name in enumerate(names)]
+
+
+def _without_extension(name: str) -> Path:
+    path = Path(os.path.normpath(Path(name).expanduser().absolute()))
+    while not path.exists() and re.search(r"[*?]", str(path)):  # A pattern goes by its folder.
+        path = path.parent
+    return path if path.is_dir() else path.with_name(_EXTENSION.sub("", path.name) or path.name)
+
+
+def _digest(fingerprints: Sequence[str]) -> str:
+    return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16]

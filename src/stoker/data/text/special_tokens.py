@@ -1,0 +1,39 @@
+"""Text that spells one of a tokenizer's special tokens, such as <|endoftext|> between stories."""
+
+import re
+from collections import Counter
+
+from stoker.data.readers.reading import some_of
+from stoker.data.tokenizer import Tokenizer
+
+
+def marker_pattern(markers: list[str]) -> re.Pattern[str]:
+    """Matches any of the spellings, the longest first as tokenizers do."""
+    return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
+
+
+class MarkerCount:
+    """Counts the special tokens that texts spell."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.pattern = marker_pattern(tokenizer.special_tokens)
+        self._starts = {marker[0] for marker in tokenizer.special_tokens}
+        self._counts = Counter[str]()
+
+    def add(self, text: str, before: str) -> None:
+        """`before` is the text just before it, in which a marker may begin."""
+        joined = before + text
+        if any(start in joined for start in self._starts):  # Far quicker than the pattern, and mostly the answer.
+            self._counts.update(found[0] for found in self.pattern.finditer(joined) if found.end() > len(before))
+
+    def describe(self, choice: str | None) -> str | None:
+        """What became of them under this value of --special-tokens."""
+        if not self._counts:
+            return None
+        counted = some_of([f"{marker} ({count:,})" for marker, count in self._counts.most_common()])
+        if choice:
+            return f"Special tokens in the text, read as {'tokens' if choice == 'parse' else 'text'}: {counted}"
+        return (
+            f"Warning: the text spells special tokens, which were read as ordinary text: {counted}. "
+            "--special-tokens parse makes them tokens, and --special-tokens text keeps them as they are."
+        )
