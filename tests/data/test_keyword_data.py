@@ -11,6 +11,7 @@ from stoker.data.keywords.matching import missing_keywords
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.keywords.rows import KeywordRow, by_keyword_set, read_rows, split_keywords, split_rows
 from stoker.data.loader import Draw, SeekableLoader
+from stoker.data.readers import Reading
 from stoker.data.tokenizer import build_tokenizer
 from stoker.runtime.errors import InputError
 
@@ -54,7 +55,7 @@ def test_a_list_item_or_a_number_is_not_split_at_its_comma():
 def test_a_table_reads_like_json_lines(tmp_path):
     with (tmp_path / "rows.csv").open("w", newline="", encoding="gbk") as file:
         csv.writer(file).writerows([["id", "Keywords", "copy"], [1, "白色，上衣", "简约的白色上衣。"]])
-    [row] = read_rows([str(tmp_path / "rows.csv")], encoding="gbk")
+    [row] = read_rows([str(tmp_path / "rows.csv")], Reading("gbk"))
     assert (row.keywords, row.text) == (("白色", "上衣"), "简约的白色上衣。")
 
 

@@ -65,7 +65,10 @@ def _reopened(record: RunHistory, device: torch.device, checkpoint: Path | None)
             shutil.copytree(record.path / DATA, data, copy_function=_link, ignore=shutil.ignore_patterns(".*"))
         with naming(f"The examples of {record.path} cannot be read again"):
             settings = command.settings_class()(output_dir=scratch).with_stored(config)
-            job = command.build(settings, Workspace(data, device, origin=checkpoint, is_reopened=True))
+            workspace = Workspace(
+                data, device, origin=checkpoint, is_reopened=True, fingerprints=config["fingerprints"]
+            )
+            job = command.build(settings, workspace)
         for part, fingerprint in job.fingerprints.items():
             if part != "val" and config["fingerprints"].get(part, fingerprint) != fingerprint:
                 raise InputError(

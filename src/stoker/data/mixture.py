@@ -18,6 +18,7 @@ from stoker.data.readers import TEST, VAL, Data, Reading, find_data, find_held_o
 from stoker.data.text.preparation import make_tokenizer, prepare_found
 from stoker.data.text.prepared import Prepared, is_prepared
 from stoker.data.token_file import TokenFile
+from stoker.data.tokenizer import Tokenizer
 from stoker.data.windows import TokenWindows
 from stoker.runtime.errors import InputError
 
@@ -32,6 +33,10 @@ class Mixture:
     shares: list[float]
     val: TokenFile | None
     """Those of --val-file."""
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return next(iter(self.sources.values())).tokenizer
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -104,6 +109,15 @@ class MixedWindows:
 
     def __len__(self) -> int:
         return sum(len(source) for source, share in zip(self.sources, self.shares, strict=True) if share)
+
+    def describe(self, names: Sequence[str], examples: int) -> list[str]:
+        """A line for each source, on how often a run that draws so many windows repeats it."""
+        lines = []
+        for name, source, share in zip(names, self.sources, self.shares, strict=True):
+            passes = examples * share / len(source)
+            repeats = f"each is seen {passes:,.1f} times" if passes >= 1 else f"{passes:.1%} of them are seen, once"
+            lines.append(f"[{name}] {share:.1%} of the mixture, from {len(source.file):,} tokens: {repeats}.")
+        return lines
 
     def parts(self, draw: Draw) -> Iterator[tuple[TokenWindows, Draw, Integers]]:
         """The draw as draws from single sources, each with the rows of the batch that it fills."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from stoker.data import readers
 from stoker.data.readers import Reading, Record, find_field
-from stoker.runtime import console
 from stoker.runtime.files import PathLike
 
 __all__ = ["Record", "find_field", "read_records"]
@@ -16,5 +15,4 @@ def read_records(
     """`text_field` helps to find a table's header, and is the key under which bare strings and lines arrive."""
     reading = Reading(encoding, text_field)
     yield from readers.read_records(readers.find_held_out(inputs, reading), reading)
-    for line in reading.account.lines():
-        console.say(line)
+    reading.account.say()

@@ -24,13 +24,14 @@ _FALLBACK_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class Tokenizer:
-    """A tokenizer that adds no special tokens, and reads text that spells one as ordinary text."""
+    """A tokenizer that adds no special tokens, and reads text that spells one as ordinary text, unless `parsing`."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any], parses_special: bool = False) -> None:
         """`config` is the content of tokenizer_config.json; its `eos_token` ends each document."""
         backend.no_truncation()
         backend.no_padding()
         self._backend, self._config = backend, config
+        self._parses_special = parses_special
         self._warned: set[str] = set()
         self.end_id = cast(int, backend.token_to_id(config["eos_token"]))
 
@@ -53,7 +54,11 @@ class Tokenizer:
         return type(self)(self._backend, self._config | changes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._backend, self._config)
+        return type(self), (self._backend, self._config, self._parses_special)
+
+    def parsing(self) -> Self:
+        """The same tokenizer, but text that spells a special token becomes that token."""
+        return type(self)(self._backend, self._config, parses_special=True)
 
     @cached_property
     def definition(self) -> dict[str, Any]:
@@ -133,7 +138,7 @@ class Tokenizer:
 
     def encode_quietly(self, texts: Sequence[str], *, parse_special: bool = False) -> list[list[int]]:
         """`encode_batch` for a caller that reports unknown tokens itself. It may ask for special tokens in the text."""
-        encoder = self._parser if parse_special else self._encoder
+        encoder = self._parser if parse_special or self._parses_special else self._encoder
         try:
             return [row.ids for row in encoder.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:  # The library has no error class of its own.

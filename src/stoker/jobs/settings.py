@@ -38,7 +38,16 @@ class ModelUseSettings(DeviceSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextFileSettings(Settings):
+class FileSettings(Settings):
+    """Choosing files and rows. A change in what they choose shows in the data's fingerprint."""
+
+    include: tuple[str, ...] = option((), "Of a folder or archive, read only what matches these globs.", harmless=True)
+    exclude: tuple[str, ...] = option((), "Of a folder or archive, leave out what matches these globs.", harmless=True)
+    skip_bad_rows: bool = option(False, "Leave out and count rows that can't be read.", harmless=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFileSettings(FileSettings):
     """Reading text."""
 
     encoding: str | None = option(None, "Encoding of files that are not UTF-8 or UTF-16, such as gbk or cp1252.")

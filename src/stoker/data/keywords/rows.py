@@ -11,7 +11,17 @@ from dataclasses import dataclass, replace
 
 from stoker.data.keywords.extraction import extract_keywords
 from stoker.data.keywords.matching import coverage, normalize
-from stoker.data.readers import Reading, Record, TextField, find_field, find_held_out, read_records
+from stoker.data.readers import (
+    DataFile,
+    Reading,
+    Record,
+    TextField,
+    check_characters,
+    find_field,
+    find_held_out,
+    read_records,
+    some_of,
+)
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, did_you_mean, naming
 
@@ -34,23 +44,36 @@ class KeywordRow:
 
 
 def read_rows(
-    inputs: Sequence[str],
-    *,
-    encoding: str | None = None,
-    text_field: str | None = None,
-    keywords_field: str | None = None,
+    inputs: Sequence[str], reading: Reading | None = None, *, keywords_field: str | None = None
 ) -> list[KeywordRow]:
+    """Read the passages to score a model on: the test split, else the validation split, else all."""
+    reading = for_keywords(reading or Reading(), keywords_field)
+    return rows_in(find_held_out(inputs, reading), reading, keywords_field)
+
+
+def for_keywords(reading: Reading, keywords_field: str | None) -> Reading:
+    """Return a reading that knows a table's header by its column of keywords too."""
+    return replace(reading, columns=[keywords_field] if keywords_field else KEYWORD_FIELDS)
+
+
+def rows_in(files: Sequence[DataFile], reading: Reading, keywords_field: str | None) -> list[KeywordRow]:
     """Read every passage. Those that come without keywords get them extracted."""
-    reading = Reading(encoding, text_field)
-    passages = TextField(reading, besides=[keywords_field] if keywords_field else KEYWORD_FIELDS)
+    passages = TextField(reading, besides=reading.columns)
     rows, blank, fields = [], [], dict[str, None]()
-    for record in read_records(find_held_out(inputs, reading), reading):
+    for record in read_records(files, reading):
         fields.update(dict.fromkeys(record.fields))
-        if text := (passages.read(record) or "").strip():
-            rows.append(KeywordRow(keywords_of(record, keywords_field) or (), text, record.place))
-        else:
+        if (text := passages.read(record)) is None:
+            continue
+        if not text.strip():
             blank.append(record.place)
-    source = ", ".join(inputs)
+            continue
+        try:
+            keywords = keywords_of(record, keywords_field) or ()
+            check_characters(record, "".join(keywords))
+            rows.append(KeywordRow(keywords, text.strip(), record.place))
+        except InputError as error:
+            reading.bad_row(error)
+    source = some_of([file.source.path for file in files])
     if not rows:
         raise InputError(f'{source} holds no passage. Give rows like {{"keywords": ["cat"], "text": "A cat sleeps."}}.')
     if keywords_field and not any(row.keywords for row in rows):

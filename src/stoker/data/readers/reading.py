@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
 TEXT = "text"
@@ -36,6 +37,11 @@ class Account:
     def forget(self, reason: str) -> None:
         """Take back what was left out for this reason."""
         del self.counts[reason], self._first_names[reason]
+
+    def say(self) -> None:
+        """Print the lines, for a command that keeps no run."""
+        for line in self.lines():
+            console.say(line)
 
     def lines(self) -> list[str]:
         """The notes, then a line for each reason."""
@@ -79,7 +85,7 @@ class Reading:
     @property
     def wanted(self) -> set[str]:
         """The plain names of the fields that the job looks for."""
-        return {plain_name(name) for name in (self.text_field or TEXT, *self.columns)}
+        return {plain_name(name) for name in (self.text_field or TEXT, *(() if self.legacy else self.columns))}
 
     def quietly(self) -> Self:
         """For a look at a file that is going to be read again."""

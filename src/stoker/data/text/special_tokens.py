@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
-from stoker.data.readers.reading import some_of
+from stoker.data.readers import Reading, some_of
 from stoker.data.tokenizer import Tokenizer
 
 
@@ -37,3 +38,13 @@ class MarkerCount:
             f"Warning: the text spells special tokens, which were read as ordinary text: {counted}. "
             "--special-tokens parse makes them tokens, and --special-tokens text keeps them as they are."
         )
+
+
+def with_special_tokens(tokenizer: Tokenizer, texts: Iterable[str], choice: str | None, reading: Reading) -> Tokenizer:
+    """The tokenizer that reads as --special-tokens says. Those that the texts spell are noted in the account."""
+    markers = MarkerCount(tokenizer)
+    for text in texts:
+        markers.add(text, "")
+    if line := markers.describe(choice):
+        reading.account.note(line)
+    return tokenizer.parsing() if choice == "parse" else tokenizer

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from stoker.jobs.options import Settings, option
 from stoker.jobs.settings import EvaluationSettings
-from stoker.jobs.text import DecodingSettings, TextJobSettings
+from stoker.jobs.text import DecodingSettings, SpecialTokenSettings, TextJobSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,7 @@ class KeywordFileSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeywordEvaluationSettings(KeywordFileSettings, DecodingSettings, EvaluationSettings):
+class KeywordEvaluationSettings(KeywordFileSettings, SpecialTokenSettings, DecodingSettings, EvaluationSettings):
     """Scoring a keyword model."""
 
     model_file = "keywords.json"

@@ -13,6 +13,8 @@ from stoker.data.keywords.examples import KeywordExamples
 from stoker.data.keywords.matching import coverage
 from stoker.data.keywords.rows import KeywordRow, read_rows, sample_sets
 from stoker.data.loader import Draw, Integers, SeekableLoader
+from stoker.data.readers import Reading
+from stoker.data.text.special_tokens import with_special_tokens
 from stoker.jobs.keywords import KeywordEvaluationSettings
 from stoker.jobs.runner.plan import scoring_trainer
 from stoker.jobs.text.model import perplexity
@@ -30,16 +32,16 @@ BATCH_SIZE = 32
 
 def evaluate(folder: Path, settings: KeywordEvaluationSettings) -> dict[str, float | str]:
     """Score the model in a folder on passages with keywords. Rows with the same keywords are one set's references."""
-    rows = read_rows(
-        settings.data,
-        encoding=settings.encoding,
-        text_field=settings.text_field,
-        keywords_field=settings.keywords_field,
-    )
+    reading = Reading.from_settings(settings)
+    rows = read_rows(settings.data, reading, keywords_field=settings.keywords_field)
     sets = sample_sets(rows, settings.max_sets)
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
     writer = load_writer(folder)
+    writer.tokenizer = with_special_tokens(
+        writer.tokenizer, [row.text for row in rows], settings.special_tokens, reading
+    )
+    reading.account.say()
     prepare_for_decoding(writer.model, device, precision)
     writer.rows = settings.batch_size or 2 * BATCH_SIZE
     score_targets_only(writer.model)

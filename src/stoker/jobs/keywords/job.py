@@ -10,10 +10,12 @@ from torch import nn
 from stoker.data.keywords.examples import KeywordExamples, LengthGroupedLoader
 from stoker.data.keywords.matching import coverage, is_unspaced
 from stoker.data.keywords.prompt_format import PromptFormat
-from stoker.data.keywords.rows import KeywordRow, by_keyword_set, fingerprint, read_rows, sample_sets, split_rows
+from stoker.data.keywords.rows import KeywordRow, sample_sets
 from stoker.data.loader import Draw, SeekableLoader
+from stoker.data.text.special_tokens import with_special_tokens
 from stoker.data.tokenizer import Tokenizer, build_tokenizer
 from stoker.jobs.keywords import KeywordsSettings
+from stoker.jobs.keywords.data import read_data
 from stoker.jobs.keywords.recipe import fit_to_rows
 from stoker.jobs.runner.job import Example, Job, Workspace
 from stoker.jobs.text.model import TextModel, describe, perplexity
@@ -33,11 +35,15 @@ SAMPLED_SETS = 4
 def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
     """Read the rows, and choose the tokenizer, the model and the recipe for them."""
     model = TextModel.choose(settings, workspace.origin)
-    train_rows, val_rows = _rows(settings)
+    data = read_data(settings, workspace)
+    train_rows = data.train
+    val_rows = data.val
     spaced = not is_unspaced(row.text for row in train_rows[:: max(1, len(train_rows) // 200)])
     # By characters, a keyword is a long string to copy; as a token or two, it is learnt much sooner.
     name = model.tokenizer_name or ("bpe" if spaced else None)
     tokenizer = build_tokenizer(name, partial(_texts, train_rows + val_rows, spaced), model.settings.vocab_size)
+    passages = (row.text for row in train_rows + val_rows)
+    tokenizer = with_special_tokens(tokenizer, passages, settings.special_tokens, data.reading)
     model, form = fit_to_rows(model, tokenizer, train_rows, spaced, workspace)
     settings = model.settings
 
@@ -62,16 +68,13 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
         build_model=partial(_build_model, model),
         describe_model=partial(_describe, tokenizer, form),
         loader=LengthGroupedLoader(examples, settings.batch_size, shuffle=True),
-        fingerprints={
-            "train": fingerprint(train_rows),
-            "val": fingerprint(val_rows),
-            "tokenizer": tokenizer.fingerprint,
-        },
+        fingerprints=data.fingerprints | {"tokenizer": tokenizer.fingerprint},
         show=partial(_show, examples),
         description=(
             f"{len(train_rows):,} training and {len(val_rows):,} validation rows, "
             f"from a vocabulary of {tokenizer.vocab_size:,}"
         ),
+        notes=data.reading.account.lines(),
         announced=model.announced,
         attention_heads=settings.n_head,
         tokens_per_example=None,
@@ -80,19 +83,6 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
         validation_examples=len(val_rows),
         evaluates_each_epoch=True,
     )
-
-
-def _rows(settings: KeywordsSettings) -> tuple[list[KeywordRow], list[KeywordRow]]:
-    read = partial(
-        read_rows, encoding=settings.encoding, text_field=settings.text_field, keywords_field=settings.keywords_field
-    )
-    if not settings.val_file:
-        return split_rows(read(settings.train_file), settings.val_fraction)
-    train_rows = read(settings.train_file)
-    val_rows = read(settings.val_file)
-    if shared := by_keyword_set(train_rows).keys() & by_keyword_set(val_rows).keys():
-        console.warn(f"{len(shared):,} keyword sets of the validation data are in the training data too.")
-    return train_rows, val_rows
 
 
 def _texts(rows: Sequence[KeywordRow], spaced: bool) -> Iterator[str]:

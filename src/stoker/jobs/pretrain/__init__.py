@@ -1,14 +1,16 @@
 """`stoker pretrain`: next-token prediction on a corpus. Its flags are here, and need no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from stoker.jobs.options import option
+from stoker.jobs.options import Layer, option
 from stoker.jobs.settings import EvaluationSettings
-from stoker.jobs.text import TextJobSettings
+from stoker.jobs.text import SpecialTokenSettings, TextJobSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class LanguageEvaluationSettings(EvaluationSettings):
+class LanguageEvaluationSettings(SpecialTokenSettings, EvaluationSettings):
     """Scoring a language model."""
 
     block_size: int | None = option(None, "Tokens per window; the model's context, up to 2,048, if unset.", at_least=1)
@@ -22,3 +24,12 @@ class PretrainSettings(TextJobSettings):
     """
 
     evaluation = LanguageEvaluationSettings
+
+    weights: tuple[float, ...] = option(
+        (), "One for each input: its share of the training tokens. Each input is then validated apart.", at_least=0
+    )
+
+    def overruled(self, layer: Layer, values: Mapping[str, Any]) -> set[str]:
+        """A fork onto its own inputs does not take over the weights of its parent's."""
+        has_own_inputs = layer is Layer.STORED and self.fork and self.is_given("train_file")
+        return super().overruled(layer, values) | ({"weights"} if has_own_inputs else set())

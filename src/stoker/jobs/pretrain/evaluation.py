@@ -43,7 +43,7 @@ def evaluate(folder: Path, settings: LanguageEvaluationSettings) -> dict[str, An
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
     with tempfile.TemporaryDirectory() as scratch:
-        options = TextOptions(encoding=settings.encoding, text_field=settings.text_field)
+        options = TextOptions.from_settings(settings)
         file = tokenize_for_evaluation(settings.data, Tokenizer.load(folder), options, Path(scratch, "data"))
         if len(file) < 2:
             raise InputError(f"{', '.join(settings.data)} has under two tokens, so there is nothing to predict.")

@@ -1,63 +1,113 @@
-"""Builds the job: a corpus, cut into windows, and a language model for it."""
+"""Builds the job: a corpus or a mixture of several, cut into windows, and a language model for it."""
 
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 
 from stoker.data.corpus import Corpus, TextOptions, holds_tokens, open_corpus
 from stoker.data.loader import Draw, SeekableLoader
+from stoker.data.mixture import MixedWindows, Mixture, open_mixture
 from stoker.data.text.prepared import is_prepared
+from stoker.data.token_file import TokenFile
 from stoker.data.windows import TokenWindows
 from stoker.jobs.pretrain import PretrainSettings
 from stoker.jobs.pretrain.evaluation import LanguageScores
 from stoker.jobs.runner.job import Example, Job, Workspace
-from stoker.jobs.text.model import TextModel, describe
+from stoker.jobs.text.model import TextModel, describe, perplexity
 from stoker.jobs.text.writing import Samples
 from stoker.runtime.errors import InputError
+from stoker.trainer import Trainer
 
 
 def build(settings: PretrainSettings, workspace: Workspace) -> Job:
     model = TextModel.choose(settings, workspace.origin)
-    if not settings.is_given("tokenizer") and not workspace.is_reopened and holds_tokens(settings.train_file):
+    inputs = [[name] for name in settings.train_file] if settings.weights else [settings.train_file]
+    if not settings.is_given("tokenizer") and not workspace.is_reopened and any(map(holds_tokens, inputs)):
         model = replace(model, settings=replace(model.settings, tokenizer=None))  # Tokens come with their own.
-    corpus = _open_corpus(model, workspace)
-    model = model.fitted_to(corpus.tokenizer, len(corpus.train), workspace.device)
+    data = _open_data(model, workspace)
+    corpora = data.sources if isinstance(data, Mixture) else {", ".join(settings.train_file): data}
+    train_tokens = sum(len(corpus.train) for corpus in corpora.values())
+    model = model.fitted_to(data.tokenizer, train_tokens, workspace.device)
     settings = model.settings
 
-    windows = TokenWindows(corpus.train, settings.block_size, for_training=True)
-    if not len(windows):
-        raise InputError(
-            f"{', '.join(settings.train_file)} gives {len(corpus.train):,} training tokens, too short for one block of "
-            f"{settings.block_size} and the token after it. Give more text, or a smaller --block-size."
-        )
-    has_validation = corpus.val is not None and len(corpus.val) > 1
+    windows = [_windows(name, corpus, settings.block_size) for name, corpus in corpora.items()]
+    own = {name: corpus.val for name, corpus in corpora.items() if settings.weights}
+    held = [file for file in (data.val, *own.values()) if file and len(file) > 1]
     batch_size = settings.eval_batch_size or settings.batch_size
-    scores = LanguageScores(corpus.val, settings.block_size, batch_size) if corpus.val and has_validation else None
-    return Job(
+    scores = {file: LanguageScores(file, settings.block_size, batch_size) for file in held}
+    job = Job(
         settings=settings,
         build_model=model.build,
-        describe_model=partial(describe, corpus.tokenizer),
-        loader=SeekableLoader(windows, settings.batch_size, shuffle=True),
-        fingerprints=corpus.fingerprints,
-        show=partial(_show, windows),
+        describe_model=partial(describe, data.tokenizer),
+        loader=SeekableLoader(windows[0], settings.batch_size, shuffle=True),
+        fingerprints=data.fingerprints,
+        show=partial(_show, windows[0]),
         description=(
-            f"{len(corpus.train):,} training and {len(corpus.val or ()):,} validation tokens, "
-            f"from a vocabulary of {corpus.tokenizer.vocab_size:,}"
+            f"{train_tokens:,} training and {sum(map(len, held)):,} validation tokens, "
+            f"from a vocabulary of {data.tokenizer.vocab_size:,}"
         ),
+        notes=data.notes,
         announced=model.announced,
         attention_heads=settings.n_head,
         tokens_per_example=settings.block_size,
-        callbacks=[Samples.of_text(corpus.val)] if corpus.val and scores else [],
-        evaluate=scores,
-        validation_examples=len(scores.loader.examples) if scores else 0,
+        callbacks=[Samples.of_text(held[0])] if held else [],
+        evaluate=scores[held[0]] if held else None,
+        validation_examples=sum(len(score.loader.examples) for score in scores.values()),
+    )
+    if isinstance(data, Corpus):
+        return job
+    mixed = MixedWindows(windows, data.shares)
+    return replace(
+        job,
+        loader=SeekableLoader(mixed, settings.batch_size),  # Each source shuffles itself.
+        show=partial(_show_mixed, mixed),
+        notes_on_length=partial(mixed.describe, list(corpora)),
+        evaluate=partial(_score_mixture, data, scores) if held else None,
     )
 
 
-def _open_corpus(model: TextModel[PretrainSettings], workspace: Workspace) -> Corpus:
+def _open_data(model: TextModel[PretrainSettings], workspace: Workspace) -> Corpus | Mixture:
     settings = model.settings
+    train = settings.train_file
+    options = replace(TextOptions.from_settings(settings), tokenizer=model.tokenizer_name)
+    if settings.weights:
+        return open_mixture(
+            train, settings.weights, settings.val_file, options, workspace.data, as_kept=workspace.is_reopened
+        )
     if workspace.is_reopened and is_prepared(workspace.data):
         return open_corpus([str(workspace.data)], (), TextOptions(), workspace.data)
-    options = replace(TextOptions.from_settings(settings), tokenizer=model.tokenizer_name)
-    return open_corpus(settings.train_file, settings.val_file, options, workspace.data)
+    return workspace.read_data(
+        lambda legacy: open_corpus(train, settings.val_file, replace(options, legacy=legacy), workspace.data),
+        lambda corpus: corpus.fingerprints,
+    )
+
+
+def _windows(name: str, corpus: Corpus, block_size: int) -> TokenWindows:
+    windows = TokenWindows(corpus.train, block_size, for_training=True)
+    if not len(windows):
+        raise InputError(
+            f"{name} gives {len(corpus.train):,} training tokens, too short for one block of "
+            f"{block_size} and the token after it. Give more text, or a smaller --block-size."
+        )
+    return windows
+
+
+def _score_mixture(mixture: Mixture, scores: dict[TokenFile, LanguageScores], trainer: Trainer) -> dict[str, float]:
+    """Each source's loss. The loss of the whole is that on --val-file, or else theirs in the shares of training."""
+    losses = {name: scores[c.val](trainer)["loss"] for name, c in mixture.sources.items() if c.val in scores}
+    by_source = {f"loss/{name}": loss for name, loss in losses.items()}
+    if mixture.val in scores:
+        return scores[mixture.val](trainer) | by_source
+    shares = [share for name, share in zip(mixture.sources, mixture.shares, strict=True) if name in losses]
+    loss = fmean(losses.values(), shares if any(shares) else None)
+    return {"loss": loss, "perplexity": perplexity(loss)} | by_source
+
+
+def _show_mixed(mixed: MixedWindows, draw: Draw) -> list[Example]:
+    shown: dict[int, Example] = {}
+    for windows, part, rows in mixed.parts(draw):
+        shown.update(zip(rows.tolist(), _show(windows, part), strict=True))
+    return [shown[row] for row in sorted(shown)]
 
 
 def _show(windows: TokenWindows, draw: Draw) -> list[Example]:

@@ -1,10 +1,10 @@
 """What a training command supplies. Everything else about a run is the same for all of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -13,7 +13,11 @@ from stoker.callbacks.base import Callback
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.engine.counting import Count
 from stoker.jobs.settings import TrainingSettings
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
 from stoker.trainer import Trainer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,30 @@ class Workspace:
     """The checkpoint whose weights the run is about to load. It describes the model, should its source be gone."""
     is_reopened: bool = False
     """True when a run is only being looked at, so that what `data` holds will do if the raw files are gone."""
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    """Those of the run that is continued or looked at. Empty for a new run or a new fork."""
+
+    def read_data(self, read: Callable[[bool], T], fingerprints_of: Callable[[T], Mapping[str, str]]) -> T:
+        """`read(False)`, unless only `read(True)`, which reads files as 0.1.0 did, gives this run's own data."""
+
+        def is_own(data: T) -> bool:
+            return all(self.fingerprints.get(name, value) == value for name, value in fingerprints_of(data).items())
+
+        if not self.fingerprints:
+            return read(False)
+        refusal = None
+        try:
+            if is_own(data := read(False)):
+                return data
+        except InputError as error:
+            refusal = error
+        with suppress(InputError):
+            if is_own(earlier := read(True)):
+                console.warn("stoker 0.1.0 began this run and read its files otherwise. The run keeps that data.")
+                return earlier
+        if refusal:
+            raise refusal
+        return data
 
 
 @dataclass(frozen=True)
@@ -56,6 +84,10 @@ class Job:
     """The examples of a draw, for `--dry-run` and `inspect`."""
     description: str
     """The data in a few words, for the opening message."""
+    notes: Sequence[str] = ()
+    """What was taken from the inputs and what was left out. It is said before training, and kept in the run."""
+    notes_on_length: Callable[[int], Sequence[str]] = lambda examples: ()
+    """More of those, given how many examples the whole run draws."""
     announced: Sequence[str] = ()
     """Its own settings whose values the opening message tells, where they were picked for the user."""
     attention_heads: int | None = None

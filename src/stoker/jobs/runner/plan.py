@@ -35,6 +35,12 @@ class Plan:
     batch: BatchPlan
     total_steps: int
 
+    @property
+    def notes(self) -> list[str]:
+        """The job's account of its data."""
+        examples = self.job.loader.span(self.total_steps - 1, self.batch.examples_per_update)[1]
+        return [*self.job.notes, *self.job.notes_on_length(examples)]
+
 
 def make_plan(job: Job, ranks: int, start: Start) -> Plan:
     """Resolve the batch and the length, and set up the job's loader for them."""

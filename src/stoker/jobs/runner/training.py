@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stoker.backends.choose import choose_backend
-from stoker.callbacks.base import Callback
+from stoker.callbacks.base import Callback, Logs
 from stoker.callbacks.progress import StepBar
 from stoker.callbacks.spikes import Spikes
 from stoker.callbacks.throughput import Throughput
@@ -36,6 +36,17 @@ from stoker.trainer import Trainer
 _ANNOUNCED = ("batch_size", "optimizer", "learning_rate", "scheduler", "warmup_steps")
 
 
+class _KeepNotes(Callback):
+    """Puts the account of the data into summary.json."""
+
+    def __init__(self, notes: list[str]) -> None:
+        self._notes = notes
+
+    def on_train_begin(self, logs: Logs) -> None:
+        if self._notes and self.trainer.run_log:
+            self.trainer.run_log.summary["data"] = self._notes
+
+
 def train(name: str, typed: TrainingSettings, build: Callable[[Any, Workspace], Job]) -> None:
     """Start, continue or fork the run that the flags and their config file describe."""
     device = choose_device(typed.device)
@@ -46,7 +57,9 @@ def train(name: str, typed: TrainingSettings, build: Callable[[Any, Workspace], 
         settings = _settings_for(typed, start, device)
         leaves_no_trace = settings.dry_run and not run.folder.has_work()
         data = world.broadcast(Path(scratch, DATA) if leaves_no_trace else run.folder.path / DATA)
-        job = _main_first(world, lambda: build(settings, Workspace(data, device, world.size, start.checkpoint)))
+        stored = run.folder.config()["fingerprints"] if run.folder.has_work() else {}
+        workspace = Workspace(data, device, world.size, start.checkpoint, fingerprints=stored)
+        job = _main_first(world, lambda: build(settings, workspace))
         plan = make_plan(job, world.size, start)
         identity = _identity(name, plan, follows_device=typed.precision == "auto")
         world.on_main(lambda: start.refuse_changes(identity))
@@ -96,7 +109,7 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run) -> list[Callback]:
         from stoker.callbacks.gradient_stats import GradientStats
 
         callbacks.append(GradientStats(settings.gradient_stats_steps))
-    callbacks += job.callbacks
+    callbacks += [_KeepNotes(plan.notes), *job.callbacks]
     if (score := job.evaluate) is not None:
 
         def evaluate() -> Any:
@@ -116,6 +129,8 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run) -> list[Callback]:
 def _announce(plan: Plan, trainer: Trainer) -> None:
     """Say what is about to be trained, and what was picked for the user."""
     settings = plan.settings
+    for line in plan.notes:
+        console.say(line)
     console.say(f"Data: {plan.job.description}.")
     untyped = [name for name in (*plan.job.announced, *_ANNOUNCED) if settings.layer_of(name) < Layer.FILE]
     picked = [f"{flag_of(name)} {value}" for name in untyped if (value := getattr(settings, name)) is not None]

@@ -16,7 +16,16 @@ REQUIRED_LENGTH_PENALTY = 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerSettings(TextFileSettings):
+class SpecialTokenSettings(Settings):
+    """Text that spells a special token."""
+
+    special_tokens: Literal["parse", "text"] | None = option(
+        None, "Whether text such as <|endoftext|> becomes that token; text, with a warning, if unset."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(SpecialTokenSettings, TextFileSettings):
     """Turning text into tokens."""
 
     tokenizer: str | None = option(None, "char, bpe, a Hugging Face name or a folder; picked for the data if unset.")

@@ -1,0 +1,40 @@
+"""The training and validation rows of the keywords job."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from stoker.data.keywords.rows import KeywordRow, by_keyword_set, fingerprint, for_keywords, rows_in, split_rows
+from stoker.data.readers import Reading, find_data
+from stoker.jobs.keywords import KeywordsSettings
+from stoker.jobs.runner.job import Workspace
+from stoker.runtime import console
+
+
+@dataclass(frozen=True)
+class KeywordData:
+    """Both sides, and how they were read."""
+
+    train: list[KeywordRow]
+    val: list[KeywordRow]
+    reading: Reading
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {"train": fingerprint(self.train), "val": fingerprint(self.val)}
+
+
+def read_data(settings: KeywordsSettings, workspace: Workspace) -> KeywordData:
+    """Read the rows. Without --val-file or a validation split, some keyword sets are held out."""
+    return workspace.read_data(partial(_read, settings), lambda data: data.fingerprints)
+
+
+def _read(settings: KeywordsSettings, legacy: bool) -> KeywordData:
+    reading = for_keywords(Reading.from_settings(settings, legacy=legacy), settings.keywords_field)
+    files = find_data(settings.train_file, settings.val_file, reading, own_val=settings.val_fraction != 0)
+    train = rows_in(files.train, reading, settings.keywords_field)
+    if not files.val:
+        return KeywordData(*split_rows(train, settings.val_fraction), reading)
+    val = rows_in(files.val, reading, settings.keywords_field)
+    if shared := by_keyword_set(train).keys() & by_keyword_set(val).keys():
+        console.warn(f"{len(shared):,} keyword sets of the validation data are in the training data too.")
+    return KeywordData(train, val, reading)
