@@ -57,6 +57,13 @@ class RunLog(Callback):
         """Keep the validation scores in `logs` in the summary."""
         self.summary[key] = {"step": step, **validation_scores(logs)}
 
+    def note_first_evaluation(self, scores: Mapping[str, float]) -> None:
+        """Log the scores of the weights that the run starts from."""
+        self.summary["first_evaluation"] = {"step": 0, **scores}
+        row = {"epoch": 0, **{f"eval/{name}": value for name, value in scores.items()}, "time": round(self.seconds, 3)}
+        self.writer.write_events([(tag, value, 0) for tag, value in row.items()])
+        self.write_summary("running")
+
     def on_train_begin(self, logs: Logs) -> None:
         self._started = time.monotonic()
         self.writer = self.trainer.fit_recorder.add(

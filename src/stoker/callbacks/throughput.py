@@ -51,6 +51,8 @@ class Throughput(Callback):
     def on_train_begin(self, logs: Logs) -> None:
         if self.trainer.run_log:
             self.trainer.run_log.routine |= {self.unit, f"{self.unit}_per_sec"}
+
+    def on_epoch_begin(self, global_step: int, epoch: int, logs: Logs) -> None:
         self._meter.skip_pause()
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:

@@ -12,7 +12,7 @@ import stoker
 from stoker.cli.parser import Parser
 from stoker.cli.process import spare_memory, tune_process
 from stoker.commands import COMMANDS, settings_class
-from stoker.runtime import console
+from stoker.runtime import clock, console
 from stoker.runtime.errors import InputError, StokerError, did_you_mean
 
 
@@ -30,6 +30,7 @@ def program() -> NoReturn:
 
 def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     """Run one command and return its exit status."""
+    clock.begin()
     try:
         _dispatch(list(arguments), owns_process)
     except StokerError as error:

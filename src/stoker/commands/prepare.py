@@ -9,7 +9,8 @@ from stoker.jobs.options import argument, option
 from stoker.jobs.text import TokenizerSettings
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import aside
+from stoker.runtime.files import aside, is_vacant
+from stoker.runtime.run_folder import LOCK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,8 @@ def run(settings: PrepareSettings) -> None:
     from stoker.data.text.prepared import SIDES
 
     folder = Path(settings.output_dir).expanduser()
-    lock = FileLock(aside(folder.resolve(), ".lock"), blocking=False)
+    is_filled = folder.is_dir() and is_vacant(folder)  # Its parent need not be ours to write in.
+    lock = FileLock(folder / LOCK if is_filled else aside(folder.resolve(), ".lock"), blocking=False)
     try:
         lock.acquire()
     except Timeout as error:

@@ -14,6 +14,7 @@ from stoker.runtime.errors import InputError
 PathLike = str | os.PathLike[str]
 
 PARTIAL, REPLACED = ".partial", ".replaced"
+_INNER_DRAFT = ".stoker.partial"
 MAX_JSON_BYTES = 256 * 2**20
 
 
@@ -61,14 +62,32 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
 def atomic_folder(path: PathLike) -> Iterator[Path]:
     """Yield an empty folder to fill; it replaces `path` only if the block ends well."""
     path = Path(path).resolve()
-    draft = aside(path)
+    # An empty folder may be a mount point, or where a shell stands, so it is filled and not replaced.
+    is_filled = path.is_dir() and is_vacant(path)
+    draft = path / _INNER_DRAFT if is_filled else aside(path)
     remove(draft)
     draft.mkdir(parents=True)
     try:
         yield draft
-        publish_folder(draft, path)
+        (_move_up if is_filled else publish_folder)(draft, path)
     finally:
         remove(draft)
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether `atomic_folder` would replace nothing: there is no such name, or a folder with nothing of the user's."""
+    if not path.is_dir():
+        return not path.exists()
+    return all(entry.name.startswith(".stoker.") or entry.name == "lost+found" for entry in path.iterdir())
+
+
+def _move_up(draft: Path, path: Path) -> None:
+    for entry in draft.rglob("*"):
+        sync(entry)
+    # A folder is known by its JSON files, so they come last.
+    for entry in sorted(draft.iterdir(), key=lambda entry: entry.suffix == ".json"):
+        entry.rename(path / entry.name)
+    sync(path)
 
 
 def publish_folder(draft: Path, path: Path) -> None:

@@ -25,7 +25,7 @@ from stoker.data.token_file import TokenWriter
 from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import atomic_folder, write_json
+from stoker.runtime.files import atomic_folder, is_vacant, write_json
 from stoker.runtime.run_folder import RunFolder
 
 
@@ -44,7 +44,7 @@ def prepare_found(
         return _reuse(Prepared(folder), find, options, tokenizer)
     reading = Reading.from_settings(options)
     data = find(reading)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if not is_vacant(folder):
         raise InputError(f"{folder} already holds something else, and nothing was changed. Choose a new --output-dir.")
     preparation = _Preparation(data, reading, options)
     tokenizer = tokenizer or make_tokenizer(data, options)

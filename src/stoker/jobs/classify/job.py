@@ -56,6 +56,7 @@ def build(settings: ClassifySettings, workspace: Workspace) -> Job:
             f"in {len(images.classes):,} classes ({some_of(images.classes)})"
         ),
         announced=("n_layer", "n_head", "n_embd", "model", "input_size"),
+        starts_trained=bool(classifier.loaded),
         attention_heads=settings.n_head,
         loss=cross_entropy,
         count="examples",

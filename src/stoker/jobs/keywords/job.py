@@ -76,6 +76,8 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
         ),
         notes=data.reading.account.lines(),
         announced=model.announced,
+        starts_trained=bool(model.pretrained),
+        lengths=examples.lengths,
         attention_heads=settings.n_head,
         tokens_per_example=None,
         callbacks=[Samples(tokenizer, _prompts(val_rows, SAMPLED_SETS), greedy, form)],

@@ -48,6 +48,7 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
         ),
         notes=data.notes,
         announced=model.announced,
+        starts_trained=bool(model.pretrained),
         attention_heads=settings.n_head,
         tokens_per_example=settings.block_size,
         callbacks=[Samples.of_text(held[0])] if held else [],

@@ -4,14 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 
 from stoker.callbacks.base import Callback
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.engine.counting import Count
+from stoker.jobs.runner.budget import Budget
 from stoker.jobs.settings import TrainingSettings
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
@@ -31,7 +33,9 @@ class Workspace:
     origin: Path | None = None
     """The checkpoint whose weights the run is about to load. It describes the model, should its source be gone."""
     is_reopened: bool = False
-    """True when a run is only being looked at, so that what `data` holds will do if the raw files are gone."""
+    """True when what `data` holds will do: the run is only looked at, or resumes without its raw files."""
+    budget: Budget | None = None
+    """For a new run with `--time-budget`. The runner sets the length; the job may choose the rest by it."""
     fingerprints: Mapping[str, str] = field(default_factory=dict)
     """Those of the run that is continued or looked at. Empty for a new run or a new fork."""
 
@@ -56,6 +60,12 @@ class Workspace:
         if refusal:
             raise refusal
         return data
+
+
+class ModelSize(NamedTuple):
+    trained: int
+    """How many weights are trained."""
+    frozen_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,14 @@ class Job:
     """Its own settings whose values the opening message tells, where they were picked for the user."""
     attention_heads: int | None = None
     """Part of the model's fingerprint: their number changes what weights mean, but none of their shapes."""
+    starts_trained: bool = False
+    """Whether the model has been trained before. A new run is then evaluated at step 0."""
+    size: ModelSize | None = None
+    """Known before `build_model`, so that a model that can't fit is refused before it is allocated."""
+    lengths: ArrayLike | None = None
+    """The tokens of each example, where they differ. Memory is measured on the longest."""
+    most_passes: float = 8
+    """Beyond so many passes over the data, more of a time budget would only go into overfitting."""
 
     loss: Callable[..., Any] | None = None
     count: Count = None

@@ -17,6 +17,7 @@ from stoker.callbacks.throughput import Throughput
 from stoker.callbacks.validation import Validation
 from stoker.jobs.options import Layer, flag_of
 from stoker.jobs.runner.dry_run import dry_run
+from stoker.jobs.runner.first_evaluation import FirstEvaluation
 from stoker.jobs.runner.job import Job, Workspace
 from stoker.jobs.runner.keeping_models import KeepModels
 from stoker.jobs.runner.plan import Plan, build_trainer, make_plan
@@ -116,6 +117,8 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run) -> list[Callback]:
             with job.published_weights():
                 return score(trainer)
 
+        if job.starts_trained:
+            callbacks.insert(0, FirstEvaluation(evaluate))
         each_epoch = job.evaluates_each_epoch or settings.save_each_epoch
         callbacks.append(Validation(evaluate, every_steps=settings.eval_steps or 0, each_epoch=each_epoch))
     if settings.monitors:

@@ -1,0 +1,38 @@
+"""The one clock that budgets and limits read, and the way in which people write a duration."""
+
+import re
+import time
+
+from stoker.runtime.errors import InputError
+
+_UNITS = {"h": 3600, "m": 60, "s": 1}
+_PART = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*(h|m|s)(?:ours?|in(?:ute)?s?|ec(?:ond)?s?)?\s*")
+
+now = time.monotonic
+_began = now()
+
+
+def begin() -> None:
+    """A command starts."""
+    global _began
+    _began = now()
+
+
+def elapsed() -> float:
+    """Seconds since the command started."""
+    return now() - _began
+
+
+def seconds_in(duration: str) -> float:
+    """The seconds in a text such as 90s, 5m, 1.5h or 1h30m."""
+    text = duration.strip().lower()
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text))
+    if _PART.sub("", text) or not seconds:
+        raise InputError(f"{duration!r} is not a duration. Give a number above 0 with s, m or h, such as 5m.")
+    return seconds
+
+
+def spelt(seconds: float) -> str:
+    """A duration as a flag takes it, in the largest unit that fits it whole."""
+    unit = next((unit for unit, size in _UNITS.items() if seconds % size == 0), "s")
+    return f"{round(seconds / _UNITS[unit], 6):f}".rstrip("0").rstrip(".") + unit
