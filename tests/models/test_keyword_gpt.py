@@ -6,7 +6,6 @@ from torch.nn import functional as F
 
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.models.keyword_gpt import KeywordGPT
-from stoker.models.target_head import score_targets_only
 
 PASSAGES = torch.tensor([[5, 0, 0, 0], [5, 6, 7, 0]])
 
@@ -72,21 +71,3 @@ def test_it_trains_in_the_trainer_with_exact_accumulation(random_gpt, characters
     trainer.compile(loss=None, optimizer=torch.optim.SGD(models[1].parameters(), lr=0.1), grad_accumulation_steps=2)
     trainer.fit([{name: rows[[row]] for name, rows in batch.items()} for row in range(2)], verbose=0)
     torch.testing.assert_close(models[1].state_dict(), models[0].state_dict())
-
-
-@pytest.mark.slow
-def test_a_stock_model_scores_its_targets_only_with_the_same_loss_and_gradient():
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = AutoConfig.for_model("gemma2", vocab_size=20, num_key_value_heads=1, final_logit_softcapping=0.1, **sizes)
-    model = AutoModelForCausalLM.from_config(config)
-    ids = torch.tensor([[3, 4, 5, 6], [7, 8, 9, 1]])
-    labels = torch.tensor([[-100, -100, 5, 6], [-100, 8, -100, -100]])
-    plain = model(input_ids=ids, labels=labels).loss
-    score_targets_only(model)
-    output = model(input_ids=ids[:, :-1], shift_labels=labels[:, 1:])
-    assert output.logits.shape == (1, 3, 20)
-    torch.testing.assert_close(output.loss, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in (output.loss, plain)))
-    assert model(input_ids=ids).logits.shape == (2, 4, 20)

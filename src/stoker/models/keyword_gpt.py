@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.tokenizer import Tokenizer
+from stoker.models.gpt.model import GPT
 from stoker.models.language import load_language_model
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
@@ -86,13 +87,18 @@ class KeywordGPT(nn.Module):
             labels = F.pad(labels, (ids.shape[1] - labels.shape[1], 0), value=IGNORED)
             targets = _to_left(labels.masked_fill(~real, IGNORED), real)
         width = max(1, int(real.sum(1).max()))
-        output = self.model(
-            input_ids=_to_left(ids.masked_fill(~real, self.end_id), real)[:, :width],
-            attention_mask=_to_left(real, real)[:, :width].long(),
-            labels=None if targets is None else targets[:, :width],
-        )
+        inputs = {
+            "input_ids": _to_left(ids.masked_fill(~real, self.end_id), real)[:, :width],
+            "attention_mask": _to_left(real, real)[:, :width].long(),
+        }
+        if targets is None or isinstance(self.model, GPT):
+            output = self.model(**inputs, labels=None if targets is None else targets[:, :width])
+            loss = output.loss
+        else:  # Not every class of transformers shifts its labels.
+            output = self.model(**inputs)
+            loss = F.cross_entropy(output.logits[:, :-1].flatten(0, 1).float(), targets[:, 1:width].flatten())
         rows = torch.arange(len(ids), device=ids.device)[:, None]
-        return KeywordOutput(output.loss, lambda: output.logits[rows, places])
+        return KeywordOutput(loss, lambda: output.logits[rows, places])
 
     def count_targets(self, batch: Mapping[str, Tensor]) -> int:
         """Return how many targets a batch's loss is the mean of. The Trainer weights batches by it."""

@@ -15,6 +15,7 @@ from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.exchange import from_transformers, to_transformers
 from stoker.models.gpt.layers import Linear
 from stoker.models.gpt.model import GPT
+from stoker.models.published.trial import require_causal
 from stoker.runtime.adapter_folder import (
     ADAPTER_CONFIG,
     BASE_RECORD,
@@ -212,6 +213,8 @@ def _transformers_config(path: Path, dropout: float | None) -> Any:
     for name, value in options.to_dict().items():
         if dropout is not None and _DROPOUT_OPTION.search(name) and type(value) in (int, float):
             setattr(options, name, float(dropout))
+    if hasattr(options, "rescale_every"):
+        options.rescale_every = 0  # RWKV would divide its weights in place for each evaluation, and be saved so.
     return config
 
 
@@ -253,6 +256,7 @@ def load_with_transformers(
         raise InputError(f"Cannot load the model in {folder}: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The weights in {folder} lack {missing[0]}. Give a folder with a whole language model.")
+    require_causal(model, folder)
     return model.eval()
 
 
@@ -266,6 +270,9 @@ def _new_with_transformers(path: Path, vocab_size: int | None, dropout: float | 
         options.vocab_size = vocab_size
         options.bos_token_id = options.eos_token_id = options.pad_token_id = None
     try:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"{path} does not describe a model that can be built: {error}") from error
+    if model.device.type != "meta":
+        require_causal(model, path)
+    return model

@@ -22,7 +22,7 @@ from stoker.jobs.text.writing import load_writer
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Prompt, Writer
 from stoker.models.language import context_length, prepare_for_decoding
-from stoker.models.target_head import score_targets_only
+from stoker.models.published.scoring import score_from_logits
 from stoker.runtime import console
 from stoker.runtime.device import autocast, choose_device, choose_precision
 from stoker.trainer import Trainer
@@ -44,7 +44,7 @@ def evaluate(folder: Path, settings: KeywordEvaluationSettings) -> dict[str, flo
     reading.account.say()
     prepare_for_decoding(writer.model, device, precision)
     writer.rows = settings.batch_size or 2 * BATCH_SIZE
-    score_targets_only(writer.model)
+    score_from_logits(writer.model)
     with autocast(device, precision):
         writing = _writing_scores(writer, sets, settings.decoding(writer.prompt_format), settings.require_keywords)
     trainer = scoring_trainer(writer.model, precision)

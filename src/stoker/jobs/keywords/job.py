@@ -22,7 +22,6 @@ from stoker.jobs.text.model import TextModel, describe, perplexity
 from stoker.jobs.text.writing import Samples, write_in_training
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Prompt
-from stoker.models.target_head import score_targets_only
 from stoker.runtime import console
 from stoker.runtime.labels import IGNORED
 from stoker.trainer import Trainer
@@ -101,7 +100,6 @@ def _prompts(rows: Sequence[KeywordRow], most: int) -> list[Prompt]:
 
 def _build_model(choice: TextModel[KeywordsSettings]) -> nn.Module:
     model: Any = choice.build()
-    score_targets_only(model)
     if choice.settings.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
         model.get_output_embeddings().requires_grad_(False)

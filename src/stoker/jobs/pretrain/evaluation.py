@@ -14,6 +14,7 @@ from stoker.jobs.pretrain import LanguageEvaluationSettings
 from stoker.jobs.runner.plan import scoring_trainer
 from stoker.jobs.text.model import perplexity
 from stoker.models.language import context_length, load_language_model
+from stoker.models.published.scoring import score_from_logits
 from stoker.runtime.device import choose_device, choose_precision
 from stoker.runtime.errors import InputError
 from stoker.trainer import Trainer
@@ -48,6 +49,7 @@ def evaluate(folder: Path, settings: LanguageEvaluationSettings) -> dict[str, An
         if len(file) < 2:
             raise InputError(f"{', '.join(settings.data)} has under two tokens, so there is nothing to predict.")
         model = load_language_model(folder).to(device)
+        score_from_logits(model)
         context = context_length(model)
         block_size = settings.block_size or min(context, LONGEST_DEFAULT_WINDOW)
         if block_size > context:

@@ -15,6 +15,7 @@ from stoker.jobs.text import TextJobSettings
 from stoker.jobs.text.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_settings
 from stoker.models import language
 from stoker.models.gpt.config import GPTConfig
+from stoker.models.published.scoring import score_from_logits
 from stoker.runtime.errors import InputError, did_you_mean
 
 S = TypeVar("S", bound=TextJobSettings)
@@ -85,6 +86,12 @@ class TextModel(Generic[S]):
         return ("block_size",) if is_given_whole else (*_SHAPE, "block_size")
 
     def build(self) -> nn.Module:
+        """The model, whose `loss` for a batch with `shift_labels` is the cross-entropy of its logits."""
+        model = self._stock_model()
+        score_from_logits(model)
+        return model
+
+    def _stock_model(self) -> nn.Module:
         settings = self.settings
         if self.origin and (self.pretrained or settings.model_config):
             return language.new_language_model(self.origin, dropout=settings.dropout)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,12 @@ class RowScorer:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.packs = False
+        self.packs: bool | None = None
+        """None until packing has been tried."""
+        self.picks_targets = False
+        """Whether the head may be given the positions of the targets alone."""
+        self.has_penalty = False
+        """Whether the model's own loss has a further term, such as the balancing of its experts."""
         self.has_plain_head = False
         """Whether the logits are the head's product and no more, so that the loss can be taken without them."""
         self._stock_attention = None if isinstance(model, GPT) else model.config.get_text_config()._attn_implementation
@@ -90,12 +95,34 @@ class RowScorer:
             return _losses_of_gpt(self.model, ids, pack, index, targets, each)
         if self.has_plain_head and not each and len(targets):
             with self._loss_at_head(index, targets) as found:
-                self._logits(ids, pack)
+                self._output(ids, pack)
             return found[0]
-        with self._head_on(index) as picked:
-            logits = self._logits(ids, pack).flatten(0, 1)
+        is_penalised = self.has_penalty and self.model.training and not each
+        with self._head_on(index) as picked, self.without_own_loss() if is_penalised else nullcontext():
+            output = self._output(ids, pack, **({"labels": labels} if is_penalised else {}))
+        logits = output.logits.flatten(0, 1)
         losses = F.cross_entropy((logits if picked else logits[index]).float(), targets, reduction="none")
-        return losses if each else losses.sum() / max(1, len(targets))
+        if each:
+            return losses
+        loss = losses.sum() / max(1, len(targets))
+        # The penalty steers the update, and is no part of the loss that is reported.
+        return loss + (output.loss - output.loss.detach()) if is_penalised else loss
+
+    @contextmanager
+    def without_own_loss(self) -> Iterator[list[bool]]:
+        """Leave only the further terms in the model's `.loss`. The list stays empty if its class does not allow it."""
+        calls = []
+
+        def zero(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            calls.append(True)
+            return logits.new_zeros((), dtype=torch.float32)
+
+        stock = self.model.loss_function
+        self.model.loss_function = zero
+        try:
+            yield calls
+        finally:
+            self.model.loss_function = stock
 
     def _pack(self, ids: Tensor, lengths: Integers) -> Pack | None:
         if not self.packs:
@@ -105,18 +132,18 @@ class RowScorer:
         is_free = lengths.max() <= _LONG_ROW and not isinstance(self.model, GPT)
         return pack if is_free or saving >= _LEAST_SAVING else None
 
-    def _logits(self, ids: Tensor, pack: Pack | None) -> Tensor:
+    def _output(self, ids: Tensor, pack: Pack | None, **inputs: Tensor) -> Any:
         if pack is None:
             self._use_attention(self._stock_attention)
-            return self._stock_forward(input_ids=ids, use_cache=False).logits
+            return self._stock_forward(input_ids=ids, use_cache=False, **inputs)
         tokens, positions = _as_one_row(pack, ids.device)
         self._use_attention(IMPLEMENTATION)
         with attending_over(pack):
             # Without a mask, transformers would take each jump in the positions for the start of an unrelated row.
             mask = torch.ones_like(tokens)
             return self._stock_forward(
-                input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=False
-            ).logits
+                input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=False, **inputs
+            )
 
     def _use_attention(self, name: str | None) -> None:
         """It stays in use after the call, because activation checkpointing runs the blocks again."""
@@ -132,7 +159,8 @@ class RowScorer:
             picked.append(True)
             return args[0].flatten(0, -2).index_select(0, index)[None], *args[1:]
 
-        with (self.model.get_output_embeddings() or nn.Identity()).register_forward_pre_hook(pick):
+        head = self.model.get_output_embeddings() if self.picks_targets else None
+        with nullcontext() if head is None else head.register_forward_pre_hook(pick):
             yield picked
 
     @contextmanager

@@ -1,51 +1,46 @@
 """Turns on the shortcuts of `RowScorer` that are exact for a model, which is found by trying them on it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from stoker.models.gpt.model import GPT
 from stoker.models.published.scorer import RowScorer
+from stoker.models.published.trial import cause_of, in_fp32, is_rounding, on_trial, trial_rows
 from stoker.runtime import console
 from stoker.runtime.labels import IGNORED
-from stoker.runtime.modes import evaluating
 
 Batch = dict[str, Tensor]
 
-_HALF = (torch.bfloat16, torch.float16)
-# As a share of the largest logit. Rounding in fp32 stays under a tenth of it.
-_TOLERANCE = 1e-4
 _TOKENS_AT_ONCE = 2048
 
 
+def score_from_logits(model: Any) -> None:
+    """From now on, a call with `shift_labels`, on rows padded on the right, has their cross-entropy as its `loss`.
+
+    Our GPT does that by itself. A class of transformers has a loss of its own, which may mean anything.
+    """
+    if not isinstance(model, GPT):
+        _install(model)
+
+
 def score_targets_only(model: Any) -> RowScorer:
-    """From now on, a call with `shift_labels`, on rows padded on the right, returns `RowScores`.
+    """As `score_from_logits`, for rows of any length: they are packed, and the call returns `RowScores`.
 
     Other calls, and so decoding, are as they were.
     """
-    if isinstance(model.forward, RowScorer):
-        return model.forward
-    scorer = RowScorer(model)
-    model.forward = scorer
+    scorer = _install(model)
+    if scorer.packs is not None:
+        return scorer
     scorer.packs = True
     if isinstance(model, GPT):
         return scorer
-    is_half = any(weight.dtype in _HALF for weight in model.parameters())
-    dtype = next((weight.dtype for weight in model.parameters() if weight.dtype in _HALF), torch.bfloat16)
-    ids = _trial_rows(model)
-    with evaluating(model), torch.autocast(ids.device.type, dtype, enabled=is_half):
-        scorer.has_plain_head = _has_plain_head(model, ids)
-        try:
-            obstacle = _leak(scorer, ids) or _difference(scorer, ids)
-        except Exception as error:  # A family that cannot take a pack fails in a way of its own.
-            obstacle = f"it does not take a pack ({type(error).__name__}: {error})"
-    if obstacle:
+    if obstacle := _trying(scorer, _leak) or _trying(scorer, _difference):
         scorer.packs = False
         console.record(f"Rows are padded for this model, not packed: {obstacle}.")
     return scorer
@@ -83,24 +78,50 @@ def log_probabilities(
     return totals
 
 
-def _trial_rows(model: Any) -> Tensor:
-    """Three rows. The first two share their beginning, and the last shares nothing and comes last in a pack."""
-    table = model.get_input_embeddings().weight
-    # Special tokens, which can stand for images, are at either end of a vocabulary.
-    ids = len(table) // 4 + torch.randint(len(table) // 2, (3, 8), generator=torch.Generator().manual_seed(0))
-    ids[1, :3] = ids[0, :3]
-    ids[2, 0] = ids[0, 0] + 1
-    return ids.to(table.device)
+def _install(model: Any) -> RowScorer:
+    """The model's scorer, with the shortcuts at the head that give the cross-entropy of its whole logits."""
+    if isinstance(model.forward, RowScorer):
+        return model.forward
+    scorer = RowScorer(model)
+    model.forward = scorer
+    if isinstance(model, GPT):
+        return scorer
+    scorer.has_penalty = not _trying(scorer, _lack_of_penalty)
+    scorer.picks_targets = True
+    if obstacle := _trying(scorer, _difference):
+        scorer.picks_targets = False
+        console.record(f"This model's head is computed at every position, not only for targets: {obstacle}.")
+    elif not scorer.has_penalty and not _trying(scorer, _work_after_head):
+        scorer.has_plain_head = True
+        scorer.has_plain_head = not _trying(scorer, partial(_difference, each=False))
+    return scorer
 
 
-def _has_plain_head(model: Any, ids: Tensor) -> bool:
-    """Whether large logits leave the model as they leave its head. On small ones a cap would not show."""
-    head = model.get_output_embeddings()
+def _trying(scorer: RowScorer, find_obstacle: Callable[[RowScorer, Tensor], str | None]) -> str | None:
+    """What stands in the way of a shortcut, or None."""
+    try:
+        with on_trial(scorer.model):
+            return find_obstacle(scorer, trial_rows(scorer.model))
+    except Exception as error:  # A family that cannot take a shortcut fails in a way of its own.
+        return f"it fails otherwise ({cause_of(error)})"
+
+
+def _lack_of_penalty(scorer: RowScorer, ids: Tensor) -> str | None:
+    scorer.model.train()
+    with scorer.without_own_loss() as calls:
+        rest = scorer.model(input_ids=ids, labels=ids, use_cache=False).loss
+    return None if calls and rest != 0 else "its loss has no further term"
+
+
+def _work_after_head(scorer: RowScorer, ids: Tensor) -> str | None:
+    """Large logits must leave the model as they leave its head. On small ones a cap would not show."""
+    head = scorer.model.get_output_embeddings()
     if type(head) is not nn.Linear or head.bias is not None:
-        return False
+        return "its head is more than a matrix"
     ramp = torch.linspace(-1000, 1000, head.out_features, device=ids.device).view(1, 1, -1)
     with head.register_forward_hook(lambda *_: ramp.clone()):
-        return torch.equal(model(input_ids=ids[:1, :2], use_cache=False).logits, ramp)
+        logits = scorer.model(input_ids=ids[:1, :2], use_cache=False).logits
+    return None if torch.equal(logits, ramp) else "it changes the logits after its head"
 
 
 def _leak(scorer: RowScorer, ids: Tensor) -> str | None:
@@ -117,29 +138,13 @@ def _leak(scorer: RowScorer, ids: Tensor) -> str | None:
     return "it has layers besides attention that look at earlier tokens" if gradient[0, :-length].any() else None
 
 
-def _difference(scorer: RowScorer, ids: Tensor) -> str | None:
-    """Packed rows must score as they do alone."""
+def _difference(scorer: RowScorer, ids: Tensor, *, each: bool = True) -> str | None:
+    """The scorer must give the cross-entropy of the logits that each row has alone."""
     labels = ids.roll(1)
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with torch.autocast(ids.device.type, enabled=False), _InFp32():
-            packed = scorer.losses(ids, labels, each=True)
-            logits = torch.cat([scorer.model(input_ids=row[None], use_cache=False).logits[0] for row in ids])
-    finally:
-        torch.set_float32_matmul_precision(precision)
-    error = (packed - F.cross_entropy(logits, labels.flatten(), reduction="none")).abs().max()
-    is_equal = error <= _TOLERANCE * logits.nan_to_num(neginf=0).abs().max()
-    return None if is_equal else f"packed rows score up to {error:.2g} away from rows taken alone"
-
-
-class _InFp32(TorchFunctionMode):
-    """Widens each half-precision weight as it is used. Their own rounding would hide what the check looks for."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return value.float() if value.dtype in _HALF else value
-            return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
-
-        return function(*tree_map(widened, args), **tree_map(widened, kwargs or {}))
+    labels[0, 1] = labels[1, 4] = IGNORED
+    with in_fp32(scorer.model):
+        found = scorer.losses(ids, labels, each=each)
+        logits = torch.cat([scorer.model(input_ids=row[None], use_cache=False).logits[0] for row in ids])
+    expected = F.cross_entropy(logits.float(), labels.flatten(), reduction="none")[labels.flatten() != IGNORED]
+    error = found - (expected if each else expected.mean())
+    return None if is_rounding(error, logits) else f"it would score up to {error.abs().max():.2g} away from its logits"

@@ -1,0 +1,114 @@
+"""Trying a model of transformers on a few tokens, to find what its name and its configuration don't tell."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
+from stoker.runtime.modes import evaluating, leaving_no_trace
+from stoker.runtime.randomness import forked_random
+
+_HALF = (torch.bfloat16, torch.float16)
+# As a share of the largest logit. Rounding in fp32 stays under a tenth of it.
+_TOLERANCE = 1e-4
+_LENGTH = 8
+
+
+def require_causal(model: Any, source: object) -> None:
+    """Refuse a model whose prediction of a token depends on that token or a later one."""
+    name = type(model).__name__
+    try:
+        with on_trial(model), in_fp32(model):
+            # Rounding can tip a router to another expert, but not on every draw of tokens.
+            sees_ahead = all(_sees_ahead(model, trial_rows(model, seed)[0]) for seed in range(2))
+    except Exception as error:  # Each family fails in a way of its own.
+        if torch.accelerator.is_available():
+            console.warn(f"{name} does not run on the CPU ({cause_of(error)}), so it was not checked to be causal.")
+            return
+        raise InputError(
+            f"{source} describes a {name}, which does not run on token ids alone ({cause_of(error)}). "
+            "Check its config.json, or choose another model."
+        ) from error
+    if sees_ahead:
+        is_encoder = getattr(model.config, "is_decoder", None) is False
+        remedy = ', or for a new model set "is_decoder": true in its config.json' if is_encoder else ""
+        raise InputError(
+            f"{source} is not a causal language model: {name} sees the tokens that it should predict, so its loss "
+            f"would mean nothing. Choose a causal model, such as gpt2{remedy}."
+        )
+
+
+@contextmanager
+def on_trial(model: Any) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards the model and the random state are as they were."""
+    dtype = next((weight.dtype for weight in model.parameters() if weight.dtype in _HALF), None)
+    autocast = torch.autocast(_device_of(model).type, dtype or torch.bfloat16, enabled=dtype is not None)
+    with forked_random(0), leaving_no_trace(model), evaluating(model), autocast:
+        yield
+
+
+@contextmanager
+def in_fp32(model: Any) -> Iterator[None]:
+    """Compute in full fp32, whatever the weights are stored in. Their rounding would hide what a check looks for."""
+    is_half = any(weight.dtype in _HALF for weight in model.parameters())
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.autocast(_device_of(model).type, enabled=False), _Widening() if is_half else nullcontext():
+            yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
+def trial_rows(model: Any, seed: int = 0) -> Tensor:
+    """Three rows. The first two share their beginning, and the last shares nothing and comes last in a pack."""
+    table = model.get_input_embeddings().weight
+    # Special tokens, which can stand for images, are at either end of a vocabulary.
+    ordinary = torch.arange(len(table) // 4, len(table) - len(table) // 4)
+    order = torch.randperm(len(ordinary), generator=torch.Generator().manual_seed(seed))
+    ids = ordinary[order[torch.arange(3 * _LENGTH) % len(order)]].view(3, _LENGTH)
+    ids[1, :3] = ids[0, :3]
+    ids[2, 0] = (ids[0, 0] + 1) % len(table)
+    return ids.to(table.device)
+
+
+def is_rounding(difference: Tensor, logits: Tensor) -> bool:
+    """Whether a difference between two results is no more than fp32's rounding of such logits."""
+    largest = logits.masked_fill(logits < -1e4, 0).abs().max()  # Some families rule tokens out with a huge penalty.
+    return bool(difference.abs().max() <= _TOLERANCE * largest)
+
+
+def cause_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+
+
+def _sees_ahead(model: Any, row: Tensor) -> bool:
+    """Change the last token, and then the later half. No logit before them may move."""
+    kept = (len(row) - 1, len(row) // 2)
+    others = (row + 1) % len(model.get_input_embeddings().weight)
+    rows = [row, *(torch.cat([row[:count], others[count:]]) for count in kept)]
+    logits, *changed = model(input_ids=torch.stack(rows), use_cache=False).logits.float()
+    moves = [(after - logits)[:count].nan_to_num() for after, count in zip(changed, kept, strict=True)]
+    return not is_rounding(torch.cat(moves), logits.nan_to_num())
+
+
+def _device_of(model: Any) -> torch.device:
+    return next(model.parameters()).device
+
+
+class _Widening(TorchFunctionMode):
+    """Widens each half-precision tensor as it is used."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value.float() if value.dtype in _HALF else value
+            return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
+
+        return function(*tree_map(widened, args), **tree_map(widened, kwargs or {}))
