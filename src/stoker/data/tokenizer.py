@@ -24,13 +24,14 @@ _FALLBACK_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class Tokenizer:
-    """A tokenizer that adds no special tokens, and reads text that spells one as ordinary text."""
+    """A tokenizer that adds no special tokens, and reads text that spells one as ordinary text, unless `parsing`."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any], parses_special: bool = False) -> None:
         """`config` is the content of tokenizer_config.json; its `eos_token` ends each document."""
         backend.no_truncation()
         backend.no_padding()
         self._backend, self._config = backend, config
+        self._parses_special = parses_special
         self._warned: set[str] = set()
         self.end_id = cast(int, backend.token_to_id(config["eos_token"]))
 
@@ -43,8 +44,21 @@ class Tokenizer:
         """Write the files from which `AutoTokenizer` loads it."""
         tokenizer_files.save(self._backend, self._config, Path(folder))
 
+    @property
+    def config(self) -> dict[str, Any]:
+        """The settings that are saved with it: its named tokens, and its chat template if it has one."""
+        return dict(self._config)
+
+    def with_config(self, **changes: Any) -> Self:
+        """The same tokenizer with other settings."""
+        return type(self)(self._backend, self._config | changes)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._backend, self._config)
+        return type(self), (self._backend, self._config, self._parses_special)
+
+    def parsing(self) -> Self:
+        """The same tokenizer, but text that spells a special token becomes that token."""
+        return type(self)(self._backend, self._config, parses_special=True)
 
     @cached_property
     def definition(self) -> dict[str, Any]:
@@ -74,6 +88,11 @@ class Tokenizer:
             return model["unk_id"]
         token = model.get("unk_token") or self._config.get("unk_token")
         return self._backend.model.token_to_id(token) if token else None
+
+    @cached_property
+    def special_tokens(self) -> list[str]:
+        """How its special tokens are spelt."""
+        return [token["content"] for token in self.definition["added_tokens"] if token["special"]]
 
     @cached_property
     def opening_ids(self) -> tuple[int, ...]:
@@ -117,10 +136,11 @@ class Tokenizer:
             console.warn(f"the tokenizer has no token for {name_characters(new)}, so it reads its unknown token there.")
         return rows
 
-    def encode_quietly(self, texts: Sequence[str]) -> list[list[int]]:
-        """`encode_batch` for a caller that reports unknown tokens itself."""
+    def encode_quietly(self, texts: Sequence[str], *, parse_special: bool = False) -> list[list[int]]:
+        """`encode_batch` for a caller that reports unknown tokens itself. It may ask for special tokens in the text."""
+        encoder = self._parser if parse_special or self._parses_special else self._encoder
         try:
-            return [row.ids for row in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
+            return [row.ids for row in encoder.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:  # The library has no error class of its own.
             unknown = self.unknown_characters("".join(texts))
             raise InputError(
@@ -146,7 +166,11 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
-        return tokenizer_files.text_only_backend(self.definition, self.unknown_id)
+        return tokenizer_files.encoding_backend(self.definition, self.unknown_id, parse_special=False)
+
+    @cached_property
+    def _parser(self) -> tokenizers.Tokenizer:
+        return tokenizer_files.encoding_backend(self.definition, self.unknown_id, parse_special=True)
 
     @cached_property
     def _textless_ids(self) -> frozenset[int]:

@@ -1,7 +1,8 @@
 """The choices that decide which tokens a text becomes."""
 
-from dataclasses import dataclass, fields
-from typing import Self
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -13,8 +14,18 @@ class TextOptions:
     val_fraction: float | None = None
     encoding: str | None = None
     text_field: str | None = None
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    skip_bad_rows: bool = False
+    special_tokens: str | None = None
+    legacy: bool = False
+    """No flag: read token files as 0.1.0 did, for a run that it began."""
+
+    def flags(self) -> dict[str, Any]:
+        """As a prepared folder records them."""
+        return {name: value for name, value in asdict(self).items() if name != "legacy"}
 
     @classmethod
     def from_settings(cls, settings: object) -> Self:
         """Those of the options that a command's settings have."""
-        return cls(**{option.name: getattr(settings, option.name, None) for option in fields(cls)})
+        return cls(**{option.name: getattr(settings, option.name, option.default) for option in fields(cls)})

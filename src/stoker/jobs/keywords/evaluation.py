@@ -13,6 +13,8 @@ from stoker.data.keywords.examples import KeywordExamples
 from stoker.data.keywords.matching import coverage
 from stoker.data.keywords.rows import KeywordRow, read_rows, sample_sets
 from stoker.data.loader import Draw, Integers, SeekableLoader
+from stoker.data.readers import Reading
+from stoker.data.text.special_tokens import with_special_tokens
 from stoker.jobs.keywords import KeywordEvaluationSettings
 from stoker.jobs.runner.plan import scoring_trainer
 from stoker.jobs.text.model import perplexity
@@ -20,7 +22,7 @@ from stoker.jobs.text.writing import load_writer
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Prompt, Writer
 from stoker.models.language import context_length, prepare_for_decoding
-from stoker.models.target_head import score_targets_only
+from stoker.models.published.scoring import score_from_logits
 from stoker.runtime import console
 from stoker.runtime.device import autocast, choose_device, choose_precision
 from stoker.trainer import Trainer
@@ -30,19 +32,19 @@ BATCH_SIZE = 32
 
 def evaluate(folder: Path, settings: KeywordEvaluationSettings) -> dict[str, float | str]:
     """Score the model in a folder on passages with keywords. Rows with the same keywords are one set's references."""
-    rows = read_rows(
-        settings.data,
-        encoding=settings.encoding,
-        text_field=settings.text_field,
-        keywords_field=settings.keywords_field,
-    )
+    reading = Reading.from_settings(settings)
+    rows = read_rows(settings.data, reading, keywords_field=settings.keywords_field)
     sets = sample_sets(rows, settings.max_sets)
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
     writer = load_writer(folder)
+    writer.tokenizer = with_special_tokens(
+        writer.tokenizer, [row.text for row in rows], settings.special_tokens, reading
+    )
+    reading.account.say()
     prepare_for_decoding(writer.model, device, precision)
     writer.rows = settings.batch_size or 2 * BATCH_SIZE
-    score_targets_only(writer.model)
+    score_from_logits(writer.model)
     with autocast(device, precision):
         writing = _writing_scores(writer, sets, settings.decoding(writer.prompt_format), settings.require_keywords)
     trainer = scoring_trainer(writer.model, precision)

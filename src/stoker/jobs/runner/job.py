@@ -1,19 +1,25 @@
 """What a training command supplies. Everything else about a run is the same for all of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 
 from stoker.callbacks.base import Callback
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.engine.counting import Count
+from stoker.jobs.runner.budget import Budget
 from stoker.jobs.settings import TrainingSettings
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
 from stoker.trainer import Trainer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,39 @@ class Workspace:
     origin: Path | None = None
     """The checkpoint whose weights the run is about to load. It describes the model, should its source be gone."""
     is_reopened: bool = False
-    """True when a run is only being looked at, so that what `data` holds will do if the raw files are gone."""
+    """True when what `data` holds will do: the run is only looked at, or resumes without its raw files."""
+    budget: Budget | None = None
+    """For a new run with `--time-budget`. The runner sets the length; the job may choose the rest by it."""
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    """Those of the run that is continued or looked at. Empty for a new run or a new fork."""
+
+    def read_data(self, read: Callable[[bool], T], fingerprints_of: Callable[[T], Mapping[str, str]]) -> T:
+        """`read(False)`, unless only `read(True)`, which reads files as 0.1.0 did, gives this run's own data."""
+
+        def is_own(data: T) -> bool:
+            return all(self.fingerprints.get(name, value) == value for name, value in fingerprints_of(data).items())
+
+        if not self.fingerprints:
+            return read(False)
+        refusal = None
+        try:
+            if is_own(data := read(False)):
+                return data
+        except InputError as error:
+            refusal = error
+        with suppress(InputError):
+            if is_own(earlier := read(True)):
+                console.warn("stoker 0.1.0 began this run and read its files otherwise. The run keeps that data.")
+                return earlier
+        if refusal:
+            raise refusal
+        return data
+
+
+class ModelSize(NamedTuple):
+    trained: int
+    """How many weights are trained."""
+    frozen_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,10 +94,22 @@ class Job:
     """The examples of a draw, for `--dry-run` and `inspect`."""
     description: str
     """The data in a few words, for the opening message."""
+    notes: Sequence[str] = ()
+    """What was taken from the inputs and what was left out. It is said before training, and kept in the run."""
+    notes_on_length: Callable[[int], Sequence[str]] = lambda examples: ()
+    """More of those, given how many examples the whole run draws."""
     announced: Sequence[str] = ()
     """Its own settings whose values the opening message tells, where they were picked for the user."""
     attention_heads: int | None = None
     """Part of the model's fingerprint: their number changes what weights mean, but none of their shapes."""
+    starts_trained: bool = False
+    """Whether the model has been trained before. A new run is then evaluated at step 0."""
+    size: ModelSize | None = None
+    """Known before `build_model`, so that a model that can't fit is refused before it is allocated."""
+    lengths: ArrayLike | None = None
+    """The tokens of each example, where they differ. Memory is measured on the longest."""
+    most_passes: float = 8
+    """Beyond so many passes over the data, more of a time budget would only go into overfitting."""
 
     loss: Callable[..., Any] | None = None
     count: Count = None

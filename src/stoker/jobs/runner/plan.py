@@ -35,6 +35,12 @@ class Plan:
     batch: BatchPlan
     total_steps: int
 
+    @property
+    def notes(self) -> list[str]:
+        """The job's account of its data."""
+        examples = self.job.loader.span(self.total_steps - 1, self.batch.examples_per_update)[1]
+        return [*self.job.notes, *self.job.notes_on_length(examples)]
+
 
 def make_plan(job: Job, ranks: int, start: Start) -> Plan:
     """Resolve the batch and the length, and set up the job's loader for them."""
@@ -98,6 +104,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
         count=job.count,
         backend=backend,
         on_nonfinite=settings.on_nonfinite,
+        self_check=False,  # A job declares its count.
     )
     return trainer
 
@@ -105,7 +112,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
 def scoring_trainer(model: nn.Module, precision: Precision, loss: Any = None, count: Count = None) -> Trainer:
     """A Trainer for a model that is only evaluated."""
     trainer = Trainer(model)
-    trainer.compile(loss, mixed_precision=False if precision == "fp32" else precision, count=count)
+    trainer.compile(loss, mixed_precision=False if precision == "fp32" else precision, count=count, self_check=False)
     return trainer
 
 
