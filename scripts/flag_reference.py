@@ -33,7 +33,7 @@ def in_words(value) -> str:
 def table(settings, leave_out=()) -> list[str]:
     rows = []
     for name, about in settings.options().items():
-        if name in leave_out:
+        if name in leave_out or not (about.flag or about.positional):
             continue
         spellings = [flag_of(spelling) for spelling in (name, *about.aliases)] if about.flag else []
         shown = ", ".join(f"`{spelling}`" for spelling in filter(None, [about.positional, *spellings]))

@@ -50,6 +50,11 @@ def test_every_way_to_list_keywords_gives_the_same_ones(value):
 def test_a_list_item_or_a_number_is_not_split_at_its_comma():
     assert split_keywords(["Paris, Texas", 1984]) == ("Paris, Texas", "1984")
     assert split_keywords("1,000 miles,2019,2020, U.S.") == ("1,000 miles", "2019", "2020", "U.S.")
+    assert split_keywords("4,5 kg, 3,14159, -20°C") == ("4,5 kg", "3,14159", "-20°C")
+
+
+def test_keywords_that_differ_in_a_case_that_matters_are_two():
+    assert split_keywords("US, us, Us, 5 mW, 5 MW") == ("US", "us", "5 mW", "5 MW")
 
 
 def test_a_table_reads_like_json_lines(tmp_path):
@@ -85,6 +90,11 @@ def test_only_passages_without_keywords_get_them_extracted(tmp_path, write_rows)
     ]
     found = [set(row.keywords) for row in read_rows([str(write_rows(tmp_path / "rows.jsonl", rows))])]
     assert found == [{"mine"}, {"Harbour", "quiet", "town"}, {"garden", "large", "house"}]
+
+
+def test_prices_and_model_names_are_extracted_whole():
+    found = extract_keywords(["It is the RTX-4090, at €49.99 or -20°C in 1.7 s.", "It is the one at 1.7 or in s."])
+    assert set(found[0]) == {"RTX-4090", "€49.99", "-20°C"}
 
 
 def test_chinese_keywords_are_words():
@@ -124,6 +134,15 @@ def test_borrowed_keywords_are_other_rows_keywords_that_the_passage_holds(charac
     sets = {frozenset(split_keywords(shown(characters, batch, row)[0].strip("¶="))) for row in range(12)}
     assert {frozenset(["cat"]), frozenset(["cat", "dog", "door"])} <= sets
     assert all({"cat"} <= keywords <= {"cat", "dog", "door"} for keywords in sets)
+
+
+def test_a_word_in_another_case_that_matters_is_not_borrowed():
+    rows = [KeywordRow(("cat",), "cat, us, 1.7")] * 12 + [KeywordRow(("US", "7"), "US 7")]
+    tokenizer = build_tokenizer("char", lambda: ["cat, us, 1.7 US ="])
+    batch = KeywordExamples(rows, tokenizer, PromptFormat(), 64, shuffle_keywords=True, extra_keywords=2).fetch(
+        draw(*range(12))
+    )
+    assert {shown(tokenizer, batch, row)[0] for row in range(12)} == {"¶ cat ="}
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """What counts as a keyword appearing, and the scores built on it."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from stoker.data.keywords.bleu import corpus_bleu
-from stoker.data.keywords.matching import coverage, missing_keywords, spellings
+from stoker.data.keywords.matching import coverage, missing_keywords, spellings, split_words
 
 
 def test_an_inflected_form_counts_and_a_fragment_of_another_word_does_not():
@@ -38,6 +40,60 @@ def test_the_same_word_is_found(keyword, text):
 )
 def test_another_word_is_not_taken_for_it(keyword, text):
     assert missing_keywords([keyword], text) == [keyword]
+
+
+@pytest.mark.parametrize(
+    ("keyword", "has_it", "lacks_it"),
+    [
+        ("7 L", "It holds 7 L.", "1.7 L for €49.99"),
+        ("€49", "Now €49, was €59", "1.7 L for €49.99"),
+        ("500 W", "a 500-W motor", "2,500 W"),
+        ("500 W", "in 2020, 500\N{NO-BREAK SPACE}W", "2\N{NARROW NO-BREAK SPACE}500 W"),
+        ("US", "the US's coast", "us"),
+        ("TV", "two TVs", "tv"),
+        ("$5", "costs $5/kg", "costs$5"),
+        ("$5", "($5)", "-$5 and $5.50"),
+        ("5", "5.", "$5, 5%, .5, 1/5, 5:30 and 5_a"),
+        ("20°C", "at 20℃", "at \N{MINUS SIGN}20°C"),
+        ("-20°C", "to \N{MINUS SIGN}20°C", "10-20°C"),
+        ("5 mW", "5 mW", "5 MW"),
+        ("5 m", "5 m long", "5 m², 5 ms, 5 M or 5 m/s"),
+        ("10", "10 × 2", "10²"),
+        ("50%", "50%-off", "50%off or 0.50%"),
+        ("C", "C, too", "C++ and C#"),
+        ("USB", "USB+HDMI", "USB3"),
+        (".NET", "on .NET", "ASP.NET"),
+        ("GPT-4", "GPT 4.", "GPT-4o or GPT-4.5"),
+        ("AT", "AT home", "AT&T"),
+        ("can", "a can's lid", "I can’t"),
+        ("eau", "l'eau", "beau"),
+        ("Nike", "Nike™ shoes", "Niken"),
+        ("5元", "只要５元", "15元或2.5元"),
+        ("200", "长100，200宽", "长100,200宽"),
+        ("v领", "深V领", "uv领"),
+        ("$5", "售价$5起", "售价$50起"),
+    ],
+)
+def test_numbers_signs_units_and_case_are_part_of_a_word(keyword, has_it, lacks_it):
+    assert missing_keywords([keyword], has_it) == []
+    assert missing_keywords([keyword], lacks_it) == [keyword]
+
+
+def test_extraction_sees_the_words_that_scoring_does():
+    assert split_words("GPT-4.5, €49.99 (-20°C); C++ isn’t 白色") == [
+        "GPT-4.5",
+        "€49.99",
+        "-20°C",
+        "C++",
+        "isn't",
+        "白色",
+    ]
+
+
+@settings(max_examples=300)
+@given(st.text("aBt15 .,-+#'/&$%°²™，５白ー\N{NO-BREAK SPACE}", max_size=12))
+def test_any_word_that_is_extracted_appears_in_its_text(text):
+    assert missing_keywords(split_words(text), text) == []
 
 
 @pytest.mark.parametrize("keyword", ["throw", "red door", "iPhone", "New York", "C++", "白色", "TV"])

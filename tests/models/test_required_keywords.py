@@ -1,5 +1,7 @@
 """Constrained beam search: the guarantee on any model, and natural placement on a known one."""
 
+import random
+import unicodedata
 from types import SimpleNamespace
 
 import pytest
@@ -67,6 +69,90 @@ def test_every_keyword_appears_even_from_an_untrained_model_with_no_token_to_spa
     writer = Writer(random_gpt(tokenizer), tokenizer, PromptFormat())
     [output] = writer.write([Prompt("", tuple(keywords))], options, require_keywords=True)
     assert output.missing == []
+
+
+def stands_alone(keyword, text):
+    """Judge by the two characters on either side, with nothing of stoker's. The spelling must be exact."""
+
+    def is_han(character):
+        return unicodedata.name(character, "").startswith("CJK")
+
+    def clings(edge, near, far):
+        if is_han(edge) or is_han(near):
+            return False
+        carries_number_on = edge.isdigit() and near in ".,:/-" and far.isdigit()
+        return near.isalnum() or near in "$€¥%°_" or carries_number_on
+
+    padded = f"  {text}  "
+    for start in range(len(padded)):
+        end = start + len(keyword)
+        if padded[start:end] == keyword:
+            is_signed = padded[start - 1] in "-+" and (keyword[0].isdigit() or keyword[0] in "$€¥")
+            before = clings(keyword[0], padded[start - 1], padded[start - 2])
+            if not (is_signed or before or clings(keyword[-1], padded[end], padded[end + 1])):
+                return True
+    return False
+
+
+def awkward_keyword(chance):
+    number = chance.choice(["5", "50", "2,500", "500", "1.7", "7", "4,5", "49", "49.99"])
+    shapes = [
+        "{}",
+        "${}",
+        "€{}",
+        "-{}°C",
+        "{}°C",
+        "+{}%",
+        "{} kg",
+        "{} W",
+        "{} mW",
+        "{} km/h",
+        "{}元",
+        "¥{}起",
+        "RTX-{}",
+    ]
+    names = ["US", "C++", ".NET", "AT&T", "(TV)", "U.S.", "#1", "iPhone", "T恤", "白色", "СССР", "USB线", "🙂"]
+    return chance.choice(shapes).format(number) if chance.random() < 0.7 else chance.choice(names)
+
+
+@pytest.fixture(scope="module")
+def awkward_tokenizers():
+    chance = random.Random(0)
+    words = [awkward_keyword(chance) for _ in range(2000)]
+    spaced = [" ".join(words), "costs us ="]
+    return [build_tokenizer("bpe", lambda: spaced, 330), build_tokenizer("char", lambda: spaced)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_prices_signs_units_and_mixed_scripts_come_out_as_words_of_their_own(random_gpt, awkward_tokenizers, seed):
+    chance = random.Random(seed)
+    tokenizer = chance.choice(awkward_tokenizers)
+    keywords = tuple(dict.fromkeys(awkward_keyword(chance) for _ in range(chance.randint(1, 4))))
+    opening = chance.choice(["", "costs", "1.", "2,", "-", "白色"])
+    needed = Requirements(keywords, tokenizer, [tokenizer.end_id], opening).progress(()).needed
+    options = DecodingOptions(
+        max_new_tokens=max(1, needed + chance.choice([0, 0, 1, 5])),
+        num_beams=chance.choice([1, 3]),
+        temperature=chance.choice([0, 1]),
+        seed=seed,
+    )
+    [output] = Writer(random_gpt(tokenizer), tokenizer).write(
+        [Prompt(opening, keywords)], options, require_keywords=True
+    )
+    assert [keyword for keyword in keywords if not stands_alone(keyword, opening + output.text)] == []
+
+
+def test_a_keyword_that_begins_with_a_sign_is_not_glued_to_the_word_before():
+    assert recite({"it costs$5.": 100, "it costs $5.": 1e-3}, ("$5",)) == "it costs $5."
+
+
+def test_a_tokenizer_without_a_space_parts_latin_keywords_by_another_mark(random_gpt):
+    tokenizer = build_tokenizer("char", lambda: ["5元，T恤US"])
+    keywords = ("US", "5元", "T恤")
+    needed = Requirements(keywords, tokenizer, [tokenizer.end_id]).progress(()).needed
+    options = DecodingOptions(temperature=0, max_new_tokens=needed)
+    [output] = Writer(random_gpt(tokenizer), tokenizer).write([Prompt("5", keywords)], options, require_keywords=True)
+    assert all(stands_alone(keyword, "5" + output.text) for keyword in keywords)
 
 
 def test_keywords_go_where_the_model_finds_them_natural():

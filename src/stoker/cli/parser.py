@@ -24,6 +24,8 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
+        # argparse takes only plain numbers for values, and "-20°C" or "-$5" for flags. It has no public way to say so.
+        self._negative_number_matcher = re.compile(r"-[^-a-zA-Z]")
         self.settings = settings
         self.flags: list[str] = ["--config"]
         self.add_argument("--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags win over it.")

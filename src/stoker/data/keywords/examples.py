@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.data.keywords.extraction import split_words
 from stoker.data.keywords.inflection import word_forms
-from stoker.data.keywords.matching import missing_keywords, normalize
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.keywords.rows import KeywordRow
+from stoker.data.keywords.word_rules import CURRENT, WordRules
 from stoker.data.loader import Draw, Integers, SeekableLoader, Shuffle, scramble
 from stoker.data.tokenizer import Tokenizer
 from stoker.runtime.errors import InputError, naming
@@ -51,11 +50,13 @@ class KeywordExamples:
         *,
         shuffle_keywords: bool = False,
         extra_keywords: int = 0,
+        rules: WordRules = CURRENT,
     ) -> None:
         if block_size < SHORTEST_BLOCK:
             raise InputError(f"Keywords and a passage need a --block-size of at least {SHORTEST_BLOCK}.")
         self.rows, self.tokenizer, self.format, self.block_size = rows, tokenizer, prompt_format, block_size
         self._shuffle_keywords = shuffle_keywords
+        self._rules = rules
         self._examples = [self._example(row) for row in rows]
         if extra_keywords:
             self._lend_keywords(extra_keywords)
@@ -123,8 +124,8 @@ class KeywordExamples:
             keywords.pop()
         targets = targets[: self.block_size + 1 - self._prompt_length(keywords)]
         # A keyword that only the lost part holds would teach the model that keywords can be left out.
-        lost = set(missing_keywords(keywords, self.tokenizer.decode(targets))) - set(
-            missing_keywords(keywords, row.text)
+        lost = set(self._rules.missing(keywords, self.tokenizer.decode(targets))) - set(
+            self._rules.missing(keywords, row.text)
         )
         kept = tuple(keyword for keyword in keywords if keyword not in lost)
         return _Example(kept, np.array(targets), self.block_size, is_cut=True)
@@ -136,14 +137,18 @@ class KeywordExamples:
         popularity = Counter(keyword for row in self.rows for keyword in row.keywords)
         keyword_of: dict[str, str] = {}
         for keyword, _ in popularity.most_common():
-            for form in word_forms(normalize(keyword)):
+            for form in word_forms(self._rules.key(keyword)):
                 keyword_of.setdefault(form, keyword)
         # The number is fixed for a row, so that its length is known when batches are planned.
         numbers = (scramble(np.arange(len(self)), 0) % np.uint64(most + 1)).tolist()
         for index, (row, example, number) in enumerate(zip(self.rows, self._examples, numbers, strict=True)):
             if number and not example.is_cut:
-                own = {form for word in split_words(normalize(" ".join(row.keywords))) for form in word_forms(word)}
-                words = [word for word in split_words(normalize(row.text)) if word not in own]
+                own = {
+                    form
+                    for word in self._rules.words(self._rules.key(" ".join(row.keywords)))
+                    for form in word_forms(word)
+                }
+                words = [word for word in self._rules.words(self._rules.key(row.text)) if word not in own]
                 spare = tuple(dict.fromkeys(keyword_of[word] for word in words if word in keyword_of))
                 self._examples[index] = replace(example, spare=spare, borrowed=min(number, len(spare)))
 

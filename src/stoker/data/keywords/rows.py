@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from stoker.data.keywords.extraction import extract_keywords
 from stoker.data.keywords.matching import coverage, normalize
+from stoker.data.keywords.word_rules import CURRENT, WordRules
 from stoker.data.readers import (
     DataFile,
     Reading,
@@ -28,8 +29,6 @@ from stoker.runtime.errors import InputError, did_you_mean, naming
 KEYWORD_FIELDS = ("keywords", "keyword", "concepts", "关键词", "关键字", "關鍵詞", "關鍵字")
 VAL_FRACTION, MOST_VAL_ROWS = 0.05, 1000
 
-# The comma of "1,000" separates nothing.
-_SEPARATOR = re.compile(r"[;，；、\n]|(?<!\d),|,(?!\d{3}(?!\d))")
 # A list may be typed like a sentence, but the last stop of "U.S." belongs to it.
 _FULL_STOP = re.compile(r"(?<=\w\w)\.$|。$")
 
@@ -56,7 +55,9 @@ def for_keywords(reading: Reading, keywords_field: str | None) -> Reading:
     return replace(reading, columns=[keywords_field] if keywords_field else KEYWORD_FIELDS)
 
 
-def rows_in(files: Sequence[DataFile], reading: Reading, keywords_field: str | None) -> list[KeywordRow]:
+def rows_in(
+    files: Sequence[DataFile], reading: Reading, keywords_field: str | None, rules: WordRules = CURRENT
+) -> list[KeywordRow]:
     """Read every passage. Those that come without keywords get them extracted."""
     passages = TextField(reading, besides=reading.columns)
     rows, blank, fields = [], [], dict[str, None]()
@@ -68,7 +69,7 @@ def rows_in(files: Sequence[DataFile], reading: Reading, keywords_field: str | N
             blank.append(record.place)
             continue
         try:
-            keywords = keywords_of(record, keywords_field) or ()
+            keywords = keywords_of(record, keywords_field, rules) or ()
             check_characters(record, "".join(keywords))
             rows.append(KeywordRow(keywords, text.strip(), record.place))
         except InputError as error:
@@ -84,21 +85,22 @@ def rows_in(files: Sequence[DataFile], reading: Reading, keywords_field: str | N
     if blank:
         console.warn(f"Left out {len(blank):,} rows with no text, the first at {blank[0]}.")
     _warn_of_unused_keywords(rows, source)
-    return _with_extracted_keywords(rows, source, has_other_fields=len(fields) > 1)
+    return _with_extracted_keywords(rows, source, rules, has_other_fields=len(fields) > 1)
 
 
-def keywords_of(record: Record, name: str | None = None) -> tuple[str, ...] | None:
+def keywords_of(record: Record, name: str | None = None, rules: WordRules = CURRENT) -> tuple[str, ...] | None:
     """Return a record's keywords, or None if it has no field for them."""
     keys = (find_field(record, candidate) for candidate in ([name] if name else KEYWORD_FIELDS))
     key = next((key for key in keys if key is not None), None)
     with naming(record.place):
-        return None if key is None else split_keywords(record.fields[key])
+        return None if key is None else split_keywords(record.fields[key], rules)
 
 
-def split_keywords(value: object) -> tuple[str, ...]:
+def split_keywords(value: object, rules: WordRules = CURRENT) -> tuple[str, ...]:
     """Return the distinct keywords of a list, or of a string with commas or semicolons between them."""
     if isinstance(value, str):
-        value = _spelt_list(value.strip()) or _SEPARATOR.split(_FULL_STOP.sub("", value.strip().removeprefix("[]")))
+        value = value.strip()
+        value = _spelt_list(value) or rules.separator.split(_FULL_STOP.sub("", value.removeprefix("[]")))
     keywords: dict[str, str] = {}
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(item, bool) or not isinstance(item, str | int | float | None):
@@ -106,7 +108,7 @@ def split_keywords(value: object) -> tuple[str, ...]:
                 f'{item!r:.60} is not a keyword. Give a list like ["cat", "red door"], or "cat, red door".'
             )
         if item is not None and item == item and (keyword := " ".join(str(item).split())):  # NaN is a blank cell.
-            keywords.setdefault(normalize(keyword), keyword)
+            keywords.setdefault(rules.key(keyword), keyword)
     return tuple(keywords.values())
 
 
@@ -172,11 +174,13 @@ def _warn_of_unused_keywords(rows: Sequence[KeywordRow], source: str) -> None:
         )
 
 
-def _with_extracted_keywords(rows: list[KeywordRow], source: str, has_other_fields: bool) -> list[KeywordRow]:
+def _with_extracted_keywords(
+    rows: list[KeywordRow], source: str, rules: WordRules, has_other_fields: bool
+) -> list[KeywordRow]:
     lacking = sum(not row.keywords for row in rows)
     if not lacking:
         return rows
-    found = extract_keywords([row.text for row in rows])
+    found = extract_keywords([row.text for row in rows], rules)
     hint = " If a field holds them, name it with --keywords-field." if has_other_fields and lacking == len(rows) else ""
     console.say(f"Extracted keywords for {lacking:,} of the {len(rows):,} passages in {source}.{hint}")
     return [row if row.keywords else replace(row, keywords=own) for row, own in zip(rows, found, strict=True)]

@@ -35,3 +35,6 @@ class KeywordsSettings(KeywordFileSettings, TextJobSettings):
     freeze_embeddings: bool | None = option(
         None, "Keep the token embedding and head as they are; if unset, when a published model is tuned on spaced text."
     )
+    word_rules: int = option(
+        2, "The version of the rules for words that the run began with.", flag=False, before=1, at_least=1, at_most=2
+    )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from stoker.data.keywords.rows import KeywordRow, by_keyword_set, fingerprint, for_keywords, rows_in, split_rows
+from stoker.data.keywords.word_rules import WORD_RULES
 from stoker.data.readers import Reading, find_data
 from stoker.jobs.keywords import KeywordsSettings
 from stoker.jobs.runner.job import Workspace
@@ -31,10 +32,11 @@ def read_data(settings: KeywordsSettings, workspace: Workspace) -> KeywordData:
 def _read(settings: KeywordsSettings, legacy: bool) -> KeywordData:
     reading = for_keywords(Reading.from_settings(settings, legacy=legacy), settings.keywords_field)
     files = find_data(settings.train_file, settings.val_file, reading, own_val=settings.val_fraction != 0)
-    train = rows_in(files.train, reading, settings.keywords_field)
+    rules = WORD_RULES[settings.word_rules]
+    train = rows_in(files.train, reading, settings.keywords_field, rules)
     if not files.val:
         return KeywordData(*split_rows(train, settings.val_fraction), reading)
-    val = rows_in(files.val, reading, settings.keywords_field)
+    val = rows_in(files.val, reading, settings.keywords_field, rules)
     if shared := by_keyword_set(train).keys() & by_keyword_set(val).keys():
         console.warn(f"{len(shared):,} keyword sets of the validation data are in the training data too.")
     return KeywordData(train, val, reading)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from stoker.jobs.runner.plan import scoring_trainer
 from stoker.jobs.text.model import perplexity
 from stoker.jobs.text.writing import load_writer
 from stoker.models.decoding.options import DecodingOptions
+from stoker.models.decoding.requirements import Requirements, can_spell
 from stoker.models.decoding.writing import Prompt, Writer
 from stoker.models.language import context_length, prepare_for_decoding
 from stoker.models.published.scoring import score_from_logits
@@ -55,14 +56,35 @@ def _writing_scores(
     writer: Writer, sets: Sequence[Sequence[KeywordRow]], options: DecodingOptions, require_keywords: bool
 ) -> dict[str, float | str]:
     prompts = [Prompt(keywords=rows[0].keywords, place=rows[0].place) for rows in sets]
+    asked = _within_reach(prompts, writer, options) if require_keywords else prompts
     texts = []
     with console.progress("Writing", len(prompts)) as advance:
-        for output in writer.write(prompts, options, require_keywords=require_keywords):
+        for output in writer.write(asked, options, require_keywords=require_keywords):
             texts.append(output.text)
             advance(1)
     bleu, signature = corpus_bleu(texts, [[row.text for row in rows] for rows in sets])
     covered = coverage([prompt.keywords for prompt in prompts], texts)
     return {"coverage": covered, "bleu": bleu, "keyword_sets": len(sets), "bleu_signature": signature}
+
+
+def _within_reach(prompts: Sequence[Prompt], writer: Writer, options: DecodingOptions) -> list[Prompt]:
+    """Return the prompts without the keywords that cannot be written, which then count as missing in their own set."""
+    reachable = []
+    failures = []
+    for prompt in prompts:
+        kept = [keyword for keyword in prompt.keywords if can_spell(keyword, writer.tokenizer)]
+        if unspelt := [keyword for keyword in prompt.keywords if keyword not in kept]:
+            failures.append(f"{prompt.place}: the tokenizer cannot spell {unspelt[0]!r}")
+        while Requirements(kept, writer.tokenizer, ()).progress(()).needed > options.max_new_tokens:
+            failures.append(f"{prompt.place}: {kept.pop()!r} does not fit in --max-new-tokens {options.max_new_tokens}")
+        reachable.append(replace(prompt, keywords=tuple(kept)))
+    if failures:
+        failed = sum(asked != prompt for asked, prompt in zip(reachable, prompts, strict=True))
+        console.warn(
+            f"{failed:,} of {len(prompts):,} sets have keywords that cannot be required, and count as missing. "
+            f"The first is at {failures[0]}."
+        )
+    return reachable
 
 
 def _loss_scores(

@@ -11,6 +11,7 @@ from stoker.data.keywords.examples import KeywordExamples, LengthGroupedLoader
 from stoker.data.keywords.matching import coverage, is_unspaced
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.keywords.rows import KeywordRow, sample_sets
+from stoker.data.keywords.word_rules import WORD_RULES
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.data.text.special_tokens import with_special_tokens
 from stoker.data.tokenizer import Tokenizer, build_tokenizer
@@ -46,11 +47,18 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
     model, form = fit_to_rows(model, tokenizer, train_rows, spaced, workspace)
     settings = model.settings
 
+    rules = WORD_RULES[settings.word_rules]
     examples = KeywordExamples(
-        train_rows, tokenizer, form, settings.block_size, shuffle_keywords=True, extra_keywords=settings.extra_keywords
+        train_rows,
+        tokenizer,
+        form,
+        settings.block_size,
+        shuffle_keywords=True,
+        extra_keywords=settings.extra_keywords,
+        rules=rules,
     )
     val_examples = KeywordExamples(
-        sorted(val_rows, key=lambda row: len(row.text)), tokenizer, form, settings.block_size
+        sorted(val_rows, key=lambda row: len(row.text)), tokenizer, form, settings.block_size, rules=rules
     )
     if examples.cut or val_examples.cut:
         console.warn(

@@ -8,11 +8,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stoker.data.keywords.matching import is_letter, missing_keywords, spellings
+from stoker.data.keywords.matching import has_unspaced_script, missing_keywords, spellings
 from stoker.data.tokenizer import Tokenizer
 from stoker.models.decoding.characters import Continuation
 from stoker.models.decoding.search import Tokens
 from stoker.runtime.errors import InputError
+
+# What parts a keyword from any word or number before it. Later marks serve a tokenizer that has no space.
+_BREAKS = " ，、。;\n"
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,15 @@ class SpeltKeyword:
     """The token sequences that write one keyword."""
 
     def __init__(self, keyword: str, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._keyword = tokenizer, keyword
-        forms = spellings(keyword)
-        bare = self._spell(forms)
-        # After a letter, a word needs a space before it, or it would be a fragment of a longer one.
-        spaced = self._spell([" " + form for form in forms]) if is_letter(keyword[0]) else []
-        self.anywhere = spaced or bare
-        self.after_break = bare if spaced else []
+        self.keyword = keyword
+        bare = _spell(keyword, tokenizer)
+        self.anywhere = bare
+        """The spellings that give the keyword after any text, and leave that text's last word whole."""
+        self.after_break: list[Tokens] = []
+        """Those that would run together with a word before them, as "$5" does with "costs"."""
+        if not has_unspaced_script(keyword[0]):
+            self.anywhere = next(filter(None, (_spell(keyword, tokenizer, mark) for mark in _BREAKS)), bare)
+            self.after_break = bare
         if not self.anywhere:
             raise InputError(
                 f"The model's tokenizer cannot spell the keyword {keyword!r}. "
@@ -48,11 +53,6 @@ class SpeltKeyword:
             for cut in range(1, len(spelling)):
                 self.rests[spelling[:cut]].append(spelling[cut:])
 
-    def _spell(self, forms: Sequence[str]) -> list[Tokens]:
-        tokenizer = self._tokenizer
-        spelt = tokenizer.encode_quietly([form for form in forms if not tokenizer.unknown_characters(form)])
-        return [tuple(tokens) for tokens in spelt if not missing_keywords([self._keyword], tokenizer.decode(tokens))]
-
 
 class Requirements:
     """The keywords that must appear in a prompt's `opening` or in the tokens that follow it."""
@@ -60,43 +60,65 @@ class Requirements:
     def __init__(self, keywords: Sequence[str], tokenizer: Tokenizer, prompt: Sequence[int], opening: str = "") -> None:
         self._continuation = Continuation(tokenizer, prompt)
         self._opening = opening
-        self._keywords = {keyword: SpeltKeyword(keyword, tokenizer) for keyword in _without_implied(keywords)}
+        self._keywords = {keyword: SpeltKeyword(keyword, tokenizer) for keyword in keywords}
+        self._holders = _holders(list(self._keywords))
 
     def progress(self, tokens: Tokens) -> Progress:
         """Return the state of the text that these new tokens make."""
         text = self._text(tokens)
-        missing = [self._keywords[keyword] for keyword in missing_keywords(self._keywords, text)]
+        lacking = missing_keywords(self._keywords, text)
+        missing = [self._keywords[keyword] for keyword in lacking if self._holders.get(keyword) not in lacking]
         choices: list[tuple[int, ...]] = []
         saved = 0
-        for keyword in missing:
-            starts = keyword.anywhere + ([] if is_letter(text[-1:]) else keyword.after_break)
+        for spelt in missing:
+            starts = spelt.anywhere
+            if spelt.after_break and not missing_keywords([spelt.keyword], text[-2:] + spelt.keyword):
+                starts = starts + spelt.after_break
             # The shortest spelling is always on offer: that is what makes `needed` a guarantee.
-            choices += [tuple(spelling[0] for spelling in starts), keyword.shortest[:1]]
-            if rests := self._rests(keyword, tokens):
+            choices += [tuple(spelling[0] for spelling in starts), spelt.shortest[:1]]
+            if rests := self._rests(spelt, tokens, lacking):
                 choices += [tuple(rest[0] for rest in rests), min(rests, key=len)[:1]]
-                saved = max(saved, len(keyword.shortest) - min(map(len, rests)))
-        return Progress(sum(len(keyword.shortest) for keyword in missing) - saved, tuple(choices))
+                saved = max(saved, len(spelt.shortest) - min(map(len, rests)))
+        return Progress(sum(len(spelt.shortest) for spelt in missing) - saved, tuple(choices))
 
-    def _rests(self, keyword: SpeltKeyword, tokens: Tokens) -> list[Tokens]:
-        """Return the ways to finish the keyword from where the tokens have got to."""
+    def _rests(self, spelt: SpeltKeyword, tokens: Tokens, lacking: Sequence[str]) -> list[Tokens]:
+        """Return the ways to finish the keyword from where the tokens have got to, at the cost of no other."""
+
+        def gives_it(rest: Tokens) -> bool:
+            after = missing_keywords(self._keywords, self._text(tokens + rest))
+            return spelt.keyword not in after and set(after) <= set(lacking)
+
         return [
             rest
-            for begun, rests in keyword.rests.items()
+            for begun, rests in spelt.rests.items()
             if tokens[-len(begun) :] == begun
             for rest in rests
-            if begun + rest in keyword.anywhere or not is_letter(self._text(tokens[: -len(begun)])[-1:])
+            if begun + rest in spelt.anywhere or gives_it(rest)
         ]
 
     def _text(self, tokens: Tokens) -> str:
         return self._opening + self._continuation.text(tokens)
 
 
-def _without_implied(keywords: Sequence[str]) -> list[str]:
-    """Leave out each keyword that another one holds, as "red door" holds "door", so that it is not counted twice."""
-    kept = list(keywords)
-    for keyword in sorted(keywords, key=len):
-        others = list(kept)
-        others.remove(keyword)
-        if any(not missing_keywords([keyword], other) for other in others):
-            kept = others
-    return kept
+def can_spell(keyword: str, tokenizer: Tokenizer) -> bool:
+    """Tell whether a model with this tokenizer can write the keyword."""
+    return bool(_spell(keyword, tokenizer))
+
+
+def _spell(keyword: str, tokenizer: Tokenizer, lead: str = "") -> list[Tokens]:
+    forms = [lead + form for form in spellings(keyword)]
+    spelt = tokenizer.encode_quietly([form for form in forms if not tokenizer.unknown_characters(form)])
+    return [tuple(tokens) for tokens in spelt if not missing_keywords([keyword], tokenizer.decode(tokens))]
+
+
+def _holders(keywords: Sequence[str]) -> dict[str, str]:
+    """Map each keyword that comes with another, as "door" does with "red door", to that one, so it costs no tokens."""
+    free: list[str] = []
+    holders = {}
+    for keyword in sorted(keywords, key=len, reverse=True):
+        holding = (other for other in free if not any(missing_keywords([keyword], form) for form in spellings(other)))
+        if holder := next(holding, None):
+            holders[keyword] = holder
+        else:
+            free.append(keyword)
+    return holders
