@@ -15,6 +15,7 @@ from stoker.backends.blocks import recompute_blocks
 from stoker.backends.shard_files import is_sharded, read_optimizer_shards, read_weight_shards
 from stoker.backends.wrappers import plain_name, unwrap
 from stoker.optim.shards import local
+from stoker.runtime.adapter_folder import weights_file
 from stoker.runtime.device import Precision, autocast, choose_precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.state_files import read_state, write_state
@@ -208,7 +209,7 @@ class Backend:
 
 def checkpoint_weights(folder: Path) -> dict[str, Tensor]:
     """The whole model in a checkpoint, read by one process."""
-    return read_weight_shards(folder) if is_sharded(folder) else read_weights(folder / WEIGHTS_FILE)
+    return read_weight_shards(folder) if is_sharded(folder) else read_weights(weights_file(folder))
 
 
 def checkpoint_optimizers(folder: Path, parameters: Sequence[Sequence[Tensor]] = ()) -> list[dict[str, Any]]:

@@ -10,22 +10,24 @@ from typing import TYPE_CHECKING
 
 from stoker.jobs.options import option
 from stoker.jobs.settings import ModelUseSettings
-from stoker.jobs.text import DecodingSettings
+from stoker.jobs.text import DecodingSettings, SystemTurnSettings
 from stoker.models.decoding.options import DecodingOptions
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
 if TYPE_CHECKING:
+    from stoker.data.conversations.chat_format import ChatFormat
     from stoker.models.decoding.writing import Output, Prompt, Writer
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(DecodingSettings, ModelUseSettings):
+class GenerateSettings(SystemTurnSettings, DecodingSettings, ModelUseSettings):
     """Write text with a model: after a prompt, from keywords, or for every row of a file."""
 
-    prompt: str = option("", "The text to continue. With keywords, how the passage begins.")
+    prompt: str = option("", "The text to continue, or the user's turn. With keywords, how the passage begins.")
     keywords: tuple[str, ...] = option((), "Words, or phrases in quotes, to write about.")
-    input: str | None = option(None, "A JSONL file with prompt or keywords in each row.")
+    input: str | None = option(None, "A JSONL file or a table with prompt, messages or keywords in each row.")
+    chat: bool | None = option(None, "Read prompts as user turns; if unset, for a model that finetune made.")
     encoding: str | None = option(None, "Encoding of --input, if it is not UTF-8 or UTF-16.")
     num_samples: int = option(1, "Outputs for each prompt: independent samples, or the best beams.", at_least=1)
     batch_size: int = option(32, "Texts, counting each beam, that go through the model at once.", at_least=1)
@@ -34,18 +36,27 @@ class GenerateSettings(DecodingSettings, ModelUseSettings):
 
 def run(settings: GenerateSettings) -> None:
     """Print what the model writes for each prompt."""
+    from stoker.data.conversations.chat_format import is_finetuned
     from stoker.jobs.model_source import model_folder
-    from stoker.jobs.text.writing import load_writer
+    from stoker.jobs.text.writing import load_chat, load_writer
     from stoker.models.language import prepare_for_decoding
     from stoker.runtime.device import autocast, choose_device, choose_precision
 
-    prompts = _prompts(settings)
+    if settings.input is not None and (settings.prompt or settings.keywords):
+        raise InputError("--input brings its own prompts and keywords. Leave out --prompt and --keywords, or --input.")
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
-    writer = load_writer(model_folder(settings.model))
+    folder = model_folder(settings.model)
+    is_chat = is_finetuned(folder) if settings.chat is None else settings.chat
+    if is_chat:
+        writer, chat = load_chat(folder, settings.system)
+        prompts = _chat_prompts(settings, chat)
+    else:
+        prompts = _prompts(settings)
+        writer = load_writer(folder)
     prepare_for_decoding(writer.model, device, precision)
     writer.rows = settings.batch_size
-    options = settings.decoding(writer.prompt_format)
+    options = settings.decoding(writer.prompt_format, is_chat=is_chat)
     _check(prompts, writer, options, settings)
     with autocast(device, precision):
         if settings.json or len(prompts) * options.num_samples > 1:
@@ -60,17 +71,18 @@ def _prompts(settings: GenerateSettings) -> list[Prompt]:
     from stoker.data.records import find_field, read_records
     from stoker.models.decoding.writing import Prompt
 
+    if settings.system is not None:
+        raise InputError("--system is a turn of a conversation. Add --chat, or leave it out.")
     if settings.input is None:
         keywords = [keyword for typed in settings.keywords for keyword in split_keywords(typed)]
         return [Prompt(settings.prompt, split_keywords(keywords))]
-    if settings.prompt or settings.keywords:
-        raise InputError("--input brings its own prompts and keywords. Leave out --prompt and --keywords, or --input.")
     prompts = []
     for row in read_records([settings.input], settings.encoding, "prompt"):
         key = find_field(row, "prompt")
         row_keywords = keywords_of(row)
         if key is None and row_keywords is None:
-            raise InputError(f'{row.place}: the row has no "prompt" or "keywords", only {list(row.fields)}. Add one.')
+            remedy = "Add --chat to answer conversations." if "messages" in row.fields else "Add one."
+            raise InputError(f'{row.place}: the row has no "prompt" or "keywords", only {list(row.fields)}. {remedy}')
         text = None if key is None else row.fields[key]
         if not isinstance(text, str | None):
             raise InputError(f'{row.place}: "prompt" must be text, not {text!r:.60}. Put it in quotes.')
@@ -78,6 +90,29 @@ def _prompts(settings: GenerateSettings) -> list[Prompt]:
     if not prompts:
         raise InputError(f'{settings.input} has no rows. Give one on each line, such as {{"prompt": "Once"}}.')
     return prompts
+
+
+def _chat_prompts(settings: GenerateSettings, chat: ChatFormat) -> list[Prompt]:
+    from stoker.data.conversations.dataset import read_questions
+    from stoker.data.conversations.messages import USER, Conversation, turn
+    from stoker.data.readers import Reading
+    from stoker.models.chat_scores import chat_prompt
+
+    if settings.keywords:
+        raise InputError("A chat takes no --keywords. Ask for them in --prompt, or add --no-chat.")
+    if settings.input is None:
+        if not settings.prompt.strip():
+            raise InputError("A chat model needs something to answer. Give --prompt or --input, or add --no-chat.")
+        return [chat_prompt(chat, Conversation((turn(USER, settings.prompt),)))]
+    reading = Reading.from_settings(settings)
+    questions = read_questions(settings.input, reading, chat.columns)
+    if not questions:
+        raise InputError(f'{settings.input} has no rows. Give one on each line, such as {{"prompt": "Why?"}}.')
+    reading.account.say()
+    extended = chat.extended_for(questions)
+    for note in extended.notes[len(chat.notes) :]:
+        console.say(note)
+    return [chat_prompt(extended, question) for question in questions]
 
 
 def _check(prompts: Sequence[Prompt], writer: Writer, options: DecodingOptions, settings: GenerateSettings) -> None:
@@ -104,7 +139,7 @@ def _check(prompts: Sequence[Prompt], writer: Writer, options: DecodingOptions, 
 
 def _stream(prompt: Prompt, writer: Writer, options: DecodingOptions, settings: GenerateSettings) -> None:
     outputs = writer.write([prompt], options, require_keywords=settings.require_keywords, on_text=_show)
-    _show(prompt.text)
+    _show("" if prompt.tokens else prompt.text)
     [output] = outputs
     _show("\n")
     _report(output)
@@ -119,7 +154,8 @@ def _print_all(outputs: Iterable[Output], total: int, settings: GenerateSettings
             if settings.json:
                 _show(json.dumps(_as_json(output, len(printed) // settings.num_samples), ensure_ascii=False) + "\n")
             else:
-                _show(("\n" if printed else "") + output.prompt.text + output.text + "\n")
+                opening = f"> {output.prompt.text}\n" if output.prompt.tokens else output.prompt.text
+                _show(("\n" if printed else "") + opening + output.text + "\n")
                 _report(output)
             printed.append(output)
             advance(1)

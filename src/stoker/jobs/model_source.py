@@ -7,22 +7,23 @@ from pathlib import Path
 
 from stoker.backends.base import checkpoint_weights
 from stoker.run.checkpoint import verify_checkpoint
+from stoker.runtime.adapter_folder import is_adapter, weights_file
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, remove
-from stoker.runtime.hub import DESCRIPTION_FILES, local_folder
+from stoker.runtime.hub import DESCRIPTION_FILES, WEIGHT_FILES, local_folder
 from stoker.runtime.run_folder import CONFIG, MANIFEST, RunFolder, is_checkpoint
-from stoker.runtime.weights import WEIGHTS_FILE, write_weights
+from stoker.runtime.weights import write_weights
 
 
 def model_folder(model: PathLike) -> Path:
     """A local model folder for a run (its best model), a checkpoint, a model folder or a Hugging Face name."""
     folder = stored_model(model)
-    if is_checkpoint(folder) and not (folder / WEIGHTS_FILE).exists():
+    if is_checkpoint(folder) and not weights_file(folder).exists():
         whole = Path(tempfile.mkdtemp(prefix="stoker-"))
         atexit.register(remove, whole)
         copy_model(folder, whole)
         folder = whole
-    if not (folder / CONFIG).is_file():
+    if not (folder / CONFIG).is_file() and not is_adapter(folder):
         raise InputError(f"{folder} has no {CONFIG}, so it is not a model. Give a run, a checkpoint or a model folder.")
     return folder
 
@@ -40,9 +41,9 @@ def stored_model(model: PathLike) -> Path:
 
 def copy_model(source: Path, target: Path) -> None:
     """Fill `target` with the model in `source`, leaving out a checkpoint's training state."""
-    if is_checkpoint(source) and not (source / WEIGHTS_FILE).exists():
-        write_weights(checkpoint_weights(source), target / WEIGHTS_FILE)
-    for pattern in (*DESCRIPTION_FILES, "model*.safetensors", "pytorch_model*.bin"):
+    if is_checkpoint(source) and not weights_file(source).exists():
+        write_weights(checkpoint_weights(source), target / weights_file(source).name)
+    for pattern in (*DESCRIPTION_FILES, *WEIGHT_FILES, "pytorch_model*.bin"):
         for path in source.glob(pattern):
             if path.name != MANIFEST:
                 shutil.copyfile(path, target / path.name)

@@ -8,11 +8,12 @@ from torch import nn
 
 from stoker.data.conversations.chat_format import ChatFormat
 from stoker.data.conversations.examples import Examples
-from stoker.data.conversations.messages import Row, sides
+from stoker.data.conversations.messages import Conversation, Row, sides
 from stoker.models.decoding.characters import Continuation
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Prompt, Writer
 from stoker.runtime import console
+from stoker.runtime.errors import naming
 
 # An answer may be this much longer than the longest expected one before it counts as never ending.
 _ROOM_FACTOR, _ROOM_TOKENS = 1.5, 32
@@ -27,6 +28,15 @@ class Answer:
     expected: str
     written: str
     ended: bool
+
+
+def chat_prompt(chat: ChatFormat, conversation: Conversation) -> Prompt:
+    """What has the model write the conversation's next turn."""
+    with naming(conversation.place):
+        tokens = tuple(chat.prompt_ids(conversation))
+    question = conversation.messages[-1]["content"] if conversation.messages else ""
+    opening = chat.template.opening
+    return Prompt(question, place=conversation.place, tokens=tokens, lead=opening if opening.isspace() else "")
 
 
 def answer_scores(
@@ -98,8 +108,6 @@ def _question(chat: ChatFormat, row: Row) -> tuple[Prompt, list[int]]:
     """The prompt of a row's last answer, and that answer's tokens without the one that ends it."""
     conversation = sides(row)[0]
     position = conversation.answers()[-1]
-    asked = conversation.before(position)
-    tokens = tuple(chat.prompt_ids(asked))
+    prompt = chat_prompt(chat, conversation.before(position))
     [thread] = Examples([conversation.before(position + 1)], chat, 2**31, train_on="last")[0]
-    question = asked.messages[-1]["content"] if asked.messages else ""
-    return Prompt(question, place=row.place, tokens=tokens), thread.ids[len(tokens) : -1].tolist()
+    return prompt, thread.ids[len(prompt.tokens) : -1].tolist()

@@ -45,6 +45,11 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() and not _weight_files(folder)
 
 
+def weights_file(folder: Path) -> Path:
+    """Where a folder that stoker writes has its weights, be they a whole model's or an adapter's."""
+    return folder / (ADAPTER_WEIGHTS if is_adapter(folder) else "model.safetensors")
+
+
 def tokenizer_folder(folder: Path) -> Path:
     """The folder itself, unless it is an adapter that was saved without a tokenizer: then its base model's."""
     is_bare = is_adapter(folder) and not any((folder / name).exists() for name in _TOKENIZER_FILES)

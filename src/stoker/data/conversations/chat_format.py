@@ -14,6 +14,7 @@ import numpy as np
 from stoker.data.conversations.extensions import extend
 from stoker.data.conversations.markers import ID, Markers
 from stoker.data.conversations.messages import ASSISTANT, SYSTEM, USER, Conversation, Message, turn
+from stoker.data.conversations.rows import Columns
 from stoker.data.conversations.template import (
     ANSWER,
     END_THINK,
@@ -89,6 +90,16 @@ class ChatFormat:
         remembered = {name: getattr(self, name) for name in _REMEMBERED}
         write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **remembered})
 
+    def save_end_ids(self, folder: Path) -> None:
+        """Add the tokens that end an answer to a generation_config.json, so that transformers stops at them too."""
+        path = folder / "generation_config.json"
+        write_json(path, read_json(path) | {"eos_token_id": sorted(self.end_ids | stated_end_ids(folder))})
+
+    @property
+    def columns(self) -> Columns:
+        """Those that were named for training, where a table has them."""
+        return Columns(self.prompt_field, self.response_field, required=False)
+
     def extended_for(self, conversations: Iterable[Conversation]) -> "ChatFormat":
         """The format with a template that drops no part of these conversations."""
         with_system = [Conversation((turn(SYSTEM, self.system),))] if self.system else []
@@ -97,7 +108,11 @@ class ChatFormat:
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """The tokens after which the assistant writes its next turn."""
-        pieces = self.markers.split(self.template.render(self.prepared(conversation), prompt=True))
+        return self.ids_of(self.template.render(self.prepared(conversation), prompt=True))
+
+    def ids_of(self, rendered: str) -> list[int]:
+        """The tokens of what the template wrote."""
+        pieces = self.markers.split(rendered)
         encoded = self.markers.encode(pieces)
         return np.frombuffer(b"".join(encoded[piece] for piece in pieces), ID).tolist()
 

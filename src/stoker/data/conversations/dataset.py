@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from stoker.data.conversations.chat_format import ChatFormat
 from stoker.data.conversations.examples import Examples, TrainOn
-from stoker.data.conversations.messages import Row, sides
-from stoker.data.conversations.preview import preview
+from stoker.data.conversations.messages import ASSISTANT, Conversation, Row, sides
 from stoker.data.conversations.rows import COLUMNS, Columns, RowParser
 from stoker.data.conversations.split import hold_out, without_shared
+from stoker.data.conversations.stored_rows import SplitRows
 from stoker.data.readers import DataFile, Reading, find_data, find_held_out, read_records
 from stoker.runtime.errors import InputError
 
@@ -35,52 +35,70 @@ class ChatData:
         both = self.train.fingerprint + (self.val.fingerprint if self.val else "")
         return hashlib.sha256(both.encode()).hexdigest()[:16]
 
-    def describe(self) -> list[str]:
-        """What to tell before training: the notes, the counts, and one row with its targets marked."""
+    @property
+    def description(self) -> str:
         kind = "pairs" if self.train.is_pairs else "conversations"
-        counts = (
+        return (
             f"{len(self.train):,} {kind} for training and {len(self.val or ()):,} for validation. Of "
-            f"{self.train.lengths.sum():,} training tokens, {self.train.target_counts.sum():,} are targets."
+            f"{self.train.lengths.sum():,} training tokens, {self.train.target_counts.sum():,} are targets"
         )
-        return [*self.notes, counts, preview(self.train, self.chat.tokenizer)]
 
 
-def load_data(
+def read_split(
     inputs: Sequence[str],
+    reading: Reading,
+    columns: Columns,
+    *,
+    val_inputs: Sequence[str] = (),
+    val_fraction: float | None = None,
+) -> SplitRows:
+    """Rows for training and for validation, which share no conversation. The account is in `reading`."""
+    reading = looking_for(columns, reading)
+    files = find_data(inputs, val_inputs, reading, own_val=val_fraction != 0)
+    parser = RowParser(columns)
+    rows = _read(files.train, parser, reading, inputs)
+    if not files.val:
+        return SplitRows(*_hold_out(rows, val_fraction, reading))
+    val_rows = _read(files.val, parser, reading, val_inputs or inputs)
+    return SplitRows(_apart(rows, val_rows, reading), val_rows)
+
+
+def encode_split(
+    rows: SplitRows,
     chat: ChatFormat,
     reading: Reading,
     *,
     context: int,
-    prompt_field: str | None = None,
-    response_field: str | None = None,
-    val_inputs: Sequence[str] = (),
-    val_fraction: float | None = None,
     train_on: TrainOn = "assistant",
     block_size: int | None = None,
 ) -> ChatData:
-    """Read, split and encode. `context` is the most tokens that the model can read at once."""
+    """`context` is the most tokens that the model can read at once."""
     block_size = _block_size(block_size, context)
-    chat = replace(chat, prompt_field=prompt_field, response_field=response_field)
-    columns = Columns(prompt_field, response_field)
-    reading = looking_for(columns, reading)
-    files = find_data(inputs, val_inputs, reading)
-    parser = RowParser(columns)
-    rows = _read(files.train, parser, reading, inputs)
-    if files.val:
-        val_rows = _read(files.val, parser, reading, val_inputs or inputs)
-        train_rows = _apart(rows, val_rows, reading)
-    else:
-        train_rows, val_rows = _hold_out(rows, val_fraction, reading)
-    chat = _extended(chat, train_rows + val_rows, reading)
-    if train_on == "all" and len(sides(rows[0])) > 1:
+    chat = _extended(chat, rows.train + rows.val, reading)
+    if train_on == "all" and len(sides(rows.train[0])) > 1:
         raise InputError("--train-on all does not apply to pairs, which differ in their answers only. Leave it out.")
-    train = _encode(train_rows, chat, block_size, train_on, reading)
-    val = _encode(val_rows, chat, block_size, train_on, reading)
-    _require_some(train, inputs, block_size)
-    if val_inputs:
-        _require_some(val, val_inputs, block_size)
+    train = _encode(rows.train, chat, block_size, train_on, reading)
+    val = _encode(rows.val, chat, block_size, train_on, reading)
+    _require_some(train, ["The training data"], block_size)
+    if rows.val and not val:
+        reading.account.note("No validation row has a target, so there is no validation.")
     _note_cut([train, val], block_size, reading)
     return ChatData(train, val or None, chat, block_size, reading.account.lines())
+
+
+def read_questions(name: str, reading: Reading, columns: Columns) -> list[Conversation]:
+    """The conversations of a file, each up to where its last answer stands or would stand."""
+    reading = looking_for(columns, reading)
+    records = read_records(find_held_out([name], reading), reading)
+    questions = []
+    for row in RowParser(columns, answers_needed=False).rows(records, reading.bad_row):
+        conversation = sides(row)[0]
+        while conversation.messages and conversation.messages[-1]["role"] == ASSISTANT:
+            conversation = conversation.before(-1)
+        if not conversation.messages:
+            raise InputError(f"{row.place}: the row has no turn to answer. Give it a user's turn.")
+        questions.append(conversation)
+    return questions
 
 
 def load_held_out(

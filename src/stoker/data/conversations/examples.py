@@ -103,6 +103,10 @@ class Examples(Sequence[Any]):
         examples = [tuple(stored.thread() for stored in side) for side in self._stored[index]]
         return Pair(*examples) if self.is_pairs else examples[0]
 
+    def threads(self, index: int) -> list[Thread]:
+        """All that the model reads for a row, on both sides of a pair."""
+        return [stored.thread() for side in self._stored[index] for stored in side]
+
     @cached_property
     def lengths(self) -> np.ndarray:
         """How many tokens each row has, over all its threads."""

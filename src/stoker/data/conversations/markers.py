@@ -36,7 +36,7 @@ class Markers:
         self._marker = re.compile(f"({spellings})(?!{_SHIELD})")
         self._first_character = re.compile(f"(?={spellings}).", re.DOTALL)
         definition = tokenizer.definition | {"added_tokens": added}
-        self._backend = tokenizer_files.text_only_backend(definition, tokenizer.unknown_id)
+        self._backend = tokenizer_files.encoding_backend(definition, tokenizer.unknown_id, parse_special=False)
         model = definition["model"]
         if model["type"] == "BPE" and not model.get("unk_token") and not tokenizer.is_character_level:
             # SmolLM2 lacks a few control characters, and its stated unknown token is its end of text.

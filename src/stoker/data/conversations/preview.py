@@ -37,7 +37,18 @@ def marked(thread: Thread, tokenizer: Tokenizer) -> str:
         stretches.append(OPEN + stretch + CLOSE if thread.targets[start] else stretch)
         done = len(text)
     shown = "".join(stretches) + (" ..." if len(edges) - 1 > _MOST_STRETCHES else "")
-    return _CONTROL.sub(lambda found: ascii(found[0]).strip("'"), shown)
+    return _printable(shown)
+
+
+def one_line(text: str, width: int = 108) -> str:
+    """The start and the end of a text, for a table in the console."""
+    line = _printable(" ".join(text.split()))
+    half = (width - 5) // 2
+    return line if len(line) <= width else f"{line[:half]} ... {line[-half:]}"
+
+
+def _printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0]).strip("'"), text)
 
 
 def _has_call(row: object) -> bool:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from stoker.jobs.options import Settings, option
-from stoker.jobs.settings import EvaluationSettings
-from stoker.jobs.text import DecodingSettings, SpecialTokenSettings, TextJobSettings
+from stoker.jobs.text import SpecialTokenSettings, TextJobSettings, WritingEvaluationSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,12 +14,10 @@ class KeywordFileSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeywordEvaluationSettings(KeywordFileSettings, SpecialTokenSettings, DecodingSettings, EvaluationSettings):
+class KeywordEvaluationSettings(KeywordFileSettings, SpecialTokenSettings, WritingEvaluationSettings):
     """Scoring a keyword model."""
 
     model_file = "keywords.json"
-
-    max_sets: int | None = option(None, "Score only this many keyword sets, spread evenly over the data.", at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)

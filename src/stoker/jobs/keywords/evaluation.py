@@ -35,7 +35,7 @@ def evaluate(folder: Path, settings: KeywordEvaluationSettings) -> dict[str, flo
     """Score the model in a folder on passages with keywords. Rows with the same keywords are one set's references."""
     reading = Reading.from_settings(settings)
     rows = read_rows(settings.data, reading, keywords_field=settings.keywords_field)
-    sets = sample_sets(rows, settings.max_sets)
+    sets = sample_sets(rows, settings.max_scored or None)
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
     writer = load_writer(folder)
@@ -46,8 +46,9 @@ def evaluate(folder: Path, settings: KeywordEvaluationSettings) -> dict[str, flo
     prepare_for_decoding(writer.model, device, precision)
     writer.rows = settings.batch_size or 2 * BATCH_SIZE
     score_from_logits(writer.model)
+    options = settings.decoding(writer.prompt_format)
     with autocast(device, precision):
-        writing = _writing_scores(writer, sets, settings.decoding(writer.prompt_format), settings.require_keywords)
+        writing = {} if settings.max_scored == 0 else _writing_scores(writer, sets, options, settings.require_keywords)
     trainer = scoring_trainer(writer.model, precision)
     return {**_loss_scores(trainer, writer, sets, settings.batch_size or BATCH_SIZE), **writing}
 

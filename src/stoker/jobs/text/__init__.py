@@ -4,13 +4,14 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Literal
 
 from stoker.jobs.options import Settings, option
-from stoker.jobs.settings import TextFileSettings, TrainingSettings
+from stoker.jobs.settings import EvaluationSettings, TextFileSettings, TrainingSettings
 from stoker.models.decoding.options import DecodingOptions
 
 if TYPE_CHECKING:
     from stoker.data.keywords.prompt_format import PromptFormat
 
 DEFAULT_BEAMS = 5
+CHAT_TOKENS = 512
 # Required keywords already lengthen a text. At 1, words that say nothing are added after them.
 REQUIRED_LENGTH_PENALTY = 0.8
 
@@ -66,9 +67,11 @@ class DecodingSettings(Settings):
     """Choosing tokens."""
 
     max_new_tokens: int | None = option(
-        None, "Longest output; 200, or for a keyword model what its passages need.", at_least=1
+        None, f"Longest output; 200, in a chat {CHAT_TOKENS}, or what the data needs.", at_least=1
     )
-    temperature: float | None = option(None, "0 is greedy; if unset, 0.8 when sampling and 0 with beams.", at_least=0)
+    temperature: float | None = option(
+        None, "0 is greedy; if unset, 0.8 when sampling, and 0 with beams or in a chat.", at_least=0
+    )
     top_k: int | None = option(None, "Sample among this many likeliest tokens; 0 is all.", at_least=0)
     top_p: float | None = option(
         None, "Sample among the fewest tokens that hold this probability.", at_least=1e-9, at_most=1
@@ -81,7 +84,7 @@ class DecodingSettings(Settings):
     require_keywords: bool = option(False, "Guarantee every keyword, by constrained beam search.")
     seed: int | None = option(None, "Seed of the sampling.", at_least=0)
 
-    def decoding(self, prompt_format: "PromptFormat | None") -> DecodingOptions:
+    def decoding(self, prompt_format: "PromptFormat | None", *, is_chat: bool = False) -> DecodingOptions:
         """Return the options that these flags ask for, filled in with what suits the model."""
         names = {item.name for item in fields(DecodingOptions)}
         chosen = {name: value for name, value in self.values().items() if name in names and value is not None}
@@ -91,6 +94,10 @@ class DecodingSettings(Settings):
         defaults = DecodingOptions(num_beams=self.num_beams or (DEFAULT_BEAMS if wants_beams else 1))
         if (wants_beams or defaults.num_beams > 1) and not names_sampling:
             defaults = replace(defaults, temperature=0)
+        if is_chat:
+            # The answers that a user gets are then those that were scored.
+            temperature = defaults.temperature if wants_variety else 0
+            defaults = replace(defaults, max_new_tokens=CHAT_TOKENS, temperature=temperature)
         if self.require_keywords:
             defaults = replace(defaults, length_penalty=REQUIRED_LENGTH_PENALTY)
         if prompt_format is not None:
@@ -100,3 +107,22 @@ class DecodingSettings(Settings):
                 no_repeat_ngram_size=prompt_format.no_repeat_ngram_size,
             )
         return replace(defaults, **chosen)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WritingEvaluationSettings(DecodingSettings, EvaluationSettings):
+    """Scoring what a model writes."""
+
+    max_scored: int | None = option(
+        None,
+        "Write for only this many rows, or score this many keyword sets, from all over the data; 0 writes nothing.",
+        aliases=("max_sets",),
+        at_least=0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SystemTurnSettings(Settings):
+    """Talking to a chat model."""
+
+    system: str | None = option(None, "The system turn of conversations that have none. A tuned model remembers it.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from stoker.callbacks.base import Callback, Logs, TrainerView
+from stoker.data.conversations.chat_format import ChatFormat
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
@@ -12,6 +13,7 @@ from stoker.models.decoding.characters import BROKEN
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Output, Prompt, Writer
 from stoker.models.language import load_language_model, vocabulary_size
+from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
 from stoker.runtime.modes import uncompiled
@@ -36,6 +38,17 @@ def load_writer(folder: Path) -> Writer:
     ends = read_json(generation).get("eos_token_id") if generation.exists() else None
     known = frozenset(end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int))
     return Writer(model, tokenizer, PromptFormat.load(folder), other_end_ids=known)
+
+
+def load_chat(folder: Path, system: str | None) -> tuple[Writer, ChatFormat]:
+    """Load a model folder's writer, which stops at the end of a turn, and its chat format."""
+    chat = ChatFormat.load(folder, system=system)
+    for note in chat.notes:
+        console.say(note)
+    writer = load_writer(folder)
+    writer.prompt_format = None
+    writer.other_end_ids |= chat.end_ids
+    return writer, chat
 
 
 class Samples(Callback):

@@ -4,6 +4,7 @@ import copy
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -166,6 +167,33 @@ def adapter_weights(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, 
 
     weights = get_peft_model_state_dict(model, dict(state), save_embedding_layers=False)
     return {_PREFIX + name.removeprefix(_PREFIX): weight for name, weight in weights.items()}
+
+
+def store_adapter_only(model: nn.Module) -> None:
+    """From now on the model's state dict is PEFT's file, so that nothing saves or loads the frozen weights."""
+    state = model.state_dict(keep_vars=True)
+    own_names = {id(weight): name for name, weight in reversed(state.items())}
+    stored_names = {own_names[id(weight)]: name for name, weight in adapter_weights(model, state).items()}
+    model.register_state_dict_post_hook(partial(_keep_adapter, stored_names))
+    model.register_load_state_dict_pre_hook(partial(_restore_names, stored_names))
+    model.register_load_state_dict_post_hook(partial(_miss_no_frozen, stored_names))
+
+
+def _keep_adapter(stored_names: Mapping[str, str], model: nn.Module, state: Any, prefix: str, *_: Any) -> None:
+    for key in [key for key in state if key.startswith(prefix)]:
+        weight = state.pop(key)
+        if name := stored_names.get(key.removeprefix(prefix)):
+            state[prefix + name] = weight
+
+
+def _restore_names(stored_names: Mapping[str, str], model: nn.Module, state: Any, prefix: str, *_: Any) -> None:
+    for own, stored in stored_names.items():
+        if prefix + stored in state:
+            state[prefix + own] = state.pop(prefix + stored)
+
+
+def _miss_no_frozen(stored_names: Mapping[str, str], model: nn.Module, keys: Any) -> None:
+    keys.missing_keys[:] = [stored_names[key] for key in keys.missing_keys if key in stored_names]
 
 
 def load_adapter_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

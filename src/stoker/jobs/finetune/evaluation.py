@@ -1,0 +1,57 @@
+"""`stoker evaluate` on conversations or pairs: how likely the model finds their answers, and what it writes."""
+
+from functools import partial
+from pathlib import Path
+
+from stoker.data.conversations.chat_format import ChatFormat
+from stoker.data.conversations.dataset import load_held_out
+from stoker.data.conversations.rows import Columns
+from stoker.data.loader import SeekableLoader
+from stoker.data.readers import Reading
+from stoker.jobs.finetune import ChatEvaluationSettings
+from stoker.jobs.finetune.batches import Batches, pair_loss
+from stoker.jobs.finetune.recipe import rows_at_once
+from stoker.jobs.runner.plan import scoring_trainer
+from stoker.models.chat_scores import answer_scores
+from stoker.models.language import context_length, load_language_model, prepare_for_decoding
+from stoker.models.published.scoring import score_targets_only
+from stoker.runtime.device import autocast, choose_device, choose_precision
+
+BATCH_SIZE = 32
+
+
+def evaluate(folder: Path, settings: ChatEvaluationSettings) -> dict[str, float]:
+    """Score the model in a folder. Pairs get written answers only if `--max-scored` asks for them."""
+    device = choose_device(settings.device)
+    precision = choose_precision(settings.precision, device)
+    chat = ChatFormat.load(folder, system=settings.system)
+    model = load_language_model(folder)
+    columns = Columns(settings.prompt_field, settings.response_field)
+    if columns == Columns():
+        columns = chat.columns
+    reading = Reading.from_settings(settings)
+    block_size = getattr(settings, "block_size", None)
+    examples, chat = load_held_out(
+        settings.data, chat, reading, columns, context=context_length(model), block_size=block_size
+    )
+    reading.account.say()
+
+    score_targets_only(model)
+    prepare_for_decoding(model, device, precision)
+    loader = SeekableLoader(Batches(examples), settings.batch_size or rows_at_once(examples, BATCH_SIZE, device))
+    if examples.is_pairs:
+        found = scoring_trainer(model, precision, partial(pair_loss, 1.0), "examples").evaluate(loader)
+        scores = {"preference_accuracy": found["preference_accuracy"], "pairs": len(examples)}
+    else:
+        scores = scoring_trainer(model, precision).evaluate(loader) | {"count": int(examples.target_counts.sum())}
+    max_scored = settings.max_scored or 0 if examples.is_pairs else settings.max_scored
+    with autocast(device, precision):
+        written, _ = answer_scores(
+            model,
+            chat,
+            examples.rows,
+            max_scored,
+            max_new_tokens=settings.max_new_tokens,
+            rows_at_once=settings.batch_size or BATCH_SIZE,
+        )
+    return scores | written

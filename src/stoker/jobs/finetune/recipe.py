@@ -1,0 +1,90 @@
+"""What `stoker finetune` picks when it is not told: the rate, the length, and the size of an update."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.data.conversations.dataset import ChatData
+from stoker.data.conversations.examples import Examples
+from stoker.data.conversations.messages import sides
+from stoker.jobs.finetune import FinetuneSettings
+from stoker.jobs.runner.job import Workspace
+from stoker.models.published.packing import Pack
+
+# LoRA's rate at the width that it was tuned on. It falls as the width grows, and does not depend on the rank.
+LORA_RATE = 2e-3
+TUNED_WIDTH = 576
+FULL_TUNING_FACTOR = 0.1
+DPO_FACTOR = 0.1
+
+ROWS_PER_UPDATE = 16
+SMALL_FILE = 500
+# Tokens in one forward pass. On a CPU more are no faster, and only take memory.
+CPU_TOKENS = 2048
+ACCELERATOR_TOKENS = 4096
+# The validation rows that get a written answer hold about this many target tokens.
+WRITTEN_TOKENS = 2000
+
+
+def with_recipe(settings: FinetuneSettings, data: ChatData, outline: Any, workspace: Workspace) -> FinetuneSettings:
+    """The settings with all that depends on the model and the data."""
+    train = data.train
+    per_update = ROWS_PER_UPDATE if len(train) >= SMALL_FILE else ROWS_PER_UPDATE // 2
+    settings = settings.suggest(
+        block_size=data.block_size,
+        learning_rate=_rate(settings, outline, train.is_pairs),
+        scheduler="warmuplinear",
+        weight_decay=0.0,
+        betas=(0.9, 0.999),
+        max_scored=_scored_rows(data.val),
+        global_batch_size=per_update,
+    )
+    if not settings.is_given("batch_size"):
+        most = settings.global_batch_size or per_update
+        settings = settings.suggest(batch_size=rows_at_once(train, most, workspace.device))
+    if train.is_pairs:
+        fewest_updates, most_epochs = 100, 3
+    elif has_labels(train):
+        fewest_updates, most_epochs = 500, 8  # Labels go on improving long after free text is learnt by heart.
+    else:
+        fewest_updates, most_epochs = 150, 4
+    wanted = fewest_updates * settings.batch_plan(workspace.ranks).examples_per_update
+    return settings.suggest(num_epochs=min(most_epochs, math.ceil(wanted / len(train))))
+
+
+def has_labels(examples: Examples) -> bool:
+    """Whether the answers come from a small set, as in classification."""
+    answers = [sides(row)[0].messages[-1]["content"].strip() for row in examples.rows]
+    return not examples.is_pairs and all(answers) and len(set(answers)) <= len(answers) / 4
+
+
+def rows_at_once(examples: Examples, most: int, device: torch.device) -> int:
+    """How many rows, up to `most`, usually fit one forward pass once their common beginning is counted once."""
+    budget = CPU_TOKENS if device.type == "cpu" else ACCELERATOR_TOKENS
+    sample = np.random.default_rng(0).permutation(len(examples))[:256]
+    rows = most
+    while rows > 1:
+        groups = np.array_split(sample, math.ceil(len(sample) / rows))
+        sizes = [len(Pack([thread.ids for index in group for thread in examples.threads(index)])) for group in groups]
+        if np.quantile(sizes, 0.9) <= budget:
+            break
+        rows = math.ceil(rows / 2)
+    return rows
+
+
+def _rate(settings: FinetuneSettings, outline: Any, is_pairs: bool) -> float:
+    width = outline.get_input_embeddings().weight.shape[1]
+    rate = LORA_RATE * min(1.0, TUNED_WIDTH / width)
+    if not settings.lora_rank:
+        rate *= FULL_TUNING_FACTOR
+    if is_pairs:
+        rate *= DPO_FACTOR
+    return float(f"{rate:.1e}")
+
+
+def _scored_rows(val: Examples | None) -> int:
+    if val is None or val.is_pairs:
+        return 0
+    return min(len(val), max(8, round(WRITTEN_TOKENS / float(val.target_counts.mean()))))
