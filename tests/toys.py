@@ -52,8 +52,8 @@ class Recorder(Callback):
         self.updates.append(dict(logs))
 
 
-class Crash(Exception):
-    pass
+class Crash(BaseException):
+    """As a kill, it gives the run no chance to save."""
 
 
 class CrashAt(Callback):

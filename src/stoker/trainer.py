@@ -1,7 +1,7 @@
 """compile, fit, evaluate and predict: the wiring around the engine."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -39,12 +39,13 @@ from stoker.run.recorder import Recorder
 from stoker.run.run import Run
 from stoker.run.snapshot import Snapshot
 from stoker.run.start import Start, open_run
+from stoker.run.time_limit import TimeLimit
 from stoker.runtime import console
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
 from stoker.runtime.modes import evaluating
-from stoker.runtime.signals import Interrupted, StopSignals
+from stoker.runtime.signals import Interrupted, OutOfTime, StopSignals
 from stoker.runtime.weights import WEIGHTS_FILE, read_weights
 from stoker.runtime.world import World
 
@@ -183,11 +184,14 @@ class Trainer(Steps, CompatMixin):
         run_dir: PathLike | Run | Start | None = None,
         save_steps: int | None = None,
         max_steps: int | None = None,
+        time_limit: float | None = None,
     ) -> History:
         """Train for `epochs`, or for `max_steps` updates if that is given.
 
-        With `run_dir` the run is checkpointed there, and the same call again continues it.
+        With `run_dir` the run is checkpointed there, and the same call again continues it. So it does after
+        `time_limit` seconds, within which the run is saved and the call returns.
         """
+        limit = None if time_limit is None else TimeLimit.of_fit(time_limit, self.module, has_run=run_dir is not None)
         self._check_fit(
             has_run=run_dir is not None, epochs=epochs, steps_per_epoch=steps_per_epoch, max_steps=max_steps
         )
@@ -213,8 +217,8 @@ class Trainer(Steps, CompatMixin):
             if start.kind == "finished":
                 self._reopen_finished(start, history)
                 return history
-            with StopSignals() as signals:
-                self._run_loop(CheckpointingLoop(*settings, start, identity, signals))
+            with StopSignals() as signals, suppress(OutOfTime):
+                self._run_loop(CheckpointingLoop(*settings, start, identity, signals, limit))
                 self._finish(start.run)
             if number := max(self.world.gather(signals.received)):
                 raise Interrupted(number)  # It came too late to cut this run short, but the script must end.

@@ -39,6 +39,8 @@ class RunLog(Callback):
         """The log names that appear at every step, and are written as train/ at logging steps only."""
         self._row: dict[str, float] = {}
         self._written: set[str] = set()
+        self._logged_before: list[dict[str, Any]] = []
+        """What an earlier attempt logged at the checkpoint's own step. The end of that step may be done again."""
         self._started = self._summarised = time.monotonic()
 
     @property
@@ -50,6 +52,9 @@ class RunLog(Callback):
         """Add a line to events.jsonl at the present step."""
         if self.trainer.world.is_main:
             event = {"kind": kind, "step": self.trainer.steps_done, "time": round(time.time(), 3), **details}
+            if (untimed := without_nan(event) | {"time": None}) in self._logged_before:
+                self._logged_before.remove(untimed)
+                return
             with (self.run.folder.path / EVENTS).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(without_nan(event)) + "\n")
 
@@ -160,5 +165,7 @@ class RunLog(Callback):
     def _forget_events_after(self, step: int) -> None:
         if self.trainer.world.is_main and (events := self.run.folder.events()):
             kept = [event for event in events if event["step"] <= step or event["kind"] in LASTING_EVENTS]
+            again = (event for event in kept if event["step"] == step and event["kind"] not in LASTING_EVENTS)
+            self._logged_before = [event | {"time": None} for event in again]
             with atomic_file(self.run.folder.path / EVENTS) as draft:
                 draft.write_text("".join(json.dumps(event) + "\n" for event in kept), encoding="utf-8")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from stoker.callbacks.base import Callback, Logs, StoredAttributes
+from stoker.runtime.signals import stoppable
 
 
 class Validation(Callback, StoredAttributes):
@@ -32,8 +33,9 @@ class Validation(Callback, StoredAttributes):
     def _add_to(self, logs: Logs) -> None:
         is_new = self.step != self.trainer.steps_done
         if is_new:
-            self.step = self.trainer.steps_done
-            self.results = {f"val_{name}": value for name, value in self.evaluate().items()}
+            with stoppable():
+                self.results = {f"val_{name}": value for name, value in self.evaluate().items()}
         logs.update(self.results)
         if is_new:
-            self.trainer.callbacks("on_evaluation_end", self.step, logs)
+            self.trainer.callbacks("on_evaluation_end", self.trainer.steps_done, logs)
+            self.step = self.trainer.steps_done  # Only now, so that a run that fails before this evaluates again.

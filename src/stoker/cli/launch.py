@@ -12,6 +12,7 @@ from types import FrameType
 
 from stoker.runtime import console
 from stoker.runtime.cores import threads_per_rank
+from stoker.runtime.signals import OTHER_SIGNALS
 
 GRACE_SECONDS = 30.0
 """How long the other ranks have to report and leave by themselves after one has failed."""
@@ -28,7 +29,7 @@ def launch(arguments: Sequence[str], nproc: int) -> int:
         for process in ranks:
             process.send_signal(signal.SIGTERM if number not in (signal.SIGINT, signal.SIGTERM) else number)
 
-    signals = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    signals = [signal.SIGINT, signal.SIGTERM, *OTHER_SIGNALS]
     previous = {n: signal.signal(n, pass_on) for n in signals if signal.getsignal(n) != signal.SIG_IGN}
     try:
         for rank in range(nproc):

@@ -10,10 +10,11 @@ from typing import NoReturn
 
 import stoker
 from stoker.cli.parser import Parser
-from stoker.cli.process import spare_memory, tune_process
+from stoker.cli.process import tune_process
 from stoker.commands import COMMANDS, settings_class
 from stoker.runtime import clock, console
 from stoker.runtime.errors import InputError, StokerError, did_you_mean
+from stoker.runtime.memory import is_allocation_failure, spare_memory
 
 
 def program() -> NoReturn:
@@ -43,6 +44,13 @@ def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     except OSError as error:
         console.say(f"Error: {error}. Check the path, its permissions and the free space.", every_rank=True)
         return 2 if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError) else 1
+    except (MemoryError, RuntimeError) as error:
+        if not is_allocation_failure(error):
+            raise
+        cause = f" ({str(error).splitlines()[0]})" if str(error) else ""
+        remedy = "Take a smaller model, --batch-size or --block-size, or a machine with more."
+        console.say(f"Error: there is not enough memory{cause}. {remedy}", every_rank=True)
+        return 1
     except KeyboardInterrupt:
         console.say("Interrupted.")
         return 128 + signal.SIGINT

@@ -3,10 +3,19 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from stoker.runtime import console
 from stoker.runtime.state_files import state_key
+
+
+class Failure(NamedTuple):
+    """Where an error cut off the calls of a hook. Callbacks are named by their keys."""
+
+    passed: list[str]
+    culprit: str
+    arguments: tuple[Any, ...]
 
 
 class CallbackList:
@@ -21,16 +30,39 @@ class CallbackList:
         self.on_every_rank: set[str] = set()
         """Class names of the callbacks that run on all ranks. Only those may start a collective."""
         self._unclaimed: dict[str, Any] = {}
+        self.failures: dict[str, Failure] = {}
+        self._left_out: Mapping[str, Sequence[str]] = {}
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.callbacks)
 
     def __call__(self, hook: str, *arguments: Any) -> None:
         if hook not in self._listeners:
-            self._listeners[hook] = [found for each in self.callbacks if (found := _listener(each, hook, arguments))]
-        for callback, method in self._listeners[hook]:
-            if callback.run_callback and (self.enabled or callback in self.essential):
-                method(*arguments)
+            called = [each for key, each in self.by_key().items() if key not in self._left_out.get(hook, ())]
+            self._listeners[hook] = [found for each in called if (found := _listener(each, hook, arguments))]
+        try:
+            for callback, method in self._listeners[hook]:
+                if callback.run_callback and (self.enabled or callback in self.essential):
+                    method(*arguments)
+        except BaseException:
+            keys = list(self.by_key())
+            place = list(map(id, self.callbacks)).index(id(callback))
+            self.failures[hook] = Failure(keys[:place], keys[place], arguments)
+            raise
+
+    @contextmanager
+    def leaving_out(self, keys: Mapping[str, Sequence[str]]) -> Iterator[None]:
+        """Within the block, each of these hooks passes over the callbacks that are named for it."""
+        self._left_out = keys
+        self._listeners = {}
+        try:
+            yield
+        finally:
+            self._left_out = {}
+            self._listeners = {}
+
+    def by_key(self) -> dict[str, Any]:
+        return _keyed(self.callbacks)
 
     def state_dict(self) -> dict[str, Any]:
         return self._unclaimed | {key: callback.state_dict() for key, callback in self._stateful().items()}
@@ -51,15 +83,18 @@ class CallbackList:
             self._unclaimed = unclaimed
 
     def _stateful(self) -> dict[str, Any]:
-        # Keyed by kind, not by place in the list, so that adding a logger does not shift the others' states.
-        found = {}
-        seen: Counter[str] = Counter()
-        for callback in self.callbacks:
-            if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
-                key = state_key(callback)
-                seen[key] += 1
-                found[f"{key}-{seen[key]}"] = callback
-        return found
+        return _keyed([each for each in self if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")])
+
+
+def _keyed(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """By kind, not by place in the list, so that adding a logger does not shift the others' keys."""
+    found = {}
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        key = state_key(callback)
+        seen[key] += 1
+        found[f"{key}-{seen[key]}"] = callback
+    return found
 
 
 def _listener(callback: Any, hook: str, arguments: tuple[Any, ...]) -> tuple[Any, Callable[..., Any]] | None:

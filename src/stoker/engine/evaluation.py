@@ -15,6 +15,7 @@ from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.modes import evaluating
 from stoker.runtime.randomness import forked_random
+from stoker.runtime.signals import stop_point
 from stoker.runtime.world import World
 
 Results = Iterator[tuple[MicroBatch, MicroStep]]
@@ -37,6 +38,7 @@ def evaluation_pass(steps: Steps, loader: Iterable[Any], *, quiet: bool = False)
                 if part.count:
                     yield part, result
             advance(backend.world.size)
+            stop_point(on_all_ranks=True)
 
     progress = console.progress("Evaluating", length_of(loader), quiet=quiet)
     with backend.world.detecting_lost_ranks(), evaluating(steps.module), forked_random(), progress as advance:

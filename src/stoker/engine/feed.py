@@ -42,6 +42,10 @@ class Feed(Protocol):
 
     def state_dict(self) -> dict[str, Any]: ...
 
+    def mark(self) -> Callable[[], dict[str, Any]]:
+        """A function that gives the present state, also after more is read. This is called at every step."""
+        return self.state_dict().copy
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
@@ -97,6 +101,7 @@ class SeekingFeed(Feed):
         return {"position": self.position, "pass_end": self.pass_end, "size": self.size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._ahead = {}  # They may have been cut to another batch size.
         if state.get("size") == self.size:  # A fork onto other data starts at its beginning.
             self.position = state["position"]
             self.pass_end = state["pass_end"]

@@ -71,12 +71,16 @@ class Loop:
         latest = {name: value for name, value in progress.last_values.items() if name in self.stateful_metrics}
         logs = means(progress.epoch_totals) | self.steps.metrics.compute() | latest
         logs["lr"] = progress.last_values.get("lr", self._learning_rate())
+        self.end_epoch(logs, is_cut_short)
+        return logs
+
+    def end_epoch(self, logs: dict[str, Any], is_cut_short: bool) -> None:
+        progress = self.state.progress
         self.callbacks("on_epoch_end", self.state.position.global_step, self.state.position.epoch, logs)
         progress.finished |= self.agree_to_stop()
         if not is_cut_short:  # A cut epoch stays open, so that a fork can go on with it.
             progress.epoch += 1
             progress.in_epoch = False
-        return logs
 
     def run_step(self) -> bool:
         """Take the next step. False if the pass over the data has ended instead."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -108,6 +109,16 @@ class Metrics:
     def reset(self) -> None:
         for metric in self.whole_set.values():
             metric.reset()
+
+    def mark(self) -> list[tuple[Any, str, Any]]:
+        """What `go_back` needs to forget the updates that follow. A list only grows, so its length will do."""
+        states = ((part, name, value) for part in self._stateful() for name, value in part.metric_state.items())
+        return [(part, name, len(value) if type(value) is list else deepcopy(value)) for part, name, value in states]
+
+    def go_back(self, mark: list[tuple[Any, str, Any]]) -> None:
+        for part, name, kept in mark:
+            value = getattr(part, name)
+            setattr(part, name, value[:kept] if type(value) is list else kept)
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [part.metric_state | {"_update_count": getattr(part, "_update_count", 0)} for part in self._stateful()]

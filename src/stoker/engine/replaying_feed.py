@@ -1,5 +1,6 @@
 """The feed of any iterable. It cannot seek, so it resumes by replaying the pass from its random state."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import random_state, set_random_state
 from stoker.runtime.world import World
+
+MOST_REPLAYED = 200
+"""Batches after which a loader that has a state is asked for it again, since that may be costly."""
 
 
 @dataclass
@@ -83,6 +87,15 @@ class ReplayingFeed(Feed):
         last = {"random": self._before_last_read, "size": len(self._last_read), "hash": fingerprint(self._last_read)}
         return state | {"consumed": self._consumed, "pass_start": self._pass_start, "last_read": last}
 
+    def mark(self) -> Callable[[], dict[str, Any]]:
+        if self._batches is None:
+            return self.state_dict().copy
+        if not hasattr(self.source, "state_dict"):
+            return copy.copy(self).state_dict
+        if self._asked is None or self._consumed - self._asked["consumed"] > MOST_REPLAYED:
+            self._asked = copy.deepcopy(self.state_dict())
+        return (self._asked | {"read_since": self._consumed - self._asked["consumed"]}).copy
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Stand where `state` was taken. This uses the global generators, so restore them afterwards."""
         self._follow_loader()
@@ -92,6 +105,8 @@ class ReplayingFeed(Feed):
             self.source.load_state_dict(state["loader"])  # type: ignore[attr-defined]
             self._start_pass()
             self._consumed = state["consumed"]
+            for _ in range(state.get("read_since", 0)):
+                self._read(1)
         elif "pass_start" in state:
             self._replay(state)
         else:
@@ -136,6 +151,7 @@ class ReplayingFeed(Feed):
         self._consumed = 0
         self._last_read: list[Any] = []
         self._before_last_read: Any = None
+        self._asked: dict[str, Any] | None = None
         return self._batches
 
     def _read(self, wanted: int) -> list[Any]:

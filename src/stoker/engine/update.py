@@ -63,7 +63,9 @@ def update(window: Window, steps: "Steps", statistics: RunningStatistics, logs: 
         statistics.put_back()
     else:
         steps.callbacks("on_before_update", logs)
+        steps.is_stepping = True
         steps.step()
+        steps.is_stepping = False
     scale_was_too_high = backend.update_loss_scale(overflowed=nonfinite == "gradient")
     return Outcome(totals, applied=not nonfinite, nonfinite=None if scale_was_too_high else nonfinite)
 
@@ -113,6 +115,8 @@ class Steps:
         self.to_model_device = True
         self.retain_graph = False
         self.grad_norm = 0.0
+        self.is_stepping = False
+        """True while the weights change. After an error there, they are neither the old ones nor the new."""
         self.last_micro_step = MicroStep()
 
     def train_step(self, train_X: Any, train_y: Any) -> tuple[Any, Tensor, dict[str, Any]]:

@@ -17,12 +17,12 @@ from stoker.runtime.state_files import read_state, state_key, write_state
 SHARED_FILE = "trainer.pt"
 
 
-def write_snapshot(loop: Loop, folder: Path, **more: Any) -> None:
+def write_snapshot(loop: Loop, folder: Path, feed: dict[str, Any], **more: Any) -> None:
     """Every rank calls this. Each writes what is its own, and rank 0 also what they share."""
     steps = loop.steps
     steps.backend.save(folder)
     callbacks = steps.callbacks.state_dict()
-    own = {"random": random_state(), "feed": loop.feed.state_dict(), "metrics": steps.metrics.state_dict()}
+    own = {"random": random_state(), "feed": feed, "metrics": steps.metrics.state_dict()}
     write_state(own, _rank_file(folder, loop.world.rank))
     if loop.world.is_main:
         shared = {

@@ -1,7 +1,7 @@
 """Opens a run: the one place that decides whether it is new, resumed, forked or finished."""
 
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -39,6 +39,8 @@ class Start:
     """Checkpoints that were passed over, each with its fault."""
     identity: Identity | None = None
     """A command fills this in. Otherwise `fit` does."""
+    make_room: Callable[[], bool] | None = None
+    """From a command: splits updates further after a failure to allocate, and tells whether it could."""
 
     def origin(self, examples: int | None) -> tuple[int, int]:
         """The step and the position in the data at which the run's own steps begin."""

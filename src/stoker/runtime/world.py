@@ -29,6 +29,10 @@ class LostRankError(TrainingError):
     """Another rank has died, or has been silent for longer than the timeout."""
 
 
+class OtherRankError(TrainingError):
+    """Another rank has had an error, and waits for this one to save with it."""
+
+
 class World:
     """Exchanges small host values over gloo, so that agreeing never waits for a GPU."""
 
@@ -42,6 +46,18 @@ class World:
         """Every rank's value, in rank order, on every rank. A short one takes a single exchange."""
         if self.size == 1:
             return [value]
+        values = self._gather(value)
+        for each in values:
+            if isinstance(each, OtherRankError):
+                raise each
+        return values
+
+    def report(self, error: BaseException) -> None:
+        """Have the other ranks raise `OtherRankError` in their next `gather`, unless they report an error too."""
+        if self.size > 1 and not isinstance(error, OtherRankError):
+            self._gather(OtherRankError(f"Rank {self.rank} failed: {error!r}"))
+
+    def _gather(self, value: Any) -> list[Any]:
         own = _pack(value)
         heads = self._gather_bytes(len(own).to_bytes(_LENGTH_BYTES) + own, _LENGTH_BYTES + _SHORT_MESSAGE_BYTES)
         longest = max(int.from_bytes(head[:_LENGTH_BYTES]) for head in heads)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from stoker.callbacks.base import Callback, Logs
 from stoker.runtime import clock, console
 from stoker.runtime.randomness import forked_random
+from stoker.runtime.signals import stoppable
 
 
 class FirstEvaluation(Callback):
@@ -18,7 +19,7 @@ class FirstEvaluation(Callback):
         if self.trainer.steps_done:
             return
         start = clock.now()
-        with forked_random():
+        with forked_random(), stoppable():
             scores = dict(self.evaluate())
         self.seconds = clock.now() - start
         self.trainer.run_log.note_first_evaluation(scores)

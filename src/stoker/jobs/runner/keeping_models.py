@@ -30,11 +30,12 @@ class KeepModels(Callback):
         loss = logs.get("val_loss", 0.0)
         # Accuracy on little data soon stops rising; among equals, the lower loss is the better model.
         wins_tie = self.has_best and score == self.score.best and loss < self.loss_at_best
-        if self.score.update(score) or wins_tie:
+        if score < self.score.best or wins_tie:
+            self._save("best")  # First, so that after a failed write the score does not count as kept.
             self.loss_at_best = loss
-            self._save("best")
             if self.trainer.run_log:
                 self.trainer.run_log.note_evaluation("best_evaluation", step, logs)
+        self.score.update(score)
         if self.score.wait == self.job.settings.patience:
             console.say(f"Stopping early: {self.score.wait} evaluations have not beaten the best.")
             self.trainer.stop_training = True

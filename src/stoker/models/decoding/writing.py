@@ -21,6 +21,7 @@ from stoker.models.decoding.search import Rules, Search
 from stoker.models.language import context_length
 from stoker.runtime.errors import StokerError, naming
 from stoker.runtime.modes import evaluating
+from stoker.runtime.signals import stop_point
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,7 @@ class Writer:
         context = Context(self.model, [task.window for task in tasks], context_length(self.model), prefix_cache)
         running = [(task.search, 1) for task in tasks]
         while running:
+            stop_point()
             # A model may have more rows in its head than the tokenizer has tokens.
             logits = context.next_logits()[:, : self.tokenizer.vocab_size]
             if not logits.amax(-1).isfinite().all():

@@ -13,6 +13,8 @@ from stoker.runtime.errors import InputError
 Event = tuple[str, float, int]
 Row = dict[str, float | None]
 
+MOST_UNWRITTEN = 1000
+
 
 class LogWriter:
     """Takes `(tag, value, step)` events. This base class discards them.
@@ -53,27 +55,42 @@ class FileWriter(LogWriter):
 
 
 class WriterGroup(LogWriter):
-    """Sends the same events to several writers. One whose disk fails is reported, and training goes on."""
+    """Sends the same events to several writers. One whose disk fails is reported, and training goes on.
+
+    What it could not write is tried again with the next events, and before a checkpoint.
+    """
 
     def __init__(self, writers: Iterable[LogWriter]) -> None:
         self.writers = list(writers)
         self._reported: set[LogWriter] = set()
+        self._unwritten: dict[LogWriter, list[Event]] = {}
 
     def write_events(self, events: Iterable[Event]) -> None:
         listed = list(events)
-        self._each(lambda writer: writer.write_events(listed))
+        self._each(lambda writer: self._write(writer, listed))
 
     def rewind(self, step: int) -> None:
+        self._unwritten = {key: [item for item in kept if item[2] <= step] for key, kept in self._unwritten.items()}
         self._each(lambda writer: writer.rewind(step))
 
     def set_aside(self) -> None:
         self._each(lambda writer: writer.set_aside())
 
     def flush(self) -> None:
+        if self._unwritten:
+            self.write_events([])
         self._each(lambda writer: writer.flush())
 
     def close(self) -> None:
         self._each(lambda writer: writer.close())
+
+    def _write(self, writer: LogWriter, events: list[Event]) -> None:
+        events = self._unwritten.pop(writer, []) + events
+        try:
+            writer.write_events(events)
+        except OSError:
+            self._unwritten[writer] = events[-MOST_UNWRITTEN:]
+            raise
 
     def _each(self, action: Callable[[LogWriter], None]) -> None:
         for writer in self.writers:
@@ -82,7 +99,7 @@ class WriterGroup(LogWriter):
             except OSError as error:
                 if writer not in self._reported:
                     self._reported.add(writer)
-                    warn(f"{type(writer).__name__} cannot write, so its log will have a gap: {error}")
+                    warn(f"{type(writer).__name__} cannot write, so its log may have a gap: {error}")
 
 
 def as_number(value: Any) -> float | None:
