@@ -117,8 +117,6 @@ def _chat_prompts(settings: GenerateSettings, chat: ChatFormat) -> list[Prompt]:
 
 def _check(prompts: Sequence[Prompt], writer: Writer, options: DecodingOptions, settings: GenerateSettings) -> None:
     """Refuse flags that could have no effect, and warn of those that will not do what they seem to."""
-    from stoker.models.language import context_length
-
     has_keywords = any(prompt.keywords for prompt in prompts)
     if settings.require_keywords and not has_keywords:
         raise InputError("--require-keywords has no keywords to require. Give --keywords, or an --input that has them.")
@@ -131,7 +129,7 @@ def _check(prompts: Sequence[Prompt], writer: Writer, options: DecodingOptions, 
         console.warn("This model writes from keywords, and was given none. Add --keywords.")
     if options.num_samples > 1 and not options.temperature and options.num_beams == 1 and not settings.require_keywords:
         console.warn("At --temperature 0 every sample is the same. Raise it, or use --num-beams for different ones.")
-    limit = context_length(writer.model)
+    limit = writer.context
     if too_long := sum(len(writer.window(prompt).tokens) > limit for prompt in prompts):
         which = "The prompt is" if len(prompts) == 1 else f"{too_long} of {len(prompts)} prompts are"
         console.warn(f"{which} longer than the model's context of {limit} tokens. The model reads only the end.")

@@ -64,8 +64,9 @@ class KeywordGPT(nn.Module):
         folder = run.best_model() if run.exists() else local_folder(name_or_folder)
         tokenizer = Tokenizer.load(folder)
         form = PromptFormat.load(folder) or PromptFormat.for_tokenizer(tokenizer, spaced=True)
-        opening, *closing = form.prompt_ids(tokenizer, ())
-        return cls(load_language_model(folder), tokenizer.end_id, pad_id, [opening], closing)
+        opening = form.opening_ids(tokenizer)
+        closing = form.prompt_ids(tokenizer, ())[len(opening) :]
+        return cls(load_language_model(folder), tokenizer.end_id, pad_id, opening, closing)
 
     def forward(
         self,

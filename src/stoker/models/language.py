@@ -1,12 +1,13 @@
 """Loading, creating and describing causal language models: our GPT where it is exact, else transformers' class."""
 
 import copy
+import json
 import pickle
 import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,8 @@ from stoker.runtime.hub import DESCRIPTION_FILES, local_folder
 from stoker.runtime.run_folder import MANIFEST
 from stoker.runtime.weights import WEIGHTS_FILE, read_weights, write_weights
 
+GENERATION_CONFIG = "generation_config.json"
+
 # Constant attention masks, which old GPT-2 checkpoints stored beside the weights.
 _STORED_MASK = re.compile(r"\.attn\.(masked_)?bias$")
 _DROPOUT_OPTION = re.compile(r"dropout(_prob|_rate)?$|pdrop$")
@@ -54,6 +57,7 @@ def load_language_model(name_or_folder: PathLike, dropout: float | None = None) 
     with torch.device("meta"):
         model = GPT(config)
     model.load_state_dict(_fitted(whole.state_dict() if whole else _read_state(folder), model, folder), assign=True)
+    _keep_generation_settings(model, folder)
     return model.eval()
 
 
@@ -72,17 +76,18 @@ def new_language_model(
     config: GPTConfig | PathLike, vocab_size: int | None = None, dropout: float | None = None
 ) -> nn.Module:
     """An untrained model from our configuration, a config.json, or the folder or Hugging Face name that has one."""
-    if not isinstance(config, GPTConfig):
-        path = Path(config).expanduser()
-        if not path.is_file() and path.suffix != ".json":
-            folder = local_folder(config, weights=False)
-            path = (base_folder(folder) if is_adapter(folder) else folder) / "config.json"
-        ours = _our_config(path, dropout)
-        if ours is None:
-            return _new_with_transformers(path, vocab_size, dropout)
-        config = ours
-    dropout = config.dropout if dropout is None else dropout
-    return GPT(replace(config, vocab_size=vocab_size or config.vocab_size, dropout=dropout))
+    if isinstance(config, GPTConfig):
+        dropout = config.dropout if dropout is None else dropout
+        return GPT(replace(config, vocab_size=vocab_size or config.vocab_size, dropout=dropout))
+    path = Path(config).expanduser()
+    if not path.is_file() and path.suffix != ".json":
+        folder = local_folder(config, weights=False)
+        path = (base_folder(folder) if is_adapter(folder) else folder) / "config.json"
+    ours = _our_config(path, dropout)
+    model = new_language_model(ours, vocab_size) if ours else _new_with_transformers(path, vocab_size, dropout)
+    if vocab_size is None and path.name == "config.json":  # With another vocabulary, its ids would mean other tokens.
+        _keep_generation_settings(model, path.parent)
+    return model
 
 
 def prepare_for_decoding(model: nn.Module, device: torch.device, precision: Precision) -> nn.Module:
@@ -114,23 +119,59 @@ def context_length(model: Any) -> int:
 
 def vocabulary_size(model: Any) -> int:
     """How many token ids the model has embeddings for."""
-    return model.get_input_embeddings().weight.shape[0]
+    weight = model.get_input_embeddings().weight
+    return getattr(weight, "ds_shape", weight.shape)[0]  # Under ZeRO-3 the weight itself is empty.
+
+
+def end_ids(model: Any) -> list[int]:
+    """The tokens that end a text according to the model's folder, such as a chat model's end of turn."""
+    stated = _generation_settings(model).get("eos_token_id")
+    known = range(vocabulary_size(model))
+    return [
+        token for token in (stated if isinstance(stated, list) else [stated]) if type(token) is int and token in known
+    ]
 
 
 def describe_language_model(model: Any, folder: PathLike, end_id: int | None) -> None:
-    """Write the config.json and generation_config.json with which stock transformers loads this model's weights."""
+    """Write the config.json and generation_config.json with which stock transformers loads this model's weights.
+
+    `end_id` is added to the end tokens that the model came with.
+    """
+    ends = list(dict.fromkeys([*end_ids(model), *([] if end_id is None else [end_id])]))
+    end = ends if len(ends) > 1 else next(iter(ends), None)
+    generation = _generation_settings(model) | {"eos_token_id": end}
     if isinstance(model.config, GPTConfig):
+        generation = {"bos_token_id": end_id, "pad_token_id": end_id} | generation
         # No padding id: transformers would stop training that token's embedding.
-        tokens = {"bos_token_id": end_id, "eos_token_id": end_id, "pad_token_id": None}
+        tokens = {"bos_token_id": generation["bos_token_id"], "eos_token_id": end, "pad_token_id": None}
         write_json(Path(folder, "config.json"), to_transformers(model.config) | tokens)
-        write_json(Path(folder, "generation_config.json"), tokens | {"pad_token_id": end_id})
-        return
-    config, generation = copy.deepcopy(model.config), copy.deepcopy(model.generation_config)
-    config.architectures, config.dtype = [_stock_class_name(model)], torch.float32
-    if generation.eos_token_id is None:
-        config.eos_token_id = generation.eos_token_id = end_id
-    config.to_json_file(Path(folder, "config.json"))
-    generation.to_json_file(Path(folder, "generation_config.json"))
+    else:
+        config = copy.deepcopy(model.config)
+        config.architectures = [_stock_class_name(model)]
+        config.dtype = torch.float32
+        if not end_ids(model):
+            config.eos_token_id = end
+        config.to_json_file(Path(folder, "config.json"))
+    write_json(Path(folder, GENERATION_CONFIG), generation)
+
+
+def _generation_settings(model: Any) -> dict[str, Any]:
+    """The content of generation_config.json. Our GPT holds it as it is, so as not to need transformers."""
+    settings = getattr(model, "generation_config", None) or {}
+    return settings if isinstance(settings, dict) else json.loads(settings.to_json_string())
+
+
+def _keep_generation_settings(model: Any, folder: Path) -> None:
+    """Give the model its folder's, as `from_pretrained` does, so that they are saved with it again."""
+    stored = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else {}
+    if isinstance(model, GPT):
+        config = read_json((base_folder(folder) if is_adapter(folder) else folder) / "config.json")
+        tokens = {name: config[name] for name in ("bos_token_id", "eos_token_id") if config.get(name) is not None}
+        cast(Any, model).generation_config = tokens | stored
+    elif stored:
+        from transformers import GenerationConfig
+
+        model.generation_config = GenerationConfig.from_dict(stored)
 
 
 def _stock_class_name(model: nn.Module) -> str:
@@ -177,6 +218,9 @@ def _fitted(stored: dict[str, Tensor], model: GPT, folder: Path) -> dict[str, Te
         for name, tensor in stored.items()
         if not _STORED_MASK.search(name)
     }
+    # A second head, such as one for multiple choice or for values, is left out, as transformers leaves it.
+    parts = {name.removeprefix(prefix).partition(".")[0] for name in wanted} | {"lm_head"}
+    state = {name: tensor for name, tensor in state.items() if name.removeprefix(prefix).partition(".")[0] in parts}
     if model.config.tied and "lm_head.weight" in state:
         embedding, head = next(iter(wanted)), state.pop("lm_head.weight")
         if not torch.equal(state.setdefault(embedding, head), head):
@@ -219,16 +263,13 @@ def _transformers_config(path: Path, dropout: float | None) -> Any:
 
 
 def _load_merged(adapter: Path, dropout: float | None) -> Any:
-    from transformers import GenerationConfig
-
     from stoker.models.published.adapters import merged
 
     # An adapter that was trained on rounded weights has learnt to make up for their rounding.
     is_rounded = BaseRecord.load(adapter).load_in_4bit
     base = load_with_transformers(base_folder(adapter), dropout, in_4bit=is_rounded)
     model: Any = merged(base.dequantize() if is_rounded else base, adapter)
-    if (adapter / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_dict(read_json(adapter / "generation_config.json"))
+    _keep_generation_settings(model, adapter)
     return model
 
 

@@ -33,12 +33,15 @@ class PromptFormat:
     closer: str = "="
     max_new_tokens: int = 200
     no_repeat_ngram_size: int = 0
+    start_token: bool = False
+    """Whether a prompt opens with the tokenizer's start token, and not with its end token."""
 
     @classmethod
-    def for_tokenizer(cls, tokenizer: Tokenizer, *, spaced: bool) -> "PromptFormat":
+    def for_tokenizer(cls, tokenizer: Tokenizer, *, spaced: bool, start_token: bool = False) -> "PromptFormat":
         """Choose marks that the tokenizer can write."""
         space = " " if spaced and not tokenizer.unknown_characters(" ") else ""
-        return cls(space, _first_writable(tokenizer, _SEPARATORS), _first_writable(tokenizer, _CLOSERS))
+        marks = _first_writable(tokenizer, _SEPARATORS), _first_writable(tokenizer, _CLOSERS)
+        return cls(space, *marks, start_token=start_token and bool(tokenizer.opening_ids))
 
     @classmethod
     def load(cls, folder: Path) -> "PromptFormat | None":
@@ -46,7 +49,7 @@ class PromptFormat:
         path = folder / FILE_NAME
         if not path.exists():
             return None
-        stored = read_json(path)
+        stored = {"start_token": False} | read_json(path)  # 0.1.0 knew none.
         check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
         defaults = asdict(cls())
         for name, default in defaults.items():
@@ -62,9 +65,13 @@ class PromptFormat:
         """Return the keywords as they stand between the opening end token and the closer."""
         return self.separator.join(self.space + keyword for keyword in keywords)
 
+    def opening_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
+        """Return what precedes the keywords."""
+        return tokenizer.opening_ids if self.start_token else (tokenizer.end_id,)
+
     def prompt_ids(self, tokenizer: Tokenizer, keywords: Sequence[str]) -> list[int]:
         """Return all that precedes the passage."""
-        return [tokenizer.end_id, *tokenizer.encode(self.keyword_text(keywords) + self.space + self.closer)]
+        return [*self.opening_ids(tokenizer), *tokenizer.encode(self.keyword_text(keywords) + self.space + self.closer)]
 
     def passage_ids(self, tokenizer: Tokenizer, text: str) -> list[int]:
         """Return a passage, or the beginning of one, without its end token."""

@@ -18,6 +18,7 @@ class TextOptions:
     exclude: Sequence[str] = ()
     skip_bad_rows: bool = False
     special_tokens: str | None = None
+    start_token: bool = True
     legacy: bool = False
     """No flag: read token files as 0.1.0 did, for a run that it began."""
 

@@ -141,7 +141,7 @@ class _Preparation:
         parsed = markers.pattern if self._options.special_tokens == "parse" else None
         with console.progress("Tokenizing", size_of(files)) as advance:
             documents = Documents(files, replace(self._reading, advance=advance), parsed)
-            staged = Staged(folder / f"{side}.bin", documents, tokenizer, markers)
+            staged = Staged(folder / f"{side}.bin", documents, tokenizer, markers, self._options.start_token)
             staged.write()
         if not staged.token_count:
             names = some_of([file.source.path for file in files])

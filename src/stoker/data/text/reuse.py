@@ -48,6 +48,8 @@ def option_changes(prepared: Prepared, options: TextOptions, tokenizer: Tokenize
             same = _same_tokenizer(prepared, value, tokenizer)
         elif name == "vocab_size":
             same = value in (earlier, prepared.meta["tokenizer"]["vocab_size"])
+        elif name == "start_token":
+            same = earlier in (None, value)  # 0.1.0 stored none, and its tokens serve either way.
         elif name == "special_tokens":
             same = (value or "text") == (earlier or "text")
         else:  # What a choice of files does shows in the files.

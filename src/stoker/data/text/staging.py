@@ -34,13 +34,18 @@ LEDGER_ROW = np.dtype(
 class Staged:
     """Every token of some documents in one file, and a ledger on disk with a row for each piece."""
 
-    def __init__(self, path: Path, documents: Documents, tokenizer: Tokenizer, markers: MarkerCount) -> None:
+    def __init__(
+        self, path: Path, documents: Documents, tokenizer: Tokenizer, markers: MarkerCount, start_token: bool
+    ) -> None:
         """The tokenizer must already be saved beside `path`."""
         self.path, self.ledger_path = path, path.with_suffix(".ledger")
         self._documents, self._tokenizer = documents, tokenizer
         self.document_count = self.token_count = self.text_bytes = self.unknown_count = 0
         self.first_unknown = ""
         self._markers = markers
+        # Where the start token is also the end token, as in OPT, one between two documents is enough.
+        is_opened = start_token and tokenizer.opening_ids != (tokenizer.end_id,)
+        self._opening = tokenizer.opening_ids if is_opened else ()
         self.bucket_tokens = np.zeros(BUCKETS, np.int64)
         self.has_long_document = np.zeros(BUCKETS, bool)
         self._digest = hashlib.blake2s()
@@ -54,6 +59,8 @@ class Staged:
             try:
                 for batch, (ids, lengths) in batches:
                     self._count_unknown(batch, ids, lengths)
+                    if self._opening:
+                        ids, lengths = self._opened(batch, ids, lengths)
                     ends = np.array([piece.last and not piece.alone for piece in batch])
                     if parse_special and len(ids):  # A text may spell its own end token.
                         ends &= (lengths == 0) | (ids[lengths.cumsum() - 1] != self._tokenizer.end_id)
@@ -69,6 +76,15 @@ class Staged:
         with self.ledger_path.open("rb") as file:
             while data := file.read(rows * LEDGER_ROW.itemsize):
                 yield np.frombuffer(data, LEDGER_ROW)
+
+    def _opened(self, batch: list[Piece], ids: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With the start token before each document that does not spell its own."""
+        starts = lengths.cumsum() - lengths
+        is_spelt = (lengths > 0) & (np.append(ids, 0)[starts] == self._opening[0])
+        opens = np.array([not piece.before for piece in batch]) & ~is_spelt
+        count = len(self._opening)
+        opened = np.insert(ids, starts[opens].repeat(count), np.tile(self._opening, opens.sum()))
+        return opened, lengths + count * opens
 
     def _write_rows(self, ledger: IO[bytes], batch: list[Piece], lengths: list[int]) -> None:
         """A document's rows wait until it ends, because only then are its length and hash known."""

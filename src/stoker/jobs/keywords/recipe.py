@@ -34,7 +34,7 @@ def fit_to_rows(
 ) -> tuple[TextModel[KeywordsSettings], PromptFormat]:
     """Return the model with every setting resolved, and the prompt format for it."""
     form = (model.pretrained and PromptFormat.load(model.pretrained)) or PromptFormat.for_tokenizer(
-        tokenizer, spaced=spaced
+        tokenizer, spaced=spaced, start_token=model.settings.start_token
     )
     sample = rows[:: max(1, len(rows) // MEASURED_ROWS)]
     passages = [form.passage_ids(tokenizer, row.text) for row in sample]

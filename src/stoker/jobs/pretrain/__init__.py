@@ -13,7 +13,9 @@ from stoker.jobs.text import SpecialTokenSettings, TextJobSettings
 class LanguageEvaluationSettings(SpecialTokenSettings, EvaluationSettings):
     """Scoring a language model."""
 
-    block_size: int | None = option(None, "Tokens per window; the model's context, up to 2,048, if unset.", at_least=1)
+    block_size: int | None = option(
+        None, "Tokens per window; if unset, the run's, or else the model's context up to 2,048.", at_least=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,18 +2,23 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
+from torch import nn
+
 from stoker.data.corpus import Corpus, TextOptions, holds_tokens, open_corpus
+from stoker.data.framing import Framing
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.data.mixture import MixedWindows, Mixture, open_mixture
 from stoker.data.text.prepared import is_prepared
 from stoker.data.token_file import TokenFile
+from stoker.data.tokenizer import Tokenizer
 from stoker.data.windows import TokenWindows
 from stoker.jobs.pretrain import PretrainSettings
 from stoker.jobs.pretrain.evaluation import LanguageScores
 from stoker.jobs.runner.job import Example, Job, Workspace
-from stoker.jobs.text.model import TextModel, describe, perplexity
+from stoker.jobs.text.model import TextModel, check_tokens_fit, describe, perplexity
 from stoker.jobs.text.writing import Samples
 from stoker.runtime.errors import InputError
 from stoker.trainer import Trainer
@@ -30,15 +35,18 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
     model = model.fitted_to(data.tokenizer, train_tokens, workspace.device)
     settings = model.settings
 
-    windows = [_windows(name, corpus, settings.block_size) for name, corpus in corpora.items()]
+    windows = [_windows(name, corpus, settings) for name, corpus in corpora.items()]
     own = {name: corpus.val for name, corpus in corpora.items() if settings.weights}
     held = [file for file in (data.val, *own.values()) if file and len(file) > 1]
     batch_size = settings.eval_batch_size or settings.batch_size
-    scores = {file: LanguageScores(file, settings.block_size, batch_size) for file in held}
+    scores = {file: LanguageScores(file, settings.block_size, batch_size, settings.start_token) for file in held}
+    for file in [*(corpus.train for corpus in corpora.values()), *held]:
+        check_tokens_fit(file, model.embeddings)
+    framing = Framing(settings.block_size, settings.start_token, from_scratch=not model.pretrained)
     job = Job(
         settings=settings,
         build_model=model.build,
-        describe_model=partial(describe, data.tokenizer),
+        describe_model=partial(_describe, data.tokenizer, framing),
         loader=SeekableLoader(windows[0], settings.batch_size, shuffle=True),
         fingerprints=data.fingerprints,
         show=partial(_show, windows[0]),
@@ -83,12 +91,17 @@ def _open_data(model: TextModel[PretrainSettings], workspace: Workspace) -> Corp
     )
 
 
-def _windows(name: str, corpus: Corpus, block_size: int) -> TokenWindows:
-    windows = TokenWindows(corpus.train, block_size, for_training=True)
+def _describe(tokenizer: Tokenizer, framing: Framing, model: nn.Module, folder: Path) -> None:
+    describe(tokenizer, model, folder)
+    framing.save(folder)
+
+
+def _windows(name: str, corpus: Corpus, settings: PretrainSettings) -> TokenWindows:
+    windows = TokenWindows(corpus.train, settings.block_size, for_training=True, start_token=settings.start_token)
     if not len(windows):
         raise InputError(
             f"{name} gives {len(corpus.train):,} training tokens, too short for one block of "
-            f"{block_size} and the token after it. Give more text, or a smaller --block-size."
+            f"{settings.block_size} and the token after it. Give more text, or a smaller --block-size."
         )
     return windows
 
@@ -113,10 +126,10 @@ def _show_mixed(mixed: MixedWindows, draw: Draw) -> list[Example]:
 
 def _show(windows: TokenWindows, draw: Draw) -> list[Example]:
     file = windows.file
-    length = windows.block_size + 1
+    length = windows.stride + 1
     return [
         Example(
-            file.tokenizer.decode(file.tokens[start : start + length].tolist(), show_special=True),
+            file.tokenizer.decode(windows.tokens_at(start), show_special=True),
             ", ".join(file.sources(start, start + length)),
         )
         for start in windows.starts(draw).tolist()

@@ -34,6 +34,7 @@ class TokenizerSettings(SpecialTokenSettings, TextFileSettings):
     val_fraction: float | None = option(
         None, "Share held out for validation when no validation data is given; 0 for none.", at_least=0, at_most=0.9
     )
+    start_token: bool = option(True, "Begin text with the tokenizer's start token, if it has one.", before=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
+from stoker.data.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
 from stoker.jobs.model_source import model_folder
 from stoker.jobs.options import flag_of
@@ -36,6 +37,8 @@ class TextModel(Generic[S]):
     pretrained: Path | None
     origin: Path | None = None
     vocab_size: int = 0
+    embeddings: int = 0
+    """How many ids the model has embeddings for."""
     tie_embeddings: bool | None = None
 
     @classmethod
@@ -69,14 +72,16 @@ class TextModel(Generic[S]):
         if not (self.pretrained or settings.preset or settings.model_size):
             picked = pick_settings(train_tokens, tokenizer.vocab_size, device.type)
             settings = _with_recipe(settings, picked, fine_tunes=False)
-        fitted = replace(self, settings=settings, vocab_size=tokenizer.vocab_size)
+        fitted = replace(self, settings=settings, vocab_size=tokenizer.vocab_size, embeddings=tokenizer.vocab_size)
         if not (self.pretrained or settings.model_config):
             fitted._config()
             return fitted
         with torch.device("meta"):
             outline = language.new_language_model(self.origin or self.pretrained or settings.model_config or "")
         if self.pretrained:
-            _check_tokenizer(self.pretrained, settings, tokenizer, language.vocabulary_size(outline))
+            _check_tokenizer(self.pretrained, settings, tokenizer)
+            check_tokenizer_fits(tokenizer, outline, self.pretrained)
+            fitted = replace(fitted, embeddings=language.vocabulary_size(outline))
         return replace(fitted, settings=_within_limits(settings, outline))
 
     @property
@@ -110,6 +115,28 @@ def describe(tokenizer: Tokenizer, model: nn.Module, folder: Path) -> None:
     language.describe_language_model(model, folder, tokenizer.end_id)
 
 
+def check_tokenizer_fits(tokenizer: Tokenizer, model: nn.Module, folder: Path) -> None:
+    """Tokens that were added to the vocabulary may lack an embedding, as Gemma 3's for images does. No others may."""
+    embeddings = language.vocabulary_size(model)
+    optional = {token["id"] for token in tokenizer.definition["added_tokens"]}
+    optional -= {tokenizer.end_id, tokenizer.unknown_id, *tokenizer.opening_ids}
+    if any(index >= embeddings and index not in optional for index in tokenizer.tokens):
+        raise InputError(
+            f"The tokenizer in {folder} has {tokenizer.vocab_size:,} tokens and the model only {embeddings:,}. "
+            "Use the tokenizer files that the model was trained with."
+        )
+
+
+def check_tokens_fit(file: TokenFile, embeddings: int) -> None:
+    """Refuse data that holds one of the tokens that have no embedding."""
+    if file.tokenizer.vocab_size > embeddings and (largest := int(file.tokens.max(initial=0))) >= embeddings:
+        place = file.sources(first := int(file.tokens.argmax()), first + 1)[0]
+        raise InputError(
+            f"{place} holds the token {file.tokenizer.tokens[largest]}, for which the model has no embedding. "
+            "Take it out of the text."
+        )
+
+
 def perplexity(loss: float) -> float:
     return math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
 
@@ -137,17 +164,12 @@ def _check_sources(settings: TextJobSettings) -> None:
         raise InputError("--no-from-scratch needs weights to start from. Add --model-size or --pretrained-model.")
 
 
-def _check_tokenizer(pretrained: Path, settings: TextJobSettings, tokenizer: Tokenizer, embeddings: int) -> None:
+def _check_tokenizer(pretrained: Path, settings: TextJobSettings, tokenizer: Tokenizer) -> None:
     asked = settings.tokenizer
     if asked and (asked in ("char", "bpe") or Tokenizer.load(asked).fingerprint != tokenizer.fingerprint):
         raise InputError(
             f"The model in {pretrained} was trained with its own tokenizer, and the ids of {asked} would mean other "
             "text to it. Leave out --tokenizer."
-        )
-    if tokenizer.vocab_size > embeddings:
-        raise InputError(
-            f"The tokenizer in {pretrained} has {tokenizer.vocab_size:,} tokens, but the model only {embeddings:,}. "
-            "Use a folder whose model and tokenizer belong together."
         )
 
 

@@ -6,16 +6,16 @@ from typing import Self
 
 from stoker.callbacks.base import Callback, Logs, TrainerView
 from stoker.data.conversations.chat_format import ChatFormat
+from stoker.data.framing import Framing
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
+from stoker.jobs.text.model import check_tokenizer_fits
 from stoker.models.decoding.characters import BROKEN
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Output, Prompt, Writer
-from stoker.models.language import load_language_model, vocabulary_size
+from stoker.models.language import end_ids, load_language_model
 from stoker.runtime import console
-from stoker.runtime.errors import InputError
-from stoker.runtime.files import read_json
 from stoker.runtime.modes import uncompiled
 from stoker.trainer import Trainer
 
@@ -29,15 +29,14 @@ def load_writer(folder: Path) -> Writer:
     """Load a model folder's model, tokenizer, prompt format and end tokens."""
     model = load_language_model(folder)
     tokenizer = Tokenizer.load(folder)
-    if tokenizer.vocab_size > vocabulary_size(model):
-        raise InputError(
-            f"The tokenizer in {folder} has {tokenizer.vocab_size:,} tokens and the model only "
-            f"{vocabulary_size(model):,}. Use the tokenizer files that the model was trained with."
-        )
-    generation = folder / "generation_config.json"
-    ends = read_json(generation).get("eos_token_id") if generation.exists() else None
-    known = frozenset(end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int))
-    return Writer(model, tokenizer, PromptFormat.load(folder), other_end_ids=known)
+    check_tokenizer_fits(tokenizer, model, folder)
+    return Writer(
+        model,
+        tokenizer,
+        PromptFormat.load(folder),
+        other_end_ids=frozenset(end_ids(model)),
+        framing=Framing.load(folder),
+    )
 
 
 def load_chat(folder: Path, system: str | None) -> tuple[Writer, ChatFormat]:

@@ -31,6 +31,7 @@ class CharacterStream:
     def __init__(self, tokenizer: Tokenizer, earlier: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._continuation = Continuation(tokenizer, earlier)
+        self._earlier = list(earlier)
         self._pending: list[int] = []
         self._given = 0
 
@@ -41,7 +42,8 @@ class CharacterStream:
         new = text.rstrip(BROKEN)[self._given :]
         self._given += len(new)
         if text and not text.endswith(BROKEN):
-            self._continuation = Continuation(self._tokenizer, self._pending)
+            self._earlier += self._pending  # A lone space decodes to nothing, so it cannot be the anchor by itself.
+            self._continuation = Continuation(self._tokenizer, self._earlier)
             self._pending, self._given = [], 0
         return new
 

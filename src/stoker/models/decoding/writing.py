@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from stoker.data.framing import Framing
 from stoker.data.keywords.matching import missing_keywords
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.tokenizer import Tokenizer
@@ -18,8 +19,8 @@ from stoker.models.decoding.prefix_cache import PrefixCache
 from stoker.models.decoding.requirements import Requirements
 from stoker.models.decoding.sampling import Sampling
 from stoker.models.decoding.search import Rules, Search
-from stoker.models.language import context_length
-from stoker.runtime.errors import StokerError, naming
+from stoker.models.language import context_length, vocabulary_size
+from stoker.runtime.errors import InputError, StokerError, naming
 from stoker.runtime.modes import evaluating
 from stoker.runtime.signals import stop_point
 
@@ -75,6 +76,13 @@ class Writer:
     """Tokens besides the tokenizer's end token that end a text, such as a chat model's end of turn."""
     prefix_cache: PrefixCache | None = None
     """Keeps what one call has read for the next, as a chat's earlier turns. The weights must not change meanwhile."""
+    framing: Framing = field(default_factory=Framing)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model reads at once."""
+        trained = self.framing.block_size if self.framing.from_scratch else None
+        return trained or context_length(self.model)
 
     def write(
         self,
@@ -99,7 +107,7 @@ class Writer:
         if prompt.tokens:
             return Window(prompt.tokens)
         if self.prompt_format is None:
-            opening = self.tokenizer.opening_ids
+            opening = self.tokenizer.opening_ids if self.framing.start_token else ()
             return Window((*opening, *self.tokenizer.encode(prompt.text)) or (self.tokenizer.end_id,), len(opening))
         keywords = self.prompt_format.prompt_ids(self.tokenizer, prompt.keywords)
         return Window((*keywords, *self.prompt_format.passage_ids(self.tokenizer, prompt.text)), len(keywords))
@@ -113,6 +121,10 @@ class Writer:
         on_text: Callable[[str], None] | None,
     ) -> list[_Task]:
         window = self.window(prompt)
+        if (largest := max(window.tokens)) >= vocabulary_size(self.model):
+            raise InputError(
+                f"The model has no embedding for {self.tokenizer.tokens[largest]}. Take it out of the prompt."
+            )
         rules = Rules(options, self.other_end_ids | {self.tokenizer.end_id}, window.tokens[window.pinned :])
         generators = [_generator(options.seed, number, sample) for sample in range(options.num_samples)]
         required = None
@@ -161,7 +173,7 @@ class Writer:
                     yield Output(task.prompt, text, ended)
 
     def _search(self, tasks: list[_Task], prefix_cache: PrefixCache | None) -> None:
-        context = Context(self.model, [task.window for task in tasks], context_length(self.model), prefix_cache)
+        context = Context(self.model, [task.window for task in tasks], self.context, prefix_cache)
         running = [(task.search, 1) for task in tasks]
         while running:
             stop_point()
