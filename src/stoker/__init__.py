@@ -6,6 +6,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "callbacks.averaging": ["WeightAveraging"],
     "callbacks.base": ["Callback"],
     "callbacks.early_stopping": ["EarlyStopping"],
     "callbacks.gradient_stats": ["GradientStats"],

@@ -1,18 +1,19 @@
 """compile, fit, evaluate and predict: the wiring around the engine."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader
 
 from stoker.backends.base import Backend, device_of
 from stoker.backends.blocks import recompute_blocks
 from stoker.backends.choose import choose_backend
 from stoker.backends.wrappers import unwrap
+from stoker.callbacks.averaging import WeightAveraging
 from stoker.callbacks.base import Callback
 from stoker.callbacks.history import History
 from stoker.callbacks.progress import progress_bar
@@ -21,14 +22,24 @@ from stoker.callbacks.validation import Validation
 from stoker.compat.aliases import accepts_aliases, view
 from stoker.compat.mixin import CompatMixin
 from stoker.data.loader import SeekableLoader
+from stoker.engine.arguments import (
+    check_backend,
+    check_choice,
+    check_loader,
+    check_optimizers,
+    check_weight_format,
+    check_whole_number,
+    named_loaders,
+)
 from stoker.engine.batches import as_list
 from stoker.engine.callback_list import CallbackList
 from stoker.engine.counting import Count
-from stoker.engine.evaluation import evaluation_pass, mean_scores
+from stoker.engine.evaluation import Evaluation, evaluation_pass, mean_scores
 from stoker.engine.feed import Feed, SeekingFeed
 from stoker.engine.loop import Loop
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
+from stoker.engine.prediction import predict_all
 from stoker.engine.replaying_feed import ReplayingFeed
 from stoker.engine.self_check import SelfCheck
 from stoker.engine.state import Duration, FitState
@@ -94,6 +105,7 @@ class Trainer(Steps, CompatMixin):
     @optimizer.setter
     def optimizer(self, one_or_many: Any) -> None:
         self._optimizer = one_or_many
+        self.optimizer_turns = {}
         self.backend.optimizers = as_list(one_or_many)
 
     @property
@@ -136,23 +148,30 @@ class Trainer(Steps, CompatMixin):
 
         What the loss is a mean over is measured on the first batch, unless `self_check` is off or `count` tells:
         a function of the batch or of (X, y), "examples", or "sum" for a loss that is not a mean.
+        The optimizers of a list step together. Those of a dict take turns, each with a pass of its own over the update.
         """
-        _check_whole_number("grad_accumulation_steps", grad_accumulation_steps)
-        _check_choice("mixed_precision", mixed_precision, tuple(_PRECISIONS))
-        _check_choice("on_nonfinite", on_nonfinite, ("stop", "skip", "rollback"))
-        _check_optimizers(optimizer, scheduler, clip_grad_norm)
+        check_whole_number("grad_accumulation_steps", grad_accumulation_steps)
+        check_choice("mixed_precision", mixed_precision, tuple(_PRECISIONS))
+        check_choice("on_nonfinite", on_nonfinite, ("stop", "skip", "rollback"))
+        turns = dict(optimizer) if isinstance(optimizer, Mapping) else {}
+        optimizer = list(turns.values()) or optimizer
+        scheduler = list(scheduler.values()) if isinstance(scheduler, Mapping) else scheduler
+        check_optimizers(optimizer, scheduler, clip_grad_norm)
         if bar is not None:
             progress_bar(bar)  # An unknown style is refused now, not at fit.
         self.objective = Objective(self.unwrap_model(), loss, count)
         if activation_checkpointing:
             recompute_blocks(self.unwrap_model())
         self.backend = choose_backend(backend)
+        check_backend(self.backend, optimizer, mixed_precision, takes_turns=bool(turns))
         optimizer, scheduler = self.backend.complete(self.unwrap_model(), optimizer, scheduler)
         self.self_check = SelfCheck(self.objective, self.backend, is_on=self_check, moves_batches=to_model_device)
         self.metrics = Metrics(metrics, self.self_check, self.world)
         self._evaluation_metrics = Metrics(metrics, self.self_check, self.world)
         self.self_check.finds_targets = bool(self.metrics.builtin or self.metrics.whole_set)
+        self.evaluation_step = Evaluation(self)
         self.optimizer = optimizer
+        self.optimizer_turns = turns
         self.scheduler = scheduler
         self.bar = bar
         self.stateful_metrics = frozenset(
@@ -180,10 +199,11 @@ class Trainer(Steps, CompatMixin):
         callbacks: Callback | Sequence[Callback] | None = None,
         verbose: int = 1,
         *,
-        validation_data: Iterable[Any] | None = None,
+        validation_data: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         run_dir: PathLike | Run | Start | None = None,
         save_steps: int | None = None,
         max_steps: int | None = None,
+        eval_steps: int | None = None,
         time_limit: float | None = None,
     ) -> History:
         """Train for `epochs`, or for `max_steps` updates if that is given.
@@ -192,6 +212,8 @@ class Trainer(Steps, CompatMixin):
         `time_limit` seconds, within which the run is saved and the call returns.
         """
         limit = None if time_limit is None else TimeLimit.of_fit(time_limit, self.module, has_run=run_dir is not None)
+        check_loader("fit", train_dataloader, self.objective.criterion, steps_per_epoch)
+        validation = self._validation_of(validation_data, eval_steps)
         self._check_fit(
             has_run=run_dir is not None, epochs=epochs, steps_per_epoch=steps_per_epoch, max_steps=max_steps
         )
@@ -207,7 +229,7 @@ class Trainer(Steps, CompatMixin):
             self.run_start = start
             self._refuse_restart(start)
             self.fit_state = FitState(duration, self._progress_to_start_from(duration))
-            history = self._install_callbacks(as_list(callbacks), validation_data)
+            history = self._install_callbacks(as_list(callbacks), validation)
             settings = (self, self.fit_state, feed, self.on_nonfinite, self.stateful_metrics)
             if start is None:
                 self._run_loop(Loop(*settings))
@@ -215,7 +237,7 @@ class Trainer(Steps, CompatMixin):
             identity = start.identity or self._identify_fit(start.run)
             self.world.on_main(lambda: start.register(identity, feed.size))
             if start.kind == "finished":
-                self._reopen_finished(start, history)
+                self._reopen_finished(start, Loop(*settings))
                 return history
             with StopSignals() as signals, suppress(OutOfTime):
                 self._run_loop(CheckpointingLoop(*settings, start, identity, signals, limit))
@@ -234,12 +256,19 @@ class Trainer(Steps, CompatMixin):
         if not self._is_compiled:
             raise NotCompiledError("Call compile(loss=...) before evaluate.")
         self.backend.begin()
-        with evaluation_pass(self, dataloader, quiet=not self.verbose) as results:
+        check_loader("evaluate", dataloader, self.objective.criterion)
+        options = {"quiet": not self.verbose, "without_targets": on_batch is not None}
+        with evaluation_pass(self, dataloader, **options) as results:
             return mean_scores(results, self._evaluation_metrics, self.world, on_batch)
 
     def predict(self, *inputs: Any, **kwargs: Any) -> Any:
-        """The model's output in eval mode and without gradients. The mode is restored afterwards."""
+        """The model's output in eval mode and without gradients. The mode is restored afterwards.
+
+        For a DataLoader it is every example's output, in order and joined on the host. All ranks must then call this.
+        """
         self.backend.begin()
+        if len(inputs) == 1 and isinstance(inputs[0], DataLoader):
+            return predict_all(self, inputs[0], kwargs, quiet=not self.verbose)
         if self.to_model_device:
             inputs, kwargs = to_device((inputs, kwargs), self.backend.device)
         module = partial(self.backend.inference_module(), **kwargs)
@@ -264,7 +293,8 @@ class Trainer(Steps, CompatMixin):
             raise NotCompiledError("Call compile(loss=..., optimizer=...) before fit.")
         for name, value in lengths.items():
             if value is not None or name == "epochs":
-                _check_whole_number(name, value)
+                check_whole_number(name, value)
+        check_weight_format(self.backend)
         if self.on_nonfinite == "rollback" and not has_run:
             raise InputError('on_nonfinite="rollback" needs checkpoints to return to. Give fit a run_dir.')
         overrides = (getattr(getattr(owner, "train_step", None), "__code__", None) for owner in (self, self.module))
@@ -275,6 +305,21 @@ class Trainer(Steps, CompatMixin):
                 "train_step seems to divide by grad_accumulation_steps. Each micro-batch is weighted already, "
                 "so hand loss_backward the plain mean loss."
             )
+
+    def _validation_of(self, validation_data: Any, eval_steps: int | None) -> Validation | None:
+        if eval_steps is not None:
+            check_whole_number("eval_steps", eval_steps)
+            if validation_data is None:
+                raise InputError("eval_steps needs something to score. Give fit validation_data too.")
+        if validation_data is None:
+            return None
+        loaders = named_loaders(validation_data, self.objective.criterion)
+
+        def evaluate() -> dict[str, float]:
+            scores = {prefix: self.evaluate(loader) for prefix, loader in loaders.items()}
+            return {prefix + name: value for prefix in scores for name, value in scores[prefix].items()}
+
+        return Validation(evaluate, every_steps=eval_steps or 0)
 
     def _open_feed(self, *, endless: bool, resumable: bool) -> Feed:
         def on_end() -> None:
@@ -313,15 +358,16 @@ class Trainer(Steps, CompatMixin):
             loop.run()
         self.resume_epoch = self.resume_step = 0  # They have served; a later fit starts at its beginning.
 
-    def _install_callbacks(self, own: list[Callback], validation_data: Any) -> History:
+    def _install_callbacks(self, own: list[Callback], validation: Validation | None) -> History:
         for callback in own:
             if not isinstance(callback, Callback):
                 raise InputError(f"callbacks takes instances of Callback, not {callback!r}.")
         own = self._with_config_monitors(own)
+        own = sorted(own, key=lambda callback: not isinstance(callback, WeightAveraging))  # The others read it.
         self.fit_recorder = Recorder(self)
         history = History()
         self.run_log = RunLog(self.run_start) if self.run_start else None
-        first = [] if validation_data is None else [Validation(partial(self.evaluate, validation_data))]
+        first = as_list(validation)
         bar = [progress_bar(self.bar)] if self.verbose and self.bar else []
         last = [history, *as_list(self.run_log)]
         enabled = self.run_callbacks
@@ -341,17 +387,18 @@ class Trainer(Steps, CompatMixin):
 
     def _finish(self, run: Run) -> None:
         weights = self.backend.full_state_dict()
-        self.world.on_main(lambda: run.save_model("final", weights))
+        self.world.on_main(lambda: run.save_model("final", weights, self.unwrap_model()))
         if self.run_log:
             self.run_log.write_summary("finished")
 
-    def _reopen_finished(self, start: Start, history: History) -> None:
-        """Leave the model and the History as the finished run left them."""
+    def _reopen_finished(self, start: Start, loop: Loop) -> None:
+        """Leave the model, the loss, the optimizers and the callbacks as the finished run left them."""
         console.say(f"The run in {start.run.path} has already finished; there is nothing more to do.")
         if start.checkpoint:
             snapshot = Snapshot(start.checkpoint)
+            snapshot.progress.finished = True
             self.fit_state.progress = snapshot.progress
-            history.load_state_dict(snapshot.shared["callbacks"]["History-1"])
+            snapshot.restore(loop)
         self.backend.load_full_state_dict(read_weights(start.run.folder.path / "final" / WEIGHTS_FILE))
 
 
@@ -360,7 +407,7 @@ def _opened(
 ) -> AbstractContextManager[Start | None]:
     """The run of a fit. A command has opened its own already."""
     if save_steps is not None:
-        _check_whole_number("save_steps", save_steps)
+        check_whole_number("save_steps", save_steps)
         if run_dir is None:
             raise InputError("save_steps needs a place for the checkpoints. Give fit a run_dir too.")
     if run_dir is None or isinstance(run_dir, Start):
@@ -368,28 +415,3 @@ def _opened(
     run = run_dir if isinstance(run_dir, Run) else Run(run_dir, save_each_epoch=save_steps is None)
     run.save_steps = save_steps or run.save_steps
     return open_run(run, world)
-
-
-def _check_whole_number(name: str, value: Any) -> None:
-    if not hasattr(value, "__index__") or value < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
-
-
-def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} cannot be {value!r}. Choose from: {', '.join(map(repr, choices))}.")
-
-
-def _check_optimizers(optimizer: Any, scheduler: Any, clip_grad_norm: float | None) -> None:
-    for each in as_list(optimizer):
-        if not hasattr(each, "param_groups"):
-            raise InputError(f"optimizer must be an optimizer, such as AdamW(model.parameters()), not {each!r}.")
-    for each in as_list(scheduler):
-        if isinstance(each, ReduceLROnPlateau):
-            raise InputError("torch's ReduceLROnPlateau needs a score. Use stoker's callback of that name instead.")
-        if not hasattr(each, "step"):
-            raise InputError(f"scheduler must have a step method, as get_scheduler's result has, not be {each!r}.")
-    if clip_grad_norm is not None and not clip_grad_norm >= 0:
-        raise InputError(
-            f"clip_grad_norm must be a positive number, or None or 0 for no clipping, not {clip_grad_norm}."
-        )

@@ -3,7 +3,11 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from logs_on_disk import jsonl_rows
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+from toys import Crash, CrashAt
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -35,3 +39,69 @@ def test_the_custom_callback_stops_and_the_custom_monitor_records(run_example):
     )
     assert updates < 200
     assert [row["Largest Input"] > 0 for row in jsonl_rows("runs/line/metrics.jsonl")] == [True] * updates
+
+
+def vae_loss(net, x, _):
+    logits, mean, log_variance = net(x)
+    code = torch.distributions.Normal(mean, (log_variance / 2).exp())
+    divergence = torch.distributions.kl_divergence(code, torch.distributions.Normal(0, 1))
+    return divergence.sum() - torch.distributions.Bernoulli(logits=logits).log_prob(x).sum()
+
+
+def distillation_loss(pair, x, y):
+    student = pair.student(x)
+    return 4 * F.cross_entropy(student / 2, (pair.teacher(x) / 2).softmax(1)) + F.cross_entropy(student, y)
+
+
+def judged(gan, x, label):
+    scores = gan.discriminator(x)
+    return F.binary_cross_entropy_with_logits(scores, torch.full_like(scores, label))
+
+
+def discriminator_loss(gan, real):
+    return judged(gan, real, 1) + judged(gan, gan.generator(torch.randn(16, 16)), 0)
+
+
+def generator_loss(gan, real):
+    return judged(gan, gan.generator(torch.randn(16, 16)), 1)
+
+
+def tagger_loss(net, x, y):
+    return F.cross_entropy(net(x).flatten(0, 1), y.flatten(), torch.tensor([0.2, 1.0, 2.0]))
+
+
+PLAIN_LOOPS = {
+    "segmentation": [("", "Adam", 0.03, lambda net, x, y: F.cross_entropy(net(x), y, ignore_index=255))],
+    "token_classification": [("", "Adam", 0.03, tagger_loss)],
+    "vae": [("", "SGD", 0.01, vae_loss)],
+    "distillation": [("student", "Adam", 0.03, distillation_loss)],
+    "gan": [("discriminator", "Adam", 0.01, discriminator_loss), ("generator", "Adam", 0.01, generator_loss)],
+    "bert_with_adapter": [("", "SGD", 0.5, lambda net, ids, y: F.cross_entropy(net(input_ids=ids).logits, y))],
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if "bert" in name else []) for name in PLAIN_LOOPS]
+)
+def test_an_example_equals_a_plain_loop_with_accumulation_and_a_resume(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    example = runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    with pytest.raises(Crash):
+        example["train"]([CrashAt(6)])
+    trained = example["train"]().unwrap_model()
+    printed = capsys.readouterr().err
+    assert "Resuming" in printed
+    assert "Warning" not in printed
+
+    net, data = example["build"]()
+    turns = [
+        (getattr(torch.optim, kind)(net.get_submodule(part).parameters(), lr=rate), loss)
+        for part, kind, rate, loss in PLAIN_LOOPS[name]
+    ]
+    for _ in range(3):
+        for batch in DataLoader(data, 16, shuffle=True):
+            for optimizer, loss in turns:
+                optimizer.zero_grad()
+                loss(net, *(batch.values() if isinstance(batch, dict) else batch)).backward()
+                optimizer.step()
+    torch.testing.assert_close(trained.state_dict(), net.state_dict(), atol=2e-5, rtol=1e-4)

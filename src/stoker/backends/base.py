@@ -1,8 +1,10 @@
 """The protocol of a back end, written as the one for a single device. The others override what differs."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -121,11 +123,17 @@ class Backend:
             raise no_gradient_error()
         return torch._foreach_norm(gradients)
 
-    def apply(self, norm: float) -> None:
-        """Clip the finite gradients, whose norm is `norm`, update the weights and clear the gradients."""
+    def apply(self, norm: float, closure: Callable[[], float] | None = None) -> None:
+        """Clip the finite gradients, whose norm is `norm`, update the weights and clear the gradients.
+
+        `closure` gives the loss and the gradients anew, for an optimizer that searches, as LBFGS does.
+        """
         self.clip(norm)
         for optimizer in self.optimizers:
-            optimizer.step()
+            if needs_closure(type(optimizer)):
+                optimizer.step(closure)
+            else:
+                optimizer.step()
         self.clear_gradients()
 
     def clip(self, norm: float) -> None:
@@ -161,6 +169,10 @@ class Backend:
         actual = {plain_name(self.module, key): key for key in self.module.state_dict()}
         return self.module.load_state_dict({actual.get(key, key): value for key, value in state.items()}, strict)
 
+    def frozen_names(self) -> list[str]:
+        named = self._named_state().items()
+        return [name for name, value in named if isinstance(value, nn.Parameter) and not value.requires_grad]
+
     def optimizer_states(self) -> list[dict[str, Any]]:
         """Each optimizer's whole state dict. Every rank calls this; rank 0 at least gets the result."""
         return [optimizer.state_dict() for optimizer in self.optimizers]
@@ -170,13 +182,13 @@ class Backend:
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, write_model: Callable[[dict[str, Tensor], Path], None] = write_weights) -> None:
         """Write weights and optimizer state into a checkpoint. Every rank calls this."""
         weights, states = self.full_state_dict(), self.optimizer_states()
 
         def write() -> None:
             with ThreadPoolExecutor(1) as pool:
-                written = pool.submit(write_weights, weights, folder / WEIGHTS_FILE)
+                written = pool.submit(write_model, weights, folder / WEIGHTS_FILE)
                 write_state(states, folder / OPTIMIZER_FILE)
                 written.result()
 
@@ -215,6 +227,12 @@ def checkpoint_weights(folder: Path) -> dict[str, Tensor]:
 def checkpoint_optimizers(folder: Path, parameters: Sequence[Sequence[Tensor]] = ()) -> list[dict[str, Any]]:
     """The optimizers' states in a checkpoint: whole, unless it is in shards and their `parameters` are given."""
     return read_optimizer_shards(folder, parameters) if is_sharded(folder) else read_state(folder / OPTIMIZER_FILE)
+
+
+@cache
+def needs_closure(kind: Any) -> bool:
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def no_gradient_error() -> InputError:

@@ -86,7 +86,7 @@ class FSDPBackend(ShardedBackend):
     def load_optimizer_states(self, states: Sequence[dict[str, Any]]) -> None:
         super().load_optimizer_states(self._with_tensors_changed(states, _sharded_like))
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, write_model: Any = None) -> None:
         write_shards(folder, self.world, self._named_state(), [optimizer.state_dict() for optimizer in self.optimizers])
 
     @torch.no_grad()

@@ -1,13 +1,14 @@
 """A moving average of the weights, which often scores better than the weights themselves."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stoker.callbacks.base import Callback, Logs
+from stoker.callbacks.base import Callback, Logs, TrainerView
 from stoker.optim.shards import local, placed_like, whole
 from stoker.runtime.errors import InputError
 
@@ -21,6 +22,8 @@ class WeightAveraging(Callback):
     state_key = "WeightAveraging"
 
     def __init__(self, decay: float = 0.999) -> None:
+        if not (isinstance(decay, Real) and 0 <= decay < 1):
+            raise InputError(f"WeightAveraging got decay={decay!r}. It must be at least 0 and below 1, such as 0.999.")
         self.decay = decay
         self.updates = 0
         self._weights: list[Tensor] = []
@@ -28,11 +31,11 @@ class WeightAveraging(Callback):
 
     def on_train_begin(self, logs: Logs) -> None:
         if any(hasattr(weight, "ds_numel") for weight in self.model.parameters()):
-            raise InputError("--ema does not work with ZeRO stage 3. Use a lower stage, or --backend fsdp.")
+            raise InputError("Averaging weights (--ema) does not work with ZeRO stage 3. Use a lower stage, or FSDP.")
         self._drop_gathered_copies()
         # Frozen weights are their own average, and a copy of them could be most of the memory.
         self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self._weights += [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
+        self._weights += [buffer for buffer in self.model.buffers() if _can_be_averaged(buffer)]
         self.updates = 0
         self._averages = []
 
@@ -50,6 +53,7 @@ class WeightAveraging(Callback):
 
     def on_train_end(self, logs: Logs) -> None:
         self._put_in_model(self._averages)
+        self._averages = []  # They are the weights now, and what a later callback does to those stands.
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -82,3 +86,18 @@ class WeightAveraging(Callback):
         for module in self.model.modules():
             if reshard := getattr(module, "reshard", None):
                 reshard()
+
+
+@contextmanager
+def averaged_weights(trainer: TrainerView) -> Iterator[None]:
+    """Within the block the model has the weights to score and to publish: the average, if the fit keeps one."""
+    with ExitStack() as stack:
+        for callback in trainer.callbacks:
+            if isinstance(callback, WeightAveraging):
+                stack.enter_context(callback.applied())
+        yield
+
+
+def _can_be_averaged(buffer: Tensor) -> bool:
+    """Not an attention mask, whose infinities would turn into NaN."""
+    return buffer.is_floating_point() and (torch.nn.parameter.is_lazy(buffer) or bool(buffer.isfinite().all()))

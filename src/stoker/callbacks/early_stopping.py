@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from stoker.callbacks.averaging import averaged_weights
 from stoker.callbacks.base import METHODS, Callback, Logs, StoredAttributes, at_least, numbers_in, one_of
 from stoker.callbacks.best import BestScore, direction
+from stoker.callbacks.validation import is_validated_by_steps
 from stoker.compat.aliases import accepts_aliases
 from stoker.run.writers.base import as_number
 from stoker.runtime.console import say
@@ -17,8 +19,8 @@ def not_logged(owner: object, monitor: str, available: list[str]) -> InputError:
     """The error for a watched name that is not in the logs."""
     return InputError(
         f"{type(owner).__name__} watches {monitor!r}, which is not logged.{did_you_mean(monitor, available)} "
-        f"Available: {', '.join(available)}. Names that start with val_ need fit(validation_data=...) and "
-        "method='epoch', and a callback that adds a name must come earlier in the list."
+        f"Available: {', '.join(available)}. Names that start with val_ need fit(validation_data=...) with "
+        "eval_steps or method='epoch', and a callback that adds a name must come earlier in the list."
     )
 
 
@@ -30,7 +32,10 @@ def agreed(callback: Callback, value: Any) -> Any:
 
 
 class PatientCallback(Callback, StoredAttributes, BestScore):
-    """Has `judge` called with the value of `monitor` after each epoch, or each update when `method` is "step"."""
+    """Has `judge` called with the value of `monitor` after each epoch, or each update when `method` is "step".
+
+    A score of a fit with `eval_steps` is judged at each validation instead.
+    """
 
     _stored: tuple[str, ...] = ("best", "wait", "_ever_logged", "_latest")
     _latest: float | None
@@ -52,12 +57,20 @@ class PatientCallback(Callback, StoredAttributes, BestScore):
 
     def on_step_end(self, step: int, logs: Logs) -> None:
         # Not on_batch_end: only now have validation and every callback added to the logs.
+        if is_validated_by_steps(self.trainer, self.monitor):
+            return
         if self.method == "epoch":
             self._latest = as_number(logs.get(self.monitor, self._latest))
         elif "skipped" not in logs:
             self.process(step, logs)
 
+    def on_evaluation_end(self, step: int, logs: Logs) -> None:
+        if is_validated_by_steps(self.trainer, self.monitor):
+            self.process(step, logs)
+
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        if is_validated_by_steps(self.trainer, self.monitor):
+            return
         if self.method == "epoch":  # A score from within the epoch will do, if its end has none.
             self.process(epoch + 1, {self.monitor: self._latest, **logs})
             self._latest = None
@@ -80,6 +93,9 @@ class PatientCallback(Callback, StoredAttributes, BestScore):
         """Act on the watched value at epoch or step `number`."""
         raise NotImplementedError
 
+    def moment(self, number: int) -> str:
+        return f"{'step' if is_validated_by_steps(self.trainer, self.monitor) else self.method} {number}"
+
     def _reset(self) -> None:
         self.forget()
         self._ever_logged = False
@@ -99,7 +115,7 @@ class PatientCallback(Callback, StoredAttributes, BestScore):
 class EarlyStopping(PatientCallback):
     """Stops once `monitor` has gone `patience` checks without beating its best, or `baseline`, by `min_delta`.
 
-    With `restore_best_weights`, stopping puts back the weights of the best check.
+    With `restore_best_weights`, the fit ends on the weights of the best check, also if its epochs run out first.
     """
 
     state_key = "EarlyStopping"
@@ -128,9 +144,18 @@ class EarlyStopping(PatientCallback):
     def judge(self, value: float, number: int) -> None:
         if self.update(value):
             if self.restore_best_weights:
-                self.best_weights = copied_to_cpu(self.trainer.backend.full_state_dict())
+                with averaged_weights(self.trainer):
+                    self.best_weights = copied_to_cpu(self.trainer.backend.full_state_dict())
         elif self.wait >= self.patience:
             self._stop(number)
+
+    def on_train_end(self, logs: Logs) -> None:
+        super().on_train_end(logs)
+        self._restore_best()
+
+    def _restore_best(self) -> None:
+        if self.best_weights is not None:
+            self.trainer.backend.load_full_state_dict(self.best_weights, True)
 
     def _reset(self) -> None:
         super()._reset()
@@ -142,11 +167,10 @@ class EarlyStopping(PatientCallback):
     def _stop(self, number: int) -> None:
         self.trainer.stop_training = True
         self.stopped_iteration = number - 1
-        if self.best_weights is not None:
-            self.trainer.backend.load_full_state_dict(self.best_weights, True)
+        self._restore_best()
         if self.verbose:
             restored = "" if self.best_weights is None else " The best weights are restored."
-            say(f"Stopping early at {self.method} {number}: {self.monitor} has not beaten {self.best:.5g}.{restored}")
+            say(f"Stopping early at {self.moment(number)}: {self.monitor} has not beaten {self.best:.5g}.{restored}")
 
 
 def copied_to_cpu(state: dict[str, Any]) -> dict[str, Any]:

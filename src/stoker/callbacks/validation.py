@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from stoker.callbacks.base import Callback, Logs, StoredAttributes
+from stoker.callbacks.averaging import averaged_weights
+from stoker.callbacks.base import Callback, Logs, StoredAttributes, TrainerView
 from stoker.runtime.signals import stoppable
 
 
@@ -33,9 +34,21 @@ class Validation(Callback, StoredAttributes):
     def _add_to(self, logs: Logs) -> None:
         is_new = self.step != self.trainer.steps_done
         if is_new:
-            with stoppable():
+            with stoppable(), averaged_weights(self.trainer):
                 self.results = {f"val_{name}": value for name, value in self.evaluate().items()}
         logs.update(self.results)
         if is_new:
             self.trainer.callbacks("on_evaluation_end", self.trainer.steps_done, logs)
             self.step = self.trainer.steps_done  # Only now, so that a run that fails before this evaluates again.
+
+
+def is_validated_by_steps(trainer: TrainerView, name: str | None) -> bool:
+    """Whether `name` is a score of a validation every so many updates. Its watchers then act on each one."""
+    if not (name and name.startswith("val_")):
+        return False
+    validations = (each for each in trainer.callbacks if isinstance(each, Validation) and each.every_steps)
+    return any(name in each.results or not each.results for each in validations)
+
+
+def validated_names(trainer: TrainerView) -> set[str]:
+    return {name for each in trainer.callbacks if isinstance(each, Validation) for name in each.results}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.trainer import Trainer
 
-OVERRIDABLE = ("train_step", "loss_backward", "step")
+OVERRIDABLE = ("train_step", "eval_step", "loss_backward", "step")
 METHODS = (
     *OVERRIDABLE,
     *("compile", "fit", "evaluate", "predict", "unwrap_model", "print_trainable_parameters"),
@@ -26,7 +26,7 @@ SETTINGS = ("criterion", "optimizer", "scheduler", "grad_accumulation_steps", "c
 """Assigning to one of these reaches the trainer after `compile`. Before it, the name becomes the module's own."""
 READINGS = (
     *("global_step", "local_step", "epoch", "epochs", "steps_per_epoch", "total_steps", "steps_done", "batch_size"),
-    *("train_X", "train_y", "output", "loss", "loss_detail", "device", "callbacks", "verbose"),
+    *("train_X", "train_y", "output", "loss", "loss_detail", "device", "callbacks", "verbose", "optimizer_name"),
 )
 NAMES = (*METHODS, *CONTROLS, *SETTINGS, *READINGS)
 
@@ -42,6 +42,11 @@ class InnerTrainer(Trainer):
 
     def step(self) -> None:
         self._step_named("step")()
+
+    @property
+    def eval_step(self) -> Any:
+        """Whatever the module has by this name, since older programs have one for their own ends."""
+        return getattr(self.module, "eval_step", super().eval_step)
 
     def _step_named(self, name: str) -> Any:
         own = None if holds(self.module, name) else getattr(self.module, name, None)

@@ -30,12 +30,15 @@ class PeriodicCallback(Callback):
         self.interval = at_least(self, "interval", interval, 1)
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        if self.method == "step" and (global_step + 1) % self.interval == 0:
+        if (global_step + 1) % self.interval == 0 and self._acts_by("step"):
             self.process(global_step + 1, logs)
 
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
-        if self.method == "epoch":
+        if self._acts_by("epoch"):
             self.process(epoch + 1, logs)
+
+    def _acts_by(self, method: str) -> bool:
+        return method == self.method
 
     def process(self, number: int, logs: Logs) -> None:
         """Act on the end of epoch or step `number`, counted from 1."""
@@ -156,7 +159,7 @@ class ReduceLROnPlateau(PatientCallback):
             self.cooldown_counter = self.cooldown
             self.wait = 0
             if self.verbose:
-                say(f"{self.monitor} has stalled at {self.method} {number}, so the rate is now {lowered[0]:.4g}.")
+                say(f"{self.monitor} has stalled at {self.moment(number)}, so the rate is now {lowered[0]:.4g}.")
 
     def _reset(self) -> None:
         super()._reset()

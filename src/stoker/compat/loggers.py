@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from stoker.callbacks.base import Logs, numbers_in, one_of, readable
+from stoker.callbacks.validation import validated_names
 from stoker.compat.aliases import accepts_aliases
 from stoker.compat.keras_callbacks import PeriodicCallback
 from stoker.run.writers import LogWriter, TensorboardWriter, WandbWriter
@@ -37,6 +38,8 @@ class DashboardCallback(PeriodicCallback):
         super().__init__(method, usual_interval if interval is None else interval, run_callback)
         self.writer: LogWriter = LogWriter()
         self._logged_per_step: set[str] = set()
+        self._validated: set[str] = set()
+        """The scores that the latest step has brought."""
 
     def open_writer(self) -> LogWriter:
         """The writer for one fit."""
@@ -50,12 +53,17 @@ class DashboardCallback(PeriodicCallback):
         if self.trainer.world.is_main:
             self.writer = self.trainer.fit_recorder.add(self.open_writer(), position=self._position)
 
+    def on_step_end(self, step: int, logs: Logs) -> None:
+        self._validated = validated_names(self.trainer) & logs.keys()
+        if self._validated and self.method == "step":
+            self._write(step, {name: logs[name] for name in self._validated})
+
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
         step = self.trainer.steps_done
         if self.method == "epoch":
             self._write(epoch + 1 if self.counts_epochs else step, logs)
         else:  # What only an epoch's end knows, such as validation, joins the curves at that step.
-            routine = {"lr", *self.trainer.progress.epoch_totals, *self._logged_per_step}
+            routine = {"lr", *self.trainer.progress.epoch_totals, *self._logged_per_step, *self._validated}
             self._write(step, {name: value for name, value in logs.items() if name not in routine})
 
     def process(self, number: int, logs: Logs) -> None:
@@ -249,6 +257,10 @@ class Logger(PeriodicCallback):
 
     def process(self, number: int, logs: Logs) -> None:
         self._write(f"step={number}", logs)
+
+    def on_step_end(self, step: int, logs: Logs) -> None:
+        if scores := {name: logs[name] for name in sorted(validated_names(self.trainer) & logs.keys())}:
+            self._write(f"step={step}", scores)
 
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
         self._write(f"epoch={epoch + 1}", logs)

@@ -3,13 +3,15 @@
 import math
 import os
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from stoker.callbacks.averaging import averaged_weights
 from stoker.callbacks.base import METHODS, Logs, StoredAttributes, at_least, numbers_in, readable
 from stoker.callbacks.best import BestScore, direction
 from stoker.callbacks.early_stopping import agreed, not_logged
+from stoker.callbacks.validation import is_validated_by_steps
 from stoker.compat.aliases import accepts_aliases, view
 from stoker.compat.keras_callbacks import PeriodicCallback
 from stoker.compat.monitoring import Monitors
@@ -88,6 +90,13 @@ class Checkpoint(PeriodicCallback, StoredAttributes):
             check_format_version(record.get("version"), RECORD_FORMAT_VERSION, self.max_save_count_path)
             self._saves = record["saves"]
 
+    def _acts_by(self, method: str) -> bool:
+        return super()._acts_by(method) and not is_validated_by_steps(self.trainer, self.monitor)
+
+    def on_evaluation_end(self, step: int, logs: Logs) -> None:
+        if is_validated_by_steps(self.trainer, self.monitor):
+            self.process(step, logs)
+
     def on_train_end(self, logs: Logs) -> None:
         if self.save_on_train_end:
             self._save({**logs, "epoch": Final(), "step": Final()})
@@ -106,7 +115,9 @@ class Checkpoint(PeriodicCallback, StoredAttributes):
 
     def _save(self, fields: Mapping[str, Any]) -> list[str]:
         paths = four_paths(*(template and filled(template, fields) for template in self._templates()))
-        self.trainer.save_to_checkpoint(*paths, self.mapping, trainable_only=self.trainable_only)
+        # Training goes on from a save that has the optimizer, so that one needs the weights as they are.
+        with nullcontext() if paths[1] else averaged_weights(self.trainer):
+            self.trainer.save_to_checkpoint(*paths, self.mapping, trainable_only=self.trainable_only)
         files = [str(path) for path in paths if path]
         if self.verbose:
             say(f"Saved {files[0]}")
@@ -174,7 +185,8 @@ class Evaluator(Checkpoint):
         super().on_epoch_end(global_step, epoch, logs)
 
     def process(self, number: int, logs: Logs) -> None:
-        result = self.evaluate()
+        with averaged_weights(self.trainer):
+            result = self.evaluate()
         if not isinstance(result, Mapping):
             result = {} if result is None else {self.monitor: result}
         result = agreed(self, {**result, **numbers_in(result)})

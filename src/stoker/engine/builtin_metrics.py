@@ -129,7 +129,8 @@ class ClassScore(WholeSetMetric):
         if pairs.has_classes:
             new = as_logits = _class_counts(scores.argmax(-1), labels, counted, 1, scores.shape[-1])
         elif is_integer(scores):
-            new = as_logits = _class_counts(scores, labels, counted, 1, int(max(scores.max(), labels.max(), 1)) + 1)
+            classes = max(int(scores.max()), int(labels.max()), 1) + 1
+            new = as_logits = _class_counts(scores, labels, counted, 1, classes)
         else:
             columns = labels.shape[1] if labels.ndim == 2 else 1
             new = _class_counts(scores > 0.5, labels > 0.5, counted, columns, 2)

@@ -72,7 +72,7 @@ class CallbackList:
         stateful = self._stateful()
         for key, callback in stateful.items():
             if key in states and (callback.inherited_by_forks or not is_fork):
-                callback.load_state_dict(states[key])
+                self._load(callback, states[key])
         unclaimed = {key: state for key, state in states.items() if key not in stateful}
         if names := sorted(unclaimed.keys() - self._unclaimed.keys()):
             console.warn(
@@ -81,6 +81,16 @@ class CallbackList:
             )
         if not is_fork:  # A callback that joined the fork later would take the parent's best score for its own.
             self._unclaimed = unclaimed
+
+    def _load(self, callback: Any, state: Any) -> None:
+        try:
+            callback.load_state_dict(state)
+        except (AttributeError, LookupError, TypeError):
+            if "on_train_begin" in self._listeners:
+                raise
+            # A finished run calls no hook, but this one builds what the state goes into.
+            callback.on_train_begin({})
+            callback.load_state_dict(state)
 
     def _stateful(self) -> dict[str, Any]:
         return _keyed([each for each in self if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")])

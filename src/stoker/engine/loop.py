@@ -1,13 +1,16 @@
 """The one training loop."""
 
+import math
 import time
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.engine.batches import as_list
 from stoker.engine.feed import Feed
 from stoker.engine.state import FitState, Position
 from stoker.engine.totals import means, merge
+from stoker.engine.turns import update_in_turns
 from stoker.engine.update import Steps, update
 from stoker.engine.window import Window
 from stoker.runtime import console
@@ -33,6 +36,8 @@ class Loop:
         self.mode = TrainingMode(self.steps.backend.module)
         self.statistics = RunningStatistics(self.steps.backend.module)
         self.check = self.steps.check_of_training()
+        self.update = update_in_turns if self.steps.optimizer_turns else update
+        self.zero_rate_step: float = -1
         self.skips_in_a_row = 0
         self.has_seen_targets = False
 
@@ -144,14 +149,16 @@ class Loop:
         self.callbacks("on_batch_begin", position.global_step, position.local_step, logs)
         self.mode.restore()
         logs["lr"] = self._learning_rate()  # A callback may just have set it.
+        if not logs["lr"]:
+            self._notice_ended_schedule()
 
         if self.has_seen_targets:
-            outcome = update(window, self.steps, self.statistics, logs)
+            outcome = self.update(window, self.steps, self.statistics, logs)
         else:
             self.has_seen_targets = True
             console.record(f"Micro-batches are weighted by {self.check.description}.")
             with self.mode.finding_teachers():
-                outcome = update(window, self.steps, self.statistics, logs)
+                outcome = self.update(window, self.steps, self.statistics, logs)
 
         progress.count_step(applied=outcome.applied)
         if outcome.applied:
@@ -165,6 +172,19 @@ class Loop:
         if outcome.nonfinite:
             self._act_on_nonfinite(outcome.nonfinite)
         self.callbacks("on_step_end", progress.steps, logs)
+
+    def _notice_ended_schedule(self) -> None:
+        """A single step at rate 0 belongs to a warm-up or a restart, unless it is the first of a new fit."""
+        step = self.state.progress.steps
+        groups = [group for optimizer in self.steps.backend.optimizers for group in optimizer.param_groups]
+        has_moved = any(getattr(each, "last_epoch", 0) > 0 for each in as_list(self.steps.scheduler))
+        if step == self.zero_rate_step + 1 and has_moved and not any(group["lr"] for group in groups):
+            console.warn(
+                f"the learning rate is 0 at step {step + 1}, so training changes nothing. If the schedule has ended, "
+                "compile with a new scheduler that lasts for the whole fit."
+            )
+            self.zero_rate_step = math.inf
+        self.zero_rate_step = max(self.zero_rate_step, step)
 
     def _pass_over(self, reason: str) -> None:
         self._mark_position()

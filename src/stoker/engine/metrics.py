@@ -87,7 +87,7 @@ class Metrics:
         for metric in self.whole_set.values():
             if isinstance(metric, nn.Module):
                 metric.to(scores.device)
-            if isinstance(metric, WholeSetMetric):
+            if pairs and isinstance(metric, WholeSetMetric):
                 metric.update(pairs)
             elif pairs and pairs.has_classes and _scores_classes(metric):
                 metric.update(pairs.scores[pairs.counted], pairs.labels[pairs.counted])

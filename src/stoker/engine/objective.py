@@ -46,8 +46,12 @@ class Objective:
         """The declared counting rule, which the form of the first batch settles."""
         if self.rule is None:
             self.rule = choose_rule(self.count, self.criterion, self.model, batch)
-            self._is_keyword_batch = isinstance(batch, Mapping)
+            self.note_form(batch)
         return self.rule
+
+    def note_form(self, batch: Any) -> None:
+        """A batch that is a dict always goes into the model as keywords."""
+        self._is_keyword_batch = isinstance(batch, Mapping)
 
     def forward(self, module: Callable[..., Any], X: Any) -> Any:
         """Call `module`, which is the model or a wrapper of it."""
@@ -110,6 +114,6 @@ def _own_loss(output: Any) -> Any:
     if loss is None:
         raise InputError(
             'With loss=None the model must return its own .loss, and it did not. Put "labels" in the batch, '
-            "or give compile a loss."
+            "or give compile a loss. If train_step makes the loss, evaluation needs an eval_step that does so too."
         )
     return loss

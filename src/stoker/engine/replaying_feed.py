@@ -33,6 +33,7 @@ class ReplayingFeed(Feed):
 
     def __post_init__(self) -> None:
         self.passes = 0
+        self.reshuffles_dataset = True
         self.loader: Any = object()
         self._batches: Iterator[Any] | None = None
         self._follow_loader()
@@ -80,6 +81,7 @@ class ReplayingFeed(Feed):
 
     def state_dict(self) -> dict[str, Any]:
         state = {"passes": self.passes, "ranks": self.world.size, "own_generators": self._own_generator_states()}
+        state["reshuffles_dataset"] = self.reshuffles_dataset
         if self._batches is None:
             return state
         if hasattr(self.source, "state_dict"):
@@ -100,6 +102,7 @@ class ReplayingFeed(Feed):
         """Stand where `state` was taken. This uses the global generators, so restore them afterwards."""
         self._follow_loader()
         self.passes = state.get("passes", 0)
+        self.reshuffles_dataset = state.get("reshuffles_dataset", False)  # A run of 0.1.0 keeps its order.
         self._batches = None
         if "loader" in state:
             self.source.load_state_dict(state["loader"])  # type: ignore[attr-defined]
@@ -139,12 +142,14 @@ class ReplayingFeed(Feed):
         if not isinstance(self.loader, Iterable) and not hasattr(self.loader, "__getitem__"):
             raise InputError(f"The loader must be an iterable of batches, not {type(self.loader).__name__}.")
         self.source = shard_loader(self.loader, self.world)
+        self._dataset_epoch = 0
         self._batches = None
 
     def _start_pass(self) -> Iterator[Any]:
         for holder in (self.loader, *self._samplers()):
             if hasattr(holder, "set_epoch"):
                 holder.set_epoch(self.passes)
+        self._reshuffle_dataset()
         if self.resumable:
             self._pass_start = {"random": random_state(), "own_generators": self._own_generator_states()}
         self._batches = iter(self.source)
@@ -153,6 +158,14 @@ class ReplayingFeed(Feed):
         self._before_last_read: Any = None
         self._asked: dict[str, Any] | None = None
         return self._batches
+
+    def _reshuffle_dataset(self) -> None:
+        """A stream shuffles by its epoch. If that is not what was last set here, the script looks after it."""
+        dataset: Any = getattr(self.loader, "dataset", None)
+        is_ours = getattr(dataset, "epoch", 0) in (0, self._dataset_epoch)
+        if self.reshuffles_dataset and hasattr(dataset, "set_epoch") and is_ours:
+            dataset.set_epoch(self.passes)
+            self._dataset_epoch = self.passes
 
     def _read(self, wanted: int) -> list[Any]:
         batches = self._start_pass() if self._batches is None else self._batches

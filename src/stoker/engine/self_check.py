@@ -5,7 +5,7 @@ that one batch cannot tell apart all stay, until a batch comes on which they dif
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -41,6 +41,8 @@ class Split(NamedTuple):
 class SelfCheck:
     """What is known of a loss. All ranks test the same batches, and so know the same."""
 
+    alignment: Alignment
+
     def __init__(
         self, objective: Objective, backend: Backend, *, is_on: bool = True, moves_batches: bool = True
     ) -> None:
@@ -53,26 +55,31 @@ class SelfCheck:
         """What counts are multiplied by, so that totals still add up when one rule takes over from another."""
         self._plain: SelfCheck | None = None
         """For the check of an overridden step, that of the loss as it was compiled."""
+        self._is_doubted: Callable[[bool], bool] = lambda is_split: False
         self._start_over(None)
 
-    def of_step(self, step: Step) -> "SelfCheck":
-        """The check of a loss that `step` makes in its own way. This one still finds the metrics' targets."""
+    def of_step(self, step: Step, is_doubted: Callable[[bool], bool]) -> "SelfCheck":
+        """The check of a loss that `step` makes in its own way. This one still finds the metrics' targets.
+
+        `is_doubted(is_split)` tells whether the step may count otherwise than the compiled loss.
+        """
         check = SelfCheck(self.objective, self.backend, is_on=self.is_on)
         check.trial = replace(self.trial, step=step)
         check._plain = self
+        check._is_doubted = is_doubted
         return check
 
-    def plan(self, batches: Sequence[Any], *, is_split: bool = False) -> Window | None:
+    def plan(self, batches: Sequence[Any], *, is_split: bool = False, keeps_empty: bool = False) -> Window | None:
         """Count this rank's batches, after testing those that can tell something new. Every rank calls this."""
         if plain := self._plain:
             # The user's step may do more than make a loss, so it is run out of turn only if there is cause for doubt.
             plain._examine(batches, is_split)
-            if not plain._doubts_declared_rule:
-                return plain.plan(batches, is_split=is_split)
+            if not (plain._doubts_declared_rule or self.backend.world.any(self._is_doubted(is_split))):
+                return plain.plan(batches, is_split=is_split, keeps_empty=keeps_empty)
         self._examine(batches, is_split)
         if is_split and self._may_warn:
             self._warn_of_split(len(batches))
-        return plan_window(batches, self.rule_for, self.backend.world)
+        return plan_window(batches, self.rule_for, self.backend.world, keeps_empty=keeps_empty)
 
     @property
     def description(self) -> str:

@@ -57,7 +57,7 @@ class ShardedLoader:
         order = self.world.broadcast(list(loader.batch_sampler or ()))
         own = order[self.world.rank :: self.world.size]
         generator = torch.Generator().manual_seed(worker_seed ^ self.world.rank)
-        yield from _with_batches(loader, own, generator)
+        yield from with_batches(loader, own, generator)
         yield from [None] * (math.ceil(len(order) / self.world.size) - len(own))
 
 
@@ -68,7 +68,7 @@ def shard_loader(loader: Iterable[Any], world: World, *, for_evaluation: bool = 
     batch_sampler: Any = getattr(loader, "batch_sampler", None)
     if isinstance(loader, DataLoader) and hasattr(batch_sampler, "even_batches"):
         # Accelerate has prepared it, and would fill the last round with examples that were seen already.
-        return ShardedLoader(_with_batches(loader, batch_sampler.batch_sampler), world)
+        return ShardedLoader(with_batches(loader, batch_sampler.batch_sampler), world)
     sampler = getattr(batch_sampler, "sampler", None)
     if isinstance(loader, DataLoader) and isinstance(sampler, DistributedSampler):
         if not for_evaluation:
@@ -77,7 +77,7 @@ def shard_loader(loader: Iterable[Any], world: World, *, for_evaluation: bool = 
         size = len(sampler.dataset)  # type: ignore[arg-type]
         step = loader.batch_size or 1
         batches = [list(range(first, min(first + step, size))) for first in range(0, size, step)]
-        return _with_batches(loader, batches[world.rank :: world.size])
+        return with_batches(loader, batches[world.rank :: world.size])
     if isinstance(loader, Iterator):
         first = list(islice(loader, 1))
         sample, loader = fingerprint(first), chain(first, loader)
@@ -107,7 +107,7 @@ def _has_listable_batches(loader: DataLoader[Any]) -> bool:
     return is_indexed and length_of(loader) is not None
 
 
-def _with_batches(loader: DataLoader[Any], batches: Iterable[Any], generator: Any = None) -> DataLoader[Any]:
+def with_batches(loader: DataLoader[Any], batches: Iterable[Any], generator: Any = None) -> DataLoader[Any]:
     kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
     settings = {name: getattr(loader, name) for name in (*kept, "multiprocessing_context")}
     return DataLoader(loader.dataset, batch_sampler=batches, generator=generator, **settings)

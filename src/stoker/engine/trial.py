@@ -77,13 +77,21 @@ class Trial:
         with self.backend.autocast():
             output = self.objective.forward(self.backend.inference_module(), X)
             scores = scores_in(output)
-            is_open = self.objective.criterion is not None and first_row is not None and scores is not None
-            if is_open and scores.is_floating_point() and scores.shape[:1] == (count_examples(X, y),):
-                output = with_scores(output, _set_apart(scores, first_row))
+            if self.objective.criterion is not None and first_row is not None and scores is not None:
+                has_rows = scores.is_floating_point() and scores.shape[:1] == (count_examples(X, y),)
+                output = with_scores(output, _set_apart(scores, first_row)) if has_rows else output
             return output, self.objective.loss(output, y)[0]
 
     def _has_half_weights(self) -> bool:
         return any(weight.dtype in (torch.bfloat16, torch.float16) for weight in self.backend.module.parameters())
+
+
+def loss_of(step: Step, X: Any, y: Any) -> Tensor:
+    """Within a trial, the loss that `step` returns or hands to its backward pass."""
+    try:
+        return step(X, y)[1]
+    except _BackwardCalled as called:
+        return called.loss
 
 
 def with_scores(output: Any, scores: Tensor) -> Any:

@@ -1,5 +1,6 @@
-"""One optimizer update, and the three steps of it that a subclass of Trainer may override."""
+"""One optimizer update, and the steps that a subclass of Trainer may override."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,9 +16,12 @@ from stoker.engine.batches import as_list, split_batch
 from stoker.engine.callback_list import CallbackList
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
+from stoker.engine.overrides import TrainStepWatch, hands_on_loss, held_optimizers
 from stoker.engine.self_check import SelfCheck
 from stoker.engine.totals import Readings, Totals, means, merge
+from stoker.engine.trial import loss_of
 from stoker.engine.window import MicroBatch, Window
+from stoker.optim.schedules import Schedule
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.modes import RunningStatistics
@@ -39,20 +43,8 @@ class Outcome:
 def update(window: Window, steps: "Steps", statistics: RunningStatistics, logs: dict[str, Any]) -> Outcome:
     """One update, equal to that of the window taken as a single batch. Nothing that is not finite is applied."""
     backend = steps.backend
-    readings = Readings()
     statistics.keep()
-    for number, part in enumerate(window.parts, start=1):
-        is_filler = not part.count  # It only keeps pace with other ranks, and must not change what real batches draw.
-        with backend.micro_batch(is_last=number == len(window.parts)), forked_random() if is_filler else nullcontext():
-            _forward_backward(steps, part, window.share(part) * backend.loss_factor, is_first=number == 1)
-        if not is_filler:
-            steps.last_micro_step.measure(part, steps.metrics, readings)
-            steps.callbacks("on_train_step_end")
-
-    readings.norms = as_list(backend.finish_gradients())
-    totals = readings.read()  # The update's only wait for the device.
-    if backend.world.size > 1:
-        totals = merge({}, backend.world.gather(totals))
+    totals = _accumulate(window, steps)
     logs.update(means(totals))
     del totals["grad_norm"]
     steps.grad_norm = logs["grad_norm"]
@@ -63,11 +55,50 @@ def update(window: Window, steps: "Steps", statistics: RunningStatistics, logs: 
         statistics.put_back()
     else:
         steps.callbacks("on_before_update", logs)
+        steps.step_closure = _Closure(window, steps, logs["loss"])
         steps.is_stepping = True
         steps.step()
         steps.is_stepping = False
     scale_was_too_high = backend.update_loss_scale(overflowed=nonfinite == "gradient")
     return Outcome(totals, applied=not nonfinite, nonfinite=None if scale_was_too_high else nonfinite)
+
+
+def _accumulate(window: Window, steps: "Steps", *, is_repeat: bool = False) -> Totals:
+    """Take the window's gradient. Returns its loss, its metrics and the gradient's norm, over all ranks."""
+    backend = steps.backend
+    readings = Readings()
+    for number, part in enumerate(window.parts, start=1):
+        is_filler = not part.count  # It only keeps pace with other ranks, and must not change what real batches draw.
+        with backend.micro_batch(is_last=number == len(window.parts)), forked_random() if is_filler else nullcontext():
+            _forward_backward(steps, part, window.share(part) * backend.loss_factor, is_first=number == 1)
+        if is_repeat and not is_filler:
+            readings.add_mean("loss", steps.last_micro_step.loss, part.count)
+        elif not is_filler:
+            steps.last_micro_step.measure(part, steps.metrics, readings)
+            steps.callbacks("on_train_step_end")
+
+    readings.norms = as_list(backend.finish_gradients())
+    totals = readings.read()  # The update's only wait for the device.
+    return merge({}, backend.world.gather(totals)) if backend.world.size > 1 else totals
+
+
+@dataclass(slots=True)
+class _Closure:
+    """Goes over the window again for LBFGS. Its first call is answered by the update's own pass."""
+
+    window: Window
+    steps: "Steps"
+    loss: float
+    calls: int = 0
+
+    def __call__(self) -> float:
+        self.calls += 1
+        if self.calls > 1:
+            self.steps.backend.clear_gradients()
+            values = means(_accumulate(self.window, self.steps, is_repeat=True))
+            self.steps.backend.clip(values["grad_norm"])
+            self.loss = values["loss"]
+        return self.loss
 
 
 def _first_nonfinite(logs: dict[str, Any]) -> str | None:
@@ -103,6 +134,9 @@ class Steps:
     """A model with its loss, metrics and optimizers. It is a plain object, so none of it leaks into a state dict."""
 
     metrics: Metrics
+    evaluation_step: Any
+    optimizer_name: str | None = None
+    """Whose turn it is, if `compile` was given a dict of optimizers."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -118,6 +152,9 @@ class Steps:
         self.is_stepping = False
         """True while the weights change. After an error there, they are neither the old ones nor the new."""
         self.last_micro_step = MicroStep()
+        self.optimizer_turns: dict[str, Any] = {}
+        self.step_closure: Callable[[], float] | None = None
+        self.train_step_watch: TrainStepWatch | None = None
 
     def train_step(self, train_X: Any, train_y: Any) -> tuple[Any, Tensor, dict[str, Any]]:
         """Run one micro-batch forward and backward. Returns the output, its own unweighted loss, and further terms."""
@@ -127,6 +164,12 @@ class Steps:
         _weigh_and_backward(self, loss)
         return output, loss, detail
 
+    def eval_step(self, X: Any, y: Any) -> tuple[Any, Tensor, dict[str, Any]]:
+        """Score one batch, in eval mode and without gradients. Returns what `train_step` does."""
+        with self.backend.autocast():
+            output = self.objective.forward(self.backend.inference_module(), X)
+            return output, *self.objective.loss(output, y)
+
     def loss_backward(self, loss: Tensor) -> Tensor:
         """Add the gradient of a micro-batch's mean loss, weighted by that micro-batch's share."""
         self.backend.backward(_weighted(loss, self.last_micro_step.weight), self.retain_graph)
@@ -135,7 +178,10 @@ class Steps:
 
     def step(self) -> None:
         """Clip, update the weights and move the schedulers. It is called only when everything is finite."""
-        self.backend.apply(self.grad_norm)
+        for scheduler in as_list(self.scheduler):
+            if isinstance(scheduler, Schedule):
+                scheduler.take_new_groups()
+        self.backend.apply(self.grad_norm, self.step_closure)
         self.step_schedulers()
 
     def step_schedulers(self) -> None:
@@ -144,12 +190,34 @@ class Steps:
 
     def check_of_training(self) -> SelfCheck:
         """The check of the loss that training takes, which an overridden `train_step` makes itself."""
-        is_ours = getattr(self._step_named("train_step"), "__func__", None) is Steps.train_step
-        return self.self_check if is_ours else self.self_check.of_step(self._try_train_step)
+        self.train_step_watch = None
+        if not (own := self.override("train_step")):
+            return self.self_check
+        watch = TrainStepWatch(self.objective, self.backend, steps_them_later=not self.override("step"))
+        self.train_step_watch = watch
+
+        def is_doubted(is_split: bool) -> bool:
+            return watch.changes_loss or (is_split and not hands_on_loss(own))
+
+        return self.self_check.of_step(self._try_train_step, is_doubted)
+
+    def override(self, name: str) -> Any:
+        """What a subclass has under the name of one of these steps, if anything."""
+        own = self._step_named(name)
+        return None if getattr(own, "__func__", None) is getattr(Steps, name) else own
+
+    def held_optimizers(self) -> dict[str, Any]:
+        return held_optimizers([self, self.backend.module], self.backend.optimizers)
 
     def _try_train_step(self, X: Any, y: Any) -> tuple[Any, Tensor, dict[str, Any]]:
         self.last_micro_step = MicroStep(X, y)
-        return self.train_step(X, y)
+        if not self.optimizer_turns:
+            return self.train_step(X, y)
+        losses = []
+        for name in self.optimizer_turns:
+            self.optimizer_name = name
+            losses.append(loss_of(self.train_step, X, y).reshape(()))
+        return None, torch.stack(losses).sum(), {}
 
     def _step_named(self, name: str) -> Any:
         return getattr(self, name)
@@ -165,7 +233,8 @@ def _forward_backward(steps: Steps, part: MicroBatch, weight: float, *, is_first
     ran_own_backward = steps.last_micro_step.backward_by == "train_step"
     # Replacing the last micro-batch frees it before this one takes its memory.
     steps.last_micro_step = micro = MicroStep(*inputs_and_labels(steps, part.batch), weight=weight)
-    micro.output, micro.loss, detail = steps.train_step(micro.X, micro.y)
+    with steps.train_step_watch.around(micro) if steps.train_step_watch else nullcontext():
+        micro.output, micro.loss, detail = steps.train_step(micro.X, micro.y)
     micro.detail = detail or {}
     if micro.backward_by:
         return

@@ -40,8 +40,13 @@ class Window:
         return part.count / self.count if part.count else 0.0
 
 
-def plan_window(batches: Sequence[Any], rule_for: Callable[[Any], CountRule], world: World) -> Window | None:
-    """Count this rank's batches and agree with the others. None when no rank has a batch left."""
+def plan_window(
+    batches: Sequence[Any], rule_for: Callable[[Any], CountRule], world: World, *, keeps_empty: bool = False
+) -> Window | None:
+    """Count this rank's batches and agree with the others. None when no rank has a batch left.
+
+    A batch without targets is dropped, unless `keeps_empty`.
+    """
     parts = []
     count = targets = 0.0
     examples = 0
@@ -54,6 +59,8 @@ def plan_window(batches: Sequence[Any], rule_for: Callable[[Any], CountRule], wo
             parts.append(MicroBatch(batch, SUMMED if rule.is_sum else own, own_targets))
             count += own
             targets += own_targets
+        elif keeps_empty:
+            parts.append(MicroBatch(batch))
     if world.size == 1:
         return Window(parts, count, targets, examples) if batches else None
 

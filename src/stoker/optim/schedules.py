@@ -67,8 +67,18 @@ class Schedule(LRScheduler):
 
     def get_lr(self) -> list[float | Tensor]:
         """The rates of the next update."""
-        factor = rate_factor(self.name, self.last_epoch, self.warmup_steps, self.total_steps, self.min_lr_ratio)
+        self.take_new_groups()
+        factor = self._factor()
         return [rate * factor for rate in self.base_lrs]
+
+    def take_new_groups(self) -> None:
+        """A group that was added to the optimizer joins the schedule where that stands, with its rate as its peak."""
+        for group in self.optimizer.param_groups[len(self.base_lrs) :]:
+            self.base_lrs.append(group.setdefault("initial_lr", group["lr"]))
+            group["lr"] = self.base_lrs[-1] * self._factor()
+
+    def _factor(self) -> float:
+        return rate_factor(self.name, self.last_epoch, self.warmup_steps, self.total_steps, self.min_lr_ratio)
 
     def seek(self, step: int) -> None:
         """Stand where `step` updates would have left the schedule, and give the optimizer those rates."""

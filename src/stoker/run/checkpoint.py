@@ -7,13 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from stoker.run.frozen import crc_in_name
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, TrainingError, check_format_version
-from stoker.runtime.files import aside, publish_folder, read_json, remove, sync
+from stoker.runtime.files import aside, crc_of_file, publish_folder, read_json, remove, sync
 from stoker.runtime.run_folder import MANIFEST, RunFolder
+from stoker.runtime.weights import WEIGHTS_FILE, frozen_file_of
 from stoker.runtime.world import World
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
+"""Version 2 adds the frozen weights in the run folder. A checkpoint that stands alone is still of version 1."""
 
 
 class DamagedCheckpointError(InputError):
@@ -63,7 +66,7 @@ def verify_checkpoint(folder: Path) -> dict[str, Any]:
         if (size := (folder / name).stat().st_size) != expected["bytes"]:
             raise _damaged(folder, f"{name} has {size:,} bytes, not {expected['bytes']:,}")
     with ThreadPoolExecutor() as pool:
-        found = pool.map(_crc_of_file, [folder / name for name in manifest["files"]])
+        found = pool.map(crc_of_file, [folder / name for name in manifest["files"]])
         for (name, expected), crc in zip(manifest["files"].items(), found, strict=True):
             if crc != expected["crc32"]:
                 raise _damaged(folder, f"{name} does not match its checksum")
@@ -99,22 +102,16 @@ def _seal(draft: Path, folder: Path, facts: dict[str, Any]) -> None:
     paths = sorted(path for path in draft.rglob("*") if path.is_file())
     with ThreadPoolExecutor(8) as pool:  # The checksums are taken while the disk is busy.
         synced = pool.map(sync, paths)
-        crcs = pool.map(_crc_of_file, paths)
+        crcs = pool.map(crc_of_file, paths)
         files = {
             path.relative_to(draft).as_posix(): {"bytes": path.stat().st_size, "crc32": crc}
             for path, crc, _ in zip(paths, crcs, synced, strict=True)
         }
-    manifest = {"format_version": CHECKPOINT_FORMAT, **facts, "files": files}
+    if frozen := frozen_file_of(draft / WEIGHTS_FILE):
+        files[f"../{frozen.name}"] = {"bytes": frozen.stat().st_size, "crc32": crc_in_name(frozen)}
+    manifest = {"format_version": CHECKPOINT_FORMAT if frozen else 1, **facts, "files": files}
     (draft / MANIFEST).write_text(json.dumps(manifest | {"crc32": _crc_of_json(manifest)}, indent=1))
     publish_folder(draft, folder)
-
-
-def _crc_of_file(path: Path) -> int:
-    crc = 0
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(2**20):
-            crc = zlib.crc32(block, crc)
-    return crc
 
 
 def _crc_of_json(content: dict[str, Any]) -> int:

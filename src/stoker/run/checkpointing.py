@@ -168,7 +168,13 @@ class CheckpointingLoop(Loop):
 
         def fill(draft: Path) -> None:
             write_snapshot(
-                self, draft, feed, skip_steps=self.skip_steps, rollbacks=self.rollbacks, unfinished=unfinished
+                self,
+                draft,
+                self.settings,
+                feed,
+                skip_steps=self.skip_steps,
+                rollbacks=self.rollbacks,
+                unfinished=unfinished,
             )
             if self.world.is_main and self.settings.describe_model:
                 self.settings.describe_model(draft)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from stoker.run.stock_folder import describe_stock_model
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, atomic_folder
 from stoker.runtime.run_folder import RunFolder
@@ -37,12 +38,14 @@ class Run:
     def is_finished(self) -> bool:
         return self.folder.summary().get("status") == "finished" and (self.folder.path / "final").is_dir()
 
-    def save_model(self, name: str, weights: Mapping[str, Tensor]) -> None:
+    def save_model(self, name: str, weights: Mapping[str, Tensor], model: nn.Module | None = None) -> None:
         """Write or replace the model folder `name`, such as best or final. Call it on rank 0."""
         with atomic_folder(self.folder.path / name) as draft:
             write_weights(weights, draft / WEIGHTS_FILE)
             if self.describe_model:
                 self.describe_model(draft)
+            else:
+                describe_stock_model(model, weights, draft)
 
 
 def parse_steps(items: Sequence[int | str]) -> list[list[int]]:

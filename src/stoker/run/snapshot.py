@@ -2,14 +2,19 @@
 
 import warnings
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from stoker.backends.base import Backend
 from stoker.engine.batches import as_list
 from stoker.engine.loop import Loop
 from stoker.engine.state import Progress
 from stoker.engine.update import Steps
+from stoker.run.frozen import write_beside_frozen
+from stoker.run.run import Run
 from stoker.runtime import console
 from stoker.runtime.randomness import random_state, seed_everything, set_random_state
 from stoker.runtime.state_files import read_state, state_key, write_state
@@ -17,10 +22,12 @@ from stoker.runtime.state_files import read_state, state_key, write_state
 SHARED_FILE = "trainer.pt"
 
 
-def write_snapshot(loop: Loop, folder: Path, feed: dict[str, Any], **more: Any) -> None:
+def write_snapshot(loop: Loop, folder: Path, run: Run, feed: dict[str, Any], **more: Any) -> None:
     """Every rank calls this. Each writes what is its own, and rank 0 also what they share."""
     steps = loop.steps
-    steps.backend.save(folder)
+    frozen = [] if run.describe_model else steps.backend.frozen_names()  # A model folder must hold all of its weights.
+    steps.backend.save(folder, partial(write_beside_frozen, run=run.folder, frozen=frozen))
+    _warn_of_unsaved_optimizers(steps)
     callbacks = steps.callbacks.state_dict()
     own = {"random": random_state(), "feed": feed, "metrics": steps.metrics.state_dict()}
     write_state(own, _rank_file(folder, loop.world.rank))
@@ -31,6 +38,8 @@ def write_snapshot(loop: Loop, folder: Path, feed: dict[str, Any], **more: Any) 
             "criterion": [loss.state_dict() for loss in _stateful(steps.objective.criterion)],
             "backend": steps.backend.state_dict(),
             "callbacks": callbacks,
+            "held_optimizers": {name: held.state_dict() for name, held in steps.held_optimizers().items()},
+            "outside_weights": [weight.detach() for weight in _outside_weights(steps)],
             "optimizer_layout": _optimizer_layout(steps.backend),
             "group_names": _group_names(steps.backend),
             "mode": loop.mode.state_dict(),
@@ -63,6 +72,7 @@ class Snapshot:
                 scheduler.load_state_dict(state)
         steps.self_check.unit, loop.check.unit = self.shared.get("count_units", (None, None))
         self._load_criterion(steps.objective.criterion)
+        self._load_what_the_script_holds(steps)
         steps.backend.load_state_dict(self.shared["backend"])
         steps.callbacks.load_state_dict(self.shared["callbacks"], is_fork=self.is_fork)
 
@@ -85,6 +95,22 @@ class Snapshot:
         if stored and hasattr(criterion, "load_state_dict"):
             criterion.load_state_dict(stored, strict=False)
 
+    def _load_what_the_script_holds(self, steps: Steps) -> None:
+        """The optimizers that `train_step` steps itself, and weights that are trained outside the model."""
+        held = steps.held_optimizers()
+        for name, state in self.shared.get("held_optimizers", {}).items():
+            if name in held:
+                held[name].load_state_dict(state)
+            else:
+                console.warn(f"{self.folder} has the state of the attribute {name}, which this trainer lacks.")
+        weights = _outside_weights(steps)
+        stored = self.shared.get("outside_weights", [])
+        if [weight.shape for weight in weights] == [weight.shape for weight in stored]:
+            for weight, value in zip(weights, stored, strict=True):
+                weight.data.copy_(value)
+        elif stored:
+            console.warn(f"the weights outside the model differ from those in {self.folder}, and are not restored.")
+
     def _load_under_new_settings(self, steps: Steps) -> None:
         """Take the weights and the optimizer's moments, but keep this run's own rates and schedule."""
         backend = steps.backend
@@ -97,6 +123,25 @@ class Snapshot:
             group.update(settings)
         for scheduler in as_list(steps.scheduler):
             _advance(scheduler, self.progress.scheduler_steps)
+
+
+def _outside_weights(steps: Steps) -> list[Any]:
+    criterion = steps.objective.criterion
+    modules = [steps.backend.module, *([criterion] if isinstance(criterion, nn.Module) else [])]
+    inside = {id(weight) for module in modules for weight in module.parameters()}
+    held = [group["params"] for each in steps.held_optimizers().values() for group in getattr(each, "param_groups", ())]
+    return [weight for group in steps.backend.parameter_groups() + held for weight in group if id(weight) not in inside]
+
+
+def _warn_of_unsaved_optimizers(steps: Steps) -> None:
+    stepped = steps.train_step_watch.stepped if steps.train_step_watch else {}
+    for optimizer, was_seen in stepped.items():
+        if not was_seen and optimizer not in steps.held_optimizers().values():
+            console.warn(
+                f"train_step steps an optimizer ({type(optimizer).__name__}) that checkpoints cannot reach, so a "
+                "resume would lose its state. Keep it as an attribute of the trainer, or give it to compile."
+            )
+        stepped[optimizer] = True
 
 
 def _advance(scheduler: Any, steps: int) -> None:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -155,3 +156,11 @@ def read_json(path: PathLike) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} should hold a JSON object, not {type(content).__name__}.")
     return content
+
+
+def crc_of_file(path: Path) -> int:
+    crc = 0
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -19,8 +20,11 @@ _OTHERS = "__sparse_and_extra_state__"
 """What safetensors has no form for, in torch's format, as one tensor of bytes."""
 
 
-def write_weights(state: Mapping[str, torch.Tensor], path: PathLike) -> None:
-    """Write each tensor under its first name, as transformers does, and note its other names in the header."""
+def write_weights(state: Mapping[str, torch.Tensor], path: PathLike, *, frozen_file: str | None = None) -> None:
+    """Write each tensor under its first name, as transformers does, and note its other names in the header.
+
+    `frozen_file` names the file, one folder up, that holds the rest of the model.
+    """
     tensors: dict[str, torch.Tensor] = {}
     first_names: dict[object, str] = {}
     ties: dict[str, str] = {}
@@ -41,23 +45,39 @@ def write_weights(state: Mapping[str, torch.Tensor], path: PathLike) -> None:
         # safetensors refuses different views of one storage.
         tensors[name] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
         storages.add(storage)
+    notes = {"format": "pt", "ties": ties and json.dumps(ties), "frozen": frozen_file}
     try:
-        save_file(tensors, path, metadata={"format": "pt"} | ({"ties": json.dumps(ties)} if ties else {}))
+        save_file(tensors, path, metadata={name: note for name, note in notes.items() if note})
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from error
 
 
 def read_weights(path: PathLike) -> dict[str, torch.Tensor]:
-    """Read a safetensors file onto the CPU, with the tied names that `write_weights` noted."""
+    """Read a safetensors file onto the CPU, with the tied names and the frozen weights that its header notes."""
     try:
         with safe_open(Path(path), framework="pt") as file:
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             ties = json.loads((file.metadata() or {}).get("ties", "{}"))
         if _OTHERS in state:
             state |= torch.load(io.BytesIO(state.pop(_OTHERS).numpy().tobytes()), "cpu", weights_only=True)
-        return state | {name: state[first] for name, first in ties.items()}
+        state |= {name: state[first] for name, first in ties.items()}
     except (OSError, SafetensorError, ValueError, KeyError, pickle.UnpicklingError) as error:
         raise InputError(f"Cannot read the weights in {path}: {error}. Check that the file is whole.") from error
+    if (frozen := frozen_file_of(path)) is None:
+        return state
+    if not frozen.is_file():
+        raise InputError(f"{path} lacks the frozen weights, which are in its run folder's {frozen.name}. Put it back.")
+    return read_weights(frozen) | state
+
+
+def frozen_file_of(path: PathLike) -> Path | None:
+    """The file in the run folder that holds the rest of a checkpoint's weights, if they name one."""
+    try:
+        with safe_open(Path(path), framework="pt") as file:
+            name = (file.metadata() or {}).get("frozen", "")
+    except (OSError, SafetensorError):
+        return None
+    return Path(path).resolve().parent.parent / name if re.fullmatch(r"frozen-[0-9a-f]{8}\.safetensors", name) else None
 
 
 def count_parameters(parameters: Iterable[nn.Parameter]) -> int:

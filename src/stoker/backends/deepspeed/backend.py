@@ -129,7 +129,7 @@ class DeepSpeedBackend(ShardedBackend):
     def weight_pieces(self) -> dict[str, Tensor]:
         return {name: self._piece(self.gathered(weight)).clone() for name, weight in self._named_parameters()}
 
-    def apply(self, norm: float) -> None:
+    def apply(self, norm: float, closure: Any = None) -> None:
         if self.zero is None:
             self.clip(norm)
         self._step(discard=False)
