@@ -10,7 +10,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.update(
-    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", HF_HUB_DISABLE_TELEMETRY="1"
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_SILENT="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    ORT_DISABLE_TELEMETRY="1",
 )
 
 # A shell's background jobs ignore Ctrl-C, and the processes that the tests start would inherit that.

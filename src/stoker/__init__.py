@@ -30,6 +30,7 @@ _HOMES = {
     ],
     "compat.notify": ["EmailCallback", "RemoteMonitor"],
     "compat.saving": ["Checkpoint", "Evaluator"],
+    "export.loading": ["load_model"],
     "models.keyword_gpt": ["KeywordGPT"],
     "optim.schedules": ["get_scheduler"],
     "run.run": ["Run"],

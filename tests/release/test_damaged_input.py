@@ -55,7 +55,7 @@ def result_of(words, printed):
             drawn = json.loads(re.search(r'<script type="application/json" id="data">(.*)<', target.read_text())[1])
             return json.dumps([[curve["y"] for curve in chart["curves"]] for chart in drawn["charts"]])
         case "export":
-            return {path.name: zlib.crc32(path.read_bytes()) for path in target.iterdir()}
+            return {path.name: zlib.crc32(path.read_bytes()) for path in target.iterdir() if path.suffix != ".md"}
     return printed
 
 

@@ -53,7 +53,7 @@ _TABLE = (
     Command("stoker.commands.chat", "Talk with a model."),
     Command("stoker.commands.predict", "Name the class of each image, as CSV."),
     Command("stoker.commands.evaluate", "Score a model on data."),
-    Command("stoker.commands.export", "Write a checkpoint as a model folder."),
+    Command("stoker.commands.export", "Write a model as a folder, as GGUF or as ONNX."),
     Command("stoker.commands.report", "Draw runs as one offline HTML page."),
     Command("stoker.commands.inspect", "Show the state of a run, or what one update saw."),
 )

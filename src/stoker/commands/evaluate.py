@@ -11,16 +11,17 @@ _FLAGS_OF = {job: flags for job in jobs().values() if (flags := job.settings_cla
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(*reversed(_FLAGS_OF.values())):  # type: ignore[misc]
-    """Score a language model on text, a keyword model on rows of keywords and text, or a classifier on images."""
+    """Score a model on what it was trained on, or a language model on multiple-choice questions."""
 
 
 def run(settings: EvaluateSettings) -> None:
     from stoker.jobs.model_source import model_folder
+    from stoker.jobs.text.questions import question_scores
 
     folder = model_folder(settings.model)
     owners = [job for job, flags in _FLAGS_OF.items() if flags.model_file and (folder / flags.model_file).exists()]
     owners += [job for job, flags in _FLAGS_OF.items() if flags.model_file is None]
-    scores = owners[0].evaluate(folder, settings)
+    scores = question_scores(folder, settings) or owners[0].evaluate(folder, settings)
     if settings.json:
         print(json.dumps(without_nan(scores), ensure_ascii=False))
         return

@@ -56,7 +56,7 @@ def load_language_model(name_or_folder: PathLike, dropout: float | None = None) 
         return whole or load_with_transformers(folder, dropout)
     with torch.device("meta"):
         model = GPT(config)
-    model.load_state_dict(_fitted(whole.state_dict() if whole else _read_state(folder), model, folder), assign=True)
+    model.load_state_dict(_fitted(whole.state_dict() if whole else read_state(folder), model, folder), assign=True)
     _keep_generation_settings(model, folder)
     return model.eval()
 
@@ -192,7 +192,8 @@ def _our_config(path: Path, dropout: float | None) -> GPTConfig | None:
         raise InputError(f"{path} does not describe a model that can be built: {error}") from error
 
 
-def _read_state(folder: Path) -> dict[str, Tensor]:
+def read_state(folder: Path) -> dict[str, Tensor]:
+    """The weights in a model folder as they are stored, in one file or in several."""
     if (folder / WEIGHTS_FILE).exists():
         return read_weights(folder / WEIGHTS_FILE)
     if shards := sorted(folder.glob("model-*.safetensors")):

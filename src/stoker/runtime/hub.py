@@ -32,6 +32,17 @@ def local_folder(name_or_folder: PathLike, *, weights: bool = True) -> Path:
     return folder
 
 
+def downloaded_name(name: str) -> str | None:
+    """The full Hugging Face name, if a model was downloaded under `name`. A relative path can look like one."""
+    from huggingface_hub import try_to_load_from_cache
+
+    name = _SHORT_NAMES.get(name, name)
+    try:
+        return name if isinstance(try_to_load_from_cache(name, "config.json"), str) else None
+    except ValueError:  # It is not even spelled like one.
+        return None
+
+
 def _download(name: str, patterns: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 

@@ -12,7 +12,7 @@ from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json, write_json
 
 PROCESSOR_FILE = "preprocessor_config.json"
-_MAX_ASPECT = 3  # Only the middle of a longer strip is kept, so that no image takes unbounded room.
+MAX_ASPECT = 3  # Only the middle of a longer strip is kept, so that no image takes unbounded room.
 
 Pixels = NDArray[np.uint8]  # Height x width x RGB.
 
@@ -31,8 +31,8 @@ class Preprocessing:
 
     def shrink(self, image: Image.Image) -> Image.Image:
         """What is worth caching: the image at the size that `frame` resizes to, but never enlarged."""
-        if not self.stretch and max(image.size) > _MAX_ASPECT * min(image.size):
-            longest = _MAX_ASPECT * min(image.size)
+        if not self.stretch and max(image.size) > MAX_ASPECT * min(image.size):
+            longest = MAX_ASPECT * min(image.size)
             image = _centre(image, min(image.width, longest), min(image.height, longest))
         width, height = self._resized(image)
         return image.resize((width, height), self.resample) if width * height < image.width * image.height else image

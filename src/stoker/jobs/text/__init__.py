@@ -56,7 +56,9 @@ class TextJobSettings(TokenizerSettings, TrainingSettings):
         None, "Fine-tune this run, model folder or Hugging Face name.", names_model=True
     )
     model_config: str | None = option(None, "Build a new model from this config.json.", names_model=True)
-    architecture: Literal["gpt2", "modern"] | None = option(None, "The layout of a new model.")
+    architecture: Literal["gpt2", "modern", "llama"] | None = option(
+        None, "The layout of a new model; llama.cpp and Ollama run llama and gpt2."
+    )
     n_layer: int | None = option(None, "Number of blocks.", at_least=1)
     n_head: int | None = option(None, "Attention heads in each block.", at_least=1)
     n_embd: int | None = option(None, "Width of the model.", at_least=1)

@@ -1,0 +1,94 @@
+"""Where an export goes. Its files take their names only when all is well, and never those of something else."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import PARTIAL, remove, sync
+
+_DRAFT = f".export{PARTIAL}"
+# An empty disk or a folder that was only looked at has these.
+_NOT_CONTENT = {_DRAFT, "lost+found", ".DS_Store"}
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder whose files go into `path`, which must be new or empty."""
+    if not os.path.lexists(path):
+        with new_files(path) as draft:
+            (draft / path.name).mkdir()
+            yield draft / path.name
+        return
+    if not path.is_dir() or {entry.name for entry in path.iterdir()} - _NOT_CONTENT:
+        raise InputError(f"{path} already holds something, which export would replace. Choose a new or empty folder.")
+    # The files are moved in, because a mount point or a shell's folder must not be replaced.
+    with _draft(path / _DRAFT, last="config.json") as draft:
+        yield draft
+
+
+@contextmanager
+def new_files(path: Path, *beside: Path) -> Iterator[Path]:
+    """Yield a folder in which to write `path` and its companions, under their own names."""
+    _refuse_taken([path, *beside])
+    with _draft(path.with_name(f".{path.name}{PARTIAL}"), last=path.name) as draft:
+        yield draft
+
+
+@contextmanager
+def _draft(draft: Path, last: str) -> Iterator[Path]:
+    """On success the draft's files move up one level. The one that makes the others a model is moved `last`."""
+    made = [folder for folder in draft.parents if not folder.exists()]
+    moved: list[Path] = []
+    try:
+        _make(draft)
+        with _ending_on_signals():
+            yield draft
+        for entry in draft.rglob("*"):
+            sync(entry)
+        files = sorted(draft.iterdir(), key=lambda file: file.name == last)
+        _refuse_taken([draft.with_name(file.name) for file in files])
+        for file in files:
+            moved.append(file.rename(draft.with_name(file.name)))
+        draft.rmdir()
+        sync(draft.parent)
+    except BaseException:
+        with suppress(OSError):  # The first error is the one to report.
+            for path in (*moved, draft):
+                remove(path)
+            for folder in made:
+                folder.rmdir()
+        raise
+
+
+@contextmanager
+def _ending_on_signals() -> Iterator[None]:
+    """Being told to end raises, as Ctrl-C does, so that the draft is removed."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in signal.Signals if is_main and number.name in ("SIGTERM", "SIGHUP")]
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in fatal:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _make(draft: Path) -> None:
+    try:
+        remove(draft)  # That of an export that was killed.
+        draft.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot write in {draft.parent}: {error.strerror}. Choose another place.") from error
+
+
+def _refuse_taken(paths: list[Path]) -> None:
+    for path in paths:
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists, and export replaces nothing. Remove it, or choose another name.")
