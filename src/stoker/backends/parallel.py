@@ -39,8 +39,8 @@ class ParallelBackend(Backend):
         """Hand the attached module to the engine, with rank 0's weights."""
         raise NotImplementedError
 
-    def apply(self, norm: float) -> None:
-        super().apply(norm)
+    def apply(self, norm: float, closure: Any = None) -> None:
+        super().apply(norm, closure)
         self.share_statistics()
 
     def share_statistics(self) -> None:

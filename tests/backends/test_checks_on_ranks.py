@@ -1,0 +1,122 @@
+"""The self-check, validation, prediction and optimizers in turns give on two ranks what they give in one process."""
+
+import io
+from contextlib import redirect_stderr, suppress
+from functools import partial
+
+import pytest
+import torch
+from rank_models import Tagger, adamw, assert_near, backend_for, error_of, rank, ranks, tagged, tagger_on, weights_of
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, DistributedSampler
+from toys import Crash, CrashAt
+
+from stoker import Trainer, WeightAveraging
+
+pytestmark = pytest.mark.slow
+
+ENGINES = ["ddp", "fsdp", "accelerate", "zero2", "zero3"]
+
+
+def late_targets(output, y):
+    """Nothing tells from outside that this is a mean over the labels above 4."""
+    mask = y > 4
+    return (F.cross_entropy(output, y.clamp(min=0), reduction="none") * mask).sum() / mask.sum()
+
+
+class WithOwnSteps(Trainer):
+    def eval_step(self, X, y):
+        output = self.module(X)
+        return output, late_targets(output, y), {}
+
+    def train_step(self, X, y):
+        return self.eval_step(X, y)
+
+
+def fit_and_score(backend, kind, batch_size):
+    torch.manual_seed(0)
+    net = Tagger()
+    trainer = kind(net)
+    loss = late_targets if kind is Trainer else None
+    options = {"grad_accumulation_steps": 8 // batch_size // ranks(), "backend": backend_for(backend), "bar": None}
+    trainer.compile(loss, adamw(net), **options)
+    sets = {"all": DataLoader(tagged(), batch_size), "few": DataLoader(tagged(5), batch_size)}
+    with redirect_stderr(io.StringIO()) as printed:
+        history = trainer.fit(DataLoader(tagged(), batch_size), validation_data=sets, eval_steps=2).history
+    scores = {name: values[0] for name, values in history.items()}
+    return weights_of(trainer), scores, trainer.predict(DataLoader(tagged(), 5, shuffle=True)), printed.getvalue()
+
+
+@pytest.mark.parametrize("kind", [Trainer, WithOwnSteps])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_loss_that_must_be_measured_gives_the_numbers_of_one_large_batch(pair, engine, kind):
+    weights, scores, outputs, _ = fit_and_score("auto", kind, 8)
+    results = pair(fit_and_score, engine, kind, 2)
+    assert_near(results[0][0], weights)
+    for _, own_scores, own_outputs, printed in results:
+        assert own_scores == pytest.approx(scores, rel=1e-4)
+        assert_near(own_outputs, outputs, 1e-3)
+        assert "Warning" not in printed
+
+
+def see_all_rows(backend):
+    trainer = tagger_on(backend, metrics=["f1", "balanced_acc", "perplexity"])
+    seen = []
+    scores = trainer.evaluate(DataLoader(tagged(9), 1), on_batch=lambda X, y, output: seen.append(X[0, 0].item()))
+    only_here = trainer.evaluate(DataLoader(tagged(9), 1), on_batch=None if rank() else lambda *_: None)
+    sampler = DistributedSampler(tagged(9), ranks(), rank())
+    return seen, scores, only_here, trainer.predict(DataLoader(tagged(9), 2, sampler=sampler))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_each_row_is_seen_once_with_or_without_targets(pair, engine):
+    _, scores, _, outputs = see_all_rows("auto")
+    first, second = pair(see_all_rows, engine)
+    assert sorted(first[0] + second[0]) == list(range(9))
+    assert [first[1], second[1], first[2]] == [pytest.approx(scores, rel=1e-5)] * 3
+    assert_near(second[3], outputs)
+
+
+def average(backend, run_dir=None, crash_at=None):
+    trainer = tagger_on(backend)
+    loader = DataLoader(tagged(), 2)
+    options = {"validation_data": loader, "run_dir": run_dir, "save_steps": run_dir and 1, "verbose": 0}
+    with suppress(Crash):
+        history = trainer.fit(loader, epochs=2, callbacks=[WeightAveraging(0.3), CrashAt(crash_at)], **options)
+        return weights_of(trainer), history.history["val_loss"]
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2"])
+def test_the_average_is_that_of_one_process_also_after_a_resume(pair, engine, tmp_path):
+    weights, losses = average("auto")
+    pair(average, engine, tmp_path, crash_at=4)
+    for _ in ("resumed", "finished"):
+        own_weights, own_losses = pair(average, engine, tmp_path)[0]
+        assert_near(own_weights, weights)
+        assert own_losses == pytest.approx(losses, rel=1e-5)
+
+
+def in_turns(net):
+    return {"blocks": adamw(net.blocks), "head": adamw(net.head)}
+
+
+def lbfgs(net):
+    return torch.optim.LBFGS([weight for weight in net.parameters() if weight.requires_grad], lr=0.1, max_iter=2)
+
+
+def fit_with(backend, optimizer):
+    torch.manual_seed(0)
+    net = Tagger()
+    trainer = Trainer(net)
+    options = {"grad_accumulation_steps": 4 // ranks(), "backend": backend_for(backend)}
+    trainer.compile(nn.CrossEntropyLoss(), optimizer(net), **options)
+    trainer.fit(DataLoader(tagged(), 2), verbose=0)
+    return weights_of(trainer)
+
+
+@pytest.mark.parametrize("optimizer", [in_turns, lbfgs])
+def test_optimizers_that_go_over_an_update_again_work_under_ddp_and_are_refused_when_sharded(pair, optimizer):
+    for weights in pair(fit_with, "ddp", optimizer):
+        assert_near(weights, fit_with("auto", optimizer), 1e-4)
+    assert 'backend="ddp"' in pair(partial(error_of, fit_with), "fsdp", optimizer)[0]
