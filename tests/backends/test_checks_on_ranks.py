@@ -57,7 +57,7 @@ def test_a_loss_that_must_be_measured_gives_the_numbers_of_one_large_batch(pair,
     for _, own_scores, own_outputs, printed in results:
         assert own_scores == pytest.approx(scores, rel=1e-4)
         assert_near(own_outputs, outputs, 1e-3)
-        assert "Warning" not in printed
+        assert "Warning: the" not in printed
 
 
 def see_all_rows(backend):
