@@ -10,12 +10,10 @@ import lzma
 import os
 import random
 
-import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pyarrow import parquet
-from text_helpers import documents_of, write_jsonl
+from text_helpers import documents_of, parquet_bytes, write_jsonl
 
 from stoker.data.readers import Reading, TextField, csv_rows, fields, json_rows, streams
 from stoker.data.records import read_records
@@ -28,12 +26,6 @@ def table(delimiter=",", header=("id", "text"), texts=TEXTS):
     out = io.StringIO()
     rows = [header, *([number, text][-len(header) :] for number, text in enumerate(texts))]
     csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows(rows)
-    return out.getvalue()
-
-
-def parquet_bytes(**columns):
-    out = io.BytesIO()
-    parquet.write_table(pyarrow.table(columns), out, row_group_size=2)
     return out.getvalue()
 
 

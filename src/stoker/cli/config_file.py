@@ -36,11 +36,16 @@ def read_config(name: str) -> dict[str, Any]:
 def _parse_yaml(text: str) -> Any:
     import yaml
 
+    class AsTyped(yaml.SafeLoader):
+        """Leaves it to each setting's type what a value is. YAML would make numbers of 2026_12_25 and 1.10."""
+
+    for kind in ("int", "float", "bool", "timestamp"):
+        AsTyped.add_constructor(f"tag:yaml.org,2002:{kind}", AsTyped.construct_yaml_str)
     try:
         # Aliases let a few lines expand without bound, and flat settings have no use for them.
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
             raise ValueError("YAML aliases are not supported; write the values out")
-        return yaml.safe_load(text)
+        return yaml.load(text, AsTyped)
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).split())) from error
 

@@ -7,6 +7,7 @@ from typing import Self
 
 from stoker.data.readers import TEST, TRAIN, VAL, Data, Reading, Source, find_data, find_held_out, find_splits, is_card
 from stoker.data.readers.listing import expand
+from stoker.data.readers.names import splits_among_names
 from stoker.data.readers.reading import some_of
 from stoker.data.text.bare_tokens import TOKEN_SUFFIXES, bare_tokenizer, open_bare
 from stoker.data.text.options import TextOptions
@@ -66,10 +67,19 @@ def open_tokens(
     paths = [path for path in paths if path.resolve() not in named_for_validation]
     if not paths:
         raise InputError(f"--val-file takes all of {', '.join(names)}, and no file is on both sides. Give other data.")
+    takes_names_whole = Reading.from_settings(options).takes_names_whole
+    if options.exclude or (options.include and not takes_names_whole):
+        console.warn("--include and --exclude do not choose among token files. Give a pattern in quotes instead.")
+    splits = [found for name in names for found in _token_splits(name) if found[0] not in paths]
+    if not options.legacy and not takes_names_whole:
+        among_named = list(zip(paths, splits_among_names(paths), strict=True))
+        paths = [path for path, split in among_named if split in (TRAIN, None)]
+        splits += among_named
     tokens = _open(paths, tokenizer, workspace / "joined")
-    held = _validation_beside(names, paths, options) if options.val_fraction != 0 else []
+    shards = [path for path, split in splits if split == VAL]
+    held = _validation_beside(names, paths, shards, options) if options.val_fraction != 0 else []
     notes = [f"Training: {some_of(paths)}", *([f"Validation: {some_of(held)}"] if held else [])]
-    if tests := [path for name in names for path, split in _token_splits(name) if split == TEST and path not in paths]:
+    if tests := [path for path, split in splits if split == TEST]:
         notes.append(f"Left out {some_of(tests)} (files of the test split)")
     prepared = _prepared_around(paths[0])
     if prepared and len(paths) == 1:
@@ -202,11 +212,12 @@ def _open(paths: Sequence[Path], tokenizer: Tokenizer, workspace: Path) -> Token
     return opened[0] if len(paths) == len(opened) == 1 and opened[0] else open_bare(paths, tokenizer, workspace)
 
 
-def _validation_beside(names: Sequence[str], paths: Sequence[Path], options: TextOptions) -> list[Path]:
+def _validation_beside(
+    names: Sequence[str], paths: Sequence[Path], shards: Sequence[Path], options: TextOptions
+) -> list[Path]:
     """The val.bin of each folder that was named or that a prepared train.bin lies in, and shards of that split."""
     folders = {path for name in names for path in expand(name)}
     ours = [path for path in paths if path.stem == "train" and (path.parent in folders or _prepared_around(path))]
-    shards = [path for name in names for path, split in _token_splits(name) if split == VAL]
     held = list(dict.fromkeys([*(path.with_name("val.bin") for path in ours), *shards]))
     held = [path for path in held if path not in paths and path.is_file() and _should_hold_tokens(path)]
     if held and options.val_fraction is not None:

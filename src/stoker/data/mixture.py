@@ -3,9 +3,11 @@
 import hashlib
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from os.path import realpath
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from stoker.data.corpus import Corpus, TextOptions, holds_tokens, open_held_out, open_tokens, tokenizer_of
 from stoker.data.loader import Draw, Integers, Shuffle, scramble
-from stoker.data.readers import TEST, VAL, Data, Reading, find_data, find_held_out
+from stoker.data.readers import TEST, VAL, Data, Reading, find_data, find_held_out, some_of
 from stoker.data.text.preparation import make_tokenizer, prepare_found
 from stoker.data.text.prepared import Prepared, is_prepared
 from stoker.data.token_file import TokenFile
@@ -49,7 +51,11 @@ class Mixture:
     @property
     def notes(self) -> list[str]:
         """Each source's, under its name."""
-        return [f"[{name}] {line}" for name, corpus in self.sources.items() for line in corpus.notes]
+        lines = [f"[{name}] {line}" for name, corpus in self.sources.items() for line in corpus.notes]
+        files = Counter(path for corpus in self.sources.values() for path in set(map(realpath, corpus.train.files)))
+        if shared := [path for path, count in files.items() if count > 1]:
+            lines.append(f"Warning: one input may train on what another holds out, for they share {some_of(shared)}")
+        return lines + ([f"Validation of the whole: {some_of(self.val.files)}"] if self.val else [])
 
 
 def open_mixture(
@@ -74,7 +80,11 @@ def open_mixture(
     names = [str(kept) if as_kept and is_prepared(kept) else name for name, kept in zip(train, folders, strict=True)]
     if as_kept and is_prepared(workspace / "val"):
         val = [str(workspace / "val" / "train.bin")]
-    find = partial(_find_source, val=val, own_val=options.val_fraction != 0)
+    val_text = find_held_out(val, Reading.from_settings(options), (VAL, TEST)) if val and not holds_tokens(val) else []
+
+    def find(name: str, reading: Reading) -> Data:
+        return find_data([name], (), reading, own_val=options.val_fraction != 0, besides=val_text)
+
     if given := [name for name in names if holds_tokens([name])]:
         tokenizer = tokenizer_of(given, options)
     elif is_prepared(folders[0]):
@@ -83,10 +93,10 @@ def open_mixture(
         reading = Reading.from_settings(options)
         found = [find(name, reading) for name in names]
         files = Data([file for data in found for file in data.train], [file for data in found for file in data.val])
-        files.val += find_held_out(val, reading, (VAL, TEST)) if val and not holds_tokens(val) else []
+        files.val += val_text
         tokenizer = make_tokenizer(files, options)
     corpora = [
-        open_tokens([name], tokenizer, options, folder)
+        open_tokens([name], tokenizer, options, folder, besides=val)
         if name in given
         else Corpus.of(prepare_found(partial(find, name), options, folder, tokenizer))
         for name, folder in zip(names, folders, strict=True)
@@ -143,14 +153,6 @@ class MixedWindows:
         batches = [source.fetch(part) for source, part, _ in parts]
         order = torch.from_numpy(np.argsort(np.concatenate([rows for *_, rows in parts])))
         return {key: torch.cat([batch[key] for batch in batches])[order] for key in batches[0]}
-
-
-def _find_source(name: str, reading: Reading, *, val: Sequence[str], own_val: bool) -> Data:
-    """A source keeps its own validation split, and still gives up the files of --val-file."""
-    data = find_data([name], (), reading, own_val=own_val)
-    if val and not holds_tokens(val):
-        return replace(data, train=find_data([name], val, reading.quietly()).train)
-    return data
 
 
 def _names(inputs: Sequence[str]) -> list[str]:

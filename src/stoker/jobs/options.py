@@ -9,6 +9,9 @@ from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from stoker.runtime.errors import InputError, did_you_mean
 
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+"""As YAML spells them."""
+
 
 class Layer(IntEnum):
     """Where a value comes from. Each layer wins over those before it."""
@@ -139,6 +142,8 @@ def _convert(value: Any, declared: Any, name: str, about: Option) -> Any:
         return str(value).lower()
     if kind in (int, float):
         return _number(value, kind, name, about)
+    if kind is bool and isinstance(value, str):
+        value = _TRUTHS.get(value.lower(), value)
     if isinstance(value, bool) != (kind is bool) or not isinstance(value, str | int | float):
         raise InputError(f"{flag_of(name)} takes {'true or false' if kind is bool else 'text'}, not {value!r}.")
     return kind(value)

@@ -61,7 +61,7 @@ def rows_in(
     """Read every passage. Those that come without keywords get them extracted."""
     passages = TextField(reading, besides=reading.columns)
     rows, blank, fields = [], [], dict[str, None]()
-    for record in read_records(files, reading):
+    for record in passages.looking_ahead(read_records(files, reading)):
         fields.update(dict.fromkeys(record.fields))
         if (text := passages.read(record)) is None:
             continue

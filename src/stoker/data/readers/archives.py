@@ -1,6 +1,6 @@
 """The members of a zip or a tar, read in place. No member's name ever becomes a path on disk."""
 
-import io
+import posixpath
 import re
 import shutil
 import tarfile
@@ -9,6 +9,7 @@ import weakref
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import IO, cast
 
@@ -17,6 +18,7 @@ from stoker.data.readers.streams import READ_ERRORS, Source, check_expansion, op
 from stoker.runtime.errors import InputError
 
 _ARCHIVE = re.compile(r".*\.(zip|tgz|tbz2?|txz|tzst|tar(\.(gz|gzip|bz2|xz|zstd?))?)", re.IGNORECASE | re.DOTALL)
+_MAX_LINKS_IN_A_ROW = 8
 _ENCRYPTED = 0x1
 _UTF8_NAME = 0x800
 
@@ -37,13 +39,15 @@ def holds_archive(source: Source) -> bool:
 def list_members(archive: Source, reading: Reading, *, in_order: bool = False) -> list[Source]:
     """The files in an archive, in its own order. It stays open for as long as any of them is kept."""
     try:
-        if _is_tar(archive):
-            return list(_tar_members(archive, reading, in_order))
-        return list(_zip_members(archive, reading))
+        members = list(_tar_members(archive, reading, in_order) if _is_tar(archive) else _zip_members(archive, reading))
     except (*READ_ERRORS, UnicodeError) as error:
         raise InputError(
             f"{archive.path} is not a whole tar or zip archive ({error}). Copy or download it again."
         ) from error
+    total = sum(member.size for member in members)
+    check_expansion(archive, total)
+    # Members may be compressed themselves, and together they get no more room than the archive has.
+    return [replace(member, allowance=member.size * archive.max_unpacked // max(total, 1)) for member in members]
 
 
 def _is_tar(source: Source) -> bool:
@@ -69,22 +73,35 @@ def _tar_members(source: Source, reading: Reading, in_order: bool) -> Iterator[S
     weakref.finalize(archive, file.close)
 
     def open_member(member: tarfile.TarInfo) -> IO[bytes]:
-        with suppress(KeyError, RecursionError):
-            return archive.extractfile(member) or io.BytesIO()
-        raise OSError("it is a link to something outside the archive")
+        return cast(IO[bytes], archive.extractfile(member))
 
     unpacked = 0
     for member in archive:
         unpacked += member.size + tarfile.BLOCKSIZE
         check_expansion(source, unpacked)
-        if member.isfile() or member.islnk() or member.issym():
-            name = _member_name(member.name.encode(errors="surrogateescape"), reading.encoding or "utf-8")
-            yield Source(name, source.path / name, member.size, source.stamp, partial(open_member, member))
+    by_name = {posixpath.normpath(member.name): member for member in archive}
+    for member in archive:
+        name = _member_name(member.name.encode(errors="surrogateescape"), reading.encoding or "utf-8")
+        if (content := _behind_links(member, by_name)) and content.isfile():
+            yield Source(name, source.path / name, content.size, source.stamp, partial(open_member, content))
+        elif content is None:
+            reading.account.leave_out("links that lead out of their archive", name)
     # tarfile takes a missing or damaged header for the end, which would silently drop the remaining files.
     stream = cast(IO[bytes], archive.fileobj)
     stream.seek(archive.offset)
     if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
+
+
+def _behind_links(member: tarfile.TarInfo, by_name: dict[str, tarfile.TarInfo]) -> tarfile.TarInfo | None:
+    for _ in range(_MAX_LINKS_IN_A_ROW):
+        if not member.issym() and not member.islnk():
+            return member
+        folder = posixpath.dirname(member.name) if member.issym() else ""
+        if (target := by_name.get(posixpath.normpath(posixpath.join(folder, member.linkname)))) is None:
+            break
+        member = target
+    return None
 
 
 def _zip_members(source: Source, reading: Reading) -> Iterator[Source]:
@@ -93,7 +110,6 @@ def _zip_members(source: Source, reading: Reading) -> Iterator[Source]:
         file = _spooled(file)
     archive = zipfile.ZipFile(file)
     weakref.finalize(archive, file.close)
-    check_expansion(source, sum(member.file_size for member in archive.infolist()))
     for member in archive.infolist():
         if member.flag_bits & _ENCRYPTED:
             raise InputError(f"{source.path} is protected by a password. Unpack it, and give the folder.")

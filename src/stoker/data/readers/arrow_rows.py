@@ -80,7 +80,10 @@ def _arrow_batches(file: IO[bytes], columns: list[str] | None) -> Iterator[tuple
     reader = _open_arrow(file)
     for batch in map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader:
         batch.validate(full=True)  # Arrow trusts the offsets in a file, and a damaged one would crash it.
-        yield batch.select(columns) if columns else batch, batch.nbytes / size
+        chosen = batch.select(columns) if columns else batch
+        for start in range(0, len(batch), _MAX_BATCH_ROWS):
+            part = chosen.slice(start, _MAX_BATCH_ROWS)
+            yield part, batch.nbytes / size * len(part) / len(batch)
 
 
 def _parquet_batches(file: IO[bytes], columns: list[str] | None) -> Iterator[tuple[Any, float]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from stoker.data.readers.fields import Record
@@ -83,7 +84,10 @@ def _sample(lines: list[str], delimiter: str) -> list[Row]:
 
 
 def _find_table(path: Path, samples: dict[str, list[Row]], reading: Reading) -> tuple[str, Row]:
-    """The delimiter under which there is a header that the rows fit. csv.Sniffer is misled by titles and by prose."""
+    """The delimiter under which there is a header that the rows fit.
+
+    Each is tried, since the libraries that detect dialects are misled by titles and by prose.
+    """
     merits = {}
     for delimiter, rows in samples.items():
         header = find_header(rows, reading)
@@ -92,7 +96,8 @@ def _find_table(path: Path, samples: dict[str, list[Row]], reading: Reading) -> 
             fitting = [len(cells) == len(header[1]) for line, cells in rows if line >= header[0]]
             is_named = bool(reading.wanted & set(map(plain_name, header[1])))
             if is_named or delimiter != _NO_DELIMITER or not set(header[1][0]) & set(_DELIMITERS):
-                merits[delimiter] = (is_named, len(header[1]) > 1, sum(fitting) / len(fitting)), header
+                rows_explained = 0 if reading.legacy else sum(fitting)
+                merits[delimiter] = (is_named, len(header[1]) > 1, fmean(fitting), rows_explained), header
     if not merits:
         raise no_header(path, samples[_NO_DELIMITER])
     best = max(merits, key=lambda delimiter: merits[delimiter][0])

@@ -1,14 +1,16 @@
 """Tells the data in a folder or archive from what came with it, and gives each file its split."""
 
+import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import accumulate, islice
 
 from stoker.data.readers.archives import is_archive
+from stoker.data.readers.fields import Record
 from stoker.data.readers.listing import is_log, open_archives
-from stoker.data.readers.names import TRAIN, find_splits, is_card, is_code, is_repository, split_named
-from stoker.data.readers.reading import Reading, plain_name
-from stoker.data.readers.streams import Source
+from stoker.data.readers.names import TRAIN, data_splits, find_splits, is_card, is_code, is_repository
+from stoker.data.readers.reading import BLANK, Reading, plain_name
+from stoker.data.readers.streams import Source, read_head
 from stoker.data.readers.tables import DataFile, format_of, is_table, read_file
 from stoker.runtime.errors import InputError
 
@@ -17,20 +19,31 @@ BINARY = "binary files"
 
 def sort_download(sources: Sequence[Source], reading: Reading) -> list[DataFile]:
     """The files that are data, in the order given."""
-    sources = _without(sources, lambda source: is_log(source.path), "logs of commands", reading)
+    sources = _without(sources, is_log, "logs of commands", reading)
     if is_repository(sources):
-        reading.account.note("Layout: a source repository, whose JSON and CSV files are documents like the others.")
-        files = (_as_source_file(file, reading) for file in _readable(sources, reading))
-        return [file for file in files if file]
+        return _of_repository(sources, reading)
     sources = _without_description(sources, reading)
     files = _readable([source for source in sources if not _is_packed(source)], reading)
-    if packed := _needed([source for source in sources if _is_packed(source)], files, reading):
-        files += _readable(_without_description(open_archives(packed, reading), reading), reading)
+    if packed := [source for source in sources if _is_packed(source)]:
+        members = _not_unpacked(packed, sources, reading)
+        if is_repository(members):
+            return files + _of_repository(members, reading)
+        files += _readable(_without_description(members, reading), reading)
         files.sort(key=lambda file: file.source.name.split("/"))
     splits = find_splits([file.source for file in files])
     if not {TRAIN, None} & set(splits) and len(set(splits)) == 1 and all(file.format == "text" for file in files):
         return files  # A lone test.txt is someone's trial, with no other side to be kept from.
+    if TRAIN not in splits:
+        _refuse_stray_objects(files, reading)
     return [replace(file, split=split) for file, split in zip(files, splits, strict=True)]
+
+
+def _of_repository(sources: Sequence[Source], reading: Reading) -> list[DataFile]:
+    reading.account.note("Layout: a source repository, whose JSON and CSV files are documents like the others.")
+    splits = data_splits(sources)
+    sources = _without(sources, lambda source: splits.get(source, TRAIN) != TRAIN, "files of held-out splits", reading)
+    files = (_as_source_file(file, reading) for file in _readable(sources, reading))
+    return [file for file in files if file]
 
 
 def _without(sources: Sequence[Source], test: Callable[[Source], bool], reason: str, reading: Reading) -> list[Source]:
@@ -45,7 +58,7 @@ def _without(sources: Sequence[Source], test: Callable[[Source], bool], reason: 
 
 def _without_description(sources: Sequence[Source], reading: Reading) -> list[Source]:
     others = [source for source in sources if not is_card(source.name)]
-    if len(others) == len(sources) or (reading.include and not others):
+    if not sources or (reading.include and not others):
         return list(sources)
     has_tables = any(is_table(source) or is_archive(source) for source in others)
     is_data_set = has_tables or TRAIN in find_splits(others)
@@ -58,30 +71,65 @@ def _without_description(sources: Sequence[Source], reading: Reading) -> list[So
         return is_card(source.name) and (is_data_set or source.name.count("/") == top) and not is_page
 
     sources = _without(sources, describes, "files that describe the data", reading)
-    return _without(sources, lambda source: has_tables and is_code(source), "scripts", reading)
+    return _without(sources, lambda source: is_data_set and is_code(source), "scripts", reading)
 
 
 def _is_packed(source: Source) -> bool:
     return is_archive(source) or source.suffix.startswith((".xls", ".ods"))
 
 
-def _needed(packed: Sequence[Source], files: Sequence[DataFile], reading: Reading) -> list[Source]:
-    """Beside other data, an archive or a workbook is mostly what that was unpacked or exported from."""
-    if not packed or not files or reading.include:
-        return list(packed)
-    covered = {None, *find_splits([file.source for file in files])}
-    reason = "archives and workbooks beside other data, which are read only when named"
-    return _without(packed, lambda source: split_named(source.path.name) in covered, reason, reading)
+def _not_unpacked(packed: Sequence[Source], sources: Sequence[Source], reading: Reading) -> list[Source]:
+    """Workbooks, and the members of archives, but for those whose content lies beside them."""
+    loose = [source for source in sources if not _is_packed(source)]
+    paths = {path for source in loose for path in accumulate(source.name.split("/"), posixpath.join)}
+    tables = {_without_extension(source) for source in loose if is_table(source)}
+    by_size = {(source.path.name, source.size): source for source in loose}
+
+    def is_there(source: Source) -> bool:
+        return _without_extension(source) in (paths if is_archive(source) else tables)
+
+    def is_copy(member: Source) -> bool:
+        twin = by_size.get((member.path.name, member.size))
+        return twin is not None and read_head(twin) == read_head(member)
+
+    reason = "packed copies of files that are there already"
+    members = open_archives(_without(packed, is_there, reason, reading), reading, gitignore=True)
+    return _without(members, is_copy, reason, reading)
+
+
+def _without_extension(source: Source) -> str:
+    return posixpath.splitext(source.name)[0].removesuffix(".tar")
 
 
 def _readable(sources: Sequence[Source], reading: Reading) -> list[DataFile]:
     files = []
     for source in sources:
-        if kind := format_of(source, reading, named=False):
+        kind = format_of(source, reading, named=False)
+        if kind == "text" and not source.size:  # `| tee log.txt` is about to fill it.
+            reading.account.leave_out(BLANK, source.name)
+        elif kind:
             files.append(DataFile(source, kind))
         else:
             reading.account.leave_out(BINARY, source.name)
     return files
+
+
+def _refuse_stray_objects(files: Sequence[DataFile], reading: Reading) -> None:
+    """Among plain documents, one JSON object may be a document in a wrapper, or a note about the others."""
+    objects = [file for file in files if file.source.suffix == ".json"]
+    if reading.include or 2 * sum(file.format == "text" for file in files) < len(files):
+        return
+    for file in objects:
+        records = list(islice(read_file(file, reading.quietly()), 2))
+        if len(records) == 1 and not records[0].position and not _has_wanted_field(records[0], reading):
+            raise InputError(
+                f"{file.source.path} lies among plain documents, and could be one more or could describe them. Name "
+                f"the field that holds its text with --text-field, or leave it out with --exclude."
+            )
+
+
+def _has_wanted_field(record: Record, reading: Reading) -> bool:
+    return bool(reading.wanted & set(map(plain_name, record.fields)))
 
 
 def _as_source_file(file: DataFile, reading: Reading) -> DataFile | None:
@@ -93,7 +141,7 @@ def _as_source_file(file: DataFile, reading: Reading) -> DataFile | None:
     except InputError:
         records = []
     is_one_object = file.source.suffix == ".json" and len(records) == 1
-    has_field = bool(records) and bool(reading.wanted & set(map(plain_name, records[0].fields)))
+    has_field = bool(records) and _has_wanted_field(records[0], reading)
     if has_field and not is_one_object and not records[0].is_bare:
         return file
     if file.format in ("json", "csv", "tsv"):

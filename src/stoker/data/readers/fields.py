@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from stoker.runtime.errors import InputError, did_you_mean
 _ABOUT_THE_TEXT = re.compile(
     r"|unnamed: \d+|(.*[ _-])?(id|uuid|index|url|date|time|timestamp|source|lang|language|label|category|split|author)"
 )
+_ROWS_LOOKED_AT = 20
 _NOT_WORDS = re.compile(r"[\W\d]+(e[-+]?\d+)?|\W*(nan|n/?a|inf(inity)?|null|none|true|false)\W*", re.IGNORECASE)
 
 
@@ -67,12 +69,24 @@ class TextField:
         self._first: Record | None = None
         self._key = TEXT
         self._is_inferred = False
+        self._seen_ahead: str | None = None
+
+    def looking_ahead(self, records: Iterable[Record]) -> Iterator[Record]:
+        """The same records. Where bad rows are skipped, a file's first row may be one, so later ones are consulted."""
+        if not self._reading.skip_bad_rows:
+            yield from records
+            return
+        for _, rows in groupby(records, lambda record: record.path):
+            first = list(islice(rows, _ROWS_LOOKED_AT))
+            self._seen_ahead = next(filter(None, (find_field(record, TEXT) for record in first)), None)
+            yield from chain(first, rows)  # noqa: B031
 
     def read(self, record: Record) -> str | None:
         """The record's text, which is empty if the field is blank or null. None for a bad row that is skipped."""
         if self._first is None or (record.path is not self._first.path and record.path != self._first.path):
             self._first = record
-            self._key = self._reading.text_field or find_field(record, TEXT) or self._only_prose(record)
+            named = self._reading.text_field or find_field(record, TEXT) or self._seen_ahead
+            self._key = named or self._only_prose(record)
             self._is_inferred = not self._reading.text_field and plain_name(self._key) != TEXT
             if self._is_inferred:
                 self._reading.account.note(f"Text: the field {self._key!r}; --text-field names another.")
@@ -89,6 +103,11 @@ class TextField:
     def _only_prose(self, record: Record) -> str:
         keys = [key for key in record.fields if plain_name(key) not in self._besides]
         prose = [key for key in keys if _could_be_prose(key, record.fields[key])] if len(keys) > 1 else keys
+        if len(prose) == 1 and not self._reading.legacy:
+            # A title beside a list of paragraphs, or a system prompt beside its turns, is not plainly the text.
+            lists = [key for key in keys if key not in prose and isinstance(record.fields[key], list)]
+            length = _longest_string(record.fields[prose[0]])
+            prose += [key for key in lists if _longest_string(record.fields[key]) > length]
         if len(prose) != 1:
             raise InputError(
                 f"{record.place}: cannot tell which field holds the text. The fields are {_listed(record.fields)}. "
@@ -122,6 +141,12 @@ def _could_be_prose(key: str, value: Any) -> bool:
     if isinstance(value, list):
         return all(isinstance(item, str) for item in value)
     return value is None or isinstance(value, bytes) or (isinstance(value, str) and not _NOT_WORDS.fullmatch(value))
+
+
+def _longest_string(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return max(map(_longest_string, value.values() if isinstance(value, dict) else value), default=0)
+    return len(value) if isinstance(value, str | bytes) else 0
 
 
 def _as_text(record: Record, key: str) -> str:

@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
 _SENTENCE = re.compile(r".{41,}|(\S+\s+){4,}.*|.{6,}[.!?]|.*[。！？，\n].*", re.DOTALL)
 # Nothing but its name tells the header of a single column from its first row.
 _TEXT_COLUMNS = re.compile(
-    r"(\w+[ _])?(text|content|body|sentence|review|comment|document|article|passage|paragraph|message|tweet|post|line"
+    r"(\w+_)?(text|content|body|sentence|review|comment|document|article|passage|paragraph|message|tweet|post|line"
     r"|story|poem|lyric|quote|title|headline|description|summary|abstract|prompt|question|caption|name|word|data)s?"
     r"|文本|内容|正文|句子|评论"
 )
@@ -33,6 +33,8 @@ def find_header(rows: Sequence[Row], reading: Reading) -> Row | None:
     first = full if full and _reads_as_names(full[1]) else None
     for number, (line, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
         if reading.wanted & set(map(plain_name, cells)):
+            if _is_data(cells, rows[number + 1 :], reading):
+                return first if first and first[0] < line else None
             if all(_is_title(above, cells, reading) for _, above in rows[:number]):
                 return line, cells
             break
@@ -68,7 +70,18 @@ def records_below(header: Row, rows: Iterable[Row], path: Path, reading: Reading
 def note_title(header: Row, rows: Sequence[Row], path: Path, reading: Reading) -> None:
     """Say so if anything stands above the header."""
     if rows[0][0] < header[0]:
-        reading.account.note(f"{path}: the header is on line {header[0]}, and the title above it was left out.")
+        reading.account.note("Left out the title above the header in", str(path))
+
+
+def _is_data(cells: list[str], below: Sequence[Row], reading: Reading) -> bool:
+    """Whether a row that has a wanted name shows that this is only a value: it is numbered, or the value recurs."""
+    if reading.legacy or reading.text_field or len(cells) == 1:
+        return False
+    named = {place for place, cell in enumerate(cells) if plain_name(cell) in reading.wanted}
+    others = [row for _, row in below if len(row) == len(cells) and row != cells]
+    recurs = any(all(row[place] == cells[place] for place in named) for row in others)
+    is_worded = any(" " in cell.strip() for cell in cells)
+    return bool(_NUMBER.fullmatch(cells[0].strip())) or (recurs and is_worded)
 
 
 def _is_title(cells: list[str], header: list[str], reading: Reading) -> bool:

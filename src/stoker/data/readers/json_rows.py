@@ -28,7 +28,7 @@ def read_json_records(source: Source, reading: Reading) -> Iterator[Record]:
     """Each object or string of a file that holds a run of them, arrays of them, or one object around an array."""
     scanner = _Scanner(source, reading)
     if not reading.legacy and (wrapped := _wrapped_list(source, reading.quietly())):
-        reading.account.note(f"Rows: the list {wrapped!r} in {source.name}.")
+        reading.account.note(f"Rows: the list {wrapped!r} in", source.name)
         for key in scanner.members():
             if key == wrapped:
                 yield from _array(scanner, reading)

@@ -24,6 +24,9 @@ _GITIGNORE = ".gitignore"
 _MAX_GITIGNORE_BYTES = 2**18
 _OUR_DRAFT = re.compile(r"\..+\.(lock|partial)")
 _LOG = re.compile(r"nohup\.out|slurm-[\d_]+\.(out|err)")
+_LOG_SUFFIXES = ("", ".txt", ".log", ".out", ".err")
+_LOG_HEAD_BYTES = 2**13
+_OUR_OUTPUT = re.compile(rb"\n(Tokenized [\d.]+ \w+ of text from|Training [\d,]+ parameters for) \d")
 _HIDDEN = re.compile(
     r"\..*|~\$.*|__macosx|__pycache__|@eadir|\$recycle\.bin|system volume information|desktop\.ini|thumbs\.db|icon\r",
     re.IGNORECASE | re.DOTALL,
@@ -63,12 +66,12 @@ def list_files(path: Path, reading: Reading, *, in_order: bool = False, gitignor
     return choose(_visible(members, reading.account, gitignore), reading)
 
 
-def open_archives(files: Iterable[Source], reading: Reading) -> list[Source]:
+def open_archives(files: Iterable[Source], reading: Reading, *, gitignore: bool = False) -> list[Source]:
     """The files with each archive among them replaced by its members. Archives in those stay closed."""
     opened = []
     for file in files:
         if is_archive(file):
-            members = _visible(list_members(file, reading), reading.account, gitignore=False)
+            members = _visible(list_members(file, reading), reading.account, gitignore)
             opened += choose((replace(member, name=f"{file.name}/{member.name}") for member in members), reading)
         else:
             opened.append(file)
@@ -100,13 +103,18 @@ def is_our_output(path: Path) -> bool:
     return prepared or (path / LOCK).is_file() or ((path / METRICS).is_file() and RunFolder(path).exists())
 
 
-def is_log(path: Path) -> bool:
-    """Whether a command's output goes to this file, as with `stoker pretrain . > train.log`."""
-    for descriptor in (1, 2):
-        with suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), path.stat()):
-                return True
-    return bool(_LOG.fullmatch(path.name))
+def is_log(file: Source) -> bool:
+    """Whether this command's output goes to the file, as with `stoker pretrain . > train.log`, or an earlier one's."""
+    if _LOG.fullmatch(file.path.name):
+        return True
+    with suppress(OSError):  # An archive's member is not on disk, and standard output may be closed.
+        status = file.path.stat()
+        if file.suffix in _LOG_SUFFIXES:
+            with file.open() as stream:
+                if _OUR_OUTPUT.search(b"\n" + stream.read(_LOG_HEAD_BYTES)):
+                    return True
+        return any(os.path.samestat(os.fstat(descriptor), status) for descriptor in (2, 1))
+    return False
 
 
 def _matcher(globs: Sequence[str]) -> Callable[[Source], bool]:

@@ -10,6 +10,7 @@ from stoker.runtime.errors import InputError
 
 TEXT = "text"
 BAD_ROWS = "rows that cannot be read"
+BLANK = "blank documents"
 
 _FLAGS = ("encoding", "text_field", "include", "exclude", "skip_bad_rows")
 _NAMES_SHOWN = 3
@@ -21,12 +22,12 @@ class Account:
     def __init__(self) -> None:
         self.counts = Counter[str]()
         """How much was left out for each reason."""
-        self._notes: dict[str, None] = {}
+        self._notes: dict[str, dict[str, None]] = {}
         self._first_names: dict[str, list[str]] = {}
 
-    def note(self, line: str) -> None:
-        """Keep a line, once."""
-        self._notes[line] = None
+    def note(self, line: str, name: str | None = None) -> None:
+        """Keep a line, once. The names of the files that it holds for are listed behind it."""
+        self._notes.setdefault(line, {}).update({name: None} if name else {})
 
     def leave_out(self, reason: str, name: str) -> None:
         """Count a file or row. The reason is a plural, such as "hidden files"."""
@@ -45,7 +46,7 @@ class Account:
 
     def lines(self) -> list[str]:
         """The notes, then a line for each reason."""
-        lines = list(self._notes)
+        lines = [f"{line}: {some_of(list(names))}" if names else line for line, names in self._notes.items()]
         for reason, count in self.counts.items():
             names = some_of(self._first_names[reason], count)
             lines.append(f"Left out {names} ({reason})" if count == 1 else f"Left out {count:,} {reason}: {names}")
@@ -86,6 +87,11 @@ class Reading:
     def wanted(self) -> set[str]:
         """The plain names of the fields that the job looks for."""
         return {plain_name(name) for name in (self.text_field or TEXT, *(() if self.legacy else self.columns))}
+
+    @property
+    def takes_names_whole(self) -> bool:
+        """Whether every input is read as it is named, whatever its name or a column in it says of splits."""
+        return "*" in self.include
 
     def quietly(self) -> Self:
         """For a look at a file that is going to be read again."""

@@ -9,15 +9,16 @@ from pathlib import Path
 
 from stoker.data.readers.downloads import sort_download
 from stoker.data.readers.listing import IGNORED, choose, expand, is_our_output, list_files
-from stoker.data.readers.names import TEST, TRAIN, VAL, find_splits, is_card
+from stoker.data.readers.names import TEST, TRAIN, VAL, is_card, is_code, split_named, splits_among_names
 from stoker.data.readers.reading import Reading, some_of
+from stoker.data.readers.split_column import OTHER, divide_by_column
 from stoker.data.readers.streams import Source
 from stoker.data.readers.tables import DataFile, format_of
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
 
-_SPLIT_WORDS: dict[str | None, str] = {TRAIN: "training", VAL: "validation", TEST: "test"}
+_SPLIT_WORDS: dict[str | None, str] = {TRAIN: "training", VAL: "validation", TEST: "test", OTHER: "unnamed"}
 
 
 @dataclass
@@ -28,24 +29,35 @@ class Data:
     val: list[DataFile] = field(default_factory=list)
 
 
-def find_data(train: Sequence[PathLike], val: Sequence[PathLike], reading: Reading, *, own_val: bool = True) -> Data:
+def find_data(
+    train: Sequence[PathLike],
+    val: Sequence[PathLike],
+    reading: Reading,
+    *,
+    own_val: bool = True,
+    besides: Sequence[DataFile] = (),
+) -> Data:
     """Names stay in the order given, and what each holds is sorted. No file is listed twice, or on both sides.
 
-    Without `own_val`, a validation split among `train` is left out.
+    Without `own_val`, a validation split among `train` is left out. `besides` are files that validate elsewhere.
     """
     if reading.legacy:
         return Data(_as_first_released(train, reading), _as_first_released(val, reading))
-    named_for_training = {_identity(Path(name).expanduser()) for name in train}
-    data = Data(val=_held_out(val, reading, (VAL, TEST), named_for_training))
-    taken = {_identity(file.source.path) for file in data.val}
-    for name in train:
+    paths = [Path(name).expanduser() for name in train]
+    data = Data(val=_held_out(val, reading, (VAL, TEST), set(map(os.path.realpath, paths))))
+    taken = set(map(_identity, [*data.val, *besides]))
+    splits = [None] * len(paths) if reading.takes_names_whole else splits_among_names(paths)
+    if any(splits):
+        reading.account.note("Splits: by the names of the inputs. To train on all of them, add --include '*'.")
+    for name, split_of_name in zip(train, splits, strict=True):
         for file in _with_clear_splits(_untaken(_find(name, reading), taken), name, reading):
-            if file.split in (TRAIN, None):
+            split = file.split or split_of_name
+            if split in (TRAIN, None):
                 data.train.append(file)
-            elif file.split == VAL and own_val and not val:
+            elif split == VAL and own_val and not val:
                 data.val.append(file)
             else:
-                reading.account.leave_out(f"files of the {_SPLIT_WORDS[file.split]} split", file.source.name)
+                _leave_out(file, f"of the {_SPLIT_WORDS[split]} split", reading)
     if not data.train:
         if data.val:
             reading.account.note(f"Validation has {_listed(data.val)}, and no file is on both sides.")
@@ -53,14 +65,16 @@ def find_data(train: Sequence[PathLike], val: Sequence[PathLike], reading: Readi
     reading.account.note(f"Training: {_listed(data.train)}")
     if data.val:
         reading.account.note(f"Validation: {_listed(data.val)}")
-    _note_named_splits([file.source for file in data.train if file.is_named], reading)
+    for file in data.train:
+        if not (file.is_named or file.split or is_code(file.source)) and split_named(file.source.path.name) == TEST:
+            reading.account.note("Trained on, since no other file is its training split", file.source.name)
     return data
 
 
 def find_held_out(names: Sequence[PathLike], reading: Reading, order: Sequence[str] = (TEST, VAL)) -> list[DataFile]:
     """What to score a model on: of data that has splits, the first in `order` that is there."""
     files = _held_out(names, reading, order, set())
-    if not all(file.is_named for file in files):
+    if not all(file.is_named and not file.rows_with for file in files):
         reading.account.note(f"Read: {_listed(files)}")
     return files
 
@@ -70,13 +84,13 @@ def _held_out(names: Sequence[PathLike], reading: Reading, order: Sequence[str],
     held = []
     taken: set[str] = set()
     for name in names:
-        files = [file for file in _find(name, reading) if file.is_named or _identity(file.source.path) not in spared]
+        files = [file for file in _find(name, reading) if file.is_named or _identity(file) not in spared]
         chosen = next((split for split in order if any(file.split == split for file in files)), None)
         for file in _untaken(files, taken):
             if chosen in (None, file.split):
                 held.append(file)
-            elif _identity(Path(name).expanduser()) not in spared:
-                reading.account.leave_out(f"files outside the {_SPLIT_WORDS[chosen]} split", file.source.name)
+            elif os.path.realpath(Path(name).expanduser()) not in spared:
+                _leave_out(file, f"outside the {_SPLIT_WORDS[chosen]} split", reading)
     if names and not held:
         raise _nothing_in(names, "to read", reading)
     return held
@@ -86,12 +100,13 @@ def _find(name: PathLike, reading: Reading) -> list[DataFile]:
     """The data that one name stands for."""
     sources = _list(name, reading, gitignore=True)
     if _is_single(sources, name):
-        return [DataFile(sources[0], format_of(sources[0], reading, named=True) or "text", is_named=True)]
+        named = DataFile(sources[0], format_of(sources[0], reading, named=True) or "text", is_named=True)
+        return [named] if reading.takes_names_whole else divide_by_column([named], reading)
     if IGNORED in reading.account.counts and all(is_card(source.name) for source in sources):
         # A project's data folder is often ignored whole, which then says nothing about the files in it.
         reading.account.forget(IGNORED)
         sources = _list(name, reading.quietly(), gitignore=False)
-    return sort_download(sources, reading)
+    return divide_by_column(sort_download(sources, reading), reading)
 
 
 def _is_single(sources: Sequence[Source], name: PathLike) -> bool:
@@ -116,15 +131,16 @@ def _list(name: PathLike, reading: Reading, *, gitignore: bool) -> list[Source]:
     return choose(sources.values(), reading)
 
 
-def _identity(path: Path) -> str:
-    return os.path.realpath(path)
+def _identity(file: DataFile) -> str:
+    path = os.path.realpath(file.source.path)
+    return f"{path}\0{file.split}" if file.rows_with else path
 
 
 def _untaken(files: Iterable[DataFile], taken: set[str]) -> list[DataFile]:
     """Those of the files that no name or link has led to yet. They are added to `taken`."""
     new = []
     for file in files:
-        if (identity := _identity(file.source.path)) not in taken:
+        if (identity := _identity(file)) not in taken:
             taken.add(identity)
             new.append(file)
     return new
@@ -140,22 +156,18 @@ def _with_clear_splits(files: list[DataFile], name: PathLike, reading: Reading) 
     if doubtful := [source.name for source in outside if source.suffix in kinds]:
         raise InputError(
             f"{name} is split, and also holds {some_of(doubtful)}, which could be more training data or could repeat "
-            "the other splits. Leave such files out with --exclude, or train on them too with --include '*'."
+            "the other splits. Choose among the files with --exclude or --include; --include '*' trains on these too."
         )
     for source in outside:
         reading.account.leave_out("files outside the splits", source.name)
     return [file for file in files if file.split]
 
 
-def _note_named_splits(sources: Sequence[Source], reading: Reading) -> None:
-    """A file that is named is trained on. But the shell may have named it, for a pattern such as data/*."""
-    splits = find_splits(sources)
-    held = [source.name for source, split in zip(sources, splits, strict=True) if split in (VAL, TEST)]
-    if held and TRAIN in splits:
-        reading.account.note(
-            f"Warning: training includes {some_of(held)}, since it was named. Give the folder instead to keep the "
-            "splits apart."
-        )
+def _leave_out(file: DataFile, where: str, reading: Reading) -> None:
+    if file.rows_with:
+        reading.account.note(f"Left out the rows {where} in", file.source.name)
+    else:
+        reading.account.leave_out(f"files {where}", file.source.name)
 
 
 def _as_first_released(names: Sequence[PathLike], reading: Reading) -> list[DataFile]:
@@ -173,6 +185,8 @@ def _as_first_released(names: Sequence[PathLike], reading: Reading) -> list[Data
 
 def _listed(files: Sequence[DataFile]) -> str:
     names = [file.source.path if file.is_named else file.source.name for file in files]
+    if split := next((file.split for file in files if file.rows_with), None):
+        return f"the {_SPLIT_WORDS[split]} rows of {some_of(names)}"
     return f"{some_of(names)} ({console.byte_size(sum(file.source.size for file in files))})"
 
 

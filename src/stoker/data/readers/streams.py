@@ -3,6 +3,7 @@
 import codecs
 import io
 import lzma
+import math
 import re
 import tarfile
 import tempfile
@@ -12,6 +13,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -30,8 +32,7 @@ READ_ERRORS = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.err
 _MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 _COMPRESSION = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_COMMON_ENCODINGS = ("cp1252", "gbk", "big5", "shift_jis", "euc_kr", "cp1251")
-_TELLING_CHARACTERS = 8
+_COMMON_ENCODINGS = ["cp1252", "gbk", "big5", "shift_jis", "euc_kr", "cp1251"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Source:
     stamp: str
     """Changes when the content may have."""
     open: Callable[[], IO[bytes]] = field(repr=False, compare=False)
+    allowance: int | None = None
+    """For an archive's member, its share of what the archive may unpack to."""
 
     @classmethod
     def on_disk(cls, path: Path, name: str | None = None) -> Self:
@@ -57,6 +60,11 @@ class Source:
             size = status.st_size
             stamp = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
         return cls(name or path.name, path, size, stamp, partial(path.open, "rb"))
+
+    @property
+    def max_unpacked(self) -> int:
+        """The most bytes that its content may have."""
+        return self.allowance or max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * self.size)
 
     @property
     def suffix(self) -> str:
@@ -88,7 +96,11 @@ def read_blocks(
 
     try:
         with source.open() as file, xopen(io.BufferedReader(_Nameless(file, advance)), "rb", threads=0) as stream:
-            yield from iter(partial(stream.read, size), b"")
+            for number, block in enumerate(iter(partial(stream.read, size), b"")):
+                check_expansion(source, number * size + len(block))
+                yield block
+    except InputError:
+        raise
     except Exception as error:  # Each decompressor has error classes of its own.
         raise unreadable(source, error) from error
 
@@ -113,19 +125,17 @@ def open_seekable(source: Source) -> IO[bytes]:
     if file.read(HEAD_BYTES) != head:
         file.close()
         file = tempfile.TemporaryFile()  # noqa: SIM115
-        for block in read_blocks(source, BLOCK_BYTES):
-            check_expansion(source, file.tell() + len(block))
-            file.write(block)
+        file.writelines(read_blocks(source, BLOCK_BYTES))
     file.seek(0)
     return file
 
 
 def check_expansion(source: Source, unpacked_bytes: int) -> None:
     """Refuse a file that would fill the disk or the memory out of all proportion to its size."""
-    if unpacked_bytes > max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * source.size):
+    if unpacked_bytes > source.max_unpacked:
         raise InputError(
-            f"{source.path} has {console.byte_size(source.size)} and unpacks to more than the limit of "
-            f"{MAX_EXPANSION} times that. If you trust it, unpack it yourself and give the result."
+            f"{source.path} unpacks to more than the limit of {console.byte_size(source.max_unpacked)} for a "
+            "download of its size. If you trust it, unpack it yourself and give the result."
         )
 
 
@@ -205,24 +215,18 @@ def _unmarked_encoding(source: Source, reading: Reading) -> str:
         return "utf-8"
     if codecs.lookup(reading.encoding).name.startswith("utf") or not _is_utf8(source, reading.legacy):
         return _with_byte_order(reading.encoding)
-    reading.account.note(f"Files that are valid UTF-8 were read as UTF-8, and the others as {reading.encoding}.")
+    reading.account.note(f"Read as UTF-8, which they are, and not as {reading.encoding}", source.name)
     return "utf-8"
 
 
 def _is_utf8(source: Source, legacy: bool) -> bool:
-    """Whether a file decodes, and to more than ASCII. One that begins as UTF-8 and then breaks is damaged, not old."""
+    """Whether a file decodes, and to more than ASCII. 0.1.0 asked for eight such characters in the first block."""
     decoder = codecs.getincrementaldecoder("utf-8")()
-    beyond_ascii = 0
+    texts = map(decoder.decode, islice(read_blocks(source, BLOCK_BYTES), 1 if legacy else None))
     try:
-        for block in read_blocks(source, BLOCK_BYTES):
-            text = decoder.decode(block)
-            beyond_ascii += len(text) - len(text.encode("ascii", "ignore"))
-            if legacy or beyond_ascii >= _TELLING_CHARACTERS:
-                return beyond_ascii >= _TELLING_CHARACTERS
-        decoder.decode(b"", final=True)
+        return sum(len(text) - len(text.encode("ascii", "ignore")) for text in texts) >= (8 if legacy else 1)
     except UnicodeDecodeError:
         return False
-    return beyond_ascii > 0
 
 
 def _undecodable(source: Source, encoding: str, error: UnicodeDecodeError, end: int, line: int) -> InputError:
@@ -231,18 +235,13 @@ def _undecodable(source: Source, encoding: str, error: UnicodeDecodeError, end: 
 
     data = bytes(error.object)
     line += data[: error.start].decode(encoding, "replace").count("\n")
-    start = data.rfind(b"\n", 0, error.start) + 1
-    sample = data[start : start + HEAD_BYTES]
-    detected = from_bytes(sample[: sample.rfind(b"\n") + 1] or sample, cp_isolation=list(_COMMON_ENCODINGS))
-    readings = []
-    # Detection only orders the offers. The person who reads them can tell which makes sense.
-    for name in dict.fromkeys([*(match.encoding for match in detected), *_COMMON_ENCODINGS]):
-        with suppress(UnicodeError):
-            decoder = codecs.getincrementaldecoder(name)()
-            text = decoder.decode(data[start : error.start])[-12:] + decoder.decode(data[error.start :][:18])
-            readings.append(f"--encoding {name} reads {text.splitlines()[0] if text else text!r}")
+    sample = b"\n".join(data[data.rfind(b"\n", 0, error.start) + 1 :].split(b"\n", 20)[:20])
+    # No threshold, since detection only orders the offers: the person who reads them can tell which makes sense.
+    matches = from_bytes(sample, cp_isolation=_COMMON_ENCODINGS, threshold=math.inf)
+    shown = data[error.start :][:24].partition(b"\n")[0]
+    offers = [f"--encoding {match.encoding} reads {shown.decode(match.encoding, 'ignore')!r}" for match in matches]
     return InputError(
-        f"{source.path}, line {line}: the bytes {data[error.start : error.start + 4].hex(' ')} at offset "
-        f"{end - len(data) + error.start} are not valid {encoding.upper()}. If the file is damaged or cut short, mend "
-        f"it there. Otherwise name its encoding: {'; '.join(readings[:4]) or 'give --encoding'}."
+        f"{source.path}, line {line}: the bytes {shown[:4].hex(' ')} at offset {end - len(data) + error.start} are "
+        f"not valid {encoding.upper()}. If the file is damaged or cut short, mend it there. Otherwise name its "
+        f"encoding: {'; '.join(offers[:4]) or 'give --encoding'}."
     )

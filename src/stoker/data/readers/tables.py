@@ -38,6 +38,8 @@ class DataFile:
     split: str | None = None
     is_named: bool = False
     """Whether the user named this very file, and not a folder, archive or pattern."""
+    rows_with: tuple[str, frozenset[str]] | None = None
+    """For one split of a table that holds several: the column that tells, and its values in that split."""
 
 
 def is_table(source: Source) -> bool:
@@ -82,6 +84,15 @@ def read_records(files: Iterable[DataFile], reading: Reading) -> Iterator[Record
 
 def read_file(file: DataFile, reading: Reading, only: Collection[str] | None = None) -> Iterator[Record]:
     """The records of a file whose format is known."""
+    if file.rows_with is None:
+        return _read_whole(file, reading, only)
+    column, values = file.rows_with
+    # Validation reads the file a second time, and its bad rows have been counted by then.
+    records = _read_whole(file, reading.quietly() if file.split == "val" else reading, None)
+    return (record for record in records if str(record.fields.get(column)) in values)
+
+
+def _read_whole(file: DataFile, reading: Reading, only: Collection[str] | None) -> Iterator[Record]:
     source = file.source
     match file.format:
         case "json":

@@ -8,11 +8,9 @@ from pathlib import Path
 
 from stoker.data.readers import DataFile, Reading, TextField
 from stoker.data.readers.csv_rows import is_saved_sheet
-from stoker.data.readers.reading import TEXT
+from stoker.data.readers.reading import BLANK, TEXT
 from stoker.data.readers.streams import read_text
 from stoker.data.readers.tables import read_file
-
-BLANK = "blank documents"
 
 PIECE_CHARACTERS = 2**16
 CONTEXT_CHARACTERS = 128
@@ -80,7 +78,7 @@ class Documents:
 
     def _records(self, file: DataFile, number: int) -> Iterator[Piece]:
         field = TextField(self._reading)
-        for record in read_file(file, self._reading, only=[self._reading.text_field or TEXT]):
+        for record in field.looking_ahead(read_file(file, self._reading, only=[self._reading.text_field or TEXT])):
             text = field.read(record)
             if text is None:
                 continue

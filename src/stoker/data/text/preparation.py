@@ -12,9 +12,9 @@ from typing import Any
 from stoker.data.readers import Data, DataFile, Reading, find_data
 from stoker.data.readers.downloads import BINARY
 from stoker.data.readers.listing import HIDDEN
-from stoker.data.readers.reading import some_of
+from stoker.data.readers.reading import BLANK, some_of
 from stoker.data.text.options import TextOptions
-from stoker.data.text.pieces import BLANK, Documents
+from stoker.data.text.pieces import Documents
 from stoker.data.text.prepared import META, PREPARED_FORMAT, SIDES, SOURCES, Prepared, is_prepared
 from stoker.data.text.reuse import describe_sources, file_changes, option_changes, size_of
 from stoker.data.text.special_tokens import MarkerCount, marker_pattern
@@ -91,8 +91,8 @@ def _file_changes(prepared: Prepared, find: Callable[[Reading], Data], options: 
         if not file_changes(prepared, find(Reading.from_settings(options))):
             return []
     console.warn(
-        f"{prepared.folder} was prepared by stoker 0.1.0, which trained on test splits and data set cards too. It is "
-        "kept as it is. To have the files chosen anew, prepare them into another --output-dir."
+        f"{prepared.folder} was prepared by stoker 0.1.0, which took every file that it could read, test splits too. "
+        "It is kept as it is. To have the files chosen anew, prepare them into another --output-dir."
     )
     return []
 
@@ -113,11 +113,15 @@ class _Preparation:
         markers = MarkerCount(tokenizer)
         sources = {side: describe_sources(self._files[side]) for side in SIDES}
         if self._files["val"]:
+            self._note_copies(sources)
             if self._options.val_fraction and not any(file.is_named for file in self._files["val"]):
                 console.warn("--val-fraction has no effect, since the data has a validation split.")
             counts = {side: self._write_side(side, folder, tokenizer, markers, 0)[side] for side in SIDES}
         else:
             counts = self._write_side("train", folder, tokenizer, markers, self._options.val_fraction)
+            if held := counts["val"]["tokens"]:
+                share = held / (held + counts["train"]["tokens"])
+                self._reading.account.note(f"Validation: {share:.1%} of the tokens, held out from the training files.")
         if line := markers.describe(self._options.special_tokens):
             self._reading.account.note(line)
         write_json(folder / SOURCES, sources)
@@ -135,6 +139,13 @@ class _Preparation:
             if meta[side]["tokens"]:
                 documents = _counted(meta[side]["documents"], "document")
                 console.say(f"  {side:<6}{meta[side]['tokens']:>14,} tokens from {documents}")
+
+    def _note_copies(self, sources: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+        held = {source["fingerprint"] for source in sources["val"]}
+        for file, source in zip(self._files["train"], sources["train"], strict=True):
+            if source["fingerprint"] in held and not file.rows_with:
+                line = "Warning: validation will look too good unless --exclude leaves out its copy"
+                self._reading.account.note(line, source["path"])
 
     def _stage(self, side: str, folder: Path, tokenizer: Tokenizer, markers: MarkerCount) -> Staged:
         files = self._files[side]

@@ -36,6 +36,8 @@ def _read(settings: KeywordsSettings, legacy: bool) -> KeywordData:
     train = rows_in(files.train, reading, settings.keywords_field, rules)
     if not files.val:
         return KeywordData(*split_rows(train, settings.val_fraction), reading)
+    if settings.val_fraction and not settings.val_file:
+        console.warn("--val-fraction has no effect, since the data has a validation split.")
     val = rows_in(files.val, reading, settings.keywords_field, rules)
     if shared := by_keyword_set(train).keys() & by_keyword_set(val).keys():
         console.warn(f"{len(shared):,} keyword sets of the validation data are in the training data too.")
