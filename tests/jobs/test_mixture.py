@@ -20,7 +20,7 @@ SPAN = 100_000
 
 def mixed_loader(sizes, weights, batch_size=64, seed=0):
     files = [TokenFile(np.arange(size * BLOCK + 1) + n * SPAN, "", None, []) for n, size in enumerate(sizes)]
-    windows = [TokenWindows(file, BLOCK, for_training=True) for file in files]
+    windows = [TokenWindows(file, BLOCK, for_training=True, start_token=False) for file in files]
     return SeekableLoader(MixedWindows(windows, [weight / sum(weights) for weight in weights]), batch_size, seed=seed)
 
 
