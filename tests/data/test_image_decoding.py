@@ -3,15 +3,19 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from image_samples import encoded, picture
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
+from stoker.data.images import decoding
 from stoker.data.images.decoding import BrokenImageError, decode_image
+
+HEIC = Path(__file__).with_name("red_over_blue.heic")  # Stored on its side, as a phone held upright does.
 
 
 def first_pixel(image, kind="PNG", **options):
@@ -58,6 +62,33 @@ def test_each_orientation_is_applied_once(kind):
 @pytest.mark.filterwarnings("ignore")
 def test_damaged_metadata_does_not_spoil_a_photo():
     assert decode_image(encoded(picture(), "JPEG", exif=b"Exif\0\0MM\0*\xff\xff\xff\xffjunk")).size == (16, 16)
+
+
+def with_text(size):
+    metadata = PngImagePlugin.PngInfo()
+    metadata.add_itxt("XML:com.adobe.xmp", "x" * size, zip=True)
+    return metadata
+
+
+def test_a_png_with_megabytes_of_metadata_is_read_up_to_a_limit():
+    for metadata in ({"pnginfo": with_text(3_000_000)}, {"icc_profile": bytes(3_000_000)}):
+        assert np.array_equal(decode_image(encoded(picture(), **metadata)), picture())
+    with pytest.raises(BrokenImageError, match="metadata is over the limit"):
+        decode_image(encoded(picture(), pnginfo=with_text(70_000_000), compress_level=1))
+
+
+def test_a_heic_photo_comes_out_upright():
+    pytest.importorskip("pi_heif")
+    image = decode_image(HEIC.read_bytes(), needed_edge=8)
+    assert image.size == (32, 64)
+    assert image.getpixel((16, 8)) == pytest.approx((220, 30, 30), abs=5)
+    assert image.getpixel((16, 56)) == pytest.approx((30, 30, 220), abs=5)
+
+
+def test_a_heic_photo_names_the_extra_that_is_missing(monkeypatch):
+    monkeypatch.setattr(decoding, "_readable_formats", lambda: ["JPEG", "PNG"])
+    with pytest.raises(BrokenImageError, match=r"stoker\[heic\]"):
+        decode_image(HEIC.read_bytes())
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "JPEG"])
@@ -113,7 +144,6 @@ def test_the_first_half_of_a_file_is_broken(kind):
         (b"", "empty"),
         (b"<html>404</html>", "not an image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0", "HEIC"),
         (png_claiming(10_000, 9_000), "80 megapixels"),
         (png_claiming(60_000, 60_000), "80 megapixels"),
     ],

@@ -2,14 +2,15 @@
 
 import contextlib
 import io
+from functools import cache
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 MAX_PIXELS = 80_000_000
 # Pillow knows many more, some of which (EPS) are programs that it would hand to an interpreter.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000", "HEIF")
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -49,6 +50,8 @@ def decode_image(data: bytes, needed_edge: int | None = None) -> Image.Image:
     except UnidentifiedImageError as error:
         raise BrokenImageError(_explain_unknown(data)) from error
     except Exception as error:  # Pillow's decoders signal damage with a dozen exception types.
+        if "MAX_TEXT" in str(error):
+            raise BrokenImageError("its metadata is over the limit of 64 MB; save it without") from error
         raise BrokenImageError(f"damaged or cut short ({error})") from error
 
 
@@ -61,13 +64,26 @@ def peek_size(stream: IO[bytes]) -> tuple[int, int] | None:
 
 
 def _open(stream: IO[bytes]) -> Image.Image:
+    return Image.open(stream, formats=_readable_formats())
+
+
+@cache
+def _readable_formats() -> list[str]:
+    """Set Pillow up, and name those of `FORMATS` that it has a decoder for."""
     Image.init()
-    return Image.open(stream, formats=[name for name in FORMATS if name in Image.OPEN])
+    # Editors store histories and colour profiles beyond the 1 MB that Pillow allows one chunk. Their sum stays bounded.
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+    with contextlib.suppress(ImportError):
+        import pi_heif
+
+        pi_heif.register_heif_opener()
+    return [name for name in FORMATS if name in Image.OPEN]
 
 
 def _explain_unknown(data: bytes) -> str:
-    if data[4:8] == b"ftyp" and data[8:12] in (b"heic", b"heix", b"hevc", b"mif1", b"msf1"):
-        return "HEIC is not supported; export it as JPEG"
+    is_heic = data[4:8] == b"ftyp" and data[8:12] in (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
+    if is_heic and "HEIF" not in _readable_formats():
+        return "HEIC needs an extra: pip install 'stoker[heic]'"
     if data.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not the image itself; run `git lfs pull`"
     return "not an image, or its header is damaged"
