@@ -75,6 +75,18 @@ class Preprocessing:
         }
         write_json(folder / PROCESSOR_FILE, stored | ({"do_flip_channel_order": True} if self.bgr else {}))
 
+    def for_timm(self, pretrained_cfg: dict[str, Any]) -> dict[str, Any]:
+        """A timm model's `pretrained_cfg`, changed to describe this preparation."""
+        kept = {name: value for name, value in pretrained_cfg.items() if not name.startswith("test_")}
+        return kept | {
+            "input_size": [3, self.size, self.size],
+            "crop_pct": self.size / self.edge,
+            "crop_mode": "squash" if self.stretch else "center",
+            "interpolation": Image.Resampling(self.resample).name.lower(),
+            "mean": list(self.mean),
+            "std": list(self.std),
+        }
+
     @classmethod
     def load(cls, folder: Path) -> "Preprocessing":
         """Read what `save` wrote."""

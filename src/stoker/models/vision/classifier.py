@@ -18,7 +18,8 @@ from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import read_json, write_json
 from stoker.runtime.weights import WEIGHTS_FILE, read_weights
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2  # Only a model with several labels needs it: a reader of format 1 would take its scores for a softmax.
+MULTI_LABEL = "multi_label_classification"  # transformers' `problem_type`.
 CONVNET, PATCH_GPT = "stoker-convnet", "stoker-patch-gpt2"
 
 _NEW_LAYER_BOOST = 10.0
@@ -34,15 +35,23 @@ class Classifier:
     preprocessing: Preprocessing
     loaded: frozenset[str] = frozenset()
     """The names of the weights that came from a trained model."""
+    multi_label: bool = False
+    """Whether each class is a yes or no of its own, by the sign of its logit."""
+    label_separator: str | None = None
+    """What stood between an image's labels in the table that the model was trained on."""
 
     def describe(self, folder: Path) -> None:
         """Write everything of a model folder but the weights."""
         self.preprocessing.save(folder)
+        labelling = {"problem_type": MULTI_LABEL, "label_separator": self.label_separator} if self.multi_label else {}
         if isinstance(self.model, ConvNet | PatchGPT):
-            write_json(folder / "config.json", _own_config(self.model) | {"id2label": dict(enumerate(self.classes))})
+            about = {"format_version": MODEL_FORMAT if self.multi_label else 1, "id2label": dict(enumerate(self.classes))}
+            write_json(folder / "config.json", _own_config(self.model) | about | labelling)
             return
         config = copy.deepcopy(self.model.config)
-        config.dtype = torch.float32
+        config.update({"dtype": torch.float32, "problem_type": None} | labelling)
+        if config.model_type == "timm_wrapper":  # Its image processor reads this, and not the file beside it.
+            config.pretrained_cfg = self.preprocessing.for_timm(config.pretrained_cfg)
         config.to_json_file(folder / "config.json")
 
     def freeze_backbone(self) -> None:
@@ -119,7 +128,14 @@ def load_own_classifier(
         raise InputError(
             f"{folder}: config.json is damaged or does not fit the weights ({error}). Export the model again."
         ) from error
-    return Classifier(model.eval(), classes, Preprocessing.load(folder), frozenset(state.keys() - new_head.keys()))
+    return Classifier(
+        model.eval(),
+        classes,
+        Preprocessing.load(folder),
+        loaded=frozenset(state.keys() - new_head.keys()),
+        multi_label=stored.get("problem_type") == MULTI_LABEL,
+        label_separator=stored.get("label_separator"),
+    )
 
 
 def _own_config(model: ConvNet | PatchGPT) -> dict[str, Any]:
@@ -128,4 +144,4 @@ def _own_config(model: ConvNet | PatchGPT) -> dict[str, Any]:
         if isinstance(model, ConvNet)
         else {"model_type": PATCH_GPT, "patch_size": model.patch_size}
     )
-    return kind | {"format_version": MODEL_FORMAT, "network": asdict(model.config)}
+    return kind | {"network": asdict(model.config)}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from transformers.utils import logging
 
 from stoker.data.images.layout import some_of
 from stoker.data.images.preprocessing import PROCESSOR_FILE, Preprocessing
-from stoker.models.vision.classifier import Classifier
+from stoker.models.vision.classifier import MULTI_LABEL, Classifier
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
@@ -35,7 +35,14 @@ def load_pretrained(folder: Path) -> Classifier:
             f"The model in {folder} has no weights for {some_of(new)}, so it can't name classes. "
             "Train a head on it with `stoker classify --model`."
         )
-    return Classifier(model, _classes(config), _preprocessing(folder, config), frozenset(model.state_dict()))
+    return Classifier(
+        model,
+        _classes(config),
+        _preprocessing(folder, config),
+        loaded=frozenset(model.state_dict()),
+        multi_label=config.problem_type == MULTI_LABEL,
+        label_separator=getattr(config, "label_separator", None),
+    )
 
 
 def load_for_training(folder: Path, classes: tuple[str, ...], size: int | None, dropout: float | None) -> Classifier:
@@ -132,6 +139,9 @@ def _preprocessing(folder: Path, config: Any) -> Preprocessing:
         size = config.image_size if isinstance(getattr(config, "image_size", None), int) else 224
         console.warn(f"{folder} has no {PROCESSOR_FILE}; assuming {size} pixels and ImageNet's normalisation.")
         return Preprocessing(size, size)
+    if config.model_type == "timm_wrapper" and (folder / PROCESSOR_FILE).exists():
+        with suppress(InputError):  # 0.1.0 wrote the size that it trained at only here.
+            return Preprocessing.load(folder)
     with _loading(folder):
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         # Processors spell their colour arithmetic in many ways, so it is measured on plain pictures.

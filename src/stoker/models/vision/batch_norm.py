@@ -1,0 +1,27 @@
+"""BatchNorm that takes a batch of one."""
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def allow_single_images(model: nn.Module) -> None:
+    """Where a layer gets one value per channel, which has no variance, have it use its running statistics.
+
+    That happens when a pass ends on one image and the network has reduced it to one cell.
+    """
+    resting: set[nn.Module] = set()
+
+    def before(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+            resting.add(layer)
+            layer.training = False
+
+    def after(layer: nn.Module, *_: object) -> None:
+        if layer in resting:
+            resting.remove(layer)
+            layer.training = True
+
+    for layer in model.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.register_forward_pre_hook(before)
+            layer.register_forward_hook(after, always_call=True)
