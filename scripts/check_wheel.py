@@ -26,7 +26,7 @@ COMMANDS = [
     "inspect runs/demo --step 5",
     "keywords rows.jsonl --preset nano --max-steps 3 --output-dir runs/keywords",
     "generate runs/keywords --keywords fox --require-keywords",
-    "classify pictures --max-steps 3 --output-dir runs/classify",
+    "classify pictures --from-scratch --max-steps 3 --output-dir runs/classify",
     "predict runs/classify pictures",
 ]
 NAMES_IMPORT = "import stoker; [getattr(stoker, name) for name in stoker.__all__]"

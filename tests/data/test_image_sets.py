@@ -12,12 +12,13 @@ from PIL import Image
 
 from stoker.data.images import cache, files
 from stoker.data.images.augmentation import Augmentation
+from stoker.data.images.columns import Fields
 from stoker.data.images.dataset import load_training_sets
 from stoker.data.images.examples import EvaluationExamples, TrainingExamples
-from stoker.data.images.layout import open_labelled_images
+from stoker.data.images.layout import find_labelled_images
 from stoker.data.images.preprocessing import Preprocessing
-from stoker.data.images.table import read_label_table
 from stoker.data.loader import SeekableLoader
+from stoker.data.readers import Reading
 from stoker.runtime.errors import InputError
 
 RAW = Preprocessing(16, 16, mean=(0, 0, 0), std=(1 / 255,) * 3)
@@ -27,8 +28,11 @@ SPLIT = {"train/a": 3, "train/b": 3, "val/a": 1, "val/b": 2}
 @pytest.fixture
 def load(tmp_path):
     def load(path, preprocessing=RAW, **options):
-        with open_labelled_images(path) as found:
-            return load_training_sets(found, preprocessing, tmp_path / "cache", **options)
+        reading = Reading()
+        found = find_labelled_images(path, reading, Fields())
+        sets = load_training_sets(found, preprocessing, tmp_path / "cache", reading.account, **options)
+        load.notes = "\n".join(reading.account.lines())
+        return sets
 
     return load
 
@@ -69,7 +73,7 @@ def test_a_spreadsheets_csv_gives_what_its_folder_gives(load, photos):
         ("", "lists no images"),
         ("train/a/0.png,0\ntrain/b/0.png,1\n", "header path,label"),
         ("train/a/0.png,a\ntrain/b/0.png,b\n", "header path,label"),
-        ("path,colour\ntrain/a/0.png,a\n", "no column of labels"),
+        ("path,colour\ntrain/a/0.png,a\n", "'colour'. Name it with --label-field"),
         ("path,label\ntrain/a/0.png,a\ntrain/b/0.png,\n", "line 3: the label is empty"),
         ("path,label\ntrain/a/0.png,a\ntrain/a/0.png,b\n", "line 3.*line 2"),
         ("path,label,split\ntrain/a/0.png,a,holdout\n", "line 2: unknown split"),
@@ -118,7 +122,7 @@ def test_a_truncated_or_empty_archive_is_refused(load, photos, tmp_path, kind, s
     archive = tmp_path / shutil.make_archive(tmp_path / "packed", kind, photos)
     data = archive.read_bytes().rstrip(b"\0")
     archive.write_bytes(data[: int(len(data) * share)])
-    with pytest.raises(InputError, match="not a whole tar or zip"):
+    with pytest.raises(InputError, match=r"not a whole tar or zip|cut short"):
         load(archive)
 
 
@@ -180,10 +184,31 @@ def test_the_split_is_stratified_and_keeps_copies_together(load, tmp_path):
     assert load(folder, val_fraction=0)[1] is None
 
 
-def test_an_image_in_both_splits_is_reported(load, photos, capsys):
+def test_an_image_in_both_splits_is_reported(load, photos):
     Image.open(photos / "train/a/1.png").save(photos / "val/a/again.bmp")
     load(photos)
-    assert "val/a/again.bmp = train/a/1.png" in capsys.readouterr().err
+    assert "1 of 4 validation images" in load.notes
+    assert "val/a/again.bmp = train/a/1.png" in load.notes
+
+
+@pytest.mark.slow
+def test_photos_that_were_scaled_and_saved_again_are_reported_and_no_others(load, shared_data, tmp_path):
+    with tarfile.open(shared_data / "flowers_uneven.tar") as archive:
+        photos = [Image.open(archive.extractfile(file)) for file in archive if "train/tulips/" in file.name]
+        for number, photo in enumerate(photos):
+            folder = tmp_path / "photos" / ("val" if number >= 80 else "train") / "ab"[number % 2]
+            folder.mkdir(parents=True, exist_ok=True)
+            photo.save(folder / f"{number}.jpg", quality=95)
+    for number, photo in enumerate(photos[:10]):
+        photo.resize((photo.width * 2 // 3, photo.height * 2 // 3)).save(folder / f"copy{number}.jpg", quality=60)
+    load(tmp_path / "photos", Preprocessing(64, 73))
+    assert "10 of 30 validation images" in load.notes
+    assert all(f"copy{number}.jpg = train/{'ab'[number % 2]}/{number}.jpg" in load.notes for number in range(10))
+
+
+def test_classes_too_small_to_validate_are_named(load, tmp_path):
+    load(write_classes(tmp_path / "photos", {"a": 25, "b": 6, "c": 1}, (2, 2)))
+    assert "whose scores say little: c (0), b (1)." in load.notes
 
 
 def test_the_cache_is_reused_until_a_file_changes_or_it_is_damaged(load, photos, tmp_path, monkeypatch):
@@ -255,4 +280,5 @@ def test_smoothed_targets_give_torchs_smoothed_loss(load, photos):
 
 def test_a_label_is_one_class_however_its_accent_is_stored(tmp_path):
     (tmp_path / "labels.csv").write_text("path,label\na.png,caf\u00e9\nb.png,cafe\u0301\n", encoding="utf-8")
-    assert {row.label for row in read_label_table(tmp_path / "labels.csv", None)} == {"caf\u00e9"}
+    found = find_labelled_images(tmp_path / "labels.csv", Reading(), Fields())
+    assert [item.labels for item in found.files] == [("caf\u00e9",)] * 2

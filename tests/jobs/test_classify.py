@@ -63,8 +63,11 @@ def test_a_class_missing_from_validation_does_not_shift_the_others(trained):
     details = json.loads((trained / "classification.json").read_text())
     assert details == {
         "format_version": 1,
-        "step": 20,
+        "step": json.loads((trained / "summary.json").read_text())["best_evaluation"]["step"],
         "classes": ["a", "b", "c"],
+        "support": [0, 2, 3],
+        "commonest": "c",
+        "baseline": {"acc1": 60, "balanced_acc": 50},
         "confusion": [[0, 0, 0], [0, 2, 0], [0, 0, 3]],
         "recall": [None, 100, 100],
         "mistakes": [],

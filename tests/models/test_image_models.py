@@ -3,6 +3,9 @@
 import csv
 import io
 import json
+import warnings
+from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from stoker.data.images.preprocessing import Preprocessing
-from stoker.jobs.classify.scores import Scores
+from stoker.jobs.classify.scores import MultiLabelScores, Scores
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet, ConvNetConfig
@@ -60,10 +63,51 @@ def test_scores_in_uneven_batches_equal_those_of_torchmetrics():
         scores.add(Scores.of_batch(batch.tolist(), logits[batch], labels[batch]))
     losses = F.cross_entropy(logits, labels, reduction="none")
     expected = {f"acc{k}": 100 * reference.multiclass_accuracy(logits, labels, 8, "micro", k).item() for k in (1, 5)}
+    expected["balanced_acc"] = 100 * reference.multiclass_accuracy(logits, labels, 8, "macro").item()
     assert scores.means(8) == pytest.approx(expected | {"loss": losses.mean().item()})
     confusion = reference.multiclass_confusion_matrix(logits, labels, 8).tolist()
     assert [[scores.pairs[row, column] for column in range(8)] for row in range(8)] == confusion
-    assert [mistake.image for mistake in scores.mistakes] == losses.topk(24).indices.tolist()
+    confidence = logits.softmax(1).amax(1).where(logits.argmax(1) != labels, 0)
+    assert [mistake.image for mistake in scores.mistakes] == confidence.topk(24).indices.tolist()
+
+
+def test_multi_label_scores_in_uneven_batches_equal_those_of_scikit_learn():
+    from sklearn import metrics
+
+    torch.manual_seed(0)
+    labels = (torch.rand(90, 6) < torch.tensor([0.5, 0.3, 0.1, 0.05, 0, 0])).long()
+    logits = torch.randn(90, 6) + 2 * labels - torch.tensor([1, 1, 1, 9, 1, 9])  # Two classes are never given.
+    scores = MultiLabelScores()
+    for batch in torch.arange(90).split([1, 50, 39]):
+        scores.add(MultiLabelScores.of_batch(batch.tolist(), logits[batch], labels[batch]))
+    given = (logits > 0).long()
+    precision, recall, f1, _ = metrics.precision_recall_fscore_support(labels, given, average="macro", zero_division=0)
+    with warnings.catch_warnings(action="ignore"):
+        balanced = fmean(map(metrics.balanced_accuracy_score, labels.T, given.T))
+    expected = {
+        "f1": f1,
+        "f1_micro": metrics.f1_score(labels, given, average="micro"),
+        "precision": precision,
+        "recall": recall,
+        "exact_match": metrics.accuracy_score(labels, given),
+        "balanced_acc": balanced,
+    }
+    loss = metrics.log_loss(labels.flatten(), logits.double().sigmoid().flatten())
+    assert scores.means(6) == pytest.approx({name: 100 * value for name, value in expected.items()} | {"loss": loss})
+
+
+def test_a_timm_model_is_described_with_the_size_that_it_was_trained_at(tmp_path):
+    from transformers import PreTrainedConfig
+
+    class TimmConfig(PreTrainedConfig):  # timm does not import beside this torch.
+        model_type = "timm_wrapper"
+
+    published = {"input_size": [3, 224, 224], "test_input_size": [3, 288, 288], "crop_pct": 0.95, "test_crop_pct": 1.0}
+    model = SimpleNamespace(config=TimmConfig(pretrained_cfg=published))
+    Classifier(model, ("a", "b"), Preprocessing(112, 128)).describe(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())["pretrained_cfg"]
+    assert (stored["input_size"], stored["crop_pct"]) == ([3, 112, 112], 0.875)
+    assert stored.get("test_input_size", [3, 112, 112]) == [3, 112, 112]
 
 
 def stock_model(kind, folder):
@@ -133,6 +177,14 @@ def test_a_frozen_backbone_keeps_its_weights_and_batch_statistics(cli, photos, t
     cli("classify", photos, "--model", source, "--output-dir", run, "--max-steps", 3, "--freeze-backbone")
     before, after = (load_file(folder / "model.safetensors") for folder in (source, run / "final"))
     assert {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])} == {"classifier"}
+
+
+@pytest.mark.slow
+def test_a_last_batch_of_one_image_trains_through_batch_norm(cli, tmp_path):
+    photos = write_classes(tmp_path / "photos", {"a": 17, "b": 16}, size=(8, 8))
+    flags = ("--model", stock_model("resnet", tmp_path / "source"), "--input-size", 8, "--val-fraction", 0)
+    cli("classify", photos, "--output-dir", tmp_path / "run", *flags, "--batch-size", 32, "--epochs", 2)
+    assert (tmp_path / "run/checkpoint-4").is_dir()
 
 
 @pytest.mark.slow

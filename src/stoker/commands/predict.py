@@ -15,8 +15,11 @@ from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from stoker.data.images.files import ImageFile
+    from torch import Tensor
+
     from stoker.data.images.preprocessing import Pixels, Preprocessing
+    from stoker.data.readers import Source
+    from stoker.models.vision.classifier import Classifier
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
@@ -25,7 +28,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 class PredictSettings(ModelUseSettings):
     """Name the class of each image, as CSV on standard output: path,label,probability."""
 
-    inputs: tuple[str, ...] = argument((), "IMAGE_OR_FOLDER", "Images, and folders to search at any depth.")
+    inputs: tuple[str, ...] = argument((), "IMAGE_OR_FOLDER", "Images, and folders or archives to search at any depth.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "fp32", "Number format; auto takes the fastest, which can move a probability in its third decimal."
     )
@@ -58,10 +61,11 @@ def run(settings: PredictSettings) -> None:
     while batch := list(islice(views, settings.batch_size)):
         pixels = classifier.preprocessing.normalise(np.stack([view for _, view in batch]))
         with torch.inference_mode(), autocast(device, precision):
-            best = class_scores(model(torch.from_numpy(pixels).to(device))).softmax(1).max(1)
+            logits = class_scores(model(torch.from_numpy(pixels).to(device))).cpu()
         console.status("")
-        for (name, _), number, probability in zip(batch, best.indices.tolist(), best.values.tolist(), strict=True):
-            _print_row(as_text_cell(name), as_text_cell(classifier.classes[number]), f"{probability:.4f}")
+        for (name, _), own in zip(batch, logits, strict=True):
+            label, probability = _answer(classifier, own)
+            _print_row(as_text_cell(name), as_text_cell(label), probability)
     sys.stdout.flush()
     report_broken(problems, len(files), settings.skip_bad_files)
 
@@ -71,28 +75,40 @@ def as_text_cell(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r", "\n")) else text
 
 
+def _answer(classifier: "Classifier", logits: "Tensor") -> tuple[str, str]:
+    """The cells of one image's label and probability. Several labels stand with the likeliest first."""
+    if not classifier.multi_label:
+        best = logits.softmax(0).max(0)
+        return classifier.classes[best.indices], f"{best.values:.4f}"
+    given = logits.argsort(descending=True, stable=True)[: int((logits > 0).sum())].tolist()
+    separator = classifier.label_separator or ";"
+    labels = separator.join(classifier.classes[number] for number in given)
+    return labels, separator.join(f"{logits[number].sigmoid():.4f}" for number in given)
+
+
 def _print_row(*cells: str) -> None:
     # Some spreadsheets split on semicolons or tabs, which would let a formula start in the middle of a cell.
     risky = any(mark in cell for cell in cells for mark in ";\t\r")
     csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL).writerow(cells)
 
 
-def _find_images(name: str) -> list["ImageFile"]:
-    from stoker.data.images.files import ImageFile, list_folder
+def _find_images(name: str) -> list["Source"]:
+    from stoker.data.images.files import is_image
+    from stoker.data.readers import Reading, Source, is_archive, list_files
 
     path = Path(name).expanduser()
     if not path.exists():
         raise InputError(f"{name} does not exist. Give image files, or folders that hold some.")
-    if not path.is_dir():
-        return [ImageFile.on_disk(path, name)]
-    images = list_folder(path).images
+    if not path.is_dir() and not is_archive(Source.on_disk(path)):
+        return [Source.on_disk(path, name)]
+    images = list(filter(is_image, list_files(path, Reading(), in_order=True)))
     if not images:
         raise InputError(f"There are no images in {name}, at any depth. Check the path.")
     return [replace(file, name=str(path / file.name)) for file in images]
 
 
 def _views(
-    files: Sequence["ImageFile"], preprocessing: "Preprocessing", problems: list[str]
+    files: Sequence["Source"], preprocessing: "Preprocessing", problems: list[str]
 ) -> Iterator[tuple[str, "Pixels"]]:
     from stoker.data.images.cache import decode_files
 

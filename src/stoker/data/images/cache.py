@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,8 +14,9 @@ import numpy as np
 from filelock import FileLock
 
 from stoker.data.images.decoding import BrokenImageError, decode_image
-from stoker.data.images.files import ImageFile
+from stoker.data.images.files import read_bytes
 from stoker.data.images.preprocessing import Pixels, Preprocessing
+from stoker.data.readers import Source
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_folder, read_json, write_json
@@ -34,7 +36,7 @@ class Decoded:
     problem: str | None = None
 
 
-def decode_files(files: Sequence[ImageFile], preprocessing: Preprocessing) -> Iterator[Decoded]:
+def decode_files(files: Sequence[Source], preprocessing: Preprocessing) -> Iterator[Decoded]:
     """Decode in order on several threads, reading only a few files ahead."""
     threads = min(os.cpu_count() or 1, _MAX_THREADS)
     pending: deque[Future[Decoded]] = deque()
@@ -51,38 +53,66 @@ class ImageCache:
     """The decoded pictures of a list of files, by their place in that list."""
 
     def __init__(self, folder: Path) -> None:
+        about = read_json(folder / _ABOUT)
         index = np.load(folder / _INDEX)
+        self.folder = folder
+        self.key: str = about["key"]
+        """Tells which files it was made from, and at what size."""
         self._layout = np.stack([index["offset"], index["height"], index["width"]], axis=1)
         self.contents = index["content"]
         """A hash of each file's bytes, which no setting or version of a decoder changes."""
         self.pictures = index["picture"]
         """A hash of each file's pixels, the same for copies in other formats or with other metadata."""
-        self.problems: dict[int, str] = {int(row): why for row, why in read_json(folder / _ABOUT)["problems"].items()}
+        self.problems: dict[int, str] = {int(row): why for row, why in about["problems"].items()}
         size = int((index["height"].astype(np.int64) * index["width"]).sum()) * 3
         self._pixels = np.asarray(np.memmap(folder / _PIXELS, np.uint8, "r", shape=size) if size else ())
+
+    def __len__(self) -> int:
+        return len(self.contents)
 
     def __getitem__(self, row: int) -> Pixels:
         offset, height, width = self._layout[row].tolist()
         return self._pixels[offset : offset + height * width * 3].reshape(height, width, 3)
 
     @classmethod
-    def build(cls, files: Sequence[ImageFile], preprocessing: Preprocessing, folder: Path) -> "ImageCache":
-        """Reuse `folder` if it was made from these very files at this size, else make it anew."""
+    def open(cls, folder: Path, key: str) -> "ImageCache | None":
+        """None if it is absent, damaged or of other files. Nothing in it is irreplaceable."""
+        try:
+            cache = cls(folder)
+        except (InputError, OSError, ValueError, EOFError, KeyError, AttributeError):
+            return None
+        return cache if cache.key == key else None
+
+    @classmethod
+    def build(
+        cls, files: Sequence[Source], preprocessing: Preprocessing, folder: Path, spare: Path | None = None
+    ) -> "ImageCache":
+        """Reuse `folder` if it was made from these very files at this size. Else make it anew, or in `spare`."""
         key = _key(files, preprocessing)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):  # One rank decodes while the others wait.
-            try:
-                if read_json(folder / _ABOUT).get("key") == key:
-                    return cls(folder)
-            except (InputError, OSError, ValueError, EOFError, KeyError):
-                pass  # Absent or damaged, and nothing in it is irreplaceable.
-            with atomic_folder(folder) as draft:
-                problems = _fill(draft, files, preprocessing)
-                write_json(draft / _ABOUT, {"format_version": CACHE_FORMAT, "key": key, "problems": problems})
+        if (cache := cls.open(folder, key)) is not None:
+            return cache
+        folder = spare / key if spare else folder
+        with writing(folder):
+            if cls.open(folder, key) is None:
+                with atomic_folder(folder) as draft:
+                    problems = _fill(draft, files, preprocessing)
+                    write_json(draft / _ABOUT, {"format_version": CACHE_FORMAT, "key": key, "problems": problems})
             return cls(folder)
 
+    def copy_to(self, folder: Path) -> None:
+        """Have `folder` hold this cache."""
+        if self.open(folder, self.key) is None:
+            with atomic_folder(folder) as draft:
+                shutil.copytree(self.folder, draft, dirs_exist_ok=True)
 
-def _fill(folder: Path, files: Sequence[ImageFile], preprocessing: Preprocessing) -> dict[int, str]:
+
+def writing(path: Path) -> FileLock:
+    """A lock under which one rank makes `path`, while the others wait and then find it made."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
+def _fill(folder: Path, files: Sequence[Source], preprocessing: Preprocessing) -> dict[int, str]:
     index, problems = np.zeros(len(files), _ROW), {}
     with (folder / _PIXELS).open("wb") as output, console.progress("Decoding images", len(files)) as advance:
         for row, decoded in enumerate(decode_files(files, preprocessing)):
@@ -96,9 +126,9 @@ def _fill(folder: Path, files: Sequence[ImageFile], preprocessing: Preprocessing
     return problems
 
 
-def _read(file: ImageFile) -> bytes | BrokenImageError:
+def _read(file: Source) -> bytes | BrokenImageError:
     try:
-        return file.read()
+        return read_bytes(file)
     except BrokenImageError as error:
         return error
 
@@ -116,8 +146,8 @@ def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
-def _key(files: Sequence[ImageFile], preprocessing: Preprocessing) -> str:
+def _key(files: Sequence[Source], preprocessing: Preprocessing) -> str:
     digest = hashlib.sha256(repr((CACHE_FORMAT, preprocessing)).encode())
     for file in files:
-        digest.update(ascii(file).encode())
+        digest.update(f"ImageFile(name={file.name!a}, size={file.size}, stamp={file.stamp!a})".encode())  # As stored.
     return digest.hexdigest()

@@ -2,21 +2,27 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.data.images.cache import ImageCache
-from stoker.data.images.layout import TEST, TRAIN, LabelledFile, held_out, some_of
+from stoker.data.images.duplicates import find_duplicates
+from stoker.data.images.files import LabelledFile, LabelledImages, some_of
+from stoker.data.images.labels import likely_separator, spelt_as
 from stoker.data.images.preprocessing import Pixels, Preprocessing
 from stoker.data.loader import Integers, scramble
+from stoker.data.readers import TEST, TRAIN, VAL, Account, Source
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, did_you_mean
 
 _LISTED = 1000
 _FEW_IMAGES = 1000
+_FEWEST_TO_VALIDATE = 5  # With fewer, one image moves the recall of its class by a quarter or more.
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,15 @@ class ImageSet:
     cache: ImageCache
     rows: Integers
     names: list[str]
-    labels: Integers
+    labels: NDArray[Any]
+    """The class of each image, or for several labels a row with a yes or no for each class."""
     classes: tuple[str, ...]
+    originals: Mapping[int, Source] = field(default_factory=dict)
+    """The file of each row of the cache, where it is at hand."""
+
+    @property
+    def multi_label(self) -> bool:
+        return self.labels.ndim == 2
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -35,17 +48,28 @@ class ImageSet:
     def pixels(self, index: int) -> Pixels:
         return self.cache[self.rows[index]]
 
+    def class_sizes(self) -> Integers:
+        return self.labels.sum(0) if self.multi_label else np.bincount(self.labels, minlength=len(self.classes))
+
+    def label_names(self, index: int) -> list[str]:
+        numbers = np.flatnonzero(self.labels[index]) if self.multi_label else [self.labels[index]]
+        return [self.classes[number] for number in numbers]
+
     def fingerprint(self) -> str:
         """A hash of the files' content, order and classes, wherever they are kept."""
         described = self.cache.contents[self.rows].tobytes() + self.labels.tobytes() + ascii(self.classes).encode()
         return hashlib.sha256(described).hexdigest()[:16]
 
     def with_random_labels(self, share: float, seed: int) -> "ImageSet":
-        """Draw the labels of exactly this share of the images from all classes, their own included."""
+        """Draw the labels of exactly this share of the images from all classes, their own included.
+
+        Several labels are replaced together, by those of another image.
+        """
         places = np.arange(len(self))
         chosen = np.argsort(scramble(places, seed, 0, 0), kind="stable")[: round(share * len(self))]
         labels = self.labels.copy()
-        labels[chosen] = scramble(chosen, seed, 0, 1) % len(self.classes)
+        draws = scramble(chosen, seed, 0, 1)
+        labels[chosen] = self.labels[draws % len(self)] if self.multi_label else draws % len(self.classes)
         return replace(self, labels=labels)
 
 
@@ -56,70 +80,115 @@ class _Catalog:
     files: Sequence[LabelledFile]
     cache: ImageCache
 
-    def usable_rows(self, skip_bad_files: bool) -> list[int]:
+    def usable_rows(self, skip_bad_files: bool, account: Account) -> list[int]:
         """In the order of the names, so that a folder and any archive of it give the same run."""
         problems = self.cache.problems
         report_broken([f"{self.name(row)}: {why}" for row, why in problems.items()], len(self.files), skip_bad_files)
+        for row in problems:
+            account.leave_out("images that can't be read", self.name(row))
         return sorted((row for row in range(len(self.files)) if row not in problems), key=self.name)
 
     def name(self, row: int) -> str:
         return self.files[row].file.name
 
-    def take(self, rows: list[int], classes: tuple[str, ...]) -> ImageSet:
+    def take(self, rows: list[int], classes: tuple[str, ...], multi_label: bool) -> ImageSet:
         numbers = {name: number for number, name in enumerate(classes)}
-        labels = np.array([numbers[self.files[row].label] for row in rows], np.int64)
-        return ImageSet(self.cache, np.array(rows, np.int64), [self.name(row) for row in rows], labels, classes)
+        labels = label_array(
+            [[numbers[name] for name in self.files[row].labels] for row in rows], len(classes), multi_label
+        )
+        originals = {row: self.files[row].file for row in rows}
+        names = [self.name(row) for row in rows]
+        return ImageSet(self.cache, np.array(rows, np.int64), names, labels, classes, originals)
+
+
+def label_array(numbers: Sequence[Sequence[int]], classes: int, multi_label: bool) -> NDArray[Any]:
+    """`ImageSet.labels`, from the class numbers of each image."""
+    if not multi_label:
+        return np.array([number for (number,) in numbers], np.int64)
+    labels = np.zeros((len(numbers), classes), bool)
+    for row, own in zip(labels, numbers, strict=True):
+        row[list(own)] = True
+    return labels
 
 
 def load_training_sets(
-    files: Sequence[LabelledFile],
+    found: LabelledImages,
     preprocessing: Preprocessing,
     cache_folder: Path,
+    account: Account,
     *,
     val_fraction: float | None = None,
     skip_bad_files: bool = False,
+    spare_folder: Path | None = None,
 ) -> tuple[ImageSet, ImageSet | None]:
-    """Decode everything, and return the training set and the validation set, if there is to be one."""
-    classes = training_classes(files)
-    val_files = [] if val_fraction == 0 else held_out(files)
+    """Decode everything, and return the training set and the validation set, if there is to be one.
+
+    With a `spare_folder`, nothing is written in `cache_folder`.
+    """
+    classes = training_classes(found.files)
+    val_files = [] if val_fraction == 0 else held_out(found.files)
     _check_classes(val_files, classes, "the training images")
-    splits = {TRAIN, *(item.split for item in val_files)}
-    used = [item for item in files if item.split in splits]
-    catalog = _Catalog(used, ImageCache.build([item.file for item in used], preprocessing, cache_folder))
-    rows = catalog.usable_rows(skip_bad_files)
+    used = _of_splits(found.files, {TRAIN, *(item.split for item in val_files)}, account)
+    cache = ImageCache.build([item.file for item in used], preprocessing, cache_folder, spare_folder)
+    catalog = _Catalog(used, cache)
+    rows = catalog.usable_rows(skip_bad_files, account)
     train_rows = [row for row in rows if used[row].split == TRAIN]
-    if emptied := sorted(set(classes) - {used[row].label for row in train_rows}):
+    if emptied := sorted(set(classes) - {label for row in train_rows for label in used[row].labels}):
         raise InputError(f"No training image of the class {some_of(emptied)} can be read. Mend or remove the class.")
 
     val_rows = [row for row in rows if used[row].split != TRAIN]
-    if TEST in splits:
-        console.warn("There is no val split, so the test split picks the best model, which flatters its score.")
+    if val_rows:
+        account.note(f"Validation: the {val_files[0].split} split ({catalog.name(val_rows[0])}, ...).")
+    if val_rows and val_files[0].split == TEST:
+        account.note(
+            "Warning: there is no val split, so the test split picks the best model, which flatters its score."
+        )
     if val_rows and val_fraction:
-        console.warn("The data has a validation split of its own, so --val-fraction is not used.")
+        account.note("Warning: the data has a validation split of its own, so --val-fraction is not used.")
     if not val_rows and val_fraction != 0:
-        train_rows, val_rows = _split(catalog, train_rows, val_fraction)
-    _report_overlap(catalog, train_rows, val_rows)
-    return catalog.take(train_rows, classes), catalog.take(val_rows, classes) if val_rows else None
+        train_rows, val_rows = _split(catalog, train_rows, val_fraction, account)
+    train = catalog.take(train_rows, classes, found.multi_label)
+    _describe_labels(train, account)
+    if not val_rows:
+        return train, None
+    val = catalog.take(val_rows, classes, found.multi_label)
+    _check_validation(train, val, account)
+    return train, val
 
 
 def load_evaluation_set(
-    files: Sequence[LabelledFile],
+    found: LabelledImages,
     classes: tuple[str, ...],
     preprocessing: Preprocessing,
     cache_folder: Path,
+    account: Account,
     *,
+    multi_label: bool = False,
     skip_bad_files: bool = False,
 ) -> ImageSet:
     """The held-out split if the data has one, else all of it, numbered as a model's `classes` are."""
-    used = held_out(files) or files
+    if not found.files:
+        raise InputError("--include and --exclude leave no image to score. Check the patterns.")
+    split = (held_out(found.files) or found.files)[0].split
+    used = spelt_as(_of_splits(found.files, {split}, account), classes)
+    if not multi_label and (odd := next((item for item in used if len(item.labels) != 1), None)):
+        raise InputError(
+            f"{odd.file.name} has {len(odd.labels)} labels, and the model was trained to give exactly one. "
+            "Score it on images with one label each."
+        )
     _check_classes(used, classes, "the model")
     catalog = _Catalog(used, ImageCache.build([item.file for item in used], preprocessing, cache_folder))
-    return catalog.take(catalog.usable_rows(skip_bad_files), classes)
+    return catalog.take(catalog.usable_rows(skip_bad_files, account), classes, multi_label)
+
+
+def held_out(files: Sequence[LabelledFile]) -> list[LabelledFile]:
+    """The validation split, or failing that the test split."""
+    return [item for item in files if item.split == VAL] or [item for item in files if item.split == TEST]
 
 
 def training_classes(files: Sequence[LabelledFile]) -> tuple[str, ...]:
     """The names of the classes, in the order in which they are numbered."""
-    classes = tuple(sorted({item.label for item in files if item.split == TRAIN}))
+    classes = tuple(sorted({label for item in files if item.split == TRAIN for label in item.labels}))
     if len(classes) < 2:
         found = f"only the class {classes[0]}" if classes else "no training split"
         raise InputError(f"The data has {found}. Training needs images of two classes or more, each in its own folder.")
@@ -139,9 +208,16 @@ def report_broken(problems: Sequence[str], total: int, skip_bad_files: bool) -> 
     console.warn(f"{text}\nGoing on without them.")
 
 
+def _of_splits(files: Sequence[LabelledFile], splits: set[str], account: Account) -> list[LabelledFile]:
+    for item in files:
+        if item.split not in splits:
+            account.leave_out(f"images of the {item.split} split", item.file.name)
+    return [item for item in files if item.split in splits]
+
+
 def _check_classes(files: Sequence[LabelledFile], classes: tuple[str, ...], owner: str) -> None:
     known = set(classes)
-    strangers = {item.label: item.file.name for item in files if item.label not in known}
+    strangers = {label: item.file.name for item in files for label in item.labels if label not in known}
     if strangers:
         name, example = min(strangers.items())
         raise InputError(
@@ -151,29 +227,57 @@ def _check_classes(files: Sequence[LabelledFile], classes: tuple[str, ...], owne
         )
 
 
-def _split(catalog: _Catalog, rows: list[int], fraction: float | None) -> tuple[list[int], list[int]]:
-    """Hold out a share of each class, chosen by content so that runs with different seeds are scored alike."""
+def _split(catalog: _Catalog, rows: list[int], fraction: float | None, account: Account) -> tuple[list[int], list[int]]:
+    """Hold out a share of each class, chosen by content so that runs with different seeds are scored alike.
+
+    An image with several labels counts for the rarest of them.
+    """
     fraction = fraction or (0.2 if len(rows) < _FEW_IMAGES else 0.1)
-    pictures, contents = catalog.cache.pictures.tolist(), catalog.cache.contents.tolist()
+    pictures = catalog.cache.pictures.tolist()
+    contents = catalog.cache.contents.tolist()
     copies = Counter(pictures[row] for row in rows)
+    sizes = Counter(label for row in rows for label in catalog.files[row].labels)
     by_class = defaultdict(list)
     for row in rows:
-        by_class[catalog.files[row].label].append(row)
+        by_class[min(catalog.files[row].labels, key=sizes.__getitem__, default=None)].append(row)
     chosen = set()
     for members in by_class.values():
         members.sort(key=lambda row: (copies[pictures[row]] > 1, contents[row]))  # Copies stay together if they can.
         chosen.update(members[: min(max(1, round(fraction * len(members))), len(members) - 1)])
-    if not chosen:
-        console.warn("No class has a second image to hold out, so there will be no evaluation.")
+    # A label that is never an image's rarest could have gone to validation whole.
+    lost = set(sizes) - {label for row in rows if row not in chosen for label in catalog.files[row].labels}
+    chosen = {row for row in chosen if lost.isdisjoint(catalog.files[row].labels)}
+    if chosen:
+        account.note(f"Validation: {fraction:.0%} of each class, since the data has no split for it.")
+    else:
+        account.note("Warning: no class has a second image to hold out, so there will be no evaluation.")
     return [row for row in rows if row not in chosen], [row for row in rows if row in chosen]
 
 
-def _report_overlap(catalog: _Catalog, train_rows: list[int], val_rows: list[int]) -> None:
-    pictures = catalog.cache.pictures.tolist()
-    seen = {pictures[row]: row for row in train_rows}
-    pairs = [f"{catalog.name(row)} = {catalog.name(seen[pictures[row]])}" for row in val_rows if pictures[row] in seen]
-    if pairs:
-        console.warn(
-            f"{len(pairs):,} of {len(val_rows):,} validation images are identical to training images, and such "
-            f"duplicates flatter the scores: {some_of(pairs, 20)}."
+def _describe_labels(train: ImageSet, account: Account) -> None:
+    if train.multi_label:
+        counts = train.labels.sum(1)
+        account.note(
+            f"Each class is a yes or no of its own: {(counts > 1).sum():,} training images have several labels, "
+            f"and {(counts == 0).sum():,} have none."
+        )
+    if joined := likely_separator(train.classes):
+        account.note(
+            f"Warning: {joined[1]!r} is taken as one class. If it is several labels in a table, "
+            f"add --label-separator {joined[0]!r}."
+        )
+
+
+def _check_validation(train: ImageSet, val: ImageSet, account: Account) -> None:
+    sizes = zip(val.class_sizes().tolist(), val.classes, strict=True)
+    if small := [f"{name} ({size})" for size, name in sorted(sizes) if size < _FEWEST_TO_VALIDATE]:
+        account.note(
+            f"Warning: classes with fewer than {_FEWEST_TO_VALIDATE} images to validate on, whose scores say little: "
+            f"{some_of(small)}."
+        )
+    copies = find_duplicates(train.cache, train.rows, val.rows)
+    if pairs := [f"{val.names[held]} = {train.names[trained]}" for held, trained in sorted(copies.items())]:
+        account.note(
+            f"Warning: {len(pairs):,} of {len(val):,} validation images show the same picture as a training image, "
+            f"and such duplicates flatter the scores: {some_of(pairs, 20)}."
         )

@@ -16,7 +16,7 @@ _OWN_VIEW, _PARTNER, _PARTNER_VIEW, _MIXING, _SIDE = range(5)
 
 @dataclass(frozen=True)
 class EvaluationExamples:
-    """Batches of the central view of each image, and its class number."""
+    """Batches of the central view of each image, and its labels as integers."""
 
     images: ImageSet
     preprocessing: Preprocessing
@@ -24,9 +24,12 @@ class EvaluationExamples:
     def __len__(self) -> int:
         return len(self.images)
 
+    def targets(self, indices: Integers) -> NDArray[np.int64]:
+        return self.images.labels[indices].astype(np.int64)
+
     def fetch(self, draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
         views = np.stack([self.preprocessing.frame(self.images.pixels(index)) for index in draw.indices])
-        return torch.from_numpy(self.preprocessing.normalise(views)), torch.from_numpy(self.images.labels[draw.indices])
+        return torch.from_numpy(self.preprocessing.normalise(views)), torch.from_numpy(self.targets(draw.indices))
 
 
 @dataclass(frozen=True)
@@ -39,18 +42,21 @@ class TrainingExamples:
     images: ImageSet
     preprocessing: Preprocessing
     augmentation: Augmentation
+    shares: NDArray[np.float64] | None = None
+    """How common each class is, for smoothing to go by. Without them it is spread evenly."""
 
     def __len__(self) -> int:
         return len(self.images)
 
     def fetch(self, draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
-        views, targets = self._views(draw.indices, draw, _OWN_VIEW), self._targets(draw.indices)
+        views = self._views(draw.indices, draw, _OWN_VIEW)
+        targets = self.targets(draw.indices)
         if self.augmentation.mixes:
             partners = (draw.uniform(1, _PARTNER)[:, 0] * len(self)).astype(np.int64)
             generators = map(np.random.default_rng, scramble(draw.positions, draw.seed, _MIXING).tolist())
             mixed = map(self.augmentation.mix, views, self._views(partners, draw, _PARTNER_VIEW), generators)
             shares = np.fromiter(mixed, np.float32)[:, None]
-            targets = shares * targets + (1 - shares) * self._targets(partners)
+            targets = shares * targets + (1 - shares) * self.targets(partners)
         return torch.from_numpy(self.preprocessing.normalise(views)), torch.from_numpy(targets)
 
     def _views(self, indices: Integers, draw: Draw, stream: int) -> Pixels:
@@ -59,8 +65,13 @@ class TrainingExamples:
         images = [self.images.pixels(index) for index in indices]
         return self.augmentation.views(images, self.preprocessing, draw.uniform(4, stream), flips)
 
-    def _targets(self, indices: Integers) -> NDArray[np.float32]:
-        classes, smoothing = len(self.images.classes), self.augmentation.smoothing
-        targets = np.full((len(indices), classes), smoothing / classes, np.float32)
+    def targets(self, indices: Integers) -> NDArray[np.float32]:
+        classes = len(self.images.classes)
+        smoothing = self.augmentation.smoothing
+        if self.images.multi_label:
+            spread = smoothing * (0.5 if self.shares is None else self.shares)
+            return (self.images.labels[indices] * (1 - smoothing) + spread).astype(np.float32)
+        spread = smoothing / classes if self.shares is None else smoothing * self.shares
+        targets = np.full((len(indices), classes), spread, np.float32)
         targets[np.arange(len(indices)), self.images.labels[indices]] += 1 - smoothing
         return targets

@@ -1,109 +1,220 @@
-"""Work out from what the user named which class and which split each image belongs to."""
+"""Work out from what the user named which images there are, and where their labels and splits are given."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import median_low
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path, PurePosixPath
 
-from stoker.data.images.files import IMAGE_SUFFIXES, ImageFile, Listing, list_folder, open_archive
-from stoker.data.images.table import TABLE_SUFFIXES, class_name, read_label_table
-from stoker.runtime import console
+from stoker.data.images.columns import Evidence, Fields
+from stoker.data.images.files import IMAGE_SUFFIXES, LabelledFile, LabelledImages, is_image, list_all, some_of
+from stoker.data.images.folders import label_by_folders
+from stoker.data.images.labels import spelling_key
+from stoker.data.images.lookup import ImageFinder, folder_split
+from stoker.data.images.table import Table, TableReader
+from stoker.data.readers import (
+    TRAIN,
+    Account,
+    Reading,
+    Source,
+    find_splits,
+    is_archive,
+    is_card,
+    is_table,
+    open_archives,
+    split_named,
+)
+from stoker.data.readers.listing import choose
 from stoker.runtime.errors import InputError
 
-TRAIN, VAL, TEST = "train", "val", "test"
-_SPLITS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST} | dict.fromkeys(
-    ("val", "valid", "validation", "dev", "eval"), VAL
-)
-_EXPECTED = "Give a folder with one subfolder of images per class, a tar or zip of one, or a CSV of paths and labels."
-_SIZE_SAMPLE = 25
+_EXPECTED = "Give a folder with one subfolder of images per class, a tar or zip of one, or a table of paths and labels."
+_ARCHIVE_SUFFIX = re.compile(r"\.(zip|t[gbx]z2?|tzst|tar(\.\w+)?)(?=/)", re.IGNORECASE)
+_PREDICTIONS = ["path", "label", "probability"]
+_DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
 
 
-@dataclass(frozen=True)
-class LabelledFile:
-    """An image file with its class and the split that the data puts it in."""
-
-    file: ImageFile
-    label: str
-    split: str
-
-
-@contextmanager
-def open_labelled_images(path: Path, encoding: str | None = None) -> Iterator[list[LabelledFile]]:
-    """The images of a folder, archive or table, readable while the block lasts. Without splits, all are `TRAIN`."""
+def find_labelled_images(path: Path, reading: Reading, fields: Fields) -> LabelledImages:
+    """The images of a folder, an archive or a table, with their labels as they are spelt there."""
     if not path.exists():
         raise InputError(f"{path} does not exist. {_EXPECTED}")
-    if path.is_dir():
-        yield _label_by_folders(list_folder(path), path)
-    elif path.suffix.lower() in TABLE_SUFFIXES:
-        yield _label_by_table(path, encoding)
-    elif path.suffix.lower() in IMAGE_SUFFIXES:
+    if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
         raise InputError(f"{path} is a single image, with no class. {_EXPECTED}")
+    if path.is_file() and is_table(Source.on_disk(path)):
+        return _from_named_table(path, reading, fields)
+    return _from_download(path, reading, fields)
+
+
+def _from_named_table(path: Path, reading: Reading, fields: Fields) -> LabelledImages:
+    @cache
+    def nearby() -> list[Source]:
+        files = _with_members(list_all(path.parent, reading.quietly()), reading.quietly())
+        return list(filter(is_image, files))
+
+    unwanted = set(nearby()) - set(_chosen(nearby(), reading)) if reading.include or reading.exclude else ()
+    reader = TableReader(ImageFinder(lambda: _not_excluded(nearby(), reading)), reading, fields, unwanted)
+    table = reader.open(Source.on_disk(path), named=True)
+    assert table is not None
+    return reader.label([table])
+
+
+def _from_download(root: Path, reading: Reading, fields: Fields) -> LabelledImages:
+    everything = _with_members(list_all(root, reading), reading)
+    if any(map(_may_hold_labels, everything)):
+        everything = _without_top_folder(everything)
+    all_images = [file for file in everything if not is_table(file) and is_image(file)]
+    stems = {_without_suffix(file) for file in all_images}  # A tool may write one file of notes for each image.
+    all_tables = [file for file in everything if _may_hold_labels(file) and _without_suffix(file) not in stems]
+    if reading.include and not choose(everything, reading.quietly()):
+        raise InputError(f"--include {' '.join(reading.include)} leaves no file of {root}. Check the pattern.")
+    images = _chosen(all_images, reading)
+    sources = _chosen(all_tables, reading)
+
+    level = int(fields.label_field) if fields.label_field and fields.label_field.isdecimal() else None
+    try:
+        by_folders = label_by_folders(images, root, Account(), level)
+    except InputError:
+        by_folders = []
+    has_classes = len({item.labels for item in by_folders}) > 1
+    has_separator = fields.label_separator and not fields.multi_label  # A model's own is no wish of the user's.
+    asks_for_table = bool(fields.image_field or has_separator or (fields.label_field and not level))
+
+    finder = ImageFinder(lambda: _not_excluded(all_images, reading) or all_images)
+    reader = TableReader(finder, reading, fields, unwanted=set(all_images) - set(images))
+    tables = _open_tables(sources, reader, forgiving=has_classes and not asks_for_table)
+    if level:  # Unless a table has a column of that name.
+        uses_tables = any(table.labels.evidence == Evidence.NAME for table in tables)
     else:
-        with open_archive(path) as listing:
-            yield _label_by_folders(listing, path)
+        uses_tables = asks_for_table or not has_classes or _overrule_folders(tables, by_folders, reader)
+    tables = tables if uses_tables else []
+
+    data = {*all_images, *all_tables}
+    read = {table.source for table in tables}
+    others = [file for file in everything if file not in data] + [file for file in sources if file not in read]
+    if tables:
+        found = _by_tables(tables, images, reader)
+    elif asks_for_table or not images:
+        raise _no_table(root, images, others, reading, fields)
+    else:
+        found = LabelledImages(label_by_folders(images, root, reading.account, level))
+        reading.account.note("Labels: the names of the folders.")
+    for file in others:
+        reading.account.leave_out("files that are neither images nor their labels", file.name)
+    return found
 
 
-def held_out(files: Sequence[LabelledFile]) -> list[LabelledFile]:
-    """The validation split, or failing that the test split."""
-    return [item for item in files if item.split == VAL] or [item for item in files if item.split == TEST]
+def _with_members(files: list[Source], reading: Reading) -> list[Source]:
+    """The files, with those archives opened that hold what no folder does."""
+    archives = list(filter(is_archive, files))
+    if not archives:
+        return files
+    loose = [file for file in files if file.suffix in IMAGE_SUFFIXES]
+    if covered := {folder_split(file) for file in loose if "/" in file.name}:
+        archives = [file for file in archives if split_named(file.path.name) not in {None, *covered}]
+    unpacked = {(file.path.name, file.size) for file in files if file.suffix in IMAGE_SUFFIXES or is_table(file)}
+    members = {}
+    for archive in choose(archives, reading.quietly()):
+        inside = open_archives([archive], replace(reading, include=(), exclude=()))
+        if not any((file.path.name, file.size) in unpacked for file in inside):
+            members[archive] = [replace(file, name=_ARCHIVE_SUFFIX.sub("", file.name)) for file in inside]
+    return [member for file in files for member in members.get(file, [file])]
 
 
-def typical_edge(files: Sequence[LabelledFile]) -> int | None:
-    """The median shorter edge, from the headers of a few files."""
-    names = sorted(item.file.name for item in files)  # The same sample from a folder and from an archive of it.
-    sample = set(names[:: max(1, len(names) // _SIZE_SAMPLE)])
-    edges = [min(size) for item in files if item.file.name in sample and (size := item.file.peek_size())]
-    return median_low(edges) if edges else None
+def _without_top_folder(files: list[Source]) -> list[Source]:
+    """The name of a folder around everything, such as my_test_project, says nothing about splits."""
+    while len({file.name.partition("/")[0] for file in files}) == 1 and "/" in files[0].name:
+        files = [replace(file, name=file.name.partition("/")[2]) for file in files]
+    return files
 
 
-def some_of(names: Sequence[str], limit: int = 5) -> str:
-    """The first few names, and how many more there are."""
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+def _may_hold_labels(file: Source) -> bool:
+    return is_table(file) and not is_card(file.name) and not _DATASETS_CACHE.fullmatch(file.path.name)
 
 
-def _label_by_table(path: Path, encoding: str | None) -> list[LabelledFile]:
-    labelled = []
-    for row in read_label_table(path, encoding):
-        split = _SPLITS.get(row.split.lower() or TRAIN)
-        if split is None:
-            raise InputError(f"{path}, line {row.line}: unknown split {row.split!r}. Use train, val or test.")
-        labelled.append(LabelledFile(row.file, row.label, split))
-    return labelled
+def _without_suffix(file: Source) -> str:
+    return file.name.removesuffix(PurePosixPath(file.name).suffix)
 
 
-def _label_by_folders(listing: Listing, root: Path) -> list[LabelledFile]:
-    if not listing.images:
-        found = f", only {some_of(listing.others)}" if listing.others else ""
-        raise InputError(f"{root} holds no images{found}. {_EXPECTED}")
-    folders = _without_wrappers([file.name.split("/")[:-1] for file in listing.images])
-    has_splits = _has_splits(folders)
-    labelled, left_out = [], []
-    for file, parts in zip(listing.images, folders, strict=True):
-        split, *inside = [_SPLITS.get(parts[0].lower(), ""), *parts[1:]] if has_splits and parts else [TRAIN, *parts]
-        if split and inside:
-            labelled.append(LabelledFile(file, class_name(inside[0]), split))
-        else:
-            left_out.append(file.name)
-    if not labelled:
-        raise InputError(f"The images in {root} are not in class folders ({some_of(left_out)}). {_EXPECTED}")
-    if left_out:
-        console.warn(f"Leaving out images that are in no class folder: {some_of(left_out)}.")
-    if listing.others:
-        console.say(f"Passing over files that are not images: {some_of(listing.others)}.")
-    return labelled
+def _chosen(files: list[Source], reading: Reading) -> list[Source]:
+    """--include chooses among the images or among the tables only if it names any, since each needs the other."""
+    is_named = reading.include and choose(files, replace(reading.quietly(), exclude=()))
+    return choose(files, reading if is_named else replace(reading, include=()))
 
 
-def _without_wrappers(folders: list[list[str]]) -> list[list[str]]:
-    """Drop the folders that enclose everything, as the top folder of an archive does."""
-    while len({parts[0] for parts in folders if parts}) == 1 and any(len(parts) > 1 for parts in folders):
-        folders = [parts[1:] for parts in folders]
-    return folders
+def _not_excluded(files: list[Source], reading: Reading) -> list[Source]:
+    return choose(files, replace(reading.quietly(), include=()))
 
 
-def _has_splits(folders: list[list[str]]) -> bool:
-    """Whether the top folders are splits. Beside car/ and plane/, train/ is a class."""
-    tops = {_SPLITS.get(parts[0].lower()) for parts in folders if parts}
-    inside_train = [parts[1:2] for parts in folders if parts and _SPLITS.get(parts[0].lower()) == TRAIN]
-    holds_only_classes = all(inside_train) and len({name for (name,) in inside_train}) > 1
-    return len(tops - {None}) > 1 or holds_only_classes
+def _open_tables(sources: Sequence[Source], reader: TableReader, *, forgiving: bool) -> list[Table]:
+    """Those that list images. With `forgiving`, one that cannot be read is taken for something else."""
+    tables = []
+    for source, split in zip(sources, find_splits(sources), strict=True):
+        try:
+            if table := reader.open(source, split):
+                tables.append(table)
+        except InputError as error:
+            is_optional = forgiving or (source.suffix == ".json" and not split)
+            if not is_optional or _is_metadata(source):
+                raise InputError(f"{error} If it holds no labels, add --exclude {source.path.name}.") from error
+    return tables
+
+
+def _is_metadata(source: Source) -> bool:
+    """The file that labels an image folder for the `datasets` library."""
+    return source.path.name.lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+
+
+def _overrule_folders(tables: Sequence[Table], by_folders: Sequence[LabelledFile], reader: TableReader) -> bool:
+    """Whether the labels are those of the tables, although the folders could be classes too."""
+    tables = [
+        table
+        for table in tables
+        if table.labels.evidence <= Evidence.ONE_HOT and list(table.records[0].fields) != _PREDICTIONS
+    ]
+    if not tables:
+        return False
+    if any(table.holds_images or _is_metadata(table.source) for table in tables):
+        return True
+    lenient = replace(reader.reading.quietly(), skip_bad_rows=True)
+    try:
+        listed = TableReader(reader.finder, lenient, reader.fields).label(tables).files
+    except InputError:
+        return False
+    folders = {item.file.name: item for item in by_folders}
+    listed = [item for item in listed if item.file.name in folders]
+    pairs = {(folders[item.file.name].labels, tuple(map(spelling_key, item.labels))) for item in listed}
+    in_folders = {folder for folder, _ in pairs}
+    if len(pairs) == len(in_folders) == len({labels for _, labels in pairs}):  # They agree, but for the names.
+        return any(item.split != TRAIN for item in listed) and all(item.split == TRAIN for item in by_folders)
+    if len(in_folders) == 1:  # As with images/ beside masks/.
+        return True
+    table = tables[0]
+    raise InputError(
+        f"The labels could be the folders ({some_of(sorted(name for (name,) in in_folders), 3)}) or those in "
+        f"{table.source.path}, which differ. Add --exclude {table.source.path.name} for the folders, or "
+        f"--image-field {table.image_column!r} for the table."
+    )
+
+
+def _by_tables(tables: Sequence[Table], images: Sequence[Source], reader: TableReader) -> LabelledImages:
+    found = reader.label(tables)
+    used = {item.file.name for item in found.files}
+    for file in images:
+        if file.name not in used:
+            reader.reading.account.leave_out("images that no row gives a label", file.name)
+    order = {file.name: number for number, file in enumerate(images)}  # An archive is quick only in its own.
+    return replace(found, files=sorted(found.files, key=lambda item: order.get(item.file.name, len(order))))
+
+
+def _no_table(
+    root: Path, images: Sequence[Source], others: Sequence[Source], reading: Reading, fields: Fields
+) -> InputError:
+    names = [file.name for file in others]
+    if not images and not fields.image_field:
+        found = f", only {some_of(names)}" if names else ""
+        chosen = " that --include and --exclude let through" if reading.include or reading.exclude else ""
+        return InputError(f"{root} holds no images{chosen}{found}. {_EXPECTED}")
+    wanted = f"a column {fields.image_field!r}" if fields.image_field else "a column that leads to its images"
+    return InputError(
+        f"--image-field, --label-field and --label-separator are for a table, and {root} has none with {wanted}. "
+        "Check the name, give the table itself, or leave the flag out."
+    )

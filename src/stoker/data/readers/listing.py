@@ -62,6 +62,11 @@ def list_files(path: Path, reading: Reading, *, in_order: bool = False, gitignor
     source = Source.on_disk(path)
     if not path.is_file() or not holds_archive(source):
         return [source]
+    return list_archive(source, reading, in_order=in_order, gitignore=gitignore)
+
+
+def list_archive(source: Source, reading: Reading, *, in_order: bool = False, gitignore: bool = False) -> list[Source]:
+    """The files of a zip or a tar, whatever it is called."""
     members = list_members(source, reading, in_order=in_order)
     return choose(_visible(members, reading.account, gitignore), reading)
 

@@ -2,12 +2,25 @@
 
 from dataclasses import dataclass
 
-from stoker.jobs.options import option
-from stoker.jobs.settings import EvaluationSettings, TrainingSettings
+from stoker.jobs.options import Settings, option
+from stoker.jobs.settings import EvaluationSettings, FileSettings, TrainingSettings
+
+SHAPE_SETTINGS = ("n_layer", "n_head", "n_embd", "patch_size")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageEvaluationSettings(EvaluationSettings):
+class LabelSettings(Settings):
+    """Reading a table of labels."""
+
+    image_field: str | None = option(None, "A table's column of images, paths or ids; found by itself if unset.")
+    label_field: str | None = option(
+        None, "A table's column of labels, or its one-hot columns as a,b,c. For folders, their level: 1, 2, ..."
+    )
+    label_separator: str | None = option(None, "What stands between several labels in one cell, such as ';'.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageEvaluationSettings(LabelSettings, EvaluationSettings):
     """Scoring a classifier."""
 
     model_file = "preprocessor_config.json"
@@ -16,14 +29,14 @@ class ImageEvaluationSettings(EvaluationSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifySettings(TrainingSettings):
+class ClassifySettings(LabelSettings, FileSettings, TrainingSettings):
     """Train or fine-tune an image classifier."""
 
     evaluation = ImageEvaluationSettings
 
     data_path: str = option(
         "",
-        "A folder of class folders, a tar or zip of one, or a CSV of paths and labels.",
+        "A folder or archive of class folders, or of images with a table of labels; or that table.",
         positional="IMAGES",
         required=True,
         harmless=True,
@@ -36,11 +49,17 @@ class ClassifySettings(TrainingSettings):
         at_most=0.9,
     )
     skip_bad_files: bool = option(False, "Leave out images that can't be read, instead of stopping.", harmless=True)
-    encoding: str | None = option(None, "Encoding of a CSV that is not UTF-8 or UTF-16.", harmless=True)
+    encoding: str | None = option(
+        None, "Encoding of a table, or of the names in an archive, if not UTF-8.", harmless=True
+    )
+    balance: bool | None = option(None, "Make up for uneven classes; on when they are.", before=False)
     random_labels: float = option(0.0, "Share of the training labels to replace at random.", at_least=0, at_most=1)
 
     model: str = option(
-        "convnet", "convnet, gpt2, or a Hugging Face name, model folder or run to fine-tune.", names_model=True
+        "convnet",
+        "convnet, gpt2, or a Hugging Face name, model folder or run to fine-tune. "
+        "If unset, few or large images get a pretrained backbone.",
+        names_model=True,
     )
     input_size: int | None = option(
         None,
@@ -48,7 +67,9 @@ class ClassifySettings(TrainingSettings):
         at_least=8,
         at_most=2048,
     )
-    from_scratch: bool = option(True, "For gpt2, --no-from-scratch takes the blocks of the published model.")
+    from_scratch: bool = option(
+        True, "Given, it keeps convnet for any data. --no-from-scratch takes a pretrained backbone, or gpt2's blocks."
+    )
     n_layer: int | None = option(None, "Blocks of gpt2: 4 from scratch, else all that are stored.", at_least=1)
     n_head: int | None = option(None, "Attention heads of a new gpt2; 4 if unset.", at_least=1)
     n_embd: int | None = option(None, "Width of a new gpt2, or of a new convnet's last stage.", at_least=1)
@@ -63,3 +84,8 @@ class ClassifySettings(TrainingSettings):
     mixup: float = option(0.0, "Alpha of mixup, such as 0.8; 0 is off.", at_least=0)
     cutmix: float = option(0.0, "Alpha of cutmix, such as 1; 0 is off.", at_least=0)
     smoothing: float = option(0.1, "Label smoothing of the training loss.", at_least=0, at_most=0.99)
+
+    @property
+    def augments(self) -> bool:
+        """Whether an image looks different each time that it is trained on."""
+        return self.crop or self.flip or self.mixup > 0 or self.cutmix > 0

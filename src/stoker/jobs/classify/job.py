@@ -1,75 +1,163 @@
 """Builds the job: labelled images, their augmentation, and a classifier for them."""
 
-import hashlib
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
+from stoker.backends.base import checkpoint_weights
 from stoker.callbacks.averaging import WeightAveraging
 from stoker.callbacks.base import Callback, Logs
 from stoker.data.images.augmentation import Augmentation
-from stoker.data.images.dataset import ImageSet, load_training_sets, training_classes
+from stoker.data.images.dataset import ImageSet
 from stoker.data.images.examples import EvaluationExamples, TrainingExamples
-from stoker.data.images.layout import open_labelled_images, some_of, typical_edge
-from stoker.data.loader import Draw, SeekableLoader
+from stoker.data.images.files import some_of
+from stoker.data.images.stored import ImageSets
+from stoker.data.loader import Draw, Examples, SeekableLoader
 from stoker.jobs.classify import ClassifySettings
-from stoker.jobs.classify.evaluation import validate
-from stoker.jobs.classify.model import build_classifier, with_recipe
-from stoker.jobs.classify.scores import accuracy, cross_entropy
+from stoker.jobs.classify.data import fingerprints, prepare
+from stoker.jobs.classify.evaluation import Validator, baseline_line
+from stoker.jobs.classify.features import FeatureExamples, Features, fit_head
+from stoker.jobs.classify.losses import ClassLoss, accuracy
+from stoker.jobs.classify.recipe import is_picked_backbone, with_recipe
 from stoker.jobs.runner.job import Example, Job, Workspace
+from stoker.models.vision.batch_norm import allow_single_images
 from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet
+from stoker.models.vision.frozen import FrozenModel
 from stoker.run.writers import TensorboardWriter
 from stoker.runtime import console
-from stoker.runtime.randomness import forked_random
+from stoker.runtime.device import choose_precision
 
 _STEM_PIXELS = 500 * 32 * 32  # Enough to estimate how the pixels of a patch vary together.
-_FEW_PER_CLASS = 200
+_MOST_PASSES_TO_TUNE = 15
+_MOST_PASSES = 100
 
 
 def build(settings: ClassifySettings, workspace: Workspace) -> Job:
-    classifier, images, held_out = _load(settings, workspace)
-    settings = with_recipe(settings, classifier, len(images), workspace.ranks)
-    preprocessing = classifier.preprocessing
+    prepared = prepare(settings, workspace)
+    classifier = prepared.classifier
+    sets = prepared.sets
+    settings = with_recipe(prepared.settings, classifier, sets, workspace.ranks)
     run_folder = Path(settings.output_dir).expanduser()
     augmentation = Augmentation(settings.crop, settings.flip, settings.mixup, settings.cutmix, settings.smoothing)
-    examples = TrainingExamples(
-        images.with_random_labels(settings.random_labels, settings.seed), preprocessing, augmentation
-    )
+    images = sets.train.with_random_labels(settings.random_labels, settings.seed)
+    loss = ClassLoss.for_training(images, balance=bool(settings.balance))
+    # Evenly spread smoothing would give a rare class more weight than its own images do, and balancing multiplies that.
+    shares = images.class_sizes() / len(images) if settings.balance else None
+    training = TrainingExamples(images, classifier.preprocessing, augmentation, shares)
+    feeding = _Feeding(settings, workspace, classifier, training)
+    examples = feeding.batches_of(training)
+
+    validator = None
+    if sets.val:
+        held_out = feeding.batches_of(EvaluationExamples(sets.val, classifier.preprocessing))
+        validator = Validator(held_out, sets.val, settings.eval_batch_size or settings.batch_size, run_folder)
     averaging = WeightAveraging(settings.ema_decay) if settings.ema else None
     curves = EpochCurves(run_folder, settings.logging_steps) if "tensorboard" in settings.log_to else None
-    callbacks: list[Callback] = [callback for callback in (averaging, curves) if callback]
-    batch_size = settings.eval_batch_size or settings.batch_size
-    score = partial(validate, EvaluationExamples(held_out, preprocessing), batch_size, run_folder) if held_out else None
+    keeping = KeepData(partial(prepared.keep, workspace.data))
+    callbacks: list[Callback] = [callback for callback in (keeping, averaging, curves) if callback]
+    has_one_answer = not (augmentation.mixes or classifier.multi_label)
     return Job(
         settings=settings,
-        build_model=lambda: classifier.model.train(),
+        build_model=partial(feeding.build_model, loss),
         describe_model=lambda model, folder: classifier.describe(folder),
         loader=SeekableLoader(examples, settings.batch_size, shuffle=True),
-        fingerprints=_fingerprints(images, held_out),
-        show=partial(_show, examples.images),
+        fingerprints=fingerprints(sets),
+        show=partial(_show, images),
         description=(
-            f"{len(images):,} training and {len(held_out or ()):,} validation images "
+            f"{len(images):,} training and {len(sets.val or ()):,} validation images "
             f"in {len(images.classes):,} classes ({some_of(images.classes)})"
         ),
+        notes=[*sets.notes, *_notes_on_classes(settings, sets)],
         announced=("n_layer", "n_head", "n_embd", "model", "input_size"),
         starts_trained=bool(classifier.loaded),
+        start_may_be_best=feeding.fits_head_first and workspace.budget is not None,
+        most_passes=_MOST_PASSES_TO_TUNE if classifier.loaded and not settings.freeze_backbone else _MOST_PASSES,
         attention_heads=settings.n_head,
-        loss=cross_entropy,
+        loss=loss,
         count="examples",
-        metrics=None if augmentation.mixes else {"acc1": accuracy},  # A mixed image has no one right answer.
+        metrics={"acc1": accuracy} if has_one_answer else None,
         lr_scale=classifier.rate_scale(settings.layer_decay),
         callbacks=callbacks,
         unit="images",
-        evaluate=score,
-        validation_examples=len(held_out or ()),
-        watched="acc1",
+        evaluate=validator.evaluate if validator else None,
+        describe_best=validator.write_details if validator else None,
+        validation_examples=len(sets.val or ()),
+        watched="f1" if classifier.multi_label else "balanced_acc" if settings.balance else "acc1",
         higher_is_better=True,
         published_weights=averaging.applied if averaging else nullcontext,
     )
+
+
+class _Feeding:
+    """Readies the model, and gives it features in place of pixels where that changes nothing."""
+
+    def __init__(
+        self, settings: ClassifySettings, workspace: Workspace, classifier: Classifier, training: TrainingExamples
+    ) -> None:
+        self.settings = settings
+        self.workspace = workspace
+        self.model = classifier.model
+        self.training = training
+        self.fits_head_first = is_picked_backbone(settings) and not settings.freeze_backbone
+        self._features: list[Features] = []
+        self._frozen = None
+        plain = EvaluationExamples(training.images, training.preprocessing)
+        allow_single_images(self.model)
+        if isinstance(self.model, ConvNet) and not classifier.loaded:
+            self.model.fit_stem(_sample(plain, max(_STEM_PIXELS // training.preprocessing.size**2, 16)))
+        if settings.freeze_backbone:
+            classifier.freeze_backbone()
+            self._frozen = None if settings.augments else FrozenModel.of(self.model, _sample(plain, 2))
+
+    def batches_of(self, examples: TrainingExamples | EvaluationExamples) -> Examples:
+        return self._with_features(self._frozen, examples) if self._frozen else examples
+
+    def build_model(self, loss: ClassLoss) -> nn.Module:
+        """The backbone's work is done here, when the run is past being refused."""
+        if self._frozen:
+            if self.workspace.origin:  # A fork may freeze a backbone that its parent has tuned.
+                self.model.load_state_dict(checkpoint_weights(self.workspace.origin))
+            self._frozen.accept_features()
+            self._compute_features()
+        elif self.fits_head_first:
+            frozen = FrozenModel(self.model, self.model.classifier)
+            plain = replace(self.training, augmentation=Augmentation())
+            examples = self._with_features(frozen, plain)
+            self._compute_features()
+            fit_head(frozen.head, examples, loss)
+        return self.model.train()
+
+    def _with_features(self, frozen: FrozenModel, examples: TrainingExamples | EvaluationExamples) -> FeatureExamples:
+        precision = choose_precision(self.settings.precision, self.workspace.device)
+        self._features.append(Features(frozen, EvaluationExamples(examples.images, examples.preprocessing), precision))
+        return FeatureExamples(examples, self._features[-1])
+
+    def _compute_features(self) -> None:
+        self.model.to(self.workspace.device)
+        if self.settings.dry_run:
+            seconds = sum(features.sample() for features in self._features)
+            console.say(
+                f"Before the first update, the backbone sees each image once: about {console.duration(seconds)}."
+            )
+            return
+        for features in self._features:
+            features.load(self.workspace.data, self.settings.model)
+
+
+class KeepData(Callback):
+    """Stores the run's data once the run has really begun."""
+
+    def __init__(self, keep: Callable[[], None]) -> None:
+        self.keep = keep
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self.trainer.world.on_main(self.keep)
 
 
 class EpochCurves(Callback):
@@ -94,40 +182,25 @@ class EpochCurves(Callback):
         return 1000 * step // (self.trainer.steps_per_epoch or 1)
 
 
-def _load(settings: ClassifySettings, workspace: Workspace) -> tuple[Classifier, ImageSet, ImageSet | None]:
-    """The model comes first, since it decides the size at which the images are cached."""
-    with open_labelled_images(Path(settings.data_path).expanduser(), settings.encoding) as files:
-        with forked_random(settings.seed):
-            classifier = build_classifier(settings, training_classes(files), typical_edge(files))
-        images, held_out = load_training_sets(
-            files,
-            classifier.preprocessing,
-            workspace.data / "images",
-            val_fraction=settings.val_fraction,
-            skip_bad_files=settings.skip_bad_files,
+def _notes_on_classes(settings: ClassifySettings, sets: ImageSets) -> list[str]:
+    notes = []
+    if settings.balance:
+        sizes = sorted(zip(sets.train.class_sizes().tolist(), sets.train.classes, strict=True))
+        score = "F1" if sets.train.multi_label else "balanced accuracy"
+        notes.append(
+            f"Classes have from {sizes[0][0]:,} ({sizes[0][1]}) to {sizes[-1][0]:,} ({sizes[-1][1]}) training images. "
+            f"Training makes up for that, and {score} picks the best model; --no-balance turns it off."
         )
-    if settings.freeze_backbone:
-        classifier.freeze_backbone()
-    if isinstance(classifier.model, ConvNet) and not classifier.loaded:
-        classifier.model.fit_stem(_sample(EvaluationExamples(images, classifier.preprocessing)))
-        if len(images) < _FEW_PER_CLASS * len(images.classes) and not settings.is_given("model"):
-            console.say("With so few images a pretrained model does far better: try --model facebook/dinov2-small.")
-    return classifier, images, held_out
+    if sets.val and not sets.val.multi_label:
+        notes.append(baseline_line(sets.val))
+    return notes
 
 
-def _sample(examples: EvaluationExamples) -> Tensor:
-    count = min(len(examples), max(_STEM_PIXELS // examples.preprocessing.size**2, 16))
+def _sample(examples: EvaluationExamples, count: int) -> Tensor:
+    count = min(len(examples), count)
     indices = np.arange(count) * len(examples) // count
     return examples.fetch(Draw(indices, indices))[0]
 
 
-def _fingerprints(images: ImageSet, held_out: ImageSet | None) -> dict[str, str]:
-    classes = hashlib.sha256(ascii(images.classes).encode()).hexdigest()[:16]
-    fingerprints = {"train": images.fingerprint(), "class list": classes}
-    if held_out:
-        fingerprints["val"] = held_out.fingerprint()
-    return fingerprints
-
-
 def _show(images: ImageSet, draw: Draw) -> list[Example]:
-    return [Example(images.classes[images.labels[index]], images.names[index]) for index in draw.indices]
+    return [Example(", ".join(images.label_names(index)), images.names[index]) for index in draw.indices]

@@ -1,17 +1,17 @@
-"""From `--model` and the data to a classifier, and to the recipe that suits it."""
+"""From `--model` and the data to a classifier."""
 
-import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from stoker.data.images.augmentation import SMALL_IMAGE
-from stoker.data.images.layout import some_of
+from stoker.data.images.files import some_of
 from stoker.data.images.preprocessing import Preprocessing
-from stoker.jobs.classify import ClassifySettings
+from stoker.jobs.classify import SHAPE_SETTINGS, ClassifySettings
 from stoker.jobs.model_source import model_folder
 from stoker.jobs.options import flag_of
+from stoker.jobs.runner.job import Workspace
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
 from stoker.models.language import load_language_model
@@ -20,18 +20,60 @@ from stoker.models.vision.convnet import ConvNet, ConvNetConfig
 from stoker.models.vision.patch_gpt import PatchGPT
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import read_json
+from stoker.runtime.files import read_json, write_json
+from stoker.runtime.randomness import forked_random
+from stoker.runtime.run_folder import DATA
 
 _SMALLEST_SIZE = 16
 _PHOTO_SIZE = 64
-_SHAPE_SETTINGS = ("n_layer", "n_head", "n_embd", "patch_size")
-_FEWEST_UPDATES_FROM_SCRATCH = 500
-_FEWEST_UPDATES_TO_TUNE = 100
-_MOST_EPOCHS = 60
+_ORIGIN_FILE = "new_weights.json"
 
 
-def build_classifier(settings: ClassifySettings, classes: tuple[str, ...], image_edge: int | None) -> Classifier:
+def classifier_for(
+    settings: ClassifySettings,
+    workspace: Workspace,
+    classes: tuple[str, ...],
+    image_edge: int | None,
+    multi_label: bool,
+) -> Classifier:
     """The model to train. `image_edge` is the usual shorter edge of the images, which sets a new model's input size."""
+    with forked_random(settings.seed):
+        try:
+            classifier = _build(settings, classes, image_edge)
+        except InputError as error:
+            classifier = _from_checkpoint(settings, workspace, error)
+    return replace(classifier, classes=classes, multi_label=multi_label, label_separator=settings.label_separator)
+
+
+def keep_origin(classifier: Classifier, folder: Path) -> None:
+    """Note which weights were new, which sets their rates and which no checkpoint tells."""
+    if classifier.loaded:
+        write_json(folder / _ORIGIN_FILE, {"format_version": 1, "new": classifier.new_weights})
+
+
+def _from_checkpoint(settings: ClassifySettings, workspace: Workspace, failure: InputError) -> Classifier:
+    """For a run whose base model has gone."""
+    if workspace.origin is None:
+        raise failure
+    new = None
+    with suppress(InputError):
+        new = read_json(workspace.origin.parent / DATA / _ORIGIN_FILE).get("new")
+    if not isinstance(new, list):
+        raise failure
+    folder = model_folder(workspace.origin)
+    if is_own_classifier(folder):
+        classifier = load_own_classifier(folder)
+    else:
+        from stoker.models.vision.pretrained import load_for_training
+
+        classifier = load_for_training(folder, None, None, settings.dropout)
+    if settings.input_size != classifier.preprocessing.size:
+        raise failure
+    loaded = frozenset(classifier.model.state_dict().keys() - set(new))
+    return replace(classifier, loaded=loaded, preprocessing=Preprocessing.load(folder))
+
+
+def _build(settings: ClassifySettings, classes: tuple[str, ...], image_edge: int | None) -> Classifier:
     preprocessing = _new_preprocessing(settings.input_size, image_edge)
     if settings.model == "convnet":
         return Classifier(_new_convnet(settings, preprocessing.size, len(classes)), classes, preprocessing)
@@ -45,48 +87,12 @@ def build_classifier(settings: ClassifySettings, classes: tuple[str, ...], image
     if read_json(folder / "config.json").get("model_type") == "gpt2":
         classifier = _from_language_model(settings, folder, classes, preprocessing)
     else:
-        _refuse_shape(settings, _SHAPE_SETTINGS)
+        _refuse_shape(settings, SHAPE_SETTINGS)
         classifier = _from_image_model(settings, folder, classes, image_edge)
-    names = list(classifier.model.state_dict())
-    new = [name for name in names if name not in classifier.loaded]
-    console.say(
-        f"Loaded {len(names) - len(new)} of {len(names)} weights from {settings.model}. New: {some_of(new) or 'none'}."
-    )
+    new = classifier.new_weights
+    count = len(classifier.model.state_dict())
+    console.say(f"Loaded {count - len(new)} of {count} weights from {settings.model}. New: {some_of(new) or 'none'}.")
     return classifier
-
-
-def with_recipe(settings: ClassifySettings, classifier: Classifier, images: int, ranks: int) -> ClassifySettings:
-    """The settings, with what was not given picked for this kind of model and this many images."""
-    recipe, fewest_updates = _recipe(settings, classifier, images)
-    settings = settings.suggest(**recipe, input_size=classifier.preprocessing.size, from_scratch=not classifier.loaded)
-    settings = settings.suggest(global_batch_size=settings.batch_size)  # More ranks then change only the speed.
-    per_epoch = math.ceil(images / settings.batch_plan(ranks).examples_per_update)
-    enough_epochs = min(math.ceil(fewest_updates / per_epoch), _MOST_EPOCHS)
-    settings = settings.suggest(num_epochs=max(settings.num_epochs, enough_epochs))
-    epochs = settings.num_epochs if settings.max_steps == -1 else math.ceil(settings.max_steps / per_epoch)
-    # Over many short epochs, scoring after each would take a good part of the time.
-    between_evaluations = 1 if epochs <= 10 or settings.patience else math.ceil(epochs / 6)
-    return settings.suggest(eval_steps=between_evaluations * per_epoch)
-
-
-def _recipe(settings: ClassifySettings, classifier: Classifier, images: int) -> tuple[dict[str, Any], int]:
-    """Defaults, and the number of updates below which the epochs are raised."""
-    is_convnet = isinstance(classifier.model, ConvNet)
-    if classifier.loaded:
-        recipe = {"batch_size": 32, "num_epochs": 3, "weight_decay": 0.05, "betas": (0.9, 0.999)}
-        if settings.freeze_backbone or is_convnet:
-            return recipe | {"learning_rate": 2e-3}, _FEWEST_UPDATES_TO_TUNE
-        return recipe | {"learning_rate": 1e-4, "layer_decay": 0.75}, _FEWEST_UPDATES_TO_TUNE
-    batch_size = min(max(images // 20, 16), 100)
-    recipe = {"batch_size": batch_size, "num_epochs": 20, "optimizer": "muon"}
-    rates = {"muon": 3e-3, "adamw": 1e-3, "sgd": 0.05}
-    if is_convnet:
-        recipe |= {"scheduler": "warmuplinear", "betas": (0.7, 0.95), "smoothing": 0.2}
-        rates |= {"muon": 0.03, "adamw": 5e-3}
-    optimizer = settings.suggest(**recipe).optimizer
-    recipe["learning_rate"] = float(f"{rates[optimizer] * math.sqrt(batch_size / 100):.2g}")
-    recipe["weight_decay"] = 5e-4 if optimizer == "sgd" else 0.3 if is_convnet else 0.05
-    return recipe, _FEWEST_UPDATES_FROM_SCRATCH
 
 
 def _new_preprocessing(size: int | None, image_edge: int | None) -> Preprocessing:

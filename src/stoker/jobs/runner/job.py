@@ -104,6 +104,8 @@ class Job:
     """Part of the model's fingerprint: their number changes what weights mean, but none of their shapes."""
     starts_trained: bool = False
     """Whether the model has been trained before. A new run is then evaluated at step 0."""
+    start_may_be_best: bool = False
+    """Whether building the model has fitted it to this very data, so that best/ is step 0 until that is beaten."""
     size: ModelSize | None = None
     """Known before `build_model`, so that a model that can't fit is refused before it is allocated."""
     lengths: ArrayLike | None = None
@@ -123,6 +125,8 @@ class Job:
 
     evaluate: Callable[[Trainer], Mapping[str, float]] | None = None
     """Scores the validation data, on all ranks together. Names are without a prefix."""
+    describe_best: Callable[[], None] | None = None
+    """Called on rank 0 when the last evaluation has made best/, to store more about it."""
     validation_examples: int = 0
     """How many there are, which sets how often a job that does not evaluate each epoch can afford to."""
     evaluates_each_epoch: bool = False

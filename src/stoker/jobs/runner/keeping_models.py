@@ -25,6 +25,11 @@ class KeepModels(Callback):
     def has_best(self) -> bool:
         return math.isfinite(self.score.best)
 
+    def on_epoch_begin(self, global_step: int, epoch: int, logs: Logs) -> None:
+        if self.job.start_may_be_best and self.job.evaluate and not self.trainer.steps_done:
+            scores = self.trainer.run_log.summary["first_evaluation"]
+            self.on_evaluation_end(0, {f"val_{name}": value for name, value in scores.items() if name != "step"})
+
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
         score = logs[f"val_{self.job.watched}"] * (-1 if self.job.higher_is_better else 1)
         loss = logs.get("val_loss", 0.0)
@@ -33,6 +38,8 @@ class KeepModels(Callback):
         if score < self.score.best or wins_tie:
             self._save("best")  # First, so that after a failed write the score does not count as kept.
             self.loss_at_best = loss
+            if self.job.describe_best:
+                self.trainer.world.on_main(self.job.describe_best)
             if self.trainer.run_log:
                 self.trainer.run_log.note_evaluation("best_evaluation", step, logs)
         self.score.update(score)

@@ -40,12 +40,19 @@ class Classifier:
     label_separator: str | None = None
     """What stood between an image's labels in the table that the model was trained on."""
 
+    @property
+    def new_weights(self) -> list[str]:
+        return [name for name in self.model.state_dict() if name not in self.loaded]
+
     def describe(self, folder: Path) -> None:
         """Write everything of a model folder but the weights."""
         self.preprocessing.save(folder)
         labelling = {"problem_type": MULTI_LABEL, "label_separator": self.label_separator} if self.multi_label else {}
         if isinstance(self.model, ConvNet | PatchGPT):
-            about = {"format_version": MODEL_FORMAT if self.multi_label else 1, "id2label": dict(enumerate(self.classes))}
+            about = {
+                "format_version": MODEL_FORMAT if self.multi_label else 1,
+                "id2label": dict(enumerate(self.classes)),
+            }
             write_json(folder / "config.json", _own_config(self.model) | about | labelling)
             return
         config = copy.deepcopy(self.model.config)

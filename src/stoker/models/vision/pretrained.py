@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassi
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 from transformers.utils import logging
 
-from stoker.data.images.layout import some_of
+from stoker.data.images.files import some_of
 from stoker.data.images.preprocessing import PROCESSOR_FILE, Preprocessing
 from stoker.models.vision.classifier import MULTI_LABEL, Classifier
 from stoker.runtime import console
@@ -45,9 +45,12 @@ def load_pretrained(folder: Path) -> Classifier:
     )
 
 
-def load_for_training(folder: Path, classes: tuple[str, ...], size: int | None, dropout: float | None) -> Classifier:
+def load_for_training(
+    folder: Path, classes: tuple[str, ...] | None, size: int | None, dropout: float | None
+) -> Classifier:
     """The backbone under a head for `classes`, which is the stored one only if its classes are the same."""
     config = _read_config(folder)
+    classes = classes or _classes(config)
     keeps_head = _classes(config) == classes
     config.id2label = dict(enumerate(classes))
     config.label2id = {name: number for number, name in enumerate(classes)}
@@ -183,13 +186,12 @@ def _with_positions_for(model: Any, size: int) -> Any:
     grid = F.interpolate(grid, size=(size // patch,) * 2, mode="bicubic").flatten(2).mT
     state[tables[0]] = torch.cat([table[:, :-cells], grid], dim=1)
     config.image_size = size
-    resized = type(model)(config)
-    try:
-        resized.load_state_dict(state)
-    except RuntimeError as error:
-        raise InputError(
-            f"This model has weights that fit only {stored_size} pixels. Leave out --input-size."
-        ) from error
+    with _loading(Path(config.name_or_path)):  # Unlike the constructor, this spends no time on random weights.
+        resized, report = type(model).from_pretrained(
+            None, config=config, state_dict=state, ignore_mismatched_sizes=True, output_loading_info=True
+        )
+    if report["mismatched_keys"] or report["missing_keys"]:
+        raise InputError(f"This model has weights that fit only {stored_size} pixels. Leave out --input-size.")
     return resized.eval()
 
 
