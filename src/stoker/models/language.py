@@ -73,9 +73,12 @@ def merge_adapter(adapter: Path, target: Path) -> None:
 
 
 def new_language_model(
-    config: GPTConfig | PathLike, vocab_size: int | None = None, dropout: float | None = None
+    config: GPTConfig | PathLike, vocab_size: int | None = None, dropout: float | None = None, end_id: int | None = None
 ) -> nn.Module:
-    """An untrained model from our configuration, a config.json, or the folder or Hugging Face name that has one."""
+    """An untrained model from our configuration, a config.json, or the folder or Hugging Face name that has one.
+
+    `vocab_size` and `end_id` are those of the tokenizer that it is for.
+    """
     if isinstance(config, GPTConfig):
         dropout = config.dropout if dropout is None else dropout
         return GPT(replace(config, vocab_size=vocab_size or config.vocab_size, dropout=dropout))
@@ -84,7 +87,7 @@ def new_language_model(
         folder = local_folder(config, weights=False)
         path = (base_folder(folder) if is_adapter(folder) else folder) / "config.json"
     ours = _our_config(path, dropout)
-    model = new_language_model(ours, vocab_size) if ours else _new_with_transformers(path, vocab_size, dropout)
+    model = new_language_model(ours, vocab_size) if ours else _new_with_transformers(path, vocab_size, dropout, end_id)
     if vocab_size is None and path.name == "config.json":  # With another vocabulary, its ids would mean other tokens.
         _keep_generation_settings(model, path.parent)
     return model
@@ -151,7 +154,7 @@ def describe_language_model(model: Any, folder: PathLike, end_id: int | None) ->
         config.dtype = torch.float32
         if not end_ids(model):
             config.eos_token_id = end
-        config.to_json_file(Path(folder, "config.json"))
+        write_json(Path(folder, "config.json"), _loadable(json.loads(config.to_json_string())))
     write_json(Path(folder, GENERATION_CONFIG), generation)
 
 
@@ -172,6 +175,16 @@ def _keep_generation_settings(model: Any, folder: Path) -> None:
         from transformers import GenerationConfig
 
         model.generation_config = GenerationConfig.from_dict(stored)
+
+
+def _loadable(config: dict[str, Any]) -> dict[str, Any]:
+    """The text part of a larger family, such as Emu3, loads only from inside that family's configuration."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+    kinds = [kind for kind, name in CLASSES.items() if [name] == config["architectures"]]
+    if config["model_type"] in CLASSES or not kinds:
+        return config
+    return {"model_type": kinds[0], "architectures": config["architectures"], "text_config": config}
 
 
 def _stock_class_name(model: nn.Module) -> str:
@@ -302,15 +315,22 @@ def load_with_transformers(
     return model.eval()
 
 
-def _new_with_transformers(path: Path, vocab_size: int | None, dropout: float | None) -> nn.Module:
+def _new_with_transformers(path: Path, vocab_size: int | None, dropout: float | None, end_id: int | None) -> nn.Module:
+    from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoModelForCausalLM
 
     config = _transformers_config(path, dropout)
     options = config.get_text_config()
-    if vocab_size not in (None, options.vocab_size):
+    ends = getattr(options, "eos_token_id", None)
+    ends_alike = end_id is None or end_id in (ends if isinstance(ends, list) else [ends])
+    if vocab_size is not None and not (vocab_size == options.vocab_size and ends_alike):
         # These ids were another tokenizer's.
         options.vocab_size = vocab_size
-        options.bos_token_id = options.eos_token_id = options.pad_token_id = None
+        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            try:
+                setattr(options, name, None)
+            except StrictDataclassError:  # Some families must have one.
+                setattr(options, name, end_id or 0)
     try:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:

@@ -15,6 +15,7 @@ from stoker.jobs.options import flag_of
 from stoker.jobs.text import TextJobSettings
 from stoker.jobs.text.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_settings
 from stoker.models import language
+from stoker.models.decoding.shortcuts import shortcuts_of
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.published.scoring import score_from_logits
 from stoker.runtime.errors import InputError, did_you_mean
@@ -37,6 +38,7 @@ class TextModel(Generic[S]):
     pretrained: Path | None
     origin: Path | None = None
     vocab_size: int = 0
+    end_id: int | None = None
     embeddings: int = 0
     """How many ids the model has embeddings for."""
     tie_embeddings: bool | None = None
@@ -72,7 +74,13 @@ class TextModel(Generic[S]):
         if not (self.pretrained or settings.preset or settings.model_size):
             picked = pick_settings(train_tokens, tokenizer.vocab_size, device.type)
             settings = _with_recipe(settings, picked, fine_tunes=False)
-        fitted = replace(self, settings=settings, vocab_size=tokenizer.vocab_size, embeddings=tokenizer.vocab_size)
+        fitted = replace(
+            self,
+            settings=settings,
+            vocab_size=tokenizer.vocab_size,
+            end_id=tokenizer.end_id,
+            embeddings=tokenizer.vocab_size,
+        )
         if not (self.pretrained or settings.model_config):
             fitted._config()
             return fitted
@@ -94,6 +102,7 @@ class TextModel(Generic[S]):
         """The model, whose `loss` for a batch with `shift_labels` is the cross-entropy of its logits."""
         model = self._stock_model()
         score_from_logits(model)
+        shortcuts_of(model)
         return model
 
     def _stock_model(self) -> nn.Module:
@@ -102,7 +111,8 @@ class TextModel(Generic[S]):
             return language.new_language_model(self.origin, dropout=settings.dropout)
         if self.pretrained:
             return language.load_language_model(self.pretrained, settings.dropout)
-        return language.new_language_model(settings.model_config or self._config(), self.vocab_size, settings.dropout)
+        config = settings.model_config or self._config()
+        return language.new_language_model(config, self.vocab_size, settings.dropout, self.end_id)
 
     def _config(self) -> GPTConfig:
         shape = {name: getattr(self.settings, name) for name in (*_SHAPE, "block_size")}

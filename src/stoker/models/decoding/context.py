@@ -30,27 +30,38 @@ class Window:
         return Window(self.tokens[:pinned] + self.tokens[pinned - size :], pinned)
 
 
-def can_pad(model: nn.Module) -> bool:
-    """Tell whether rows of different lengths can share a batch. A model that takes no positions may count padding."""
-    return {"attention_mask", "position_ids"} <= inspect.signature(model.forward).parameters.keys()
+@dataclass(frozen=True)
+class Shortcuts:
+    """What saves work in decoding, and is exact for some models only."""
+
+    cache: bool = False
+    """Whether earlier tokens need not be read again."""
+    padding: bool = False
+    """Whether rows of different lengths can share a batch."""
 
 
 class Context:
     """A batch of rows being written. What a row sees depends on that row alone, never on its neighbours."""
 
     def __init__(
-        self, model: nn.Module, windows: Sequence[Window], limit: int, prefix_cache: PrefixCache | None = None
+        self,
+        model: nn.Module,
+        windows: Sequence[Window],
+        limit: int,
+        shortcuts: Shortcuts,
+        prefix_cache: PrefixCache | None = None,
     ) -> None:
         self._model = model
         self._limit = limit
         self._device = next(model.parameters()).device
         self._accepted = inspect.signature(model.forward).parameters
-        self._padded = can_pad(model)
+        self._padded = shortcuts.padding
+        self._is_cached = shortcuts.cache
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
         self._windows = [window.last(limit) for window in windows]
         self._cache: Any = None
         self._width = 0
-        self._prefix_cache = prefix_cache if self._padded else None
+        self._prefix_cache = prefix_cache if shortcuts.padding and shortcuts.cache else None
         self._shared = 0
         """How many tokens all rows begin with and were read once. Padding stands after them."""
 
@@ -70,16 +81,16 @@ class Context:
         is_token = (slots < self._shared) | (positions >= self._shared)
         optional = {
             "attention_mask": is_token.long() if self._padded else None,
-            "position_ids": positions[:, -len(rows[0]) :].clamp(min=0),
+            "position_ids": positions[:, -len(rows[0]) :].clamp(min=0) if self._padded else None,
             self._cache_name: self._cache,
-            "use_cache": self._cache_name in self._accepted,
             "logits_to_keep": 1,
         }
         output = self._model(
             input_ids=torch.tensor(rows, device=self._device),
+            use_cache=self._is_cached and self._cache_name in self._accepted,
             **{name: value for name, value in optional.items() if name in self._accepted},
         )
-        self._cache = getattr(output, self._cache_name, None)
+        self._cache = getattr(output, self._cache_name, None) if self._is_cached else None
         logits: Tensor = output.logits[:, -1].float()
         return logits
 

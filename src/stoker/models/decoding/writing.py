@@ -13,12 +13,13 @@ from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.tokenizer import Tokenizer
 from stoker.models.decoding.beams import BeamSearch
 from stoker.models.decoding.characters import BROKEN, CharacterStream, Continuation
-from stoker.models.decoding.context import Context, Window, can_pad
+from stoker.models.decoding.context import Context, Window
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.prefix_cache import PrefixCache
 from stoker.models.decoding.requirements import Requirements
 from stoker.models.decoding.sampling import Sampling
 from stoker.models.decoding.search import Rules, Search
+from stoker.models.decoding.shortcuts import shortcuts_of
 from stoker.models.language import context_length, vocabulary_size
 from stoker.runtime.errors import InputError, StokerError, naming
 from stoker.runtime.modes import evaluating
@@ -161,7 +162,7 @@ class Writer:
 
     def _outputs(self, tasks: list[_Task], on_text: Callable[[str], None] | None) -> Iterator[Output]:
         prefix_cache = self.prefix_cache or (PrefixCache(self.model) if len(tasks) > 1 else None)
-        for batch in _batches(tasks, self.rows if can_pad(self.model) and not on_text else 1):
+        for batch in _batches(tasks, self.rows if shortcuts_of(self.model).padding and not on_text else 1):
             with evaluating(self.model):
                 self._search(batch, prefix_cache)
             for task in batch:
@@ -173,7 +174,9 @@ class Writer:
                     yield Output(task.prompt, text, ended)
 
     def _search(self, tasks: list[_Task], prefix_cache: PrefixCache | None) -> None:
-        context = Context(self.model, [task.window for task in tasks], self.context, prefix_cache)
+        context = Context(
+            self.model, [task.window for task in tasks], self.context, shortcuts_of(self.model), prefix_cache
+        )
         running = [(task.search, 1) for task in tasks]
         while running:
             stop_point()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stoker.models.decoding.shortcuts import shortcuts_of
 from stoker.models.language import load_with_transformers
 from stoker.models.published.adapters import add_lora, load_adapter
 from stoker.models.published.layers import fuse_adapters, fuse_norms
@@ -42,4 +43,5 @@ def ready_for_rows(model: Any) -> Any:
         fuse_adapters(model)
     fuse_norms(model)
     score_targets_only(model.eval())
+    shortcuts_of(model)
     return model
