@@ -156,7 +156,7 @@ def test_a_fork_that_could_not_do_what_was_asked_is_refused(cli, command, tmp_pa
 
 
 def test_a_run_that_failed_before_saving_anything_takes_new_settings(cli, command, tmp_path):
-    cli(*command, "--output-dir", tmp_path, "--optimizer", "sgd", "--lr", 1e38, "--max-grad-norm", 0, status=1)
+    cli(*command, "--output-dir", tmp_path, "--optimizer", "sgd", "--lr", 1e30, "--max-grad-norm", 0, status=1)
     cli(*command, "--output-dir", tmp_path)
     assert [row["step"] for row in rows_of(tmp_path)] == list(range(1, 21))
 

@@ -74,7 +74,8 @@ class RunLog(Callback):
         self.writer = self.trainer.fit_recorder.add(
             run_writers(self.run.folder.path, self.run.log_to), in_run_folder=True
         )
-        self._forget_events_after(self.trainer.steps_done)
+        # A run that starts over forgets the evaluation at step 0 too.
+        self._forget_events_after(-1 if self._start_kind == "new" else self.trainer.steps_done)
         if self._start_kind != "new":
             self.event(self._start_kind)
         self.write_summary("running")

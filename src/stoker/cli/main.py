@@ -75,7 +75,7 @@ def _dispatch(arguments: list[str], owns_process: bool) -> None:
             from stoker.cli.launch import launch
 
             raise SystemExit(launch(arguments, values["nproc"]))
-        if owns_process and (values.get("backend") in ("fsdp", "deepspeed") or values.get("deepspeed_config")):
+        if owns_process and (getattr(settings, "is_sharded", False) or values.get("max_memory_gb")):
             spare_memory()
         COMMANDS[command].run(settings)
 

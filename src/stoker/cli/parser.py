@@ -3,11 +3,14 @@
 import argparse
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from stoker.cli.config_file import read_config
 from stoker.jobs.options import Layer, Option, Settings, flag_of, without_none
+from stoker.jobs.settings import TrainingSettings
 from stoker.runtime.errors import InputError, did_you_mean, naming
+from stoker.runtime.run_folder import RunFolder
 
 _UNFLAGGED = "unflagged_"
 
@@ -46,8 +49,7 @@ class Parser(argparse.ArgumentParser):
         self._expand_precision(flags, file)
         settings = self.settings.from_values(flags).with_layer(Layer.FILE, file)
         for name, about in settings.options().items():
-            comes_from_parent = about.inherited and getattr(settings, "fork", None)
-            if about.required and not getattr(settings, name) and not comes_from_parent:
+            if about.required and not getattr(settings, name) and not (about.inherited and _has_stored_run(settings)):
                 self.error(f"{flag_of(name) if about.flag else about.positional} is required")
         return settings
 
@@ -90,13 +92,20 @@ class Parser(argparse.ArgumentParser):
         if kind is bool:
             self._add_flag(name, about.aliases, action=argparse.BooleanOptionalAction, help=text)
             return
+        text_kind = "DURATION" if about.is_duration else "TEXT"
         is_choice = get_origin(member) is Literal
-        metavar = "|".join(get_args(member)) if is_choice else {int: "N", float: "X"}.get(member, "TEXT")
+        metavar = "|".join(get_args(member)) if is_choice else {int: "N", float: "X"}.get(member, text_kind)
         count = None if not many else "*" if get_args(kind)[-1] is ... else len(get_args(kind))
         self._add_flag(name, about.aliases, nargs=count, metavar=about.positional or metavar, help=text)
 
     def _add_flag(self, name: str, aliases: Sequence[str] = (), **details: Any) -> None:
         self.flags += self.add_argument(*map(flag_of, (name, *aliases)), dest=name, **details).option_strings
+
+
+def _has_stored_run(settings: Settings) -> bool:
+    if not isinstance(settings, TrainingSettings):
+        return False
+    return bool(settings.fork) or RunFolder(Path(settings.output_dir).expanduser()).exists()
 
 
 def _with_hyphens(argument: str) -> str:

@@ -200,7 +200,7 @@ class Tokenizer:
 
 
 def build_tokenizer(
-    spec: str | None, texts: Texts, vocab_size: int | None = None, val_texts: Texts = list
+    spec: str | None, texts: Texts, vocab_size: int | None = None, val_texts: Texts = list, largest: int | None = None
 ) -> Tokenizer:
     """A tokenizer made for `texts` ("char", "bpe", or None to choose between them), or the one that `spec` names.
 
@@ -214,7 +214,7 @@ def build_tokenizer(
                 "tokens. Leave it out, or train a vocabulary of that size with --tokenizer bpe."
             )
         return tokenizer
-    return Tokenizer(*vocabulary.learn(spec and spec.lower(), texts, vocab_size, val_texts))
+    return Tokenizer(*vocabulary.learn(spec and spec.lower(), texts, vocab_size, val_texts, largest))
 
 
 def is_named(spec: str | None) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -89,7 +90,7 @@ def evaluation_pass(
     world = steps.backend.world
 
     def results(advance: Callable[[float], None]) -> Results:
-        batches = _own_batches(loader, world)
+        batches = _own_batches(loader, world, steps.largest_evaluation_batch)
         own = next_batch(batches)
         evaluation.choose_step(own)
         keeps_empty = world.any(without_targets)
@@ -126,8 +127,10 @@ def mean_scores(
     return scores | metrics.compute()
 
 
-def _own_batches(loader: Iterable[Any], world: World) -> Iterator[Any]:
+def _own_batches(loader: Iterable[Any], world: World, largest: int | None) -> Iterator[Any]:
     if isinstance(loader, SeekableLoader):
+        loader = copy(loader)
+        loader.batch_size = min(loader.batch_size, largest or loader.batch_size)
         return map(loader.examples.fetch, loader.draws(0, len(loader.examples), world.rank, world.size))
     return iter(shard_loader(loader, world, for_evaluation=True))
 

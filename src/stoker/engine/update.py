@@ -135,6 +135,8 @@ class Steps:
 
     metrics: Metrics
     evaluation_step: Any
+    largest_evaluation_batch: int | None = None
+    """For a `SeekableLoader`, once updates have been split to fit in memory."""
     optimizer_name: str | None = None
     """Whose turn it is, if `compile` was given a dict of optimizers."""
 

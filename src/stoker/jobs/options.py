@@ -7,7 +7,11 @@ from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
-from stoker.runtime.errors import InputError, did_you_mean
+from stoker.runtime import clock
+from stoker.runtime.errors import InputError, did_you_mean, naming
+
+LARGEST_WHOLE_NUMBER = 9e18
+"""What 64 bits hold."""
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 """As YAML spells them."""
@@ -36,6 +40,8 @@ class Option:
     required: bool = False
     at_least: float | None = None
     at_most: float | None = None
+    is_duration: bool = False
+    """Whether it is a number with s, m or h. It is kept as text, in one spelling for each length."""
 
     harmless: bool = False
     """Whether it may change when a run resumes, because the weights do not depend on it."""
@@ -140,6 +146,9 @@ def _convert(value: Any, declared: Any, name: str, about: Option) -> Any:
         if str(value).lower() not in choices:
             raise InputError(f"{flag_of(name)} cannot be {value!r}. Choose from: {', '.join(choices)}.")
         return str(value).lower()
+    if about.is_duration:
+        with naming(flag_of(name)):
+            return clock.spelt(clock.seconds_in(str(value)))
     if kind in (int, float):
         return _number(value, kind, name, about)
     if kind is bool and isinstance(value, str):
@@ -160,4 +169,6 @@ def _number(value: Any, kind: type, name: str, about: Option) -> float:
         raise InputError(f"{flag_of(name)} must be at least {about.at_least:g}, not {value}.")
     if about.at_most is not None and number > about.at_most:
         raise InputError(f"{flag_of(name)} must be at most {about.at_most:g}, not {value}.")
+    if kind is int and abs(number) > LARGEST_WHOLE_NUMBER:
+        raise InputError(f"{flag_of(name)} must be at most {LARGEST_WHOLE_NUMBER:g}, not {value}.")
     return int(number) if kind is int else number

@@ -10,6 +10,12 @@ from stoker.runtime.errors import InputError, naming
 from stoker.runtime.run_folder import CONFIG
 
 _OF_LAUNCH = {"harmless": True, "inherited": False}
+_RECORDED = {"harmless": True, "flag": False}
+"""What a run finds out by itself. It is in config.json, so that giving that to `--config` replays the run."""
+_COUNT = {"at_least": 1, "at_most": 1e9}
+_FACTOR = {"at_least": 0, "at_most": 1e30}
+"""More overflows fp32 inside the optimizer."""
+_LENGTH = ("max_steps", "num_epochs", "time_budget", "decay_steps")
 
 
 class BatchPlan(NamedTuple):
@@ -75,26 +81,31 @@ class TrainingSettings(DeviceSettings):
 
     evaluation: ClassVar[type[EvaluationSettings] | None] = None
     """The flags with which `stoker evaluate` scores this job's models, if it can."""
+    checks_its_data: ClassVar[bool] = False
+    """Whether the job tells if `workspace.data` came from other inputs, so that a fresh start can be offered it."""
 
     output_dir: str = option("", "The run folder. The same command again continues it.", required=True, **_OF_LAUNCH)
     num_epochs: int = option(1, "Passes over the data.", aliases=("epochs",), at_least=1)
     max_steps: int = option(-1, "Number of updates; wins over epochs. -1 means unset.", at_least=-1)
-    batch_size: int = option(8, "Examples per device and micro-batch.", at_least=1, harmless=True)
+    batch_size: int = option(8, "Examples per device and micro-batch.", **_COUNT, harmless=True)
     gradient_accumulation: int = option(
-        1, "Micro-batches per update.", aliases=("accum_iter",), at_least=1, harmless=True
+        1, "Micro-batches per update.", aliases=("accum_iter",), **_COUNT, harmless=True
     )
-    global_batch_size: int | None = option(None, "Examples per update; accumulation is derived.", at_least=1)
+    global_batch_size: int | None = option(None, "Examples per update; accumulation is derived.", **_COUNT)
     optimizer: Literal["adamw", "muon", "sgd"] = option("adamw", "muon is Muon on hidden matrices, AdamW on the rest.")
-    learning_rate: float = option(5e-4, "Peak learning rate.", aliases=("lr",), at_least=0)
+    learning_rate: float = option(5e-4, "Peak learning rate.", aliases=("lr",), **_FACTOR)
     min_lr: float = option(0.0, "The rate that the schedule ends on.", at_least=0)
     warmup_steps: int | None = option(None, "Updates of rising rate; 5% of the run if unset.", at_least=0)
     scheduler: str = option(
         "warmupcosine",
         "constantlr, warmupconstant, warmuplinear, warmupcosine, warmupcosinewithhardrestarts or warmupstabledecay.",
     )
-    weight_decay: float = option(0.01, "Decay of matrices; biases and norms have none.", at_least=0)
+    decay_steps: int | None = option(
+        None, "Length of warmupstabledecay's decay. A fork that is given no other length ends after it.", at_least=1
+    )
+    weight_decay: float = option(0.01, "Decay of matrices; biases and norms have none.", **_FACTOR)
     betas: tuple[float, float] = option((0.9, 0.95), "AdamW's two decay rates.", at_least=0, at_most=0.999999)
-    eps: float = option(1e-8, "AdamW's epsilon.", at_least=0)
+    eps: float = option(1e-8, "AdamW's epsilon.", **_FACTOR)
     max_grad_norm: float = option(1.0, "Clip each update's gradient to this norm; 0 is off.", at_least=0)
     dropout: float | None = option(None, "Dropout rate; the model's own if unset.", at_least=0, at_most=0.99)
     seed: int = option(
@@ -108,6 +119,22 @@ class TrainingSettings(DeviceSettings):
         (), "Updates to leave out, each N or A-B. Step numbers and the schedule go on."
     )
     fork: str | None = option(None, "Start from this checkpoint or run; settings may differ from its.", **_OF_LAUNCH)
+
+    time_budget: str | None = option(
+        None, "Finish within this time, such as 5m, with the best model that it allows.", is_duration=True
+    )
+    time_limit: str | None = option(
+        None, "Save and exit within this time, such as 2h. The same command continues.", is_duration=True, **_OF_LAUNCH
+    )
+    max_memory_gb: float | None = option(
+        None,
+        "Split updates to stay under this, for each process or GPU; what is free if unset.",
+        at_least=0.001,
+        at_most=1e6,
+        harmless=True,
+    )
+    plan_changes: tuple[str, ...] = option((), "Under a budget: each STEP:TOTAL_STEPS:EVAL_STEPS.", **_RECORDED)
+    micro_batch_size: int | None = option(None, "What fits in memory, if less than the batch.", **_COUNT, **_RECORDED)
 
     eval_steps: int | None = option(None, "Updates between evaluations; 0 for only the last.", at_least=0)
     eval_batch_size: int | None = option(None, "Examples per evaluation batch.", at_least=1, harmless=True)
@@ -133,6 +160,10 @@ class TrainingSettings(DeviceSettings):
         "auto", "The engine for several processes; auto is ddp.", **_OF_LAUNCH
     )
     deepspeed_config: str | None = option(None, "DeepSpeed's JSON config; implies --backend deepspeed.", **_OF_LAUNCH)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.backend in ("fsdp", "deepspeed") or self.deepspeed_config is not None
 
     @classmethod
     def values_before(cls) -> dict[str, Any]:
@@ -162,6 +193,13 @@ class TrainingSettings(DeviceSettings):
         names = {"global_batch_size"} if factors else set()
         if self.layer_of("num_epochs") > layer:
             names.add("max_steps")
+        changed = {name for name in values if self.layer_of(name) > layer and getattr(self, name) != values[name]}
+        if "batch_size" in changed:
+            names.add("micro_batch_size")
+        if changed.intersection(_LENGTH):
+            names.add("plan_changes")
+        elif layer is Layer.FILE and values.get("plan_changes"):
+            names.add("time_budget")  # A replay asks no clock.
         return names
 
     def batch_plan(self, ranks: int) -> BatchPlan:

@@ -36,13 +36,13 @@ def schedule_name(name: str) -> str:
     return name.lower()
 
 
-def rate_factor(name: str, step: int, warmup_steps: int, total_steps: int, min_lr_ratio: float = 0.0) -> float:
+def rate_factor(name: str, step: float, warmup_steps: int, total_steps: int, min_lr_ratio: float = 0.0) -> float:
     """The share of the peak rate for the update that follows `step` finished ones.
 
     No update of a run is wasted at rate 0: warm-up starts one notch up, and decay reaches its floor just past the end.
     """
     if step < warmup_steps and name != "constantlr":
-        return (step + 1) / warmup_steps
+        return min((step + 1) / warmup_steps, 1.0)
     progress = 1.0 if step >= total_steps else max(0, step - warmup_steps) / max(1, total_steps - warmup_steps)
     return min_lr_ratio + (1 - min_lr_ratio) * _SHAPES[name](progress)
 

@@ -25,7 +25,9 @@ class Recorder:
         if writer not in self._logs:
             guarded = WriterGroup([writer])
             self._logs[writer] = (guarded, position)
-            if in_run_folder or (self.trainer.steps_done and not is_fork):
+            if in_run_folder and self.trainer.run_start.kind == "new":
+                guarded.rewind(-1)  # An earlier attempt may have logged step 0.
+            elif in_run_folder or (self.trainer.steps_done and not is_fork):
                 guarded.rewind(position(self.trainer.steps_done))
             else:
                 guarded.set_aside()

@@ -1,6 +1,7 @@
 """Opens a run: the one place that decides whether it is new, resumed, forked or finished."""
 
 import platform
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ import stoker
 from stoker.run.checkpoint import newest_sound_checkpoint, set_aside_damaged, verify_checkpoint
 from stoker.run.identity import FIT, Identity
 from stoker.run.run import Run
+from stoker.run.writers.base import unused_path
 from stoker.runtime import console
 from stoker.runtime import run_folder as names
 from stoker.runtime.errors import InputError
@@ -37,6 +39,8 @@ class Start:
     """For a run that is a fork: the "checkpoint" that it came from, with its "step" and "position"."""
     damaged: Mapping[Path, str] = field(default_factory=dict)
     """Checkpoints that were passed over, each with its fault."""
+    has_own_config: bool = False
+    """Whether `config` is this run's, and not its parent's."""
     identity: Identity | None = None
     """A command fills this in. Otherwise `fit` does."""
     make_room: Callable[[], bool] | None = None
@@ -65,8 +69,9 @@ class Start:
         if folder.exists() and (failure := folder.summary().get("error")):
             console.say(f"The last attempt ended with: {failure}")
         set_aside_damaged(self.damaged)
-        if self.kind == "new" and folder.exists():
+        if self.kind != "resume" and folder.exists():
             console.say(f"{self.run.path} has no sound checkpoint, so the run starts from the beginning.")
+            _shelve_attempt(self.run, keeps_logs=bool(self.damaged))
         step, position = self.origin(examples)
         config = {
             "format_version": names.RUN_FORMAT,
@@ -81,8 +86,13 @@ class Start:
 
 
 @contextmanager
-def open_run(run: Run, world: World, job: str = FIT, *, read_only: bool = False) -> Iterator[Start]:
-    """Lock the folder and find how the run starts. If it never registers, nothing is left behind."""
+def open_run(
+    run: Run, world: World, job: str = FIT, *, read_only: bool = False, needs_config: bool = False
+) -> Iterator[Start]:
+    """Lock the folder and find how the run starts. If it never registers, nothing is left behind.
+
+    The settings of an attempt that saved nothing count only for a command that `needs_config`, having none of its own.
+    """
     with ExitStack() as held:
         held.enter_context(console.transcript())
 
@@ -91,38 +101,56 @@ def open_run(run: Run, world: World, job: str = FIT, *, read_only: bool = False)
             if not read_only:
                 held.enter_context(_locked(run.folder, owns_data=job != FIT))
             # The user's own function need not survive the trip to the other ranks.
-            return _find_start(replace(run, describe_model=None), job)
+            return _find_start(replace(run, describe_model=None), job, needs_config or job == FIT)
 
         yield replace(world.on_main(find_start), run=run)
 
 
-def _find_start(run: Run, job: str) -> Start:
-    config = _stored_config(run.folder, job)
+def _find_start(run: Run, job: str, needs_config: bool) -> Start:
+    repeats_attempt = needs_config and not run.fork
+    config = _stored_config(run.folder, job) if run.folder.has_work() or repeats_attempt else {}
+    is_own = bool(config)
     parent = config.get("parent")
     checkpoint, damaged = newest_sound_checkpoint(run.folder)
     if run.fork and checkpoint and not parent:
         raise InputError(f"{run.path} already holds a run that is not a fork. Give the fork a new folder.")
     if run.is_finished():
-        return Start("finished", run, checkpoint, config, parent)
+        return Start("finished", run, checkpoint, config, parent, has_own_config=True)
     if checkpoint:
-        return Start("resume", run, checkpoint, config, parent, damaged)
+        return Start("resume", run, checkpoint, config, parent, damaged, has_own_config=True)
     if not (run.fork or parent):
-        return Start("new", run, None, config, None, damaged)
+        return Start("new", run, None, config, None, damaged, is_own)
 
     source = _checkpoint_to_fork(run.fork or config["parent"]["checkpoint"])
     parent = verify_checkpoint(source) | {"checkpoint": str(source.resolve())}
     if not config and job != FIT:  # `fit` takes no settings from its parent, so any kind of run will do.
         config = _stored_config(RunFolder(source.parent), job)
-    return Start("fork", run, source, config, parent, damaged)
+    return Start("fork", run, source, config, parent, damaged, is_own)
 
 
 def _stored_config(folder: RunFolder, job: str) -> dict[str, Any]:
-    if not folder.has_work():
+    if not folder.exists():
         return {}
     config = folder.config()
     if config["job"] != job:
         raise InputError(f"{folder.path} holds a {config['job']} run, not a {job} run. Choose another folder.")
     return config
+
+
+def _shelve_attempt(run: Run, *, keeps_logs: bool) -> None:
+    """Move the models and logs of an earlier attempt out of the way of one that starts over."""
+    path = run.folder.path
+    models = [entry for pattern in ("best", "final", "model_epoch*") for entry in path.glob(pattern) if entry.is_dir()]
+    if not (models or keeps_logs):
+        return
+    shelf = unused_path(path, "attempt-{}")
+    shelf.mkdir()
+    shutil.copyfile(path / names.CONFIG, shelf / names.CONFIG)
+    logs = [names.METRICS, names.EVENTS, names.SUMMARY, *(["logs"] if run.log_to else [])]
+    for entry in [*(path / name for name in logs), *models]:
+        if entry.exists():
+            entry.rename(shelf / entry.name)
+    console.warn(f"the models and logs of the earlier attempt are kept in {shelf}.")
 
 
 def _checkpoint_to_fork(source: PathLike) -> Path:
@@ -175,7 +203,7 @@ def _locked(folder: RunFolder, *, owns_data: bool) -> Iterator[None]:
         for draft in path.glob(".checkpoint-*.partial"):
             console.warn(f"the save of {draft.stem[1:]} was cut off; its unfinished files are cleared.")
         clear_leftovers(path)
-        if owns_data and not folder.has_work():
+        if owns_data and not folder.exists():
             remove(path / names.DATA)
         yield
     finally:

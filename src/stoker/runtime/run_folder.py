@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.runtime.errors import InputError, check_format_version
-from stoker.runtime.files import PathLike, read_json
+from stoker.runtime.files import PathLike, read_json, write_json
 
 RUN_FORMAT = 1
 
@@ -57,9 +57,12 @@ class RunFolder:
         return read_json(self.path / SUMMARY) if (self.path / SUMMARY).exists() else {}
 
     def has_work(self) -> bool:
-        """Whether there is a run to continue. One that failed before it saved anything may be started otherwise."""
-        saved = self.checkpoints() or (self.path / "best").exists()
-        return self.exists() and bool(saved or self.summary().get("status") != "failed")
+        """Whether there is a run to continue. One that ended before its first save may be started otherwise."""
+        return self.exists() and bool(self.checkpoints() or (self.path / "final").exists())
+
+    def amend_config(self, **settings: Any) -> None:
+        """Record what a run has decided on its way. Call it on rank 0."""
+        write_json(self.path / CONFIG, self.config() | settings)
 
     def events(self) -> list[dict[str, Any]]:
         """What happened besides training: objects with "kind", "step" and "time"."""

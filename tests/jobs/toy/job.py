@@ -33,6 +33,7 @@ def build(settings, workspace):
         description=f"{len(points)} points",
         announced=("scale",),
         loss=nn.MSELoss(),
+        validation_examples=len(points) // 10,
         unit="points",
         evaluate=lambda trainer: trainer.evaluate(SeekableLoader(points, 16)),
     )

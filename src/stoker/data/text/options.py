@@ -21,10 +21,12 @@ class TextOptions:
     start_token: bool = True
     legacy: bool = False
     """No flag: read token files as 0.1.0 did, for a run that it began."""
+    largest_vocabulary: int | None = None
+    """No flag: what a time budget can afford, if the size of a BPE vocabulary is left to the data."""
 
     def flags(self) -> dict[str, Any]:
         """As a prepared folder records them."""
-        return {name: value for name, value in asdict(self).items() if name != "legacy"}
+        return {name: value for name, value in asdict(self).items() if name not in ("legacy", "largest_vocabulary")}
 
     @classmethod
     def from_settings(cls, settings: object) -> Self:

@@ -64,7 +64,9 @@ def make_tokenizer(data: Data, options: TextOptions) -> Tokenizer:
             for piece in Documents(files, Reading.from_settings(options, advance=advance), markers).pieces():
                 yield from piece.text.split(END) if markers else [piece.text]
 
-    return build_tokenizer(options.tokenizer, partial(texts, data.train), options.vocab_size, partial(texts, data.val))
+    train = partial(texts, data.train)
+    val = partial(texts, data.val)
+    return build_tokenizer(options.tokenizer, train, options.vocab_size, val, options.largest_vocabulary)
 
 
 def _reuse(

@@ -35,7 +35,9 @@ Learnt = tuple[tokenizers.Tokenizer, dict[str, Any]]
 """A tokenizer and the content of its tokenizer_config.json."""
 
 
-def learn(kind: str | None, texts: Texts, vocab_size: int | None, val_texts: Texts) -> Learnt:
+def learn(
+    kind: str | None, texts: Texts, vocab_size: int | None, val_texts: Texts, largest: int | None = None
+) -> Learnt:
     """`kind` is "char", "bpe", or None for whichever suits the texts. They are read once."""
     if vocab_size is not None:
         _check_size(kind, vocab_size)
@@ -46,7 +48,8 @@ def learn(kind: str | None, texts: Texts, vocab_size: int | None, val_texts: Tex
         console.say(f"Picked --tokenizer {kind} for {console.byte_size(survey.size)} of {reason}.")
     if kind == "char":
         return character_tokenizer(sorted({*survey.alphabet(), *_Survey(val_texts()).alphabet()}))
-    tokenizer, config = _bpe_tokenizer(survey.sample(), vocab_size or suitable_bpe_size(survey.size))
+    suitable = suitable_bpe_size(survey.size)
+    tokenizer, config = _bpe_tokenizer(survey.sample(), vocab_size or min(suitable, largest or suitable))
     if vocab_size and tokenizer.get_vocab_size() < vocab_size:
         console.say(f"The text is too short for {vocab_size:,} tokens, so BPE stops at {tokenizer.get_vocab_size():,}.")
     return tokenizer, config

@@ -1,7 +1,11 @@
 """The training and validation rows of the keywords job."""
 
+import gzip
+import json
+import zlib
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from stoker.data.keywords.rows import KeywordRow, by_keyword_set, fingerprint, for_keywords, rows_in, split_rows
 from stoker.data.keywords.word_rules import WORD_RULES
@@ -9,6 +13,8 @@ from stoker.data.readers import Reading, find_data
 from stoker.jobs.keywords import KeywordsSettings
 from stoker.jobs.runner.job import Workspace
 from stoker.runtime import console
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import atomic_file
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,25 @@ class KeywordData:
 
 def read_data(settings: KeywordsSettings, workspace: Workspace) -> KeywordData:
     """Read the rows. Without --val-file or a validation split, some keyword sets are held out."""
-    return workspace.read_data(partial(_read, settings), lambda data: data.fingerprints)
+    copy = workspace.data / "rows.json.gz"
+    if workspace.is_reopened and copy.exists():
+        return KeywordData(*_read_copy(copy), Reading.from_settings(settings))
+    data = workspace.read_data(partial(_read, settings), lambda data: data.fingerprints)
+    if not workspace.fingerprints and not copy.exists():
+        sides = [[(row.keywords, row.text, row.place) for row in rows] for rows in (data.train, data.val)]
+        with atomic_file(copy) as draft:
+            draft.write_bytes(gzip.compress(json.dumps(sides).encode(), compresslevel=1))
+    return data
+
+
+def _read_copy(path: Path) -> tuple[list[KeywordRow], list[KeywordRow]]:
+    """The run's own rows, with which it resumes when their files have gone."""
+    try:
+        sides = json.loads(gzip.decompress(path.read_bytes()))
+        train, val = ([KeywordRow(tuple(keywords), text, place) for keywords, text, place in rows] for rows in sides)
+    except (OSError, EOFError, zlib.error, ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error}. Name the training data again.") from error
+    return train, val
 
 
 def _read(settings: KeywordsSettings, legacy: bool) -> KeywordData:

@@ -14,7 +14,7 @@ from stoker.data.keywords.rows import KeywordRow, sample_sets
 from stoker.data.keywords.word_rules import WORD_RULES
 from stoker.data.loader import Draw, SeekableLoader
 from stoker.data.text.special_tokens import with_special_tokens
-from stoker.data.tokenizer import Tokenizer, build_tokenizer
+from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.jobs.keywords import KeywordsSettings
 from stoker.jobs.keywords.data import read_data
 from stoker.jobs.keywords.recipe import fit_to_rows
@@ -30,6 +30,8 @@ from stoker.trainer import Trainer
 # Writing costs far more than scoring, so each evaluation writes, greedily, for this many validation sets only.
 COVERAGE_SETS = 64
 SAMPLED_SETS = 4
+WRITING_COST = 6
+"""Writing a passage takes about as long as scoring this many."""
 
 
 def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
@@ -41,6 +43,8 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
     spaced = not is_unspaced(row.text for row in train_rows[:: max(1, len(train_rows) // 200)])
     # By characters, a keyword is a long string to copy; as a token or two, it is learnt much sooner.
     name = model.tokenizer_name or ("bpe" if spaced else None)
+    if workspace.origin and is_named(name) and not Path(str(name)).exists() and workspace.fingerprints:
+        name = str(workspace.origin)  # The checkpoint has a copy.
     tokenizer = build_tokenizer(name, partial(_texts, train_rows + val_rows, spaced), model.settings.vocab_size)
     passages = (row.text for row in train_rows + val_rows)
     tokenizer = with_special_tokens(tokenizer, passages, settings.special_tokens, data.reading)
@@ -84,12 +88,14 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
         notes=data.reading.account.lines(),
         announced=model.announced,
         starts_trained=bool(model.pretrained),
+        size=model.size,
         lengths=examples.lengths,
         attention_heads=settings.n_head,
         tokens_per_example=None,
         callbacks=[Samples(tokenizer, _prompts(val_rows, SAMPLED_SETS), greedy, form)],
         evaluate=score if val_rows else None,
-        validation_examples=len(val_rows),
+        validation_examples=len(val_rows) + WRITING_COST * min(COVERAGE_SETS, len(val_rows)),
+        most_passes=4 if model.pretrained else 20,
         evaluates_each_epoch=True,
     )
 

@@ -41,7 +41,7 @@ def fit_to_rows(
     lengths = [
         len(form.prompt_ids(tokenizer, row.keywords)) + len(ids) for row, ids in zip(sample, passages, strict=True)
     ]
-    model = model.fitted_to(tokenizer, int(np.mean(lengths) * len(rows)), workspace.device)
+    model = model.fitted_to(tokenizer, int(np.mean(lengths) * len(rows)), workspace)
     if model.pretrained:
         settings = _for_fine_tuning(model, len(rows), spaced, workspace.ranks)
     else:

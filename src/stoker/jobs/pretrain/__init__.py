@@ -26,6 +26,7 @@ class PretrainSettings(TextJobSettings):
     """
 
     evaluation = LanguageEvaluationSettings
+    checks_its_data = True
 
     weights: tuple[float, ...] = option(
         (), "One for each input: its share of the training tokens. Each input is then validated apart.", at_least=0

@@ -19,6 +19,7 @@ from stoker.jobs.pretrain import PretrainSettings
 from stoker.jobs.pretrain.evaluation import LanguageScores
 from stoker.jobs.runner.job import Example, Job, Workspace
 from stoker.jobs.text.model import TextModel, check_tokens_fit, describe, perplexity
+from stoker.jobs.text.presets import largest_vocabulary
 from stoker.jobs.text.writing import Samples
 from stoker.runtime.errors import InputError
 from stoker.trainer import Trainer
@@ -32,8 +33,10 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
     data = _open_data(model, workspace)
     corpora = data.sources if isinstance(data, Mixture) else {", ".join(settings.train_file): data}
     train_tokens = sum(len(corpus.train) for corpus in corpora.values())
-    model = model.fitted_to(data.tokenizer, train_tokens, workspace.device)
+    model = model.fitted_to(data.tokenizer, train_tokens, workspace)
     settings = model.settings
+    if workspace.budget and data.tokenizer.vocab_size == largest_vocabulary(workspace.budget.flops()):
+        settings = settings.suggest(vocab_size=data.tokenizer.vocab_size)  # So that a replay learns the same.
 
     windows = [_windows(name, corpus, settings) for name, corpus in corpora.items()]
     own = {name: corpus.val for name, corpus in corpora.items() if settings.weights}
@@ -56,6 +59,8 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
         ),
         notes=data.notes,
         announced=model.announced,
+        size=model.size,
+        most_passes=4 if model.pretrained else 8,
         starts_trained=bool(model.pretrained),
         attention_heads=settings.n_head,
         tokens_per_example=settings.block_size,
@@ -79,12 +84,16 @@ def _open_data(model: TextModel[PretrainSettings], workspace: Workspace) -> Corp
     settings = model.settings
     train = settings.train_file
     options = replace(TextOptions.from_settings(settings), tokenizer=model.tokenizer_name)
+    if workspace.budget:
+        options = replace(options, largest_vocabulary=largest_vocabulary(workspace.budget.flops()))
     if settings.weights:
         return open_mixture(
             train, settings.weights, settings.val_file, options, workspace.data, as_kept=workspace.is_reopened
         )
     if workspace.is_reopened and is_prepared(workspace.data):
-        return open_corpus([str(workspace.data)], (), TextOptions(), workspace.data)
+        kept = open_corpus([str(workspace.data)], (), TextOptions(), workspace.data)
+        if kept.val or workspace.fingerprints.get("val", "none") == "none":  # Else it validates on others' tokens.
+            return kept
     return workspace.read_data(
         lambda legacy: open_corpus(train, settings.val_file, replace(options, legacy=legacy), workspace.data),
         lambda corpus: corpus.fingerprints,

@@ -1,24 +1,35 @@
 """`--dry-run`: what a run would do and cost."""
 
+import math
 import shutil
-import time
 from pathlib import Path
 
-from stoker.engine.update import update
+from stoker.jobs.runner.pacing import AIM, ending_seconds, evaluation_cost
 from stoker.jobs.runner.plan import Plan
-from stoker.runtime import console
-from stoker.runtime.modes import RunningStatistics
+from stoker.jobs.runner.rehearsal import longest_batch, rehearse, seconds_per_update
+from stoker.jobs.runner.stretching import parse_changes
+from stoker.runtime import clock, console, memory
 from stoker.runtime.weights import count_parameters
 from stoker.trainer import Trainer
 
 SHOWN_CHARACTERS = 300
+TIMED_SECONDS = 3.0
+LONGEST_TIMED_EVALUATION = 30.0
+"""One that is expected to take longer is not run."""
 
 
 def dry_run(plan: Plan, trainer: Trainer) -> None:
-    """Time a few short updates of the real model on the first batch, and print the estimates."""
+    """Make a few updates of the real model, evaluate it, and print the estimates."""
     job = plan.job
-    draws = list(job.loader.draws(*job.loader.span(0, plan.batch.examples_per_update)))
-    seconds = _seconds_per_update(plan, trainer, job.loader.examples.fetch(draws[0]))
+    starting = clock.elapsed()
+    with memory.watching_peak(trainer.device) as peak:
+        batch = longest_batch(job, plan.batch.micro_batch_size)
+        for passes in (1, min(plan.batch.accumulation, 2)):  # The second time the optimizer has its state.
+            rehearse(trainer, [batch] * passes, trainer.step)
+        seconds = starting + _run_seconds(plan, trainer)
+        if plan.settings.time_budget and plan.total_steps < plan.most_steps:
+            seconds = AIM * clock.seconds_in(plan.settings.time_budget)  # The plan would be changed to fit.
+        expected_memory = max(trainer.world.gather(peak()))
     rule = trainer.objective.rule
     if not trainer.world.is_main or rule is None:
         return
@@ -27,12 +38,15 @@ def dry_run(plan: Plan, trainer: Trainer) -> None:
     size = sum(getattr(tensor, "nbytes", 0) for tensor in [*trainer.module.state_dict().values(), *moments])
     folder = Path(plan.settings.output_dir).expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    draws = list(job.loader.draws(*job.loader.span(0, plan.batch.examples_per_update)))
     targets = sum(rule.count(job.loader.examples.fetch(draw)) for draw in draws)
+    split = f"{plan.batch.accumulation} x {plan.batch.micro_batch_size} examples"
     facts = {
         "Parameters": f"{parameters:,}",
         f"{job.unit.capitalize()} per update": f"{targets:,.0f}",
         "Updates": f"{plan.total_steps:,}",
-        "Estimated time": f"{console.duration(seconds * plan.total_steps)}, without evaluation",
+        "Estimated time": console.duration(seconds),
+        "Estimated memory": f"{console.byte_size(expected_memory)}, with updates in {split}",
         "Checkpoint size": f"{console.byte_size(size)}, with {console.byte_size(free)} free on the disk",
     }
     for name, value in facts.items():
@@ -44,16 +58,24 @@ def dry_run(plan: Plan, trainer: Trainer) -> None:
         console.warn("the disk is too small for these checkpoints. Free some space, or lower --keep-checkpoints.")
 
 
-def _seconds_per_update(plan: Plan, trainer: Trainer, batch: object) -> float:
-    """Windows of one and two micro-batches tell the cost of each, and of the optimizer."""
-    statistics = RunningStatistics(trainer.module)
-    seconds = []
-    trainer.module.train()
-    for size in (1, 1, 2) if plan.batch.accumulation > 1 else (1, 1, 1):  # The first only warms up.
-        start = time.perf_counter()
-        if window := trainer.self_check.plan([batch] * size):
-            update(window, trainer, statistics, {})
-        seconds.append(time.perf_counter() - start)
-    if plan.batch.accumulation == 1:
-        return min(seconds)
-    return seconds[1] + max(seconds[2] - seconds[1], seconds[2] / 4) * (plan.batch.accumulation - 1)
+def _run_seconds(plan: Plan, trainer: Trainer) -> float:
+    job = plan.job
+    pace = seconds_per_update(job, trainer, TIMED_SECONDS, steps_optimizer=True)
+    evaluation = evaluation_cost(plan) * pace
+    if job.evaluate and evaluation < LONGEST_TIMED_EVALUATION:
+        began = clock.now()
+        job.evaluate(trainer)
+        evaluation = clock.now() - began
+    seconds = (plan.total_steps - plan.first_step) * pace + _evaluations(plan) * evaluation
+    return seconds + ending_seconds(trainer)
+
+
+def _evaluations(plan: Plan) -> int:
+    changes = parse_changes(plan.settings.plan_changes)
+    intervals = [changes[-1].eval_steps if changes else plan.settings.eval_steps]
+    if plan.evaluates_each_epoch:
+        intervals.append(math.ceil(len(plan.job.loader.examples) / plan.batch.examples_per_update))
+    between = sum(
+        (plan.total_steps - 1) // interval - plan.first_step // interval for interval in intervals if interval
+    )
+    return between + (2 if plan.job.starts_trained and not plan.first_step else 1)

@@ -49,7 +49,9 @@ class KeepModels(Callback):
 
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
         trainer = self.trainer
-        may_be_cut = trainer.progress.finished and (trainer.stop_training or self.job.settings.max_steps != -1)
+        settings = self.job.settings
+        goes_by_steps = settings.max_steps != -1 or settings.time_budget or settings.plan_changes
+        may_be_cut = trainer.progress.finished and (trainer.stop_training or goes_by_steps)
         if self.run.save_each_epoch and (not may_be_cut or trainer.progress.steps_in_epoch == trainer.steps_per_epoch):
             self._save(f"model_epoch{epoch + 1}")
         if trainer.progress.finished and not self.has_best:

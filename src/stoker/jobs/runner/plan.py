@@ -11,17 +11,23 @@ from stoker.backends.base import Backend
 from stoker.engine.counting import Count
 from stoker.jobs.options import Layer
 from stoker.jobs.runner.job import Job
+from stoker.jobs.runner.stretching import StretchedSchedule, parse_changes
 from stoker.jobs.settings import BatchPlan, TrainingSettings
 from stoker.optim.build import build_optimizer
-from stoker.optim.schedules import get_scheduler
+from stoker.optim.schedules import schedule_name
 from stoker.run.run import parse_steps
+from stoker.run.snapshot import Snapshot
 from stoker.run.start import Start
+from stoker.runtime import clock, console
 from stoker.runtime.device import Precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import seed_everything
 from stoker.trainer import Trainer
 
 WARMUP_SHARE = 0.05
+FEWEST_BEFORE_OVERFITTING = 100
+"""Updates. With fewer a model is hardly trained, however often it has seen a tiny data set."""
+SECONDS_THAT_REPAY_COMPILING = 300
 FLOPS_THAT_REPAY_COMPILING = 5e16
 """About five minutes of a recent GPU, against a minute to compile."""
 
@@ -34,6 +40,16 @@ class Plan:
     settings: TrainingSettings
     batch: BatchPlan
     total_steps: int
+    first_step: int = 0
+    """For a fork, its parent's step."""
+    most_steps: int = 0
+    """What a time budget may lengthen the run to."""
+    seconds_per_update: float | None = None
+    """Measured where a budget's first plan is made."""
+
+    @property
+    def evaluates_each_epoch(self) -> bool:
+        return self.settings.save_each_epoch or (self.job.evaluates_each_epoch and not self.settings.plan_changes)
 
     @property
     def notes(self) -> list[str]:
@@ -44,6 +60,7 @@ class Plan:
 
 def make_plan(job: Job, ranks: int, start: Start) -> Plan:
     """Resolve the batch and the length, and set up the job's loader for them."""
+    job = replace(job, settings=_with_decay(job.settings, start))
     settings = job.settings
     batch = settings.batch_plan(ranks)
     loader = job.loader
@@ -53,11 +70,25 @@ def make_plan(job: Job, ranks: int, start: Start) -> Plan:
     loader.num_workers = settings.num_workers
 
     first_step, origin = start.origin(len(loader.examples))
-    total = settings.max_steps
-    if total == -1:
+    most = settings.max_steps
+    if settings.time_budget and not settings.plan_changes and not _is_length_typed(settings):
+        updates_per_pass = math.ceil(len(loader.examples) / batch.examples_per_update)
+        most = first_step + max(math.ceil(job.most_passes * updates_per_pass), FEWEST_BEFORE_OVERFITTING)
+        settings = replace(settings, max_steps=most)
+    elif most == -1:
         end = settings.num_epochs * len(loader.examples)
-        total = first_step + loader.updates_between(origin, end, batch.examples_per_update)
+        most = first_step + loader.updates_between(origin, end, batch.examples_per_update)
+    changes = parse_changes(settings.plan_changes)
+    total = changes[-1].total if changes else most
     _check(job, first_step, total)
+    if settings.layer_of("decay_steps") > Layer.STORED and (settings.decay_steps or 0) > most - first_step:
+        raise InputError(
+            f"--decay-steps {settings.decay_steps} is more than the run's {most - first_step:,} updates. "
+            "Lower it, or give a larger --max-steps."
+        )
+    eval_steps: int | None = _evaluation_interval(job, total)
+    if settings.time_budget or changes:
+        eval_steps = settings.eval_steps if settings.is_given("eval_steps") else None  # None leaves it to the plan.
 
     # On other ranks, a stored accumulation must still match the flag that the run was started with.
     keeps_accumulation = settings.layer_of("global_batch_size") is Layer.STORED
@@ -66,9 +97,9 @@ def make_plan(job: Job, ranks: int, start: Start) -> Plan:
         global_batch_size=batch.examples_per_update,
         gradient_accumulation=settings.gradient_accumulation if keeps_accumulation else batch.accumulation,
         warmup_steps=int(total * WARMUP_SHARE) if settings.warmup_steps is None else settings.warmup_steps,
-        eval_steps=_evaluation_interval(job, total),
+        eval_steps=eval_steps,
     )
-    return Plan(job, resolved, batch, total)
+    return Plan(job, resolved, batch, total, first_step, most)
 
 
 def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer:
@@ -90,12 +121,11 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
         eps=settings.eps,
         lr_scale=job.lr_scale,
     )
-    floor = settings.min_lr / settings.learning_rate if settings.min_lr else 0.0
     trainer = Trainer(model)
     trainer.compile(
         job.loss,
         optimizer,
-        get_scheduler(settings.scheduler, optimizer, settings.warmup_steps or 0, plan.total_steps, min_lr_ratio=floor),
+        StretchedSchedule(optimizer, settings, plan.total_steps),
         clip_grad_norm=settings.max_grad_norm or None,
         mixed_precision=False if settings.precision == "fp32" else settings.precision,
         metrics=job.metrics,
@@ -114,6 +144,35 @@ def scoring_trainer(model: nn.Module, precision: Precision, loss: Any = None, co
     trainer = Trainer(model)
     trainer.compile(loss, mixed_precision=False if precision == "fp32" else precision, count=count, self_check=False)
     return trainer
+
+
+def _is_length_typed(settings: TrainingSettings) -> bool:
+    has_steps = settings.max_steps != -1 and settings.layer_of("max_steps") > Layer.STORED
+    return has_steps or settings.layer_of("num_epochs") > Layer.STORED
+
+
+def _with_decay(settings: TrainingSettings, start: Start) -> TrainingSettings:
+    """`--decay-steps` chooses the schedule, and a fork's length, unless those are given beside it."""
+    layer = settings.layer_of("decay_steps")
+    if not settings.decay_steps:
+        return settings
+    if settings.layer_of("scheduler") < layer:
+        settings = settings.with_layer(layer, {"scheduler": "warmupstabledecay"})
+    if schedule_name(settings.scheduler) != "warmupstabledecay" and settings.layer_of("scheduler") > layer:
+        return replace(settings, decay_steps=None)
+    if schedule_name(settings.scheduler) != "warmupstabledecay":
+        raise InputError(f"--decay-steps is for warmupstabledecay, not for {settings.scheduler}. Leave one out.")
+    if start.parent and layer > Layer.STORED and not _is_length_typed(settings):
+        settings = settings.with_layer(layer, {"max_steps": start.parent["step"] + settings.decay_steps})
+    if start.kind == "fork" and start.checkpoint and layer > Layer.STORED:
+        [schedule] = Snapshot(start.checkpoint).shared["schedulers"]
+        share = max(schedule["_last_lr"]) / (max(schedule["base_lrs"]) or 1)
+        if share < 0.99:
+            console.warn(
+                f"{start.checkpoint} is not in a stable phase: its rate is at {share:.0%} of the peak, and the decay "
+                "starts from the peak. For a smooth one, fork a run that has --scheduler warmupconstant."
+            )
+    return settings
 
 
 def _check(job: Job, first_step: int, total: int) -> None:
@@ -154,6 +213,8 @@ def _evaluation_interval(job: Job, total: int) -> int:
 def _repays_compiling(plan: Plan, model: nn.Module, device: torch.device) -> bool:
     length = plan.job.tokens_per_example
     if device.type != "cuda" or length is None or plan.settings.backend not in ("auto", "ddp"):
+        return False
+    if plan.settings.time_budget and clock.seconds_in(plan.settings.time_budget) < SECONDS_THAT_REPAY_COMPILING:
         return False
     from torch.utils._triton import has_triton
 

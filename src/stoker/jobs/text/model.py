@@ -12,8 +12,9 @@ from stoker.data.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
 from stoker.jobs.model_source import model_folder
 from stoker.jobs.options import flag_of
+from stoker.jobs.runner.job import ModelSize, Workspace
 from stoker.jobs.text import TextJobSettings
-from stoker.jobs.text.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_settings
+from stoker.jobs.text.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_for_budget, pick_settings
 from stoker.models import language
 from stoker.models.decoding.shortcuts import shortcuts_of
 from stoker.models.gpt.config import GPTConfig
@@ -42,6 +43,7 @@ class TextModel(Generic[S]):
     embeddings: int = 0
     """How many ids the model has embeddings for."""
     tie_embeddings: bool | None = None
+    size: ModelSize | None = None
 
     @classmethod
     def choose(cls, settings: S, origin: Path | None = None) -> "TextModel[S]":
@@ -68,11 +70,13 @@ class TextModel(Generic[S]):
         """What to tokenize with: a pretrained model's own tokenizer, else the flag's or the recipe's, else None."""
         return str(self.pretrained) if self.pretrained else self.settings.tokenizer
 
-    def fitted_to(self, tokenizer: Tokenizer, train_tokens: int, device: torch.device) -> "TextModel[S]":
+    def fitted_to(self, tokenizer: Tokenizer, train_tokens: int, workspace: Workspace) -> "TextModel[S]":
         """With the settings that depend on the data, and checked against the model's own limits."""
         settings = self.settings
         if not (self.pretrained or settings.preset or settings.model_size):
-            picked = pick_settings(train_tokens, tokenizer.vocab_size, device.type)
+            picked = pick_settings(train_tokens, tokenizer.vocab_size, workspace.device.type)
+            if workspace.budget:
+                picked = pick_for_budget(train_tokens, tokenizer.vocab_size, workspace.budget.flops())
             settings = _with_recipe(settings, picked, fine_tunes=False)
         fitted = replace(
             self,
@@ -82,15 +86,15 @@ class TextModel(Generic[S]):
             embeddings=tokenizer.vocab_size,
         )
         if not (self.pretrained or settings.model_config):
-            fitted._config()
-            return fitted
+            return replace(fitted, size=ModelSize(_weights_of(fitted._config())))
         with torch.device("meta"):
             outline = language.new_language_model(self.origin or self.pretrained or settings.model_config or "")
         if self.pretrained:
             _check_tokenizer(self.pretrained, settings, tokenizer)
             check_tokenizer_fits(tokenizer, outline, self.pretrained)
             fitted = replace(fitted, embeddings=language.vocabulary_size(outline))
-        return replace(fitted, settings=_within_limits(settings, outline))
+        size = ModelSize(sum(weight.numel() for weight in outline.parameters()))
+        return replace(fitted, settings=_within_limits(settings, outline), size=size)
 
     @property
     def announced(self) -> tuple[str, ...]:
@@ -149,6 +153,13 @@ def check_tokens_fit(file: TokenFile, embeddings: int) -> None:
 
 def perplexity(loss: float) -> float:
     return math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
+
+
+def _weights_of(config: GPTConfig) -> int:
+    """Those of the matrices, which is within a percent or so."""
+    width = config.n_embd
+    block = 4 * width**2 + (3 if config.layout.gated else 2) * width * config.inner_width
+    return config.n_layer * block + (1 if config.tied else 2) * config.vocab_size * width
 
 
 def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:

@@ -1,5 +1,6 @@
 """Named sets of settings for the text jobs, and the settings picked when there is no preset. Imports no torch."""
 
+import math
 from typing import NamedTuple
 
 Recipe = dict[str, object]
@@ -86,6 +87,42 @@ def pick_settings(train_tokens: int, vocab_size: int, device_type: str) -> Recip
     sizes = (_LARGE, _MEDIUM, _SMALL, _TINY)
     size = next((size for size in sizes if tokens_for(size) >= _FEWEST_TOKENS_PER_WEIGHT * size.hidden_weights), _NANO)
     updates = max(_FEWEST_UPDATES, int(round(tokens_for(size) / size.tokens_per_update, -1)))
-    # Text that comes round again and again gets learnt by heart, which more decay holds back.
     passes = updates * size.tokens_per_update / max(1, train_tokens)
-    return size.recipe(max_steps=updates, weight_decay=0.3 if passes > 3 and vocab_size > 1000 else 0.05)
+    return size.recipe(max_steps=updates, weight_decay=_weight_decay(passes, vocab_size))
+
+
+# The rule for --time-budget. The runner then finds the number of updates by the clock.
+_BUDGET_SIZES = (_NANO, _TINY, _Size(4, 3, 192, 128, 16, 1, 0.01, 0), _SMALL, _MEDIUM, _LARGE)
+_BUDGET_TOKENS_PER_WEIGHT = 1.5
+_BUDGET_UPDATES = 400
+_FEWEST_TOKENS_PER_UPDATE = 512
+
+
+def largest_vocabulary(flops: float) -> int:
+    """For a time budget that buys `flops`. The head's work grows with it, and rare tokens need time to be learnt."""
+    share = max(flops, 1) / _FLOP_BUDGETS["cpu"]
+    return max(2 ** round(math.log2(4096 * share ** (1 / 3))), 512)
+
+
+def pick_for_budget(train_tokens: int, vocab_size: int, flops: float) -> Recipe:
+    """The largest model that `flops` can train, and that there is enough text for."""
+    size = _NANO
+    for larger in _BUDGET_SIZES[1:]:
+        tokens = flops / larger.flops_per_token(vocab_size)
+        is_short_of_text = train_tokens < larger.hidden_weights / 2
+        if is_short_of_text or tokens < _BUDGET_TOKENS_PER_WEIGHT * larger.hidden_weights:
+            break
+        size = larger
+    tokens = flops / size.flops_per_token(vocab_size)
+    # A short run gains more from many updates than from large ones.
+    batch_size = size.batch_size
+    while batch_size * size.block_size > max(tokens / _BUDGET_UPDATES, _FEWEST_TOKENS_PER_UPDATE) and batch_size > 1:
+        batch_size //= 2
+    rate = round(size.learning_rate * math.sqrt(batch_size / size.batch_size), 4)
+    weight_decay = _weight_decay(tokens / max(1, train_tokens), vocab_size)
+    return size.recipe(batch_size=batch_size, learning_rate=rate, weight_decay=weight_decay)
+
+
+def _weight_decay(passes: float, vocab_size: int) -> float:
+    """Text that comes round again and again gets learnt by heart, which more decay holds back."""
+    return 0.3 if passes > 3 and vocab_size > 1000 else 0.05

@@ -1,0 +1,81 @@
+"""Runs the real model on real batches before training, to learn what an update costs. It leaves no trace."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.data.loader import Draw
+from stoker.engine.update import MicroStep, update
+from stoker.jobs.runner.job import Job
+from stoker.runtime import clock
+from stoker.runtime.modes import RunningStatistics, TrainingMode, uncompiled
+from stoker.runtime.randomness import forked_random
+from stoker.trainer import Trainer
+
+
+def rehearse(trainer: Trainer, batches: Sequence[Any], step: Callable[[], None] | None = None) -> None:
+    """An update on all ranks, with `step` in place of the optimizer's."""
+    with _restoring(trainer):
+        vars(trainer)["step"] = step or (lambda: None)
+        window = trainer.self_check.plan(batches)
+        if window and window.parts:
+            update(window, trainer, RunningStatistics(trainer.module), {})
+
+
+def longest_batch(job: Job, size: int) -> Any:
+    """The micro-batch of `size` examples that takes the most memory."""
+    examples = job.loader.examples
+    places = np.arange(min(size, len(examples)))
+    indices = places if job.lengths is None else np.argsort(job.lengths, kind="stable")[::-1][places]
+    return examples.fetch(Draw(indices, places))
+
+
+def seconds_per_update(job: Job, trainer: Trainer, seconds: float, *, steps_optimizer: bool = False) -> float:
+    """Time the run's first micro-batches for about so many `seconds`. Only a dry run may step the optimizer."""
+    loader = job.loader
+    per_update = min(loader.global_batch_size or loader.batch_size, len(loader.examples))
+    draws = (draw for number in count() for draw in loader.draws(*loader.span(number, per_update)))
+    step_seconds = []
+
+    def timed_step() -> None:
+        began = clock.now()
+        type(trainer).step(trainer)
+        if trainer.device.type != "cpu":
+            torch.accelerator.synchronize()
+        step_seconds.append(clock.now() - began)
+
+    examples = 0
+    start = clock.now()
+    for draw in islice(draws, 100):
+        rehearse(trainer, [loader.examples.fetch(draw)], timed_step if steps_optimizer else None)
+        examples += len(draw.indices)
+        if trainer.world.any(clock.now() - start >= seconds):
+            break
+    per_example = (clock.now() - start - sum(step_seconds)) / examples
+    own = per_example * per_update / trainer.world.size + float(np.mean(step_seconds or [0]))
+    return max(*trainer.world.gather(own), 1e-6)
+
+
+@contextmanager
+def _restoring(trainer: Trainer) -> Iterator[None]:
+    backend = trainer.backend
+    modes = [(module, module.training) for module in backend.module.modules()]
+    statistics = RunningStatistics(backend.module)
+    loss_scale = backend.state_dict()
+    TrainingMode(backend.module)
+    try:
+        with forked_random(), uncompiled():
+            yield
+    finally:
+        del vars(trainer)["step"]
+        trainer.last_micro_step = MicroStep()
+        trainer.metrics.reset()
+        backend.clear_gradients()
+        backend.load_state_dict(loss_scale)
+        statistics.put_back()
+        for module, was_training in modes:
+            module.training = was_training
