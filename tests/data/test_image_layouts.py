@@ -83,6 +83,9 @@ def test_folders_give_classes_and_splits(tmp_path, folders, expected):
         ("train/cat.1.jpg train/dog.1.jpg test_images/1.jpg", "folder named after its class.*table of labels"),
         ("first/cat first/dog second/cat second/dog", "as splits do.*--label-field 2"),
         ("cat dog test", "--exclude test"),
+        ("set/train/a set/train/b set/val/a docs docs", "--include set to read it alone"),
+        ("pets/cat pets/cat pets/dog pets/dog assets", "--include pets to read it alone"),
+        ("v1/train/a v1/train/b v1/val/a v2/train/a v2/train/b v2/val/a", "--include v1"),
     ],
 )
 def test_folders_that_leave_doubt_are_refused(tmp_path, names, message):
@@ -120,6 +123,9 @@ def test_several_labels_come_from_one_hot_columns_a_separator_or_a_list(tmp_path
     assert places(tmp_path, fields=Fields(label_separator="|")) == expected
     write(tmp_path, {"_classes.csv": "image,labels\na,\"['sky', 'sea']\"\nb,['sky']\nc,[]\n"})
     assert places(tmp_path) == expected
+    for cells in (["[0 1]", "[1]", "[]"], ["[1. 1. 0.]", "[0. 1. 0.]", "[0. 0. 0.]"]):
+        write(tmp_path, {"_classes.csv": "image,labels\na,{}\nb,{}\nc,{}\n".format(*cells)})
+        assert places(tmp_path) == "train/0+1 train/1 train/"
 
 
 def test_labels_that_differ_only_in_spelling_are_merged_and_named(tmp_path):
@@ -135,6 +141,8 @@ def test_labels_that_differ_only_in_spelling_are_merged_and_named(tmp_path):
         ("path,label\na.png,x\nb.png,y\nc.png,#N/A\n", "line 4: the label is '#N/A'", True),
         ("path,x,y\na.png,1,0\nb.png,0,1\nc.png,0,0\n", "line 4: the image has no label.*--label-separator", True),
         ("a.png,x\nb.png,y\nc.png,x\n", "no header row", False),
+        ("path,label\n", "labels.csv lists no images", False),
+        ("id,label\n1,x\n2,y\n", "no column of paths that leads to images", False),
         ("a,x\nb,y\nc,x\n", "no header row", False),
         ("path,kind,colour\na.png,x,red\nb.png,y,red\n", "'kind', 'colour'. Name it with --label-field", False),
     ],

@@ -19,8 +19,7 @@ SPLIT_COLUMNS = ("split", "set", "subset")
 _ID_COLUMNS = ("filepaths", "filenames", "imageid", "imgid", "id")
 _PERHAPS_SPLIT = ("dataset", "datasplit", "partition", "usage", "phase")
 _ABOUT_THE_ROW = re.compile(r"|unnamed:\d+|index|idx")
-_YES = ("1", "1.0", "1,0", "true", "yes")
-_NO = ("0", "0.0", "0,0", "false", "no")
+_FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 @dataclass(frozen=True)
@@ -114,8 +113,9 @@ def label_columns(records: Sequence[Record], taken: Sequence[str | None], fields
     if column := named(free, LABEL_COLUMNS):
         return LabelColumns((column,), Evidence.NAME)
     free = tuple(column for column in free if _plain(column) not in _ID_COLUMNS)
-    if len(free) > 1 and all(_holds_flags(records, column) for column in free):
-        return LabelColumns(free, Evidence.ONE_HOT, is_one_hot=True)
+    flags = tuple(column for column in free if _holds_flags(records, column))
+    if len(flags) > 1 and not any(repeats(records, column) for column in free if column not in flags):
+        return LabelColumns(flags, Evidence.ONE_HOT, is_one_hot=True)
     if len(free) == 1 and (fields.label_separator or repeats(records, free[0])):
         return LabelColumns(free, Evidence.NO_OTHER)
     return LabelColumns(free, Evidence.NONE)
@@ -131,27 +131,38 @@ def no_labels(record: Record, choices: Sequence[str], fields: Fields) -> InputEr
         return InputError(f"{record.path} has no column of labels, only {columns}. Add one with the header label.")
     return InputError(
         f"{record.path}: cannot tell which column holds the labels: "
-        f"{some_of([repr(column) for column in choices], 20)}. Name it with --label-field."
+        f"{some_of([repr(column) for column in choices], 20)}. Name it with --label-field, or one-hot columns as a,b,c."
     )
 
 
 def as_flag(cell: Any) -> bool | None:
     """The yes or no in a one-hot column, or None if the cell holds something else."""
     text = str(cell).strip().lower()
-    if text in _YES:
-        return True
-    return False if text in _NO else None
+    try:
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    except ValueError:
+        return _FLAG_WORDS.get(text)
+
+
+def holds_flag_lists(records: Sequence[Record], column: str) -> bool:
+    """Whether every cell is a list with a 0 or 1 for each class."""
+    cells = [record.fields.get(column) for record in records]
+    if not all(isinstance(cell, list) and all(item in (0, 1) for item in cell) for cell in cells):
+        return False
+    lengths = {len(cell or ()) for cell in cells}
+    return len(lengths) == 1 and min(lengths) > 1
 
 
 def repeats(records: Sequence[Record], column: str) -> bool:
     """Whether a column's values recur as labels do, and captions or measurements do not."""
-    values = [record.fields.get(column) for record in records]
-    return any(isinstance(value, list) for value in values) or 2 * len(set(map(str, values))) <= len(values)
+    values = [value for record in records if (value := record.fields.get(column)) not in (None, "")]
+    return any(isinstance(value, list) for value in values) or 0 < 2 * len(set(map(str, values))) <= len(values)
 
 
 def _holds_flags(records: Sequence[Record], column: str) -> bool:
     """A few other cells are faults in their rows, and are reported as such."""
-    return 10 * sum(as_flag(record.fields.get(column)) is not None for record in records) >= 9 * len(records)
+    faults = sum(as_flag(record.fields.get(column)) is None for record in records)
+    return faults <= max(len(records) // 10, len(records) > 4)
 
 
 def _plain(column: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from stoker.data.images.files import LabelledFile, some_of
@@ -22,6 +23,7 @@ SPLIT_WORDS = {
 }
 HELD_OUT_WORDS = ("test", "testing", "val", "validation")  # Not "valid", whose other class is "invalid".
 
+_NEARLY_ALL = 0.8
 _FIRST_WORD = re.compile(r"[a-z]*")
 
 Folders = Sequence[str]
@@ -59,7 +61,11 @@ def label_by_folders(
         places = _places(paths, images, root)
     if not any(places):
         found = some_of([file.name for file in images], 3)
-        raise InputError(f"The images in {root} are not in class folders ({found}). {HOW_TO_LABEL}")
+        tops = sorted({folders[0] for folders in paths if folders})
+        otherwise = (
+            f" If {some_of(tops, 3)} are the classes, add --label-field 1." if len(tops) > 1 and not level else ""
+        )
+        raise InputError(f"The images in {root} are not in class folders ({found}). {HOW_TO_LABEL}{otherwise}")
     labelled = []
     for file, place in zip(images, places, strict=True):
         if place:
@@ -83,9 +89,10 @@ def wrapping_folders(paths: Sequence[Folders], classes: Collection[str] = ()) ->
 
 def _places(paths: Sequence[Folders], images: Sequence[Source], root: Path) -> list[Place]:
     tops = _tops(paths)
+    splits = _split_folders(tops, root) if not _classes_hold_splits(tops) else {}
+    _refuse_whole_sets([top for top in tops if top.name not in splits], paths, root)
     if _classes_hold_splits(tops):
         return [(folders[0], split_named(folders[1]) or TRAIN) if len(folders) > 1 else None for folders in paths]
-    splits = _split_folders(tops, root)
     depths = {top.name: top.depth for top in tops}
     own_splits = _splits_in_file_names(images) if not splits else None
     places: list[Place] = []
@@ -115,6 +122,24 @@ def _tops(paths: Sequence[Folders]) -> list[_Top]:
         if tops[-1].split == TRAIN:
             classes |= subfolders
     return tops
+
+
+def _refuse_whole_sets(classes: Sequence[_Top], paths: Sequence[Folders], root: Path) -> None:
+    """A folder that holds a data set of its own is hardly a class, as with dataset/ beside a repository's docs/."""
+    trained = defaultdict(set)
+    for folders in paths:
+        for outer, inner in pairwise(folders[1:]):
+            if split_named(outer) == TRAIN:
+                trained[folders[0]].add(inner)
+    total = sum(top.images for top in classes)
+    for top in classes:
+        is_nearly_all = len(top.subfolders) > 1 and top.images >= _NEARLY_ALL * total
+        if len(classes) > 1 and (is_nearly_all or len(trained[top.name]) > 1):
+            others = some_of([other.name for other in classes if other is not top], 3)
+            raise InputError(
+                f"{root / top.name} is either a data set of its own or a class beside {others}. "
+                f"Add --include {top.name} to read it alone, or --label-field 1 to make it a class."
+            )
 
 
 def _classes_hold_splits(tops: Sequence[_Top]) -> bool:

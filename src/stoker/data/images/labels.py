@@ -66,12 +66,12 @@ def renamed(files: Sequence[LabelledFile], names: Mapping[str, str]) -> list[Lab
 
 
 def likely_separator(classes: Iterable[str]) -> tuple[str, str] | None:
-    """A character that cuts one of the classes into others of them, and that class."""
+    """A character that seems to join several labels in one of the classes, and that class."""
     known = set(classes)
     for separator in ";|, ":
         for name in sorted(known):
             parts = [part.strip() for part in name.split(separator)]
-            if len(parts) > 1 and known.issuperset(parts):
+            if len(parts) > 1 and (separator in ";|" or known.issuperset(parts)):
                 return separator, name
     return None
 

@@ -81,6 +81,8 @@ def _from_download(root: Path, reading: Reading, fields: Fields) -> LabelledImag
     finder = ImageFinder(lambda: _not_excluded(all_images, reading) or all_images)
     reader = TableReader(finder, reading, fields, unwanted=set(all_images) - set(images))
     tables = _open_tables(sources, reader, forgiving=has_classes and not asks_for_table)
+    if not tables and not has_classes and not level:  # A table was meant to give labels; say why it does not.
+        tables = _open_tables([file for file in sources if file.suffix != ".json"][:1], reader, named=True)
     if level:  # Unless a table has a column of that name.
         uses_tables = any(table.labels.evidence == Evidence.NAME for table in tables)
     else:
@@ -144,12 +146,14 @@ def _not_excluded(files: list[Source], reading: Reading) -> list[Source]:
     return choose(files, replace(reading.quietly(), include=()))
 
 
-def _open_tables(sources: Sequence[Source], reader: TableReader, *, forgiving: bool) -> list[Table]:
+def _open_tables(
+    sources: Sequence[Source], reader: TableReader, *, forgiving: bool = False, named: bool = False
+) -> list[Table]:
     """Those that list images. With `forgiving`, one that cannot be read is taken for something else."""
     tables = []
     for source, split in zip(sources, find_splits(sources), strict=True):
         try:
-            if table := reader.open(source, split):
+            if table := reader.open(source, split, named=named):
                 tables.append(table)
         except InputError as error:
             is_optional = forgiving or (source.suffix == ".json" and not split)

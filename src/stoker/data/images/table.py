@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
@@ -19,8 +20,8 @@ from stoker.runtime.errors import InputError
 
 _SAMPLE_ROWS = 50
 _BINARY_TABLES = (".parquet", ".pq", ".arrow", ".feather")
-_PYTHON_LIST = re.compile(r"""\[\s*((['"]).*\2)?\s*\]""", re.DOTALL)  # As pandas writes a list into a CSV.
-_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|(\d{1,9})(?:\.0?)?(?![\d.])""")
+_LIST = re.compile(rf"\[((?:{_ITEM.pattern}|[\s,])*+)\]")  # As pandas and NumPy write one into a CSV.
 _WITHHELD = "test images without labels"
 _PRECEDENCE = (None, TRAIN, VAL, TEST)
 
@@ -36,6 +37,10 @@ class Table:
     image_column: str
     split_column: str | None
     labels: LabelColumns
+
+    @cached_property
+    def has_flag_lists(self) -> bool:
+        return columns.holds_flag_lists(self.records, self.labels.names[0])
 
     @property
     def holds_images(self) -> bool:
@@ -120,6 +125,8 @@ class TableReader:
                 for name, cell in record.fields.items():
                     if content := bytes_in(cell):
                         record.fields[name] = self._stored.source(source, record, name, len(content))
+                    elif isinstance(cell, str) and (listed := _LIST.fullmatch(cell.strip())):
+                        record.fields[name] = _items(listed[1])
                 yield record
         except InputError as error:
             if "no header row" in str(error):
@@ -236,11 +243,11 @@ class TableReader:
         (column,) = table.labels.names
         cell = record.fields.get(column)
         separator = self.fields.label_separator
-        if isinstance(cell, str) and _PYTHON_LIST.fullmatch(cell.strip()):
-            cell = [single or double for single, double in _QUOTED.findall(cell)]
-        elif separator and isinstance(cell, str | None):
+        if separator and isinstance(cell, str | None):
             cell = [part for part in (cell or "").split(separator) if part.strip()]
         values = cell if isinstance(cell, list) else [cell]
+        if table.has_flag_lists:
+            values = [number for number, flag in enumerate(values) if flag]
         return tuple(sorted({_label(value, names.get(column), record) for value in values}))
 
     def _each_image_once(self, rows: Sequence[_Row]) -> list[_Row]:
@@ -263,6 +270,10 @@ class TableReader:
                 first, labels=labels, split=max(first.split, row.split, key=_PRECEDENCE.index)
             )
         return list(kept.values())
+
+
+def _items(listed: str) -> list[str | int]:
+    return [int(number) if number else single or double for single, double, number in _ITEM.findall(listed)]
 
 
 def _no_header(table: Source) -> InputError:
