@@ -179,7 +179,9 @@ def test_export_overwrites_nothing(cli, command, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_short_soak_of_random_kills_ends_bit_for_bit():
+def test_a_short_soak_of_mixed_interruptions_ends_bit_for_bit():
     soak = Path(__file__).parents[2] / "benchmarks" / "soak.py"
-    done = subprocess.run([sys.executable, soak, "--kills", "5"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, soak, "--interruptions", "7", "--jobs", "pretrain"], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
