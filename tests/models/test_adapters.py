@@ -68,6 +68,15 @@ def test_a_lora_update_equals_that_of_peft_which_loads_the_folder(family, tokens
     assert_same_logits(with_stored_adapter(load_frozen(base), adapter), peer)
 
 
+@pytest.mark.parametrize(("activation", "wide_tensors"), [("silu", 2), ("gelu", 4)])
+def test_a_swiglu_keeps_only_its_two_inputs_for_the_backward_pass(activation, wide_tensors, tmp_path):
+    model = with_new_adapter(load_frozen(saved_base(tmp_path, hidden_act=activation)), 4, 4)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        model.model.layers[0].mlp(torch.randn(1, 7, 32, requires_grad=True))
+    assert len({tensor.data_ptr() for tensor in kept if tensor.shape[-2:] == (7, 48)}) == wide_tensors
+
+
 def test_frozen_weights_in_bf16_give_nearly_the_update_of_fp32(tmp_path):
     base = saved_base(tmp_path, initializer_range=0.05)
     exact = disturb(with_new_adapter(load_frozen(base), 4, 4))

@@ -71,6 +71,8 @@ def build(settings: FinetuneSettings, workspace: Workspace) -> Job:
         count="examples" if is_pairs else None,
         unit="pairs" if is_pairs else "tokens",
         tokens_per_example=None,
+        starts_trained=True,
+        lengths=data.train.lengths,
         callbacks=[BeforeAndAfter()],
         evaluate=evaluate,
         validation_examples=rows + WRITING_COST * scored,

@@ -23,7 +23,7 @@ from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.requirements import Requirements, can_spell
 from stoker.models.decoding.writing import Prompt, Writer
 from stoker.models.language import context_length, prepare_for_decoding
-from stoker.models.published.scoring import score_from_logits
+from stoker.models.published.scoring import score_targets_only
 from stoker.runtime import console
 from stoker.runtime.device import autocast, choose_device, choose_precision
 from stoker.trainer import Trainer
@@ -45,7 +45,7 @@ def evaluate(folder: Path, settings: KeywordEvaluationSettings) -> dict[str, flo
     reading.account.say()
     prepare_for_decoding(writer.model, device, precision)
     writer.rows = settings.batch_size or 2 * BATCH_SIZE
-    score_from_logits(writer.model)
+    score_targets_only(writer.model)
     options = settings.decoding(writer.prompt_format)
     with autocast(device, precision):
         writing = {} if settings.max_scored == 0 else _writing_scores(writer, sets, options, settings.require_keywords)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -23,6 +22,7 @@ from stoker.jobs.text.model import TextModel, describe, perplexity
 from stoker.jobs.text.writing import Samples, write_in_training
 from stoker.models.decoding.options import DecodingOptions
 from stoker.models.decoding.writing import Prompt
+from stoker.models.published.tuning import ready_for_rows
 from stoker.runtime import console
 from stoker.runtime.labels import IGNORED
 from stoker.trainer import Trainer
@@ -113,7 +113,7 @@ def _prompts(rows: Sequence[KeywordRow], most: int) -> list[Prompt]:
 
 
 def _build_model(choice: TextModel[KeywordsSettings]) -> nn.Module:
-    model: Any = choice.build()
+    model = ready_for_rows(choice.build()).train()
     if choice.settings.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
         model.get_output_embeddings().requires_grad_(False)

@@ -3,6 +3,7 @@
 The modules and their weights stay those of PEFT and transformers. Only their `forward` is replaced.
 """
 
+import copy
 import inspect
 import math
 from functools import partial
@@ -10,8 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from stoker.kernels.matmul import compute_dtype, eager_on_cpu, product
+from stoker.runtime.randomness import forked_random
 
 
 def fuse_adapters(model: nn.Module) -> None:
@@ -26,40 +29,85 @@ def fuse_adapters(model: nn.Module) -> None:
         is_frozen = not any(weight.requires_grad for weight in layer.base_layer.parameters())
         if is_plain and is_frozen and type(layer.base_layer).__name__ in ("Linear", "Conv1D"):
             layer.forward = partial(_adapted, layer, name)
+    _fuse_gates(model)
 
 
-def _adapted(layer: Any, name: str, x: Tensor) -> Tensor:
+def _adapted(layer: Any, name: str, x: Tensor, gate: Tensor | None = None) -> Tensor:
+    """The layer's output for `x`, or with a gate for `silu(gate) * x`."""
     base = layer.base_layer
     if torch.compiler.is_compiling() or layer.disable_adapters or layer.merged or not base.weight.numel():
-        return type(layer).forward(layer, x)  # ZeRO-3 fills a weight only while its own module runs.
+        # ZeRO-3 fills a weight only while its own module runs.
+        return type(layer).forward(layer, x if gate is None else F.silu(gate) * x)
     dtype = compute_dtype(x)
     weight = base.weight.T if layer.fan_in_fan_out else base.weight
     down = layer.lora_A[name].weight.to(dtype)
     up = (layer.lora_B[name].weight * layer.scaling[name]).to(dtype)
-    output = _AdaptedProduct.apply(x.to(dtype).reshape(-1, x.shape[-1]), weight, down, up)
+    rows = x.to(dtype).reshape(-1, x.shape[-1])
+    output = _AdaptedProduct.apply(rows, None if gate is None else gate.to(dtype).reshape(rows.shape), weight, down, up)
     if base.bias is not None:
         output = output + base.bias.to(dtype)
     return output.view(*x.shape[:-1], -1)
 
 
 class _AdaptedProduct(torch.autograd.Function):
-    """`x @ (weight + up @ down).T` for a frozen weight. The adapter's part is added by the product that makes it."""
+    """`x @ (weight + up @ down).T` for a frozen weight. The adapter's part is added by the product that makes it.
+
+    A gated input is computed again in the backward pass. Keeping it would take a quarter of a block's memory.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        narrow = x @ down.T
-        ctx.save_for_backward(x, narrow, weight, down, up)
-        return product(x, weight.to(x.dtype).T).addmm_(narrow, up.T)
+    def forward(ctx: Any, x: Tensor, gate: Tensor | None, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        inputs = x if gate is None else F.silu(gate).mul_(x)
+        narrow = inputs @ down.T
+        ctx.save_for_backward(x, gate, narrow, weight, down, up)
+        return product(inputs, weight.to(x.dtype).T).addmm_(narrow, up.T)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, narrow, weight, down, up = ctx.saved_tensors
+        x, gate, narrow, weight, down, up = ctx.saved_tensors
         grad = grad.contiguous()
         grad_narrow = grad @ up
-        grad_x = product(grad, weight.to(x.dtype)).addmm_(grad_narrow, down) if ctx.needs_input_grad[0] else None
-        # oneDNN copies a transposed left operand, so let that be the narrow one.
-        return grad_x, None, grad_narrow.T @ x, (narrow.T @ grad).T
+        grad_up = (narrow.T @ grad).T  # oneDNN copies a transposed left operand, so let that be the narrow one.
+        if gate is None and not ctx.needs_input_grad[0]:
+            return None, None, None, grad_narrow.T @ x, grad_up
+        grad_inputs = product(grad, weight.to(x.dtype)).addmm_(grad_narrow, down)
+        if gate is None:
+            return grad_inputs, None, None, grad_narrow.T @ x, grad_up
+        opening = F.silu(gate)
+        grad_down = grad_narrow.T @ (opening * x)
+        grad_x = opening.mul_(grad_inputs)
+        return grad_x, torch.ops.aten.silu_backward(grad_inputs.mul_(x), gate), None, grad_down, grad_up
+
+
+def _fuse_gates(model: nn.Module) -> None:
+    """Hand the gate of each feed-forward layer that is found to be a SwiGLU to its adapted last layer."""
+    for module in model.modules():
+        parts = dict(module.named_children())
+        is_adapted = getattr(getattr(parts.get("down_proj"), "forward", None), "func", None) is _adapted
+        if is_adapted and parts.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _is_swiglu(module):
+            module.forward = partial(_gated, module)
+
+
+@torch.no_grad()
+def _is_swiglu(module: Any) -> bool:
+    """Tried with large values in place of its layers' outputs, on which any cap or scale shows."""
+    if len(inspect.signature(module.forward).parameters) != 1:
+        return False
+    x, gate, up = 30 * torch.randn(3, 1, 4, 64, generator=torch.Generator().manual_seed(0))
+    trial = copy.copy(module)
+    trial.training = True
+    trial._modules = {"act_fn": module.act_fn}
+    vars(trial).update(gate_proj=lambda x: x + gate, up_proj=lambda x: x * up, down_proj=torch.neg)
+    try:
+        with forked_random():
+            return torch.allclose(type(module).forward(trial, x), -F.silu(x + gate) * (x * up), rtol=1e-5, atol=1e-6)
+    except Exception:  # It asks more of its layers than their outputs.
+        return False
+
+
+def _gated(module: Any, x: Tensor) -> Tensor:
+    return module.down_proj(module.up_proj(x), module.gate_proj(x))
 
 
 def fuse_norms(model: nn.Module) -> None:
