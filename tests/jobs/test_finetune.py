@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -85,7 +86,9 @@ def test_a_table_is_learnt_and_the_run_shows_its_targets_and_answers(run):
     assert logged(run, "eval/exact_match")[50] == logged(run, "eval/ended")[50] == 100
     log = (run / "log.txt").read_text()
     assert "[[Four<|im_end|>]]" in log
-    assert "expected  Four" in log and "after     Four" in log
+    assert logged(run, "eval/exact_match")[0] == 0
+    assert re.search(r"exact match +0\.0 +100\.0", log)
+    assert "  before    " in log and "expected  Four" in log and "after     Four" in log
     assert "config.json" not in {path.name for path in (run / "best").iterdir()}
     assert all("lora_" in name or "token" in name for name in load_file(run / "best" / "adapter_model.safetensors"))
 
@@ -118,8 +121,14 @@ def test_evaluate_gives_the_loss_of_stock_peft_on_the_answers_alone(run, base, t
 
 
 @pytest.mark.slow
-def test_a_run_can_be_inspected_and_its_adapter_trained_further(run, base, pairs, cli, tmp_path):
-    assert "]]" in cli("inspect", run, "--step", 3).out
+def test_evaluate_goes_by_the_data_so_that_a_run_can_be_set_beside_its_base(run, base, rows, cli, tmp_path):
+    assert json.loads(cli("evaluate", base, rows, "--json", "--max-scored", 0).out).keys() == {"loss", "count"}
+    texts = write_rows(tmp_path / "texts.jsonl", [{"text": "two and two"}])
+    assert "perplexity" in json.loads(cli("evaluate", run, texts, "--json").out)
+
+
+@pytest.mark.slow
+def test_a_runs_adapter_is_trained_further_with_itself_as_the_reference(run, base, pairs, cli, tmp_path):
     further = ("finetune", pairs, "--model", run, "--output-dir", tmp_path / "dpo", "--max-steps", 2, *QUICK)
     assert "cannot change" in cli(*further, "--lora-rank", 4, status=2).err
     cli(*further)
@@ -129,7 +138,9 @@ def test_a_run_can_be_inspected_and_its_adapter_trained_further(run, base, pairs
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["lora", "full", "dpo"])
+@pytest.mark.parametrize(
+    ("kind", "processor"), [("lora", "bf16"), ("full", "no-bf16"), ("dpo", "no-bf16")], indirect=["processor"]
+)
 def test_a_run_resumes_bit_for_bit_and_micro_batches_change_nothing(kind, base, rows, pairs, cli, tmp_path, processor):
     whole = tmp_path / "whole"
     flags = ("--model", base, "--max-steps", 4, "--save-steps", 2, "--max-scored", 0, "--log-to")
@@ -139,10 +150,10 @@ def test_a_run_resumes_bit_for_bit_and_micro_batches_change_nothing(kind, base, 
     assert "Resuming" in cli(*command, "--output-dir", cut).err
     name = "final/model.safetensors" if kind == "full" else "final/adapter_model.safetensors"
     torch.testing.assert_close(load_file(cut / name), load_file(whole / name), rtol=0, atol=0)
-    if processor == "no-bf16":
+    if kind == "dpo":
         cli(*command, "--output-dir", tmp_path / "split", "--batch-size", 3, "--global-batch-size", 8)
         assert logged(tmp_path / "split", "eval/loss") == pytest.approx(logged(whole, "eval/loss"), rel=1e-4)
-    else:
+    if kind == "lora":
         assert "]]" in cli("inspect", whole, "--step", 3).out
 
 

@@ -19,9 +19,9 @@ def run(settings: EvaluateSettings) -> None:
     from stoker.jobs.text.questions import question_scores
 
     folder = model_folder(settings.model)
-    owners = [job for job, flags in _FLAGS_OF.items() if flags.model_file and (folder / flags.model_file).exists()]
-    owners += [job for job, flags in _FLAGS_OF.items() if flags.model_file is None]
-    scores = question_scores(folder, settings) or owners[0].evaluate(folder, settings)
+    candidates = sorted(list(_FLAGS_OF)[::-1], key=lambda job: _FLAGS_OF[job].model_file is None)
+    owner = next(job for job in candidates if _FLAGS_OF[job].claims(folder, settings))
+    scores = question_scores(folder, settings) or owner.evaluate(folder, settings)
     if settings.json:
         print(json.dumps(without_nan(scores), ensure_ascii=False))
         return

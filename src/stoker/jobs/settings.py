@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from stoker.jobs.options import Layer, Settings, argument, flag_of, option
@@ -73,6 +74,11 @@ class EvaluationSettings(TextFileSettings, ModelUseSettings):
     )
     batch_size: int | None = option(None, "Examples per batch.", aliases=("eval_batch_size",), at_least=1)
     json: bool = option(False, "Print the scores as JSON.")
+
+    @classmethod
+    def claims(cls, folder: Path, settings: Any) -> bool:
+        """Whether this job is the one to score the model in a folder on the data in `settings`."""
+        return cls.model_file is None or (folder / cls.model_file).exists()
 
 
 @dataclass(frozen=True, kw_only=True)

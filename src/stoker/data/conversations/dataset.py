@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from stoker.data.conversations.chat_format import ChatFormat
@@ -10,7 +11,7 @@ from stoker.data.conversations.messages import ASSISTANT, Conversation, Row, sid
 from stoker.data.conversations.rows import COLUMNS, Columns, RowParser
 from stoker.data.conversations.split import hold_out, without_shared
 from stoker.data.conversations.stored_rows import SplitRows
-from stoker.data.readers import DataFile, Reading, find_data, find_held_out, read_records
+from stoker.data.readers import DataFile, Reading, Record, find_data, find_held_out, read_records
 from stoker.runtime.errors import InputError
 
 # Rows are not padded, so a limit saves nothing on short ones. It only keeps a stray giant from taking all memory.
@@ -113,6 +114,15 @@ def load_held_out(
     _require_some(examples, inputs, block_size)
     _note_cut([examples], block_size, reading)
     return examples, chat
+
+
+def first_record(inputs: Sequence[str], reading: Reading) -> Record | None:
+    """A look at what some data holds. None if it has no table with a row that can be read."""
+    reading = replace(looking_for(Columns(), reading.quietly()), skip_bad_rows=True)
+    with suppress(InputError):
+        tables = [file for file in find_held_out(inputs, reading) if file.format != "text"]
+        return next(iter(read_records(tables[:1], reading)), None)
+    return None
 
 
 def looking_for(columns: Columns, reading: Reading) -> Reading:

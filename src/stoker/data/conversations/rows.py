@@ -184,7 +184,7 @@ def holds_conversations(record: Record) -> bool:
     """Whether a record's field names alone say that it is a conversation or a pair, and not a text."""
     names = {_plain(key) for key in record.fields}
     has_turns = any(_plain(key) in TURNS and _is_turns(value) for key, value in record.fields.items())
-    is_exchange = not names.isdisjoint(PROMPTS) and not names.isdisjoint(RESPONSES + _LABELS)
+    is_exchange = "text" not in names and not names.isdisjoint(PROMPTS) and not names.isdisjoint(RESPONSES + _LABELS)
     return has_turns or any(names.issuperset(pair) for pair in _SIDES) or is_exchange
 
 

@@ -1,7 +1,8 @@
 """`stoker finetune`: a chat model, tuned on conversations or pairs. Its flags are here, and need no torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from stoker.jobs.options import option
 from stoker.jobs.settings import FileSettings, TrainingSettings
@@ -21,6 +22,21 @@ class ChatEvaluationSettings(ConversationFileSettings, WritingEvaluationSettings
     """Scoring a chat model."""
 
     model_file = "chat.json"
+
+    @classmethod
+    def claims(cls, folder: Path, settings: Any) -> bool:
+        """Any language model can be scored on conversations, and a chat model also on plain text."""
+        from stoker.data.conversations.dataset import first_record
+        from stoker.data.conversations.rows import holds_conversations
+        from stoker.data.readers import Reading
+
+        if settings.prompt_field or settings.response_field or settings.system is not None:
+            return True
+        record = None if settings.text_field else first_record(settings.data, Reading.from_settings(settings))
+        if record is None:
+            return False
+        is_chat_model = super().claims(folder, settings)
+        return holds_conversations(record) or (is_chat_model and len(record.fields) > 1)
 
 
 @dataclass(frozen=True, kw_only=True)

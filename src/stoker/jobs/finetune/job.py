@@ -18,7 +18,7 @@ from stoker.data.readers import Reading
 from stoker.jobs.finetune import FinetuneSettings
 from stoker.jobs.finetune.batches import Batches, pair_loss
 from stoker.jobs.finetune.model import ChatModel
-from stoker.jobs.finetune.recipe import has_labels, with_recipe
+from stoker.jobs.finetune.recipe import has_labels, length_for, with_recipe
 from stoker.jobs.finetune.validation import BeforeAndAfter, validate
 from stoker.jobs.options import Layer
 from stoker.jobs.runner.job import Example, Job, Workspace
@@ -72,6 +72,8 @@ def build(settings: FinetuneSettings, workspace: Workspace) -> Job:
         unit="pairs" if is_pairs else "tokens",
         tokens_per_example=None,
         starts_trained=True,
+        size=model.size(outline),
+        most_passes=length_for(data.train).most_epochs,
         lengths=data.train.lengths,
         callbacks=[BeforeAndAfter()],
         evaluate=evaluate,

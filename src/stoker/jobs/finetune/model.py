@@ -11,6 +11,7 @@ from stoker.data.conversations.messages import ASSISTANT, USER, Conversation, tu
 from stoker.jobs.finetune import FinetuneSettings
 from stoker.jobs.model_source import model_folder, stored_model
 from stoker.jobs.options import Layer, flag_of
+from stoker.jobs.runner.job import ModelSize
 from stoker.models import language
 from stoker.models.published.adapters import describe_adapter, store_adapter_only
 from stoker.models.published.tuning import load_frozen, ready_for_rows, with_new_adapter, with_stored_adapter
@@ -76,6 +77,14 @@ class ChatModel:
         with torch.device("meta"):
             return language.new_language_model(self.base.folder if self.base else self.folder)
 
+    def size(self, outline: Any) -> ModelSize:
+        """An adapter is too small to count beside its base."""
+        weights = count_parameters(outline.parameters())
+        if self.base is None:
+            return ModelSize(trained=weights)
+        bits = 4 if self.settings.load_in_4bit else 16 if self._is_frozen_in_bf16 else 32
+        return ModelSize(trained=0, frozen_bytes=weights * bits // 8)
+
     @property
     def fingerprints(self) -> dict[str, str]:
         return {"base model": adapter_folder.base_fingerprint(self.base.folder)} if self.base else {}
@@ -94,8 +103,6 @@ class ChatModel:
             return self.load()
         model = self.load() if is_adapter(self.folder) else self._with_new_adapter(self._frozen(self.base), chat)
         store_adapter_only(model)
-        trained = count_parameters(weight for weight in model.parameters() if weight.requires_grad)
-        console.say(f"Model: {self.base.name}, frozen, with an adapter of {trained:,} parameters.")
         return model
 
     def describe(self, chat: ChatFormat, model: Any, folder: Path) -> None:
@@ -111,13 +118,22 @@ class ChatModel:
         if (folder / WEIGHTS_FILE).exists():
             (folder / WEIGHTS_FILE).replace(folder / ADAPTER_WEIGHTS)
 
+    @property
+    def _is_sharded(self) -> bool:
+        return self.settings.backend in ("fsdp", "deepspeed") or self.settings.deepspeed_config is not None
+
+    @property
+    def _is_frozen_in_bf16(self) -> bool:
+        """Sharding wants one type for all the weights of a block, and an adapter's are in fp32."""
+        return self.settings.precision == "bf16" and not self._is_sharded
+
     def _frozen(self, base: Base) -> Any:
         settings = self.settings
-        is_sharded = settings.backend in ("fsdp", "deepspeed") or settings.deepspeed_config is not None
-        if is_sharded and settings.load_in_4bit:
+        if self._is_sharded and settings.load_in_4bit:
             raise InputError("Weights in 4 bits cannot be sharded. Use --backend ddp, or leave out --load-in-4bit.")
-        bf16 = settings.precision == "bf16" and not is_sharded
-        return load_frozen(base.folder, bf16=bf16, in_4bit=settings.load_in_4bit, dropout=settings.dropout)
+        return load_frozen(
+            base.folder, bf16=self._is_frozen_in_bf16, in_4bit=settings.load_in_4bit, dropout=settings.dropout
+        )
 
     def _with_new_adapter(self, model: Any, chat: ChatFormat) -> Any:
         settings = self.settings

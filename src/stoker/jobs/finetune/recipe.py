@@ -1,7 +1,7 @@
 """What `stoker finetune` picks when it is not told: the rate, the length, and the size of an update."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from stoker.data.conversations.dataset import ChatData
 from stoker.data.conversations.examples import Examples
 from stoker.data.conversations.messages import sides
 from stoker.jobs.finetune import FinetuneSettings
+from stoker.jobs.runner.budget import Budget
 from stoker.jobs.runner.job import Workspace
 from stoker.models.published.packing import Pack
+from stoker.runtime.weights import count_parameters
 
 # LoRA's rate at the width that it was tuned on. It falls as the width grows, and does not depend on the rank.
 LORA_RATE = 2e-3
@@ -21,37 +23,50 @@ DPO_FACTOR = 0.1
 
 ROWS_PER_UPDATE = 16
 SMALL_FILE = 500
+TINY_FILE = 150
 # Tokens in one forward pass. On a CPU more are no faster, and only take memory.
 CPU_TOKENS = 2048
 ACCELERATOR_TOKENS = 4096
 # The validation rows that get a written answer hold about this many target tokens.
 WRITTEN_TOKENS = 2000
+# Of a time budget, for each evaluation. A written token costs about the time of this many training FLOPs a weight.
+WRITING_SHARE = 0.03
+WRITING_FLOPS = 20
+
+
+class Length(NamedTuple):
+    fewest_updates: int
+    most_epochs: int
 
 
 def with_recipe(settings: FinetuneSettings, data: ChatData, outline: Any, workspace: Workspace) -> FinetuneSettings:
     """The settings with all that depends on the model and the data."""
     train = data.train
-    per_update = ROWS_PER_UPDATE if len(train) >= SMALL_FILE else ROWS_PER_UPDATE // 2
+    per_update = _rows_per_update(len(train))
     settings = settings.suggest(
         block_size=data.block_size,
         learning_rate=_rate(settings, outline, train.is_pairs),
         scheduler="warmuplinear",
         weight_decay=0.0,
         betas=(0.9, 0.999),
-        max_scored=_scored_rows(data.val),
+        max_scored=_scored_rows(data.val, outline, workspace.budget),
         global_batch_size=per_update,
     )
     if not settings.is_given("batch_size"):
         most = settings.global_batch_size or per_update
         settings = settings.suggest(batch_size=rows_at_once(train, most, workspace.device))
-    if train.is_pairs:
-        fewest_updates, most_epochs = 100, 3
-    elif has_labels(train):
-        fewest_updates, most_epochs = 500, 8  # Labels go on improving long after free text is learnt by heart.
-    else:
-        fewest_updates, most_epochs = 150, 4
-    wanted = fewest_updates * settings.batch_plan(workspace.ranks).examples_per_update
-    return settings.suggest(num_epochs=min(most_epochs, math.ceil(wanted / len(train))))
+    length = length_for(train)
+    wanted = length.fewest_updates * settings.batch_plan(workspace.ranks).examples_per_update
+    return settings.suggest(num_epochs=min(length.most_epochs, math.ceil(wanted / len(train))))
+
+
+def length_for(examples: Examples) -> Length:
+    """Labels go on improving long after free text has been learnt by heart."""
+    if examples.is_pairs:
+        return Length(fewest_updates=100, most_epochs=3)
+    if has_labels(examples):
+        return Length(fewest_updates=500, most_epochs=8)
+    return Length(fewest_updates=150, most_epochs=5)
 
 
 def has_labels(examples: Examples) -> bool:
@@ -74,6 +89,14 @@ def rows_at_once(examples: Examples, most: int, device: torch.device) -> int:
     return rows
 
 
+def _rows_per_update(rows: int) -> int:
+    """A small file gets smaller updates, of a size that does not end each epoch with one made of a row or two."""
+    if rows >= SMALL_FILE:
+        return ROWS_PER_UPDATE
+    sizes = (8, 7, 9, 6, 10) if rows >= TINY_FILE else (4, 5, 3)
+    return next((size for size in sizes if not 0 < rows % size < size / 2), sizes[0])
+
+
 def _rate(settings: FinetuneSettings, outline: Any, is_pairs: bool) -> float:
     width = outline.get_input_embeddings().weight.shape[1]
     rate = LORA_RATE * min(1.0, TUNED_WIDTH / width)
@@ -84,7 +107,12 @@ def _rate(settings: FinetuneSettings, outline: Any, is_pairs: bool) -> float:
     return float(f"{rate:.1e}")
 
 
-def _scored_rows(val: Examples | None) -> int:
+def _scored_rows(val: Examples | None, outline: Any, budget: Budget | None) -> int:
     if val is None or val.is_pairs:
         return 0
-    return min(len(val), max(8, round(WRITTEN_TOKENS / float(val.target_counts.mean()))))
+    tokens = float(val.target_counts.mean())
+    rows = max(8, round(WRITTEN_TOKENS / tokens))
+    if budget is not None:
+        flops_per_row = WRITING_FLOPS * count_parameters(outline.parameters()) * tokens
+        rows = min(rows, int(WRITING_SHARE * budget.flops() / flops_per_row))
+    return min(rows, len(val))

@@ -80,6 +80,8 @@ class RowScorer:
         """The loss of each target, row after row, or else their mean."""
         is_target = (labels != IGNORED).cpu().numpy()
         targets = labels[labels != IGNORED]
+        if 0 < len(rows_with_targets := np.flatnonzero(is_target.any(1))) < len(ids):
+            ids, labels, is_target = ids[rows_with_targets], labels[rows_with_targets], is_target[rows_with_targets]
         # Nothing after a row's last target matters to a causal model, so padding on the right needs no mask.
         lengths = (is_target * np.arange(1, labels.shape[1] + 1)).max(1).clip(min=1)
         pack = self._pack(ids, lengths)
