@@ -1,6 +1,7 @@
 """Runs the commands and the Python of each page in order, on made-up data, and follows the links."""
 
 import contextlib
+import io
 import re
 import shlex
 import shutil
@@ -9,6 +10,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
+from chat_samples import write_model
 from torch import nn
 
 from stoker.cli.main import settings_class
@@ -48,13 +50,19 @@ def run_line(cli, line):
     if words[0] != "stoker" or "--nproc" in words:  # Launching has tests of its own.
         Parser(command, settings_class(command)).read(arguments)
         return
-    is_open_ended = command in ("pretrain", "keywords", "classify") and not {"--max-steps", "--fork"} & set(words)
+    if command == "finetune":
+        arguments += ["--model", write_model(Path("tiny-chat-model"))]
+    is_open_ended = command in ("pretrain", "finetune", "keywords", "classify") and not {"--max-steps", "--fork"} & set(
+        words
+    )
     cli(command, *arguments, *(["--max-steps", 2] if is_open_ended else []))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page_case(page) for page in PAGES if blocks_of(page)])
-def test_a_page_can_be_followed(cli, tmp_path, page):
+def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    (tmp_path / "support.csv").write_text("question,answer\n" + "".join(f"Is {n} there?,No\n" for n in range(20)))
     samples = Path(__file__).with_name("samples")
     shutil.copytree(samples / "pictures", tmp_path / "photos")
     shutil.copy(samples / "rows.jsonl", tmp_path)

@@ -19,8 +19,8 @@ def run(settings: EvaluateSettings) -> None:
     from stoker.jobs.text.questions import question_scores
 
     folder = model_folder(settings.model)
-    candidates = sorted(list(_FLAGS_OF)[::-1], key=lambda job: _FLAGS_OF[job].model_file is None)
-    owner = next(job for job in candidates if _FLAGS_OF[job].claims(folder, settings))
+    # The table goes from the general job to the particular ones.
+    owner = next(job for job in reversed(_FLAGS_OF) if _FLAGS_OF[job].claims(folder, settings))
     scores = question_scores(folder, settings) or owner.evaluate(folder, settings)
     if settings.json:
         print(json.dumps(without_nan(scores), ensure_ascii=False))
