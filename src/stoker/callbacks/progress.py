@@ -107,8 +107,7 @@ class StepBar(ProgressBar):
         return f"{console.bar(step / total, 10)} {text}" if columns else text
 
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
-        scores = (f"{name.replace('_', ' ')} {value:.4f}" for name, value in validation_scores(logs).items())
-        console.say(f"Evaluation after step {step}: {', '.join(scores)}")
+        console.say(f"Evaluation after step {step}: {console.scores(validation_scores(logs))}")
 
 
 class KerasBar(ProgressBar):

@@ -85,7 +85,8 @@ def write_answers(
             wanted = Continuation(chat.tokenizer, output.prompt.tokens).text(expected[index])
             texts = (text.strip().removeprefix(opening).strip() for text in (wanted, output.text))
             answers[index] = Answer(output.prompt.text, next(texts), next(texts), output.ended)
-            advance(1)
+            if len(answers) % rows_at_once == 0:  # A batch's answers all come at once.
+                advance(rows_at_once)
     return [answers[index] for index in range(len(rows))]
 
 

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -127,6 +127,12 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def scores(values: Mapping[str, float]) -> str:
+    """Scores on one line: loss 1.2345, count 1,000."""
+    shown = (f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in values.items())
+    return ", ".join(shown).replace("_", " ")
 
 
 def byte_size(count: float) -> str:

@@ -23,5 +23,4 @@ class FirstEvaluation(Callback):
             scores = dict(self.evaluate())
         self.seconds = clock.now() - start
         self.trainer.run_log.note_first_evaluation(scores)
-        shown = (f"{name.replace('_', ' ')} {value:.4f}" for name, value in scores.items())
-        console.say(f"Evaluation before training: {', '.join(shown)}")
+        console.say(f"Evaluation before training: {console.scores(scores)}")

@@ -182,10 +182,12 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
     if picked:
         console.say("Picked: " + " ".join(picked))
     parameters = count_parameters(trainer.module.parameters())
+    trained = count_parameters(weight for weight in trainer.module.parameters() if weight.requires_grad)
+    count = f"{trained:,} of {parameters:,}" if trained < parameters else f"{parameters:,}"
     ranks = f"{trainer.world.size} ranks of " if trainer.world.size > 1 else ""
     about = "about " if settings.time_budget else ""
     console.say(
-        f"Training {parameters:,} parameters for {about}{plan.total_steps:,} updates of {settings.global_batch_size} "
+        f"Training {count} parameters for {about}{plan.total_steps:,} updates of {settings.global_batch_size} "
         f"examples, on {ranks}{settings.device} in {settings.precision}."
     )
 
