@@ -163,6 +163,20 @@ def test_classify_scores_every_image_once(pair, flags_of, engine, tmp_path, cli)
     assert column(run, "eval/loss")[-1] == pytest.approx(scores["loss"], abs=1e-4)
 
 
+def test_a_head_on_stored_features_learns_the_same_on_two_ranks(pair, tmp_path):
+    from image_samples import write_classes
+    from transformers import Dinov2Config, Dinov2Model
+
+    config = Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=16, patch_size=8)
+    Dinov2Model(config).save_pretrained(tmp_path / "base")
+    flags = [write_classes(tmp_path / "photos", {"a": 11, "b": 4}), "--model", tmp_path / "base", "--max-steps", 4]
+    flags += ["--freeze-backbone", "--no-crop", "--no-flip", "--global-batch-size", 5, "--precision", "fp32"]
+    command("classify", *flags, "--output-dir", tmp_path / "alone")
+    pair(command, "classify", *flags, "--output-dir", tmp_path / "together")
+    assert_near(final_weights(tmp_path / "together"), final_weights(tmp_path / "alone"))
+    assert len(list((tmp_path / "together/data").glob("features-*.npy"))) == 2
+
+
 CONFIG = GPTConfig(architecture="gpt2", vocab_size=64, block_size=8, n_layer=4, n_head=2, n_embd=16)
 
 

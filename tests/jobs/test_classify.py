@@ -172,6 +172,7 @@ def test_a_trained_run_can_be_a_frozen_backbone_for_new_classes(cli, trained, tm
     ("flags", "message"),
     [
         (("--freeze-backbone",), "no published weights"),
+        (("--head-first",), "--head-first is for tuning"),
         (("--n-layer", 2), "--n-layer does not apply"),
         (("--model", "gpt2", "--patch-size", 5), "does not divide"),
         (("--model", "gpt2", "--n-head", 3), "heads"),

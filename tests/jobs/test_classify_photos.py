@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from stoker.jobs.classify import data, features, recipe
+from stoker.jobs.runner import budget
 from stoker.models.vision.frozen import FrozenModel
 
 pytestmark = pytest.mark.slow
@@ -128,6 +129,18 @@ def test_a_fork_that_freezes_takes_the_features_of_its_parents_backbone(classify
     assert read(fork / "summary.json")["last_evaluation"]["loss"] == pytest.approx(loss, abs=1e-5)
 
 
+def test_more_time_tunes_the_backbone_which_is_kept_only_if_validation_gains(classify, photos, backbone, monkeypatch):
+    monkeypatch.setattr(budget, "peak_flops", lambda *arguments: 1e12)
+    run = classify(photos, "--time-budget", "1h", "--max-steps", 3, "--lr", 3)  # A rate that ruins it.
+
+    summary = read(run / "summary.json")
+    assert (summary["best_evaluation"]["step"], summary["best_evaluation"]["acc1"]) == (0, 100)
+    assert read(run / "classification.json")["step"] == 0
+    name = "encoder.layer.0.mlp.fc1.weight"
+    assert torch.equal(weights(run / "best")[f"dinov2.{name}"], weights(backbone)[name])
+    assert not torch.equal(weights(run / "final")[f"dinov2.{name}"], weights(backbone)[name])
+
+
 def test_a_rare_class_is_learnt_where_classes_overlap(classify, tmp_path):
     """The classes differ by one deviation in brightness, so the best rule finds 69% of each."""
     random = np.random.default_rng(0)
@@ -174,6 +187,22 @@ def test_several_labels_go_through_training_evaluate_and_predict(classify, cli, 
     assert "precision  recall" in cli("evaluate", run, folder).out
     assert read(run / "best/config.json")["problem_type"] == "multi_label_classification"
     cli("report", run)
+
+
+@pytest.mark.parametrize("flags", [(), ("--head-first",)], ids=["head", "whole"])
+def test_the_run_folder_alone_resumes_without_the_images_and_the_base_model(
+    classify, photos, backbone, seen, tmp_path, flags
+):
+    folder = shutil.copytree(photos, tmp_path / "data")
+    whole = classify(folder, "--max-steps", 6, "--save-steps", 3, *flags, run="whole")
+    shutil.copytree(whole, tmp_path / "run", ignore=UNFINISHED)
+    shutil.rmtree(folder)
+    shutil.rmtree(backbone)
+    seen.clear()
+
+    torch.testing.assert_close(weights(classify() / "final"), weights(whole / "final"), atol=0, rtol=0)
+    assert "after step 3" in classify.said
+    assert not seen
 
 
 def test_a_refused_resume_and_a_dry_run_write_nothing(classify, photos, backbone, tmp_path):

@@ -209,7 +209,7 @@ def _sharing_classes(tops: Sequence[_Top], classes: frozenset[str]) -> list[_Top
 
 def _unnamed_splits(tops: Sequence[_Top], root: Path) -> InputError:
     outer = some_of([top.name for top in tops], 3)
-    inner = some_of(sorted(max((top.subfolders for top in tops), key=len)), 3)
+    inner = some_of(sorted({name for top in tops for name in top.subfolders}), 3)
     return InputError(
         f"In {root}, {outer} hold the same folders ({inner}), as splits do, but no name says which to train on. "
         "Name them train, val and test, or choose one with --include. To pool them, add --label-field 2; "

@@ -38,7 +38,7 @@ def merge_spellings(files: Sequence[LabelledFile], account: Account) -> list[Lab
     """Give each class its commonest spelling, and name the labels that may be slips but are kept."""
     counts = Counter(label for item in files for label in item.labels)
     trained = {label for item in files if item.split == TRAIN for label in item.labels}
-    names = {}
+    names: dict[str, str] = {}
     for spellings in _groups(counts, spelling_key):
         best = min(spellings, key=lambda label: (label not in trained, len(label), -counts[label], label))
         names |= dict.fromkeys(spellings, best)

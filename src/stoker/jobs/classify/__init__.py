@@ -33,6 +33,7 @@ class ClassifySettings(LabelSettings, FileSettings, TrainingSettings):
     """Train or fine-tune an image classifier."""
 
     evaluation = ImageEvaluationSettings
+    checks_its_data = True
 
     data_path: str = option(
         "",
@@ -75,6 +76,7 @@ class ClassifySettings(LabelSettings, FileSettings, TrainingSettings):
     n_embd: int | None = option(None, "Width of a new gpt2, or of a new convnet's last stage.", at_least=1)
     patch_size: int | None = option(None, "Edge of gpt2's patches; an eighth of the input if unset.", at_least=1)
     freeze_backbone: bool = option(False, "Train only the head; for gpt2, only the layers around the blocks.")
+    head_first: bool = option(False, "Fit the head before tuning; best/ stays that model until validation gains.")
     layer_decay: float = option(1.0, "Factor on the rate for each block below the head.", at_least=0, at_most=1)
     ema: bool = option(False, "Evaluate and save a moving average of the weights.")
     ema_decay: float = option(0.999, "The average's decay per update, once warmed up.", at_least=0, at_most=1)

@@ -39,9 +39,9 @@ class Features:
             return torch.from_numpy(self._values[indices])
         return torch.cat([self._compute(part) for part in _batches(indices)])
 
-    def load(self, folder: Path, backbone: str) -> None:
+    def load(self, folder: Path) -> None:
         """Map the features that `folder` has for these images and this backbone, having computed them if need be."""
-        described = (backbone, self.examples.preprocessing, self.examples.images.fingerprint())
+        described = (self.frozen.fingerprint(), self.examples.preprocessing, self.examples.images.fingerprint())
         path = folder / f"features-{hashlib.sha256(ascii(described).encode()).hexdigest()[:16]}.npy"
         with writing(path):
             with suppress(OSError, ValueError, EOFError):

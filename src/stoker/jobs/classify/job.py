@@ -23,7 +23,7 @@ from stoker.jobs.classify.data import fingerprints, prepare
 from stoker.jobs.classify.evaluation import Validator, baseline_line
 from stoker.jobs.classify.features import FeatureExamples, Features, fit_head
 from stoker.jobs.classify.losses import ClassLoss, accuracy
-from stoker.jobs.classify.recipe import is_picked_backbone, with_recipe
+from stoker.jobs.classify.recipe import with_recipe
 from stoker.jobs.runner.job import Example, Job, Workspace
 from stoker.models.vision.batch_norm import allow_single_images
 from stoker.models.vision.classifier import Classifier
@@ -32,6 +32,7 @@ from stoker.models.vision.frozen import FrozenModel
 from stoker.run.writers import TensorboardWriter
 from stoker.runtime import console
 from stoker.runtime.device import choose_precision
+from stoker.runtime.errors import InputError
 
 _STEM_PIXELS = 500 * 32 * 32  # Enough to estimate how the pixels of a patch vary together.
 _MOST_PASSES_TO_TUNE = 15
@@ -76,7 +77,7 @@ def build(settings: ClassifySettings, workspace: Workspace) -> Job:
         notes=[*sets.notes, *_notes_on_classes(settings, sets)],
         announced=("n_layer", "n_head", "n_embd", "model", "input_size"),
         starts_trained=bool(classifier.loaded),
-        start_may_be_best=feeding.fits_head_first and workspace.budget is not None,
+        start_may_be_best=settings.head_first,
         most_passes=_MOST_PASSES_TO_TUNE if classifier.loaded and not settings.freeze_backbone else _MOST_PASSES,
         attention_heads=settings.n_head,
         loss=loss,
@@ -104,7 +105,6 @@ class _Feeding:
         self.workspace = workspace
         self.model = classifier.model
         self.training = training
-        self.fits_head_first = is_picked_backbone(settings) and not settings.freeze_backbone
         self._features: list[Features] = []
         self._frozen = None
         plain = EvaluationExamples(training.images, training.preprocessing)
@@ -114,6 +114,9 @@ class _Feeding:
         if settings.freeze_backbone:
             classifier.freeze_backbone()
             self._frozen = None if settings.augments else FrozenModel.of(self.model, _sample(plain, 2))
+        self._first_head = (
+            self._head_to_fit(classifier, plain) if settings.head_first and not workspace.origin else None
+        )
 
     def batches_of(self, examples: TrainingExamples | EvaluationExamples) -> Examples:
         return self._with_features(self._frozen, examples) if self._frozen else examples
@@ -125,13 +128,20 @@ class _Feeding:
                 self.model.load_state_dict(checkpoint_weights(self.workspace.origin))
             self._frozen.accept_features()
             self._compute_features()
-        elif self.fits_head_first:
-            frozen = FrozenModel(self.model, self.model.classifier)
+        elif frozen := self._first_head:
             plain = replace(self.training, augmentation=Augmentation())
             examples = self._with_features(frozen, plain)
             self._compute_features()
             fit_head(frozen.head, examples, loss)
         return self.model.train()
+
+    def _head_to_fit(self, classifier: Classifier, plain: EvaluationExamples) -> FrozenModel:
+        frozen = FrozenModel.under_new_head(classifier, _sample(plain, 2))
+        if frozen is None or self.settings.freeze_backbone:
+            raise InputError(
+                "--head-first is for tuning a pretrained model whose only new part is a linear head. Leave it out."
+            )
+        return frozen
 
     def _with_features(self, frozen: FrozenModel, examples: TrainingExamples | EvaluationExamples) -> FeatureExamples:
         precision = choose_precision(self.settings.precision, self.workspace.device)
@@ -147,7 +157,7 @@ class _Feeding:
             )
             return
         for features in self._features:
-            features.load(self.workspace.data, self.settings.model)
+            features.load(self.workspace.data)
 
 
 class KeepData(Callback):

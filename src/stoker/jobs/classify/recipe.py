@@ -70,19 +70,16 @@ def with_model(
         return settings
 
     has_time = budget is not None and _passes(budget, size, len(files)) >= _PASSES_WORTH_TUNING
-    can_compare = settings.val_fraction != 0
-    settings = settings.suggest(model=BACKBONE, input_size=size, freeze_backbone=not (has_time and can_compare))
-    plan = "then the backbone is tuned, and kept if validation gains"
+    tunes = has_time and settings.val_fraction != 0  # Without validation, nothing would tell whether it gains.
+    settings = settings.suggest(model=BACKBONE, input_size=size, freeze_backbone=not (tunes or settings.head_first))
     if settings.freeze_backbone:
         settings = settings.suggest(crop=False, flip=False)
         plan = "the backbone stays as it is"
+    else:
+        settings = settings.suggest(head_first=tunes)
+        plan = "then all is tuned, and kept if validation gains" if settings.head_first else "all is tuned with it"
     console.say(f"A new head learns on the pretrained {BACKBONE}; {plan}. --from-scratch trains convnet instead.")
     return settings
-
-
-def is_picked_backbone(settings: ClassifySettings) -> bool:
-    """Whether `with_model` has chosen the backbone at this start."""
-    return settings.layer_of("model") is Layer.RECIPE
 
 
 def with_recipe(settings: ClassifySettings, classifier: Classifier, sets: ImageSets, ranks: int) -> ClassifySettings:
@@ -106,7 +103,7 @@ def with_recipe(settings: ClassifySettings, classifier: Classifier, sets: ImageS
 def _recipe(settings: ClassifySettings, classifier: Classifier, images: int) -> tuple[dict[str, Any], int]:
     """Defaults, and the number of updates below which the epochs are raised."""
     is_convnet = isinstance(classifier.model, ConvNet)
-    if is_picked_backbone(settings) and settings.freeze_backbone and not settings.augments:
+    if settings.layer_of("model") is Layer.RECIPE and settings.freeze_backbone and not settings.augments:
         return _head_recipe(settings, images), _FEWEST_UPDATES_OF_HEAD
     if classifier.loaded:
         recipe = {"batch_size": 32, "num_epochs": 3, "weight_decay": 0.05, "betas": (0.9, 0.999)}
