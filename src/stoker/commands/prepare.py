@@ -17,9 +17,7 @@ from stoker.runtime.run_folder import LOCK
 class PrepareSettings(TokenizerSettings):
     """Turn text into train.bin, val.bin, a tokenizer and meta.json."""
 
-    inputs: tuple[str, ...] = argument(
-        (), "INPUT", "Files, folders or patterns of plain text, JSON Lines, JSON, CSV, TSV or Parquet."
-    )
+    inputs: tuple[str, ...] = argument((), "INPUT", "Files, folders, archives or patterns, of plain text or tables.")
     output_dir: str = option("", "The folder to write. It appears whole or not at all.", required=True)
     val_file: tuple[str, ...] = option((), "Validation text; split off the input if unset.")
     json: bool = option(False, "Print meta.json on standard output.")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from stoker.data.readers.fields import Record
@@ -97,7 +96,7 @@ def _find_table(path: Path, samples: dict[str, list[Row]], reading: Reading) -> 
             is_named = bool(reading.wanted & set(map(plain_name, header[1])))
             if is_named or delimiter != _NO_DELIMITER or not set(header[1][0]) & set(_DELIMITERS):
                 rows_explained = 0 if reading.legacy else sum(fitting)
-                merits[delimiter] = (is_named, len(header[1]) > 1, fmean(fitting), rows_explained), header
+                merits[delimiter] = (is_named, len(header[1]) > 1, sum(fitting) / len(fitting), rows_explained), header
     if not merits:
         raise no_header(path, samples[_NO_DELIMITER])
     best = max(merits, key=lambda delimiter: merits[delimiter][0])

@@ -71,11 +71,11 @@ class TextField:
         self._is_inferred = False
         self._seen_ahead: str | None = None
 
-    def looking_ahead(self, records: Iterable[Record]) -> Iterator[Record]:
+    def looking_ahead(self, records: Iterable[Record]) -> Iterable[Record]:
         """The same records. Where bad rows are skipped, a file's first row may be one, so later ones are consulted."""
-        if not self._reading.skip_bad_rows:
-            yield from records
-            return
+        return self._look_ahead(records) if self._reading.skip_bad_rows else records
+
+    def _look_ahead(self, records: Iterable[Record]) -> Iterator[Record]:
         for _, rows in groupby(records, lambda record: record.path):
             first = list(islice(rows, _ROWS_LOOKED_AT))
             self._seen_ahead = next(filter(None, (find_field(record, TEXT) for record in first)), None)
@@ -117,10 +117,12 @@ class TextField:
 
 
 def _text_in(record: Record, name: str) -> str:
-    key = find_field(record, name)
-    if key is None:
-        raise _lacks(record, name)
-    text = _as_text(record, key)
+    text = record.fields.get(name)
+    if not isinstance(text, str):
+        key = find_field(record, name)
+        if key is None:
+            raise _lacks(record, name)
+        text = _as_text(record, key)
     if len(text) > MAX_RECORD_CHARACTERS:
         raise too_long(record.place)
     if not text.isascii():

@@ -152,7 +152,8 @@ class _Scanner:
             raise _BadRowError(f"{record.place}: {value!r:.60} is not an object or a string. Mend or remove the row.")
         record.fields = value if isinstance(value, dict) else {self._text_field: value}
         record.is_bare = isinstance(value, str)
-        if end - self._at > 2 * MAX_NESTING and _is_too_deep(record.fields):
+        brackets = self._window.count("{", self._at, end) + self._window.count("[", self._at, end)
+        if brackets > MAX_NESTING and _is_too_deep(record.fields):
             raise _too_deep(record)
         self._move_to(end)
         return record

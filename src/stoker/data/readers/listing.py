@@ -143,24 +143,25 @@ def _walk(
     if real in ancestors:
         return
     try:
-        entries = sorted(folder.iterdir())
+        entries = sorted(os.scandir(folder), key=lambda entry: os.path.normcase(entry.name))
     except OSError as error:
         raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
     if ignores is not None and (folder / _GITIGNORE).is_file():
         ignores = [*ignores, (prefix, _ignore_rules(Source.on_disk(folder / _GITIGNORE)))]
     for entry in entries:
-        is_folder = entry.is_dir()
+        path = folder / entry.name
+        is_folder = path.is_dir() if entry.is_symlink() else entry.is_dir()
         name = f"{prefix}{entry.name}/" if is_folder else prefix + entry.name
-        if _OUR_DRAFT.fullmatch(entry.name) or (is_folder and is_our_output(entry)):
+        if _OUR_DRAFT.fullmatch(entry.name) or (is_folder and is_our_output(path)):
             continue
         if _HIDDEN.fullmatch(entry.name):
             reading.account.leave_out(HIDDEN, name)
         elif ignores and _is_ignored(name, ignores):
             reading.account.leave_out(IGNORED, name)
         elif is_folder:
-            yield from _walk(entry, name, ancestors | {real}, ignores, reading)
-        elif entry.is_file() or not entry.exists():  # A dead link is reported; a pipe would block.
-            yield Source.on_disk(entry, name)
+            yield from _walk(path, name, ancestors | {real}, ignores, reading)
+        elif entry.is_file(follow_symlinks=False) or path.is_file() or not path.exists():
+            yield Source.on_disk(path, name)  # A dead link is reported. A pipe would block, and is passed over.
 
 
 def _visible(members: Sequence[Source], account: Account, gitignore: bool) -> Iterator[Source]:

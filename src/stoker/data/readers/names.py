@@ -21,6 +21,7 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation", "验证集"), VAL),
     **dict.fromkeys(("test", "testing", "测试集"), TEST),
 }
+_ANY_SPLIT = re.compile("|".join(_SPLITS))
 _EXTENSIONS = re.compile(
     r"(\.(txt|text|raw|tokens|bin|npy|[ct]sv|tab|(nd)?json\w*|parquet|pq|arrow|feather|xls\w?|ods"
     r"|zip|tar|t?gz|bz2|xz|zstd?))+$",
@@ -100,6 +101,8 @@ def find_splits(files: Sequence[Source]) -> list[str | None]:
     A story may be called night_train.txt and a manual may have a folder dev, so such names count only beside their
     counterpart. Those of tables, a bare test.txt and a bare folder test always do.
     """
+    if not _ANY_SPLIT.search("/".join(file.name for file in files).lower()):
+        return [None] * len(files)
     paths = [file.name.split("/") for file in files]
     seen = defaultdict(set)
     for parts in paths:
@@ -139,7 +142,7 @@ def splits_among_names(paths: Sequence[Path]) -> list[str | None]:
     return splits if TRAIN in splits and {VAL, TEST} & set(splits) else [None] * len(paths)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**16)
 def _mention(name: str) -> _Mention:
     stem = _SHARD_HASH.sub("", _EXTENSIONS.sub("", name))
     words = [_GLUED.sub(r"\1", word.lower()) for word in _WORDS.findall(stem)]

@@ -4,6 +4,7 @@ import codecs
 import io
 import lzma
 import math
+import posixpath
 import re
 import tarfile
 import tempfile
@@ -12,7 +13,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Self
@@ -29,7 +30,7 @@ ALWAYS_UNPACKED_BYTES = 2**28
 READ_ERRORS = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, NotImplementedError)
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
+_MARKS = {name: "\ufeff".encode(name) for name in ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")}
 _COMPRESSION = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _COMMON_ENCODINGS = ["cp1252", "gbk", "big5", "shift_jis", "euc_kr", "cp1251"]
@@ -66,10 +67,10 @@ class Source:
         """The most bytes that its content may have."""
         return self.allowance or max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * self.size)
 
-    @property
+    @cached_property
     def suffix(self) -> str:
         """The extension in lower case, behind that of any compression."""
-        return Path(_COMPRESSION.sub("", self.path.name.lower())).suffix
+        return posixpath.splitext(_COMPRESSION.sub("", self.path.name.lower()))[1]
 
 
 class _Nameless(io.RawIOBase):
@@ -141,7 +142,7 @@ def check_expansion(source: Source, unpacked_bytes: int) -> None:
 
 def marked_encoding(head: bytes) -> str | None:
     """The encoding that a byte-order mark declares."""
-    return next((encoding for encoding in _MARKED_ENCODINGS if head.startswith("\ufeff".encode(encoding))), None)
+    return next((encoding for encoding, mark in _MARKS.items() if head.startswith(mark)), None)
 
 
 def looks_binary(head: bytes, encoding: str | None) -> bool:

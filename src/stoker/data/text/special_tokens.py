@@ -24,7 +24,7 @@ class MarkerCount:
     def add(self, text: str, before: str) -> None:
         """`before` is the text just before it, in which a marker may begin."""
         joined = before + text
-        if any(start in joined for start in self._starts):  # Far quicker than the pattern, and mostly the answer.
+        if any(map(joined.__contains__, self._starts)):  # Far quicker than the pattern, and mostly the answer.
             self._counts.update(found[0] for found in self.pattern.finditer(joined) if found.end() > len(before))
 
     def describe(self, choice: str | None) -> str | None:
