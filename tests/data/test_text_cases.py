@@ -315,3 +315,21 @@ def test_a_commands_own_log_is_not_data(tmp_path, cli, monkeypatch, output):
     subprocess.run(f'"{sys.executable}" -m stoker prepare . --output-dir out {output}', shell=True, check=True)
     assert "are up to date" in cli("prepare", ".", "--output-dir", "out").err
     assert [file["path"] for file in json.loads(Path("out/sources.json").read_text())["train"]] == ["a.txt"]
+
+
+@pytest.mark.slow
+def test_keywords_and_evaluate_take_a_download_with_the_same_flags(tmp_path, cli, small):
+    def rows(*animals):
+        return "".join(json.dumps({"keywords": [name], "text": f"a {name}{END}"}) + "\n" for name in animals)
+
+    files = {"train.jsonl": rows("cat", "dog") + "{broken\n", "dev.jsonl": rows("cod"), "test.jsonl": rows("goat") * 3}
+    download = write_files(tmp_path / "download", files | {"all.jsonl": rows("ox"), "README.md": CARD})
+    flags = ["--exclude", "all.*", "--skip-bad-rows", "--special-tokens", "parse"]
+    said = cli("keywords", download, *small[3:], *flags, "--max-steps", 1, "--output-dir", tmp_path / "run").err
+    assert "2 training and 1 validation rows" in said
+    assert "train.jsonl, line 3 (rows that cannot be read)" in said
+    assert f"read as tokens: {END} (3)" in said
+
+    scores = cli("evaluate", tmp_path / "run", download, *flags, "--max-new-tokens", 2, "--json")
+    assert "Read: test.jsonl" in scores.err
+    assert json.loads(scores.out)["count"] == 3 * (len(" a goat") + 2)  # The spelt end token, and the passage's own.

@@ -194,5 +194,5 @@ def _nothing_in(names: Sequence[PathLike], purpose: str, reading: Reading) -> In
     account = "".join(f"\n  {line}" for line in reading.account.lines())
     return InputError(
         f"There are no text files {purpose} in {', '.join(map(str, names)) or 'the input'}. Give plain text, JSON, "
-        f"CSV, TSV, Parquet, Arrow or a workbook. A file that you name yourself is always read.{account}"
+        f"CSV, TSV, Parquet, Arrow or a workbook. To read a file that was left out, name it.{account}"
     )

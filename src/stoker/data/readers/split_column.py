@@ -23,7 +23,7 @@ def divide_by_column(files: Sequence[DataFile], reading: Reading) -> list[DataFi
     parts = [_parts(file, reading.quietly()) if file.split is None and file.format != "text" else [] for file in files]
     if len({part.split for own in parts for part in own} - {OTHER}) < 2:
         return list(files)
-    reading.account.note(f"Splits: by the column {_COLUMN!r}.")
+    reading.account.note(f"Splits: by the column {_COLUMN!r}. To take all rows, name the file and add --include '*'.")
     return [part for file, own in zip(files, parts, strict=True) for part in own or [file]]
 
 
