@@ -20,6 +20,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -42,8 +43,8 @@ JOBS = {
 BASE = f"pretrain text.txt {SHAPE} --architecture gpt2 --vocab-size 300 --block-size 96 --max-steps 2 --log-to"
 HARMS = ("SIGKILL", "kill at a write", "SIGTERM", "SIGINT", "SIGHUP", "full disk", "failed write")
 LASTING_EVENTS = ("resume", "interrupt", "failure")
-SLOW_IMPORTS = {"finetune": ["peft", "transformers.models.gpt2.modeling_gpt2"]}
-GRACE_SECONDS = 20
+MODULES = Path("modules.txt")
+GRACE_SECONDS = 5
 
 
 @dataclass
@@ -105,6 +106,8 @@ def launch(command: str, run: Path, ranks: int, harm: Harm | None = None) -> tup
             harm.arm(run)
         status = stoker([*command.split(), "--output-dir", str(run)])
         signal.setitimer(signal.ITIMER_PROF, 0)
+        if not (harm or rank):
+            MODULES.write_text("\n".join(sys.modules))
         sys.exit(status)
 
     processes = [multiprocessing.get_context("fork").Process(target=be_rank, args=(rank,)) for rank in range(ranks)]
@@ -138,6 +141,11 @@ def result_of(run: Path) -> dict[str, object]:
 
 def undisturbed(command: str, run: Path, ranks: int) -> tuple[dict[str, object], float]:
     """The result, and the processor's seconds for each rank."""
+    launch(f"{command} --max-steps 1", run.with_suffix(".trial"), ranks)
+    for name in MODULES.read_text().split():  # What it imported late, no later launch will have to.
+        with suppress(ImportError):
+            importlib.import_module(name)
+    gc.freeze()
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     statuses, said = launch(command, run, ranks)
     if any(statuses):
@@ -187,10 +195,7 @@ def write_data() -> None:
 
 def soak(options: argparse.Namespace) -> None:
     write_data()
-    for job in options.jobs:
-        for module in ["stoker.jobs.runner.training", f"stoker.jobs.{job}.job", *SLOW_IMPORTS.get(job, ())]:
-            importlib.import_module(module)
-    gc.freeze()
+    importlib.import_module("stoker.jobs.runner.training")
     if "finetune" in options.jobs:
         launch(BASE, Path("base").absolute(), 1)
     chance = random.Random(options.seed)
