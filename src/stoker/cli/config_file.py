@@ -40,7 +40,7 @@ def _parse_yaml(text: str) -> Any:
         """Leaves it to each setting's type what a value is. YAML would make numbers of 2026_12_25 and 1.10."""
 
     for kind in ("int", "float", "bool", "timestamp"):
-        AsTyped.add_constructor(f"tag:yaml.org,2002:{kind}", AsTyped.construct_yaml_str)
+        AsTyped.add_constructor(f"tag:yaml.org,2002:{kind}", lambda loader, node: node.value)
     try:
         # Aliases let a few lines expand without bound, and flat settings have no use for them.
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):

@@ -118,7 +118,8 @@ def _rows(
                 raise too_long(f"{path}, line {start}")
             yield line
 
-    reader = csv.reader(within_limit(), **{"strict": True} | dialect)
+    dialect = {"strict": True, **dialect}
+    reader = csv.reader(within_limit(), **dialect)
     while True:
         try:
             cells = next(reader)

@@ -17,6 +17,7 @@ _ROW_LISTS = ("data", "rows", "records", "examples")
 _SPACE = re.compile("[ \t\n\ufeff]*")  # Files joined with cat keep their byte-order marks.
 _NEXT_ROW = re.compile(r"\n(?=[^\s}\]])")  # The lines of a row that spans several are indented.
 _LONGEST_LITERAL = len("-Infinity") + len(r"\ud83d\ude00")
+_CONTAINERS = frozenset([dict, list])
 _DECODER = json.JSONDecoder()
 
 
@@ -152,8 +153,7 @@ class _Scanner:
             raise _BadRowError(f"{record.place}: {value!r:.60} is not an object or a string. Mend or remove the row.")
         record.fields = value if isinstance(value, dict) else {self._text_field: value}
         record.is_bare = isinstance(value, str)
-        brackets = self._window.count("{", self._at, end) + self._window.count("[", self._at, end)
-        if brackets > MAX_NESTING and _is_too_deep(record.fields):
+        if not _CONTAINERS.isdisjoint(map(type, record.fields.values())) and _is_too_deep(record.fields):
             raise _too_deep(record)
         self._move_to(end)
         return record

@@ -180,7 +180,7 @@ def _visible(members: Sequence[Source], account: Account, gitignore: bool) -> It
 def _ignore_rules(file: Source) -> Any:
     from pathspec import GitIgnoreSpec
 
-    patterns = []
+    patterns: list[Any] = []
     for line in read_head(file, _MAX_GITIGNORE_BYTES).decode("utf-8-sig", "replace").splitlines():
         with suppress(ValueError, re.error):  # git, too, passes over a line that it cannot parse.
             patterns += GitIgnoreSpec.from_lines([line]).patterns

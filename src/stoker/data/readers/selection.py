@@ -2,8 +2,9 @@
 
 import glob
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -131,16 +132,19 @@ def _list(name: PathLike, reading: Reading, *, gitignore: bool) -> list[Source]:
     return choose(sources.values(), reading)
 
 
-def _identity(file: DataFile) -> str:
-    path = os.path.realpath(file.source.path)
+def _identity(file: DataFile, real_folder: Callable[[Path], str] = os.path.realpath) -> str:
+    """The same for every name and link that leads to a file."""
+    given = file.source.path
+    path = os.path.realpath(given) if given.is_symlink() else os.path.join(real_folder(given.parent), given.name)  # noqa: PTH118
     return f"{path}\0{file.split}" if file.rows_with else path
 
 
 def _untaken(files: Iterable[DataFile], taken: set[str]) -> list[DataFile]:
     """Those of the files that no name or link has led to yet. They are added to `taken`."""
+    real_folder = cache(os.path.realpath)
     new = []
     for file in files:
-        if (identity := _identity(file)) not in taken:
+        if (identity := _identity(file, real_folder)) not in taken:
             taken.add(identity)
             new.append(file)
     return new

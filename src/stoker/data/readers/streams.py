@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -60,7 +60,7 @@ class Source:
             status = path.stat()
             size = status.st_size
             stamp = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
-        return cls(name or path.name, path, size, stamp, partial(path.open, "rb"))
+        return cls(name or path.name, path, size, stamp, lambda: path.open("rb"))
 
     @property
     def max_unpacked(self) -> int:
@@ -180,6 +180,10 @@ def read_row_text(source: Source, reading: Reading) -> Iterator[str]:
 
 def read_lines(source: Source, reading: Reading) -> Iterator[str]:
     """A file's lines with their ends. One longer than a record may be is refused."""
+    return chain.from_iterable(_blocks_of_lines(source, reading))
+
+
+def _blocks_of_lines(source: Source, reading: Reading) -> Iterator[list[str]]:
     unfinished: list[str] = []
     number = 1
     for block in read_row_text(source, reading):
@@ -187,13 +191,13 @@ def read_lines(source: Source, reading: Reading) -> Iterator[str]:
         if lines:
             lines[0] = "".join([*unfinished, lines[0]])
             unfinished = []
-            yield from (line + "\n" for line in lines)
+            yield [line + "\n" for line in lines]
         number += len(lines)
         unfinished.append(rest)
         if sum(map(len, unfinished)) > MAX_RECORD_CHARACTERS:
             raise too_long(f"{source.path}, line {number}")
     if any(unfinished):
-        yield "".join(unfinished)
+        yield ["".join(unfinished)]
 
 
 def too_long(place: str) -> InputError:

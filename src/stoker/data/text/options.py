@@ -31,4 +31,4 @@ class TextOptions:
     @classmethod
     def from_settings(cls, settings: object) -> Self:
         """Those of the options that a command's settings have."""
-        return cls(**{option.name: getattr(settings, option.name, option.default) for option in fields(cls)})
+        return cls(**{item.name: getattr(settings, item.name) for item in fields(cls) if hasattr(settings, item.name)})

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import closing
+from operator import itemgetter
 from pathlib import Path
 from typing import IO
 
@@ -29,6 +30,8 @@ LEDGER_ROW = np.dtype(
         ("plain", "<i8"),
     ]
 )
+
+_length = itemgetter(0)
 
 
 class Staged:
@@ -105,7 +108,7 @@ class Staged:
 
     def _close_document(self) -> list[tuple[int, ...]]:
         bucket = int.from_bytes(self._digest.digest()[:4]) % BUCKETS
-        following = total = sum(part[0] for part in self._open_document)
+        following = total = sum(map(_length, self._open_document))
         rows = []
         for length, *origin in self._open_document:
             following -= length

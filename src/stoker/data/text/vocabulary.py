@@ -127,6 +127,10 @@ def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
     short: list[str] = []
     size = 0
     for text in texts:
+        if 0 < len(text) < _PASSAGE_CHARACTERS - size:  # Most texts fit whole.
+            short.append(text)
+            size += len(text)
+            continue
         for start in range(0, len(text), _PASSAGE_CHARACTERS):
             short.append(text[start : start + _PASSAGE_CHARACTERS])
             size += len(short[-1])
