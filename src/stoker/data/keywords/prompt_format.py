@@ -25,7 +25,7 @@ _CLOSERS = "=:：|\n。."
 
 @dataclass(frozen=True)
 class PromptFormat:
-    """The marks around keywords, and the two limits of decoding that were measured on the training passages."""
+    """The marks around keywords, and the limits of decoding that were measured on the training passages."""
 
     space: str = " "
     """What precedes each keyword, the closer and the passage: a space, or nothing for Chinese."""
@@ -35,6 +35,7 @@ class PromptFormat:
     no_repeat_ngram_size: int = 0
     start_token: bool = False
     """Whether a prompt opens with the tokenizer's start token, and not with its end token."""
+    frequency_penalty: float = 0.0
 
     @classmethod
     def for_tokenizer(cls, tokenizer: Tokenizer, *, spaced: bool, start_token: bool = False) -> "PromptFormat":
@@ -49,7 +50,7 @@ class PromptFormat:
         path = folder / FILE_NAME
         if not path.exists():
             return None
-        stored = {"start_token": False} | read_json(path)  # 0.1.0 knew none.
+        stored = {"start_token": False, "frequency_penalty": 0.0} | read_json(path)  # 0.1.0 knew neither.
         check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
         defaults = asdict(cls())
         for name, default in defaults.items():

@@ -11,6 +11,7 @@ from torch import Tensor
 from stoker.data.keywords.bleu import corpus_bleu
 from stoker.data.keywords.examples import KeywordExamples
 from stoker.data.keywords.matching import coverage
+from stoker.data.keywords.repetition import repetition
 from stoker.data.keywords.rows import KeywordRow, read_rows, sample_sets
 from stoker.data.loader import Draw, Integers, SeekableLoader
 from stoker.data.readers import Reading
@@ -65,7 +66,14 @@ def _writing_scores(
             advance(1)
     bleu, signature = corpus_bleu(texts, [[row.text for row in rows] for rows in sets])
     covered = coverage([prompt.keywords for prompt in prompts], texts)
-    return {"coverage": covered, "bleu": bleu, "keyword_sets": len(sets), "bleu_signature": signature}
+    return {
+        "coverage": covered,
+        "bleu": bleu,
+        "repetition": repetition(texts),
+        "reference_repetition": repetition(row.text for rows in sets for row in rows),
+        "keyword_sets": len(sets),
+        "bleu_signature": signature,
+    }
 
 
 def _within_reach(prompts: Sequence[Prompt], writer: Writer, options: DecodingOptions) -> list[Prompt]:

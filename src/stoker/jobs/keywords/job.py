@@ -70,7 +70,10 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
             f"--block-size {settings.block_size}, and were cut."
         )
     greedy = DecodingOptions(
-        temperature=0, max_new_tokens=form.max_new_tokens, no_repeat_ngram_size=form.no_repeat_ngram_size
+        temperature=0,
+        max_new_tokens=form.max_new_tokens,
+        no_repeat_ngram_size=form.no_repeat_ngram_size,
+        frequency_penalty=form.frequency_penalty,
     )
     val_loader = SeekableLoader(val_examples, settings.eval_batch_size or settings.batch_size)
     score = partial(_score, val_loader, val_examples, _prompts(val_rows, COVERAGE_SETS), greedy)

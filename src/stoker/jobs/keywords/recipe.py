@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from stoker.data.keywords.prompt_format import PromptFormat
+from stoker.data.keywords.repetition import repeated_share
 from stoker.data.keywords.rows import KeywordRow
 from stoker.data.tokenizer import Tokenizer
 from stoker.jobs.keywords import KeywordsSettings
 from stoker.jobs.runner.job import Workspace
 from stoker.jobs.text.model import TextModel
+from stoker.models.decoding.options import PENALTY_WINDOW
 from stoker.models.language import context_length, new_language_model
 
 MEASURED_ROWS = 2000
@@ -46,6 +48,7 @@ def fit_to_rows(
         settings = _for_fine_tuning(model, len(rows), spaced, workspace.ranks)
     else:
         settings = _from_scratch(model.settings, len(rows), lengths, workspace.ranks)
+        form = replace(form, frequency_penalty=0.0 if spaced else _frequency_penalty(sample))
     form = replace(form, max_new_tokens=_with_room([*map(len, passages)]), no_repeat_ngram_size=_rare_repeat(passages))
     # A new model learns to copy its keywords far sooner if a token is read and written by the same weights.
     return replace(model, settings=settings, tie_embeddings=True), form
@@ -105,12 +108,17 @@ def _rare_repeat(passages: Sequence[Sequence[int]]) -> int:
     """
     repeating = passages
     for size in range(2, 33):
-        repeating = [ids for ids in repeating if _repeats(ids, size)]
+        repeating = [ids for ids in repeating if repeated_share([ids], size)]
         if len(repeating) < 0.05 * len(passages):
             return size
     return 0
 
 
-def _repeats(ids: Sequence[int], size: int) -> bool:
-    runs = [tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)]
-    return len(set(runs)) < len(runs)
+def _frequency_penalty(rows: Sequence[KeywordRow]) -> float:
+    """Return a penalty that is higher the less the passages reuse their characters: 1.4 at 6%, and 0.7 at 24%.
+
+    A small model of characters soon learns that they recur, and its likeliest text then reuses half of them. A ban
+    on repeated runs only makes it shuffle the same few.
+    """
+    share = repeated_share([list(filter(str.isalnum, row.text[:PENALTY_WINDOW])) for row in rows], 1)
+    return round(math.log(1 / max(share, 0.02)) / 2, 1)

@@ -14,6 +14,8 @@ DEFAULT_BEAMS = 5
 CHAT_TOKENS = 512
 # Required keywords already lengthen a text. At 1, words that say nothing are added after them.
 REQUIRED_LENGTH_PENALTY = 0.8
+# A frequency penalty falls on longer texts, so beams would otherwise escape it by ending early.
+LENGTH_FOR_PENALTY = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +86,9 @@ class DecodingSettings(Settings):
     )
     length_penalty: float | None = option(None, "More makes beams favour longer text.", at_least=-10, at_most=10)
     no_repeat_ngram_size: int | None = option(None, "Never repeat a run of this many tokens; 0 is off.", at_least=0)
+    frequency_penalty: float | None = option(
+        None, "Take this off a token's log-probability for each recent use; 0 is off.", at_least=0, at_most=100
+    )
     require_keywords: bool = option(False, "Guarantee every keyword, by constrained beam search.")
     seed: int | None = option(None, "Seed of the sampling.", at_least=0)
 
@@ -108,7 +113,10 @@ class DecodingSettings(Settings):
                 defaults,
                 max_new_tokens=prompt_format.max_new_tokens,
                 no_repeat_ngram_size=prompt_format.no_repeat_ngram_size,
+                frequency_penalty=prompt_format.frequency_penalty,
             )
+        penalty = chosen.get("frequency_penalty", defaults.frequency_penalty)
+        defaults = replace(defaults, length_penalty=defaults.length_penalty + LENGTH_FOR_PENALTY * min(penalty, 1))
         return replace(defaults, **chosen)
 
 

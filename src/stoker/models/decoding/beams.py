@@ -62,7 +62,10 @@ class BeamSearch:
         self.width = 2 * self._beams + needed if needed else self._beams
 
     def step(self, logits: Tensor) -> list[tuple[int, int]]:
-        candidates = sorted(self._candidates(logits.log_softmax(-1)), key=lambda candidate: -candidate.rank)
+        log_probabilities = logits.log_softmax(-1)
+        for row, alive in zip(log_probabilities, self._alive, strict=True):
+            self._rules.penalize(row, alive.tokens)
+        candidates = sorted(self._candidates(log_probabilities), key=lambda candidate: -candidate.rank)
         self._alive = self._select(candidates)
         self._unfinished = [alive for alive in self._alive if not alive.progress.needed] or self._unfinished
         if self._alive and len(self._alive[0].tokens) == self._options.max_new_tokens:

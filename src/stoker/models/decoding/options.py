@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from stoker.runtime.errors import InputError
 
+# Counted over a whole long text, even "the" would soon be out of reach.
+PENALTY_WINDOW = 128
+
 
 @dataclass(frozen=True, kw_only=True)
 class DecodingOptions:
@@ -21,11 +24,13 @@ class DecodingOptions:
     """Beams are ranked by log-probability over length to this power, so more favours longer text."""
     no_repeat_ngram_size: int = 0
     """Never write the same run of this many tokens twice; 0 is off."""
+    frequency_penalty: float = 0.0
+    """Taken off a token's log-probability for each recent use of it. Punctuation is free."""
     seed: int = 0
 
     def __post_init__(self) -> None:
         least = {"max_new_tokens": 1, "num_samples": 1, "num_beams": 1}
-        for name in (*least, "temperature", "top_k", "no_repeat_ngram_size"):
+        for name in (*least, "temperature", "top_k", "no_repeat_ngram_size", "frequency_penalty"):
             if not getattr(self, name) >= least.get(name, 0):
                 raise InputError(f"{name} must be at least {least.get(name, 0)}, not {getattr(self, name)}.")
         if not 0 < self.top_p <= 1:

@@ -32,6 +32,7 @@ class Sampling:
         return [(tuple(self._tokens), self._ended)]
 
     def _choose(self, scores: Tensor) -> int:
+        self._rules.penalize(scores, self._tokens)
         ban(scores, self._rules.repeating_tokens(self._tokens))
         if self._options.temperature == 0:
             return int(scores.argmax())

@@ -1,13 +1,14 @@
 """What sampling and beam search share: the form of a search, and the rules on which tokens may come next."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
-from stoker.models.decoding.options import DecodingOptions
+from stoker.models.decoding.options import PENALTY_WINDOW, DecodingOptions
 
 Tokens = tuple[int, ...]
 
@@ -20,6 +21,14 @@ class Rules:
     end_ids: frozenset[int]
     earlier: Tokens = ()
     """The text before the new tokens. Its runs count as written; the keywords' do not, as they are there to be used."""
+    is_word: Callable[[int], bool] = lambda token: True
+    """Whether a token has a letter or a digit."""
+
+    def penalize(self, scores: Tensor, new: Sequence[int]) -> None:
+        """Lower, in one row of scores, those of the words that were written lately."""
+        if penalty := self.options.frequency_penalty:
+            uses = Counter(filter(self.is_word, (*self.earlier, *new)[-PENALTY_WINDOW:]))
+            scores[list(uses)] -= penalty * scores.new_tensor(list(uses.values()))
 
     def repeating_tokens(self, new: Sequence[int]) -> list[int]:
         """Return the tokens that would complete a run that has been written before."""

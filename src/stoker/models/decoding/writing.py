@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from torch import nn
@@ -126,7 +127,8 @@ class Writer:
             raise InputError(
                 f"The model has no embedding for {self.tokenizer.tokens[largest]}. Take it out of the prompt."
             )
-        rules = Rules(options, self.other_end_ids | {self.tokenizer.end_id}, window.tokens[window.pinned :])
+        is_word = cache(lambda token: any(map(str.isalnum, self.tokenizer.decode([token]))))
+        rules = Rules(options, self.other_end_ids | {self.tokenizer.end_id}, window.tokens[window.pinned :], is_word)
         generators = [_generator(options.seed, number, sample) for sample in range(options.num_samples)]
         required = None
         if require_keywords and prompt.keywords:
