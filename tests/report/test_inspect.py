@@ -159,6 +159,34 @@ def test_noise_and_a_falling_curve_are_not_spikes():
     assert flagged([0.0] * 100) == flagged(2 * 0.9 ** np.arange(200) + 0.01 * (np.arange(200) == 150)) == []
 
 
+def test_the_hard_batches_of_a_nearly_fitted_classifier_are_not_spikes():
+    chance = np.random.default_rng(0)
+    losses = 2.3 * 0.97 ** np.arange(3000) + chance.exponential(1, (3000, 8)).mean(1) ** 3 / 10
+    losses[2500] = 6
+    assert [step for step in flagged(losses) if step > 100] == [2501]
+
+
+@pytest.mark.slow
+def test_a_short_run_is_logged_often_enough_for_a_curve(cli, tmp_path):
+    (tmp_path / "book.txt").write_text("abc" * 500)
+    for steps, flags, logged in [(8, [], range(1, 9)), (60, [], range(2, 61, 2)), (8, ["--logging-steps", 10], [8])]:
+        run = tmp_path / f"{steps}-{len(flags)}"
+        cli(
+            "pretrain",
+            tmp_path / "book.txt",
+            *TINY,
+            "--block-size",
+            8,
+            "--max-steps",
+            steps,
+            *flags,
+            "--output-dir",
+            run,
+        )
+        assert [row["step"] for row in rows_of(run) if "train/loss" in row] == list(logged)
+    assert [row["step"] for row in rows_of(tmp_path / "60-0") if "eval/loss" in row] == [20, 40, 60]
+
+
 def test_one_spike_does_not_hide_the_next_and_a_new_level_is_accepted():
     losses = 3 + np.random.default_rng(0).normal(0, 0.02, 400)
     losses[[99, 109]] = 1e6, 3.6

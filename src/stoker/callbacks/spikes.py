@@ -12,6 +12,10 @@ from stoker.runtime import console
 WARM_UP = 20
 NOISE_MULTIPLE = 5.0
 """In mean differences between neighbouring losses, which is 5.6 standard deviations of normal noise."""
+PEAK_MULTIPLE = 2.0
+PEAK_DECAY = 0.9995
+HIGHEST_PEAK = 10.0
+"""Small batches have a long tail of hard ones, so a spike must also stand well above the highest of recent rises."""
 LEAST_SHARE_OF_LEVEL = 0.03
 LEAST_SHARE_OF_START = 0.02
 """A very smooth curve, or one near zero, has bumps that are large against its noise and matter to nobody."""
@@ -31,6 +35,8 @@ class SpikeDetector:
     noise: float = 0.0
     previous: float = 0.0
     streak: int = 0
+    peak: float = 0.0
+    """The highest recent rise that was no spike, as a multiple of the noise."""
 
     def observe(self, loss: float) -> float | None:
         """Take the next loss. If it is a spike, return the level that was expected instead."""
@@ -40,9 +46,13 @@ class SpikeDetector:
             self.start = self.level = self.previous = loss
         expected = self.level
         margin = max(
-            NOISE_MULTIPLE * self.noise, LEAST_SHARE_OF_LEVEL * abs(expected), LEAST_SHARE_OF_START * abs(self.start)
+            max(NOISE_MULTIPLE, PEAK_MULTIPLE * self.peak) * self.noise,
+            LEAST_SHARE_OF_LEVEL * abs(expected),
+            LEAST_SHARE_OF_START * abs(self.start),
         )
         is_spike = self.count >= WARM_UP and loss > expected + margin > expected
+        if self.noise and self.count >= WARM_UP // 2 and not is_spike:
+            self.peak = max(PEAK_DECAY * self.peak, min((loss - expected) / self.noise, HIGHEST_PEAK))
         self.count = self.count + 1
         self.streak = self.streak + 1 if is_spike else 0
         # One spike must not hide the next, yet a lasting rise becomes the new level.

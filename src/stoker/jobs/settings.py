@@ -144,7 +144,7 @@ class TrainingSettings(DeviceSettings):
 
     eval_steps: int | None = option(None, "Updates between evaluations; 0 for only the last.", at_least=0)
     eval_batch_size: int | None = option(None, "Examples per evaluation batch.", at_least=1, harmless=True)
-    logging_steps: int = option(10, "Updates between logged rows.", at_least=1, harmless=True)
+    logging_steps: int = option(10, "Updates between logged rows; fewer in a short run.", at_least=1, harmless=True)
     log_to: tuple[Literal["tensorboard", "csv", "wandb"], ...] = option(
         ("tensorboard",), "Logs to write besides metrics.jsonl.", harmless=True
     )

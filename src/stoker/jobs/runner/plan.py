@@ -98,6 +98,7 @@ def make_plan(job: Job, ranks: int, start: Start) -> Plan:
         gradient_accumulation=settings.gradient_accumulation if keeps_accumulation else batch.accumulation,
         warmup_steps=int(total * WARMUP_SHARE) if settings.warmup_steps is None else settings.warmup_steps,
         eval_steps=eval_steps,
+        logging_steps=_logging_interval(settings, total - first_step),
     )
     return Plan(job, resolved, batch, total, first_step, most)
 
@@ -196,6 +197,13 @@ def _check(job: Job, first_step: int, total: int) -> None:
         raise InputError("--patience needs validation data. Give some, or a --val-fraction above 0.")
 
 
+def _logging_interval(settings: TrainingSettings, steps: int) -> int:
+    """A short run logs often enough to give a curve."""
+    if settings.is_given("logging_steps"):
+        return settings.logging_steps
+    return next((interval for interval in (settings.logging_steps, 5, 2) if steps >= 20 * interval), 1)
+
+
 def _evaluation_interval(job: Job, total: int) -> int:
     """Up to ten evaluations, but never so many that they take over a tenth of the time."""
     settings = job.settings
@@ -206,8 +214,9 @@ def _evaluation_interval(job: Job, total: int) -> int:
         return settings.eval_steps or max(total // 20, 1)  # Patience counts evaluations, whatever they cost.
     # Scoring an example costs about a third of training on it.
     affordable = 10 * job.validation_examples // (3 * (job.loader.global_batch_size or 1))
-    interval = max(affordable, math.ceil(total / 10), 50)
-    return 50 * math.ceil(interval / 50) if interval < total else 0
+    unit = 20 if 60 <= total < 200 else 50  # A short run too should give a curve.
+    interval = max(affordable, math.ceil(total / 10), unit)
+    return unit * math.ceil(interval / unit) if interval < total else 0
 
 
 def _repays_compiling(plan: Plan, model: nn.Module, device: torch.device) -> bool:
