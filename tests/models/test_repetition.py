@@ -23,6 +23,9 @@ class Stubborn(torch.nn.Module):
         for character, score in scores.items():
             self.scores[tokenizer.encode(character)] = score
 
+    def get_input_embeddings(self):
+        return torch.nn.Embedding(self.config.vocab_size, 1)
+
     def forward(self, input_ids):
         return SimpleNamespace(logits=self.scores.repeat(len(input_ids), 1, 1))
 

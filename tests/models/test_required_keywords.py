@@ -31,6 +31,9 @@ class Reciter(torch.nn.Module):
             ([tokenizer.end_id, *tokenizer.encode(text), tokenizer.end_id], odd) for text, odd in odds.items()
         ]
 
+    def get_input_embeddings(self):
+        return torch.nn.Embedding(self.config.vocab_size, 1)
+
     def forward(self, input_ids):
         weights = torch.full((len(input_ids), 1, self.config.vocab_size), 1e-7)
         for row, ids in enumerate(input_ids.tolist()):

@@ -1,8 +1,12 @@
+import base64
+import io
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 from report_runs import data_of, write_run
 
 from stoker.report.metrics import Series, thinned
@@ -98,6 +102,79 @@ def test_of_many_classes_the_weakest_are_shown(report, tmp_path):
     assert [name for name in classes if name in words] == classes[-24:]
 
 
+def text_of(page):
+    return " ".join(re.sub(r"<[^>]*>", " ", words_of(page)).split())
+
+
+def write_classes(run, step, **details):
+    picture = io.BytesIO()
+    Image.new("RGB", (224, 160)).save(picture, "JPEG")
+    thumbnail = base64.b64encode(picture.getvalue()).decode()
+    mistake = {"source": "a.jpg", "label": "cat", "predicted": "dog", "probability": 0.9, "thumbnail": thumbnail}
+    mistake |= details.pop("mistake", {})
+    usual = {"classes": ["cat", "dog"], "confusion": [[1, 2], [0, 17]], "recall": [33.3, 100], "mistakes": [mistake]}
+    (run / "classification.json").write_text(json.dumps({"format_version": 1, "step": step, **usual, **details}))
+
+
+SCORED = {
+    "first_evaluation": {"step": 0, "loss": 3.5, "acc1": 11.0},
+    "best_evaluation": {"step": 2, "loss": 1.25, "acc1": 90.0},
+    "last_evaluation": {"step": 3, "loss": 1.75, "acc1": 70.0},
+}
+
+
+def test_scores_classes_and_samples_are_of_the_best_step_beside_those_before(report, tmp_path):
+    events = [{"kind": "sample", "step": n, "prompt": "Q", "text": f"A{n}", "expected": "gold"} for n in (0, 2, 3)]
+    run = write_run(tmp_path / "run", [3.0, 2.0, 1.0], summary=SCORED, events=events)
+    write_classes(run, 2, baseline={"acc1": 85.0}, commonest="dog")
+    text = text_of(report(run))
+    assert "Scores of step 2 , the model in best/ validation loss 1.25 3.5 before training" in text
+    assert "90.0% 11.0% before training 85.0% by always answering dog" in text
+    assert "Samples step 2 Q written A2 expected gold before training A0 Other evaluations step 3" in text
+    assert "Confusion at step 2" in text
+
+
+def test_a_run_that_kept_only_its_last_confusion_is_shown_at_that_step(report, tmp_path):
+    run = write_run(tmp_path / "run", [3.0, 2.0, 1.0], summary=SCORED)
+    write_classes(run, 3)
+    text = text_of(report(run))
+    assert "Scores of step 3 , but best/ is from step 2 validation loss 1.75" in text
+    assert "90.0%" not in text
+
+
+def test_several_labels_per_image_have_scores_and_no_matrix(report, tmp_path):
+    run = write_run(tmp_path / "run", [2.0])
+    scores = {"precision": [50, None], "f1": [40, 0], "support": [3, 17]}
+    write_classes(run, 1, confusion=None, mistake={"label": ["cat", "dog"], "predicted": []}, **scores)
+    page = report(run)
+    assert "recall precision F1 images cat 33% 50% 40% 3 dog 100% 0% 17" in text_of(page)
+    assert "label cat, dog model nothing" in text_of(page)
+    assert 'src="data:image/jpeg;base64,' in page
+
+
+@pytest.mark.parametrize("kind", ["diverged", "worse", "overfit"])
+def test_a_run_with_a_verdict_has_no_green_badge(cli, report, tmp_path, kind):
+    run = write_run(tmp_path / "run", [2.0], summary={"verdict": {"kind": kind, "message": "Lower --lr."}})
+    sound = write_run(tmp_path / "sound", [2.0])
+    for runs in ([run], [run, sound]):
+        words = words_of(report(*runs))
+        assert "Lower --lr." in words
+        assert words.count("status finished") == len(runs) - 1
+    assert "Lower --lr." in cli("inspect", run).out
+
+
+def test_the_data_is_told_and_its_sources_share_a_chart(report, tmp_path):
+    rows = [{"step": n, "eval/loss/my_news": n, "eval/loss/code": 2 * n} for n in (1, 2)] + [
+        {"step": 2, "eval/once": 1}
+    ]
+    summary = {"data": ["Took 2 files."], "best_evaluation": {"step": 2, "loss/my_news": 2.0}}
+    page = report(write_run(tmp_path / "run", [2.0, 1.0], rows=rows, summary=summary))
+    curves = curves_of(page, "validation loss by source")
+    assert {curve["source"]: curve["y"] for curve in curves} == {"my_news": [1, 2], "code": [2, 4]}
+    assert all(words in text_of(page) for words in ("Took 2 files.", "loss on my_news 2"))
+    assert "once" not in [chart["quantity"] for chart in data_of(page)["charts"]]
+
+
 def test_output_never_replaces_a_file_of_another_kind(cli, tmp_path):
     run = write_run(tmp_path / "run", [2.0])
     assert "not an HTML file" in cli("report", run, "--output", run / "metrics.jsonl", status=2).err
@@ -144,14 +221,17 @@ def test_pretraining_report_is_drawn(opened, pretrain_run):
     page = opened(pretrain_run)
     assert {"Loss", "Learning rate", "Tokens per second", "CPU Memory Used"} <= drawn_charts(page)
     assert page.locator("#blocks .hm image").count() == 3
-    assert page.locator("#samples .step").all_text_contents() == ["step 12", "step 8", "step 4"]
+    best = json.loads((pretrain_run / "summary.json").read_text())["best_evaluation"]["step"]
+    shown, *others = page.locator("#samples .step").all_text_contents()
+    assert (shown, {shown, *others}) == (f"step {best}", {"step 12", "step 8", "step 4"})
 
 
 @pytest.mark.slow
 def test_keywords_report_is_drawn(opened, keywords_run):
     page = opened(keywords_run)
-    assert {"Loss", "Coverage"} <= drawn_charts(page)
+    assert {"Loss", "Keyword coverage"} <= drawn_charts(page)
     assert ", " in page.locator("#samples .prompt").first.inner_text()
+    assert " saw a " in page.locator("#samples .expected").first.inner_text()
 
 
 @pytest.mark.slow
@@ -182,18 +262,31 @@ def test_comparison_is_drawn_against_tokens_and_time(opened, pretrain_run, keywo
 @pytest.mark.slow
 def test_text_from_users_stays_text(opened, tmp_path):
     events = [
-        {"kind": "sample", "step": 1, "prompt": HOSTILE, "text": HOSTILE + "\udc80"},
+        {"kind": "sample", "step": 1, "prompt": HOSTILE, "text": HOSTILE + "\udc80", "expected": HOSTILE},
         {"kind": "failure", "step": 1, "message": HOSTILE},
     ]
     hostile = write_run(
         tmp_path / "<a href='https:x'>y",
         [2.0, 1.0],
         config={HOSTILE: HOSTILE},
-        summary={"status": "failed", "error": HOSTILE, "blocks": [HOSTILE]},
+        summary={
+            "status": "failed",
+            "error": HOSTILE,
+            "blocks": [HOSTILE],
+            "data": [HOSTILE],
+            "verdict": {"kind": HOSTILE, "message": HOSTILE},
+            "best_evaluation": {"step": 1, f"loss/{HOSTILE}": 1.0},
+        },
         events=events,
-        rows=[{"step": 2, HOSTILE: 1.0, "grad_norm_block_0": 1.0}],
+        rows=[{"step": n, HOSTILE: 1.0, f"eval/loss/{HOSTILE}": 1.0, "grad_norm_block_0": 1.0} for n in (1, 2)],
     )
     page = opened(hostile, write_run(tmp_path / "nothing logged yet"))
     assert page.locator("body img, a[href], svg a").count() == 0
     assert page.locator("#samples .prompt").inner_text() == HOSTILE
     assert "<a href='https:x'>y" in page.locator(".legendtext").all_text_contents()
+
+    page = opened(hostile)
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
+    assert page.locator("body img, a[href], svg a").count() == 0
+    assert HOSTILE in page.locator(".legendtext").all_text_contents()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.callbacks.spikes import SPIKE_TAG
-from stoker.report.events import Entry, label
+from stoker.report.events import SOURCE_LOSS, Entry, label
 from stoker.report.history import RunHistory
 from stoker.report.metrics import BLOCK_TAG, Numbers, Series, by_block, smoothed, thinned
 
@@ -20,8 +20,8 @@ CELLS_IN_A_MAP = 20_000
 MOST_COLUMNS = 400
 
 _AXES = {"tokens": "train/tokens", "images": "train/images", "epoch": "epoch", "time": "time"}
-_UNDRAWN = {*_AXES.values(), SPIKE_TAG}
-_FIRST = ("loss", "acc1", "bits_per_byte", "coverage", "lr", "grad_norm", "tokens_per_sec", "images_per_sec")
+_UNDRAWN = {*_AXES.values(), SPIKE_TAG, "eval/count"}
+_BY_SOURCE = "validation loss by source"
 _HEAT_MAPS = {
     "grad_norm": "Gradient norm",
     "grad_cos_sim": "Cosine with the previous gradient",
@@ -44,18 +44,24 @@ def curve_charts(histories: Sequence[RunHistory]) -> list[dict[str, Any]]:
     for run, history in enumerate(histories):
         for tag in sorted(tags[run], key=lambda tag: tag.startswith("eval/")):
             quantity = tag.removeprefix("train/").removeprefix("eval/")
+            about: dict[str, Any] = {"run": run}
+            if quantity.startswith(SOURCE_LOSS) and len(histories) == 1:
+                about["source"] = as_chart_text(quantity.removeprefix(SOURCE_LOSS))
+                quantity = _BY_SOURCE
             curves.setdefault(quantity, []).extend(
-                {"run": run, "style": style, "x": _places(history, series.steps, axes), "y": _rounded(series.values)}
+                {**about, "style": style, "x": places(history, series.steps, axes), "y": _rounded(series.values)}
                 for style, series in _styled(tag, history.metrics[tag], points).items()
             )
-    order = sorted(curves, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
+    # A score that was taken once is in the headline, and would be a chart of one dot.
+    drawn = [name for name in curves if name == "loss" or any(len(curve["y"]) > 1 for curve in curves[name])]
+    order = sorted(drawn, key=lambda name: (name != "loss", all(c["style"] != "validation" for c in curves[name])))
     return [{"quantity": name, "title": _capital(label(name)), "curves": curves[name]} for name in order]
 
 
 def marks(history: RunHistory, entries: Sequence[Entry], axes: Sequence[str]) -> dict[str, Any]:
     """Where the events go on the loss chart."""
     return {
-        "x": _places(history, np.array([entry.step for entry in entries], float), axes),
+        "x": places(history, np.array([entry.step for entry in entries], float), axes),
         "kind": [entry.kind for entry in entries],
         "text": [as_chart_text(f"{entry.kind} at {entry.steps}: {entry.text:.90}") for entry in entries],
     }
@@ -75,7 +81,7 @@ def heat_maps(history: RunHistory, axes: Sequence[str]) -> list[dict[str, Any]]:
             {
                 "title": title,
                 "signed": is_signed,
-                "x": _places(history, starts, axes),
+                "x": places(history, starts, axes),
                 "blocks": list(blocks),
                 "names": [as_chart_text(history.block_name(block)) for block in blocks],
                 "z": [_rounded(_cells(series, starts, is_signed), 3) for series in blocks.values()],
@@ -107,10 +113,11 @@ def _cells(series: Series, starts: Numbers, take_mean: bool) -> Numbers:
     return cells
 
 
-def _places(history: RunHistory, steps: Numbers, axes: Sequence[str]) -> dict[str, list[float | None]]:
+def places(history: RunHistory, steps: Numbers, axes: Sequence[str]) -> dict[str, list[float | None]]:
+    """Where these steps lie on each axis."""
     others = {axis: history.metrics.get(_AXES[axis]) for axis in axes[1:]}
-    places = {axis: _rounded(np.interp(steps, *series), 7) if series else [] for axis, series in others.items()}
-    return {"step": steps.astype(np.int64).tolist(), **places}
+    found = {axis: _rounded(np.interp(steps, *series), 7) if series else [] for axis, series in others.items()}
+    return {"step": steps.astype(np.int64).tolist(), **found}
 
 
 def _rounded(values: Numbers, digits: int = 5) -> list[float | None]:

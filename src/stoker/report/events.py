@@ -6,7 +6,20 @@ from typing import Any
 
 from stoker.report.history import RunHistory
 
-_LABELS = {"acc1": "top-1 accuracy", "acc5": "top-5 accuracy", "lr": "learning rate", "grad_norm": "gradient norm"}
+SOURCE_LOSS = "loss/"
+"""What the validation loss of one source of data begins with. The rest is the user's name for it."""
+_LABELS = {
+    "acc1": "top-1 accuracy",
+    "acc5": "top-5 accuracy",
+    "balanced_acc": "balanced accuracy",
+    "f1": "F1",
+    "f1_micro": "micro F1",
+    "chrf": "chrF",
+    "ended": "answers that end",
+    "coverage": "keyword coverage",
+    "lr": "learning rate",
+    "grad_norm": "gradient norm",
+}
 
 
 @dataclass
@@ -54,6 +67,8 @@ def scores_of(evaluation: dict[str, Any]) -> dict[str, str]:
 
 
 def label(name: str) -> str:
+    if name.startswith(SOURCE_LOSS):
+        return f"loss on {name.removeprefix(SOURCE_LOSS)}"
     return _LABELS.get(name, name.replace("_per_sec", " per second").replace("_", " "))
 
 
@@ -75,7 +90,11 @@ def _describe(event: dict[str, Any], history: RunHistory) -> str:
         case "skip":
             return f"No update: {event.get('reason')}."
         case "interrupt":
-            return "Stopped by a signal."
+            return "Stopped by a signal or the time limit."
+        case "replan":
+            return f"Planned anew for the time budget: {event.get('total_steps')} steps in all."
+        case "split":
+            return f"To fit in memory, updates are split into batches of {event.get('micro_batch_size')}."
         case "failure":
             return str(event.get("message"))
     return ", ".join(f"{name} {value}" for name, value in event.items() if name not in ("kind", "step", "time"))

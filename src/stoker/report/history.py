@@ -7,11 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stoker.callbacks.spikes import SAME_SPIKE_STEPS, SPIKE_TAG, SpikeDetector
 from stoker.report.metrics import Series, read_metrics
-from stoker.runtime.errors import InputError
-from stoker.runtime.files import PathLike
+from stoker.runtime.errors import InputError, check_format_version
+from stoker.runtime.files import PathLike, read_json
 from stoker.runtime.run_folder import LOCK, METRICS, RunFolder
+
+CLASSIFICATION_FILE = "classification.json"
+CLASSIFICATION_FORMAT = 1
 
 
 @dataclass
@@ -45,6 +50,23 @@ class RunHistory:
         return "stopped" if status == "running" and not _is_locked(self.path / LOCK) else status
 
     @property
+    def is_of_a_command(self) -> bool:
+        """Whether a training command made the run, and not a program's own `fit`."""
+        return self.config["job"] != "fit"
+
+    @cached_property
+    def classification(self) -> dict[str, Any] | None:
+        """The details of a classifier's evaluation."""
+        path = self.path / CLASSIFICATION_FILE
+        if not path.exists():
+            return None
+        details = read_json(path)
+        check_format_version(details.get("format_version"), CLASSIFICATION_FORMAT, path)
+        if not isinstance(details.get("step"), int):
+            raise InputError(f"{path} is damaged: it names no step. Delete it to draw the rest.")
+        return details
+
+    @property
     def step(self) -> int:
         """The steps done. The metrics are written more often than the summary."""
         return int(max([self.summary.get("step", 0), *(series.steps[-1] for series in self.metrics.values())]))
@@ -65,7 +87,9 @@ class RunHistory:
         """Those flagged during training, where every step is seen, and those that show in the logged losses."""
         if (losses := self.metrics.get("train/loss")) is None:
             return []
-        levels = map(SpikeDetector().observe, losses.values.tolist())
+        # A command has judged every step, which tells its noise better than a tenth of them can.
+        is_judged = self.is_of_a_command and len(losses.steps) > 1 and np.median(np.diff(losses.steps)) > 1
+        levels = map(SpikeDetector().observe, [] if is_judged else losses.values.tolist())
         expected = {int(losses.steps[place]): level for place, level in enumerate(levels) if level is not None}
         if flagged := self.metrics.get(SPIKE_TAG):
             expected.update(zip(map(int, flagged.steps), flagged.values.tolist(), strict=True))

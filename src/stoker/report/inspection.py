@@ -27,7 +27,7 @@ def describe_run(history: RunHistory) -> dict[str, Any]:
         "seconds": history.seconds,
         "loss": history.last("train/loss"),
         **{key: summary.get(key) for key in ("total_steps", "parameters", "best_evaluation", "last_evaluation")},
-        "error": summary.get("error"),
+        **{key: summary.get(key) for key in ("first_evaluation", "verdict", "error")},
         "parent": history.parent,
         "checkpoints": list(history.folder.checkpoints()),
         "spikes": [asdict(spike) for spike in history.spikes],
@@ -91,7 +91,7 @@ def _repair(history: RunHistory, step: int) -> str | None:
     spikes = [(spike.step, spike.last_step) for spike in history.spikes if spike.step <= step <= spike.last_step]
     first, last = spikes[0] if spikes else (step, step)
     earlier = [path for saved, path in history.folder.checkpoints().items() if saved < first]
-    if not earlier or history.config["job"] == "fit":
+    if not earlier or not history.is_of_a_command:
         return None
     skips = [*history.config.get("skip_steps", ()), f"{first}-{last}" if last > first else str(first)]
     fork = ["--fork", str(earlier[-1]), "--skip-steps", *dict.fromkeys(skips), "--output-dir", "NEW_RUN"]

@@ -1,7 +1,7 @@
 // Draws the data that charts.py put in the page.
 "use strict";
 
-const { runs, charts } = JSON.parse(document.getElementById("data").textContent);
+const { runs, charts, colours } = JSON.parse(document.getElementById("data").textContent);
 const controls = document.querySelector(".controls");
 const several = runs.length > 1;
 const GRID = "#edf0f4", MUTED = "#667085", ALARM = "#c0330a", VALIDATION = "#e69f00";
@@ -36,15 +36,15 @@ function layout(axis, yaxis) {
   };
 }
 
-function curveTrace(curve, axis) {
+function curveTrace(curve, place, axis) {
   const run = runs[curve.run], isValidation = curve.style === "validation", isRaw = curve.style === "raw";
-  const color = isValidation && !several ? VALIDATION : run.colour;
+  const color = curve.source ? colours[place % colours.length] : isValidation && !several ? VALIDATION : run.colour;
   const part = isValidation ? "validation" : curve.style === "trend" ? "training (running median)" : "training";
   return {
     x: axis.of(curve.x),
     y: curve.y,
-    name: several ? run.name + (isValidation ? ", validation" : "") : part,
-    legendgroup: `${curve.run} ${isValidation}`,
+    name: curve.source ?? (several ? run.name + (isValidation ? ", validation" : "") : part),
+    legendgroup: curve.source ?? `${curve.run} ${isValidation}`,
     showlegend: !isRaw,
     mode: (isValidation && curve.y.length <= 60) || curve.y.length === 1 ? "lines+markers" : "lines",
     opacity: isRaw ? 0.4 : 1,
@@ -74,6 +74,12 @@ function markTrace(run, axis) {
   };
 }
 
+// The step that the scores, samples and classes are of.
+function shownStep(x, isNamed) {
+  const line = { color: MUTED, width: 1, dash: "dot" };
+  return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line, layer: "below", showlegend: isNamed, name: "step of the scores" };
+}
+
 function drawCurves(element, axis) {
   const chart = charts[element.dataset.chart], isMain = element.dataset.chart === "0";
   const [low, high] = extent(chart.curves.flatMap((curve) => curve.y));
@@ -81,8 +87,9 @@ function drawCurves(element, axis) {
   const isLog = chart.quantity === "loss" ? controls.elements.log.checked : isWide;
   const view = layout(axis, { type: isLog ? "log" : "linear", exponentformat: Math.max(high, -low) < 1000 ? "e" : "SI" });
   if (isLog) Object.assign(view.yaxis, { minorloglabels: "complete", dtick: high > 5 * low && high < 300 * low ? "D2" : undefined });
-  const traces = chart.curves.map((curve) => curveTrace(curve, axis));
+  const traces = chart.curves.map((curve, place) => curveTrace(curve, place, axis));
   view.showlegend = isMain || (!several && chart.curves.length > 1 && chart.curves.at(-1).style === "validation");
+  if (!several && chart.curves.at(-1).style === "validation") view.shapes = axis.of(runs[0].shown_at).map((x) => shownStep(x, isMain));
   if (isMain) {
     traces.push(...runs.filter((run) => run.marks.kind.length).map((run) => markTrace(run, axis)));
     view.yaxis2 = { overlaying: "y", range: [0, 1], fixedrange: true, visible: false };

@@ -15,12 +15,14 @@ SHOWN_CHARACTERS = 240
 def format_run(run: dict[str, Any]) -> Iterator[str]:
     yield _fact("Run", f"{run['run']} ({run['job']})")
     yield _fact("Status", run["status"] + (f": {run['error']}" if run["error"] else ""))
+    if run["verdict"]:
+        yield _fact("Warning", run["verdict"]["message"])
     yield _fact("Progress", _progress(run))
     if run["parent"]:
         yield _fact("Forked from", run["parent"]["checkpoint"])
     if run["loss"] is not None:
         yield _fact("Training loss", number(run["loss"]))
-    evaluations = {"Best": run["best_evaluation"], "Last": run["last_evaluation"]}
+    evaluations = {"First": run["first_evaluation"], "Best": run["best_evaluation"], "Last": run["last_evaluation"]}
     for which, evaluation in evaluations.items():
         if evaluation and (which == "Best" or evaluation != evaluations["Best"]):
             scores = ", ".join(f"{name} {value}" for name, value in scores_of(evaluation).items())

@@ -77,6 +77,7 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
     )
     val_loader = SeekableLoader(val_examples, settings.eval_batch_size or settings.batch_size)
     score = partial(_score, val_loader, val_examples, _prompts(val_rows, COVERAGE_SETS), greedy)
+    passages_of_samples = [group[0].text for group in sample_sets(val_rows, SAMPLED_SETS)]
     return Job(
         settings=settings,
         build_model=partial(_build_model, model),
@@ -95,7 +96,7 @@ def build(settings: KeywordsSettings, workspace: Workspace) -> Job:
         lengths=examples.lengths,
         attention_heads=settings.n_head,
         tokens_per_example=None,
-        callbacks=[Samples(tokenizer, _prompts(val_rows, SAMPLED_SETS), greedy, form)],
+        callbacks=[Samples(tokenizer, _prompts(val_rows, SAMPLED_SETS), greedy, form, passages_of_samples)],
         evaluate=score if val_rows else None,
         validation_examples=len(val_rows) + WRITING_COST * min(COVERAGE_SETS, len(val_rows)),
         most_passes=4 if model.pretrained else 20,

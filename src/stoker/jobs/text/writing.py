@@ -1,6 +1,7 @@
 """Writing with a model: one from a folder, or the one in training, whose samples are kept for the report."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Self
 
@@ -59,7 +60,9 @@ class Samples(Callback):
         prompts: Sequence[Prompt],
         options: DecodingOptions,
         prompt_format: PromptFormat | None = None,
+        expected: Sequence[str] = (),
     ) -> None:
+        self.expected = expected
         self.tokenizer = tokenizer
         self.prompts = prompts
         self.options = options
@@ -76,9 +79,12 @@ class Samples(Callback):
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
         if self.trainer.run_log is None:
             return
-        for output in write_in_training(self.trainer, self.tokenizer, self.prompts, self.options, self.prompt_format):
+        outputs = write_in_training(self.trainer, self.tokenizer, self.prompts, self.options, self.prompt_format)
+        for output, expected in zip_longest(outputs, self.expected):
             prompt = ", ".join(output.prompt.keywords) or output.prompt.text
-            self.trainer.run_log.event("sample", prompt=prompt, text=output.text)
+            self.trainer.run_log.event(
+                "sample", prompt=prompt, text=output.text, expected=expected, continues=not output.prompt.keywords
+            )
 
 
 def write_in_training(
