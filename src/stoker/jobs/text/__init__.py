@@ -115,8 +115,9 @@ class DecodingSettings(Settings):
                 no_repeat_ngram_size=prompt_format.no_repeat_ngram_size,
                 frequency_penalty=prompt_format.frequency_penalty,
             )
-        penalty = chosen.get("frequency_penalty", defaults.frequency_penalty)
-        defaults = replace(defaults, length_penalty=defaults.length_penalty + LENGTH_FOR_PENALTY * min(penalty, 1))
+        if not self.require_keywords:
+            penalty = chosen.get("frequency_penalty", defaults.frequency_penalty)
+            defaults = replace(defaults, length_penalty=1 + LENGTH_FOR_PENALTY * min(penalty, 1))
         return replace(defaults, **chosen)
 
 
