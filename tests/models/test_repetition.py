@@ -26,7 +26,7 @@ class Stubborn(torch.nn.Module):
     def get_input_embeddings(self):
         return torch.nn.Embedding(self.config.vocab_size, 1)
 
-    def forward(self, input_ids):
+    def forward(self, input_ids, use_cache=False):
         return SimpleNamespace(logits=self.scores.repeat(len(input_ids), 1, 1))
 
 

@@ -34,7 +34,7 @@ class Reciter(torch.nn.Module):
     def get_input_embeddings(self):
         return torch.nn.Embedding(self.config.vocab_size, 1)
 
-    def forward(self, input_ids):
+    def forward(self, input_ids, use_cache=False):
         weights = torch.full((len(input_ids), 1, self.config.vocab_size), 1e-7)
         for row, ids in enumerate(input_ids.tolist()):
             for text, odd in self.texts:

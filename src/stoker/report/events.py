@@ -94,7 +94,9 @@ def _describe(event: dict[str, Any], history: RunHistory) -> str:
         case "replan":
             return f"Planned anew for the time budget: {event.get('total_steps')} steps in all."
         case "split":
-            return f"To fit in memory, updates are split into batches of {event.get('micro_batch_size')}."
+            ways = [f"batches of {size}"] if (size := event.get("micro_batch_size")) else []
+            ways += ["recomputed activations"] if event.get("activation_checkpointing") else []
+            return f"Fitted into memory with {' and '.join(ways) or 'the batches as given'}."
         case "failure":
             return str(event.get("message"))
     return ", ".join(f"{name} {value}" for name, value in event.items() if name not in ("kind", "step", "time"))

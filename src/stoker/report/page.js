@@ -77,7 +77,7 @@ function markTrace(run, axis) {
 // The step that the scores, samples and classes are of.
 function shownStep(x, isNamed) {
   const line = { color: MUTED, width: 1, dash: "dot" };
-  return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line, layer: "below", showlegend: isNamed, name: "step of the scores" };
+  return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line, layer: "below", showlegend: isNamed, name: "scores" };
 }
 
 function drawCurves(element, axis) {
