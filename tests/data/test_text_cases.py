@@ -131,6 +131,9 @@ def test_data_among_code_keeps_its_splits(tmp_path):
     assert documents_of(tmp_path) == ["learn", "setup()", code["test.py"], "fit()"]
     write_files(tmp_path, {"data/ptb.train.txt": "learn " * 100})
     assert documents_of(tmp_path) == ["learn " * 100]
+    (tmp_path / "data/ptb.train.txt").rename(tmp_path / "data/ptb.valid.txt")
+    with pytest.raises(InputError, match="no text files to train on"):
+        prepared(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def _without_description(sources: Sequence[Source], reading: Reading) -> list[So
     if not sources or (reading.include and not others):
         return list(sources)
     has_tables = any(is_table(source) or is_archive(source) for source in others)
-    is_data_set = has_tables or TRAIN in find_splits(others)
+    is_data_set = has_tables or TRAIN in find_splits(others) or bool(data_splits(others))
     # Among documents, only what stands at the top describes the collection. In a manual, even that is a page.
     top = min(source.name.count("/") for source in sources)
     is_manual = not is_data_set and 2 * sum(source.suffix == ".md" for source in others) > len(others)
