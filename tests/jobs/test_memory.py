@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from image_samples import write_classes
 from safetensors.torch import load_file
+from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import Crash, counting_reruns
 
 from stoker.jobs.text.model import TextModel
@@ -136,3 +138,16 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(memory, "in_use", lambda _: 7)
     assert memory.available(torch.device("cpu")) == 3_000_007
+
+
+@pytest.mark.slow
+def test_a_split_that_changes_the_update_is_warned_of(cli, device, tmp_path):
+    def forward(module, inputs):
+        if isinstance(module, torch.nn.BatchNorm2d) and module.training:
+            device.held = 1e9 + len(inputs[0]) * 1e9
+
+    photos = write_classes(tmp_path / "photos", {"a": 5, "b": 5})
+    flags = "--model convnet --n-embd 16 --input-size 16 --batch-size 8 --max-steps 1 --max-memory-gb 6 --log-to"
+    with register_module_forward_pre_hook(forward):
+        said = cli("classify", photos, *flags.split(), "--output-dir", tmp_path / "run").err
+    assert "BatchNorm sees only 4 examples" in said

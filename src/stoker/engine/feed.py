@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from stoker.data.loader import SeekableLoader
 from stoker.engine.state import Progress
 from stoker.runtime.errors import InputError
+from stoker.runtime.randomness import RandomState
 from stoker.runtime.world import World
 
 WINDOWS_AHEAD = 2
@@ -42,8 +43,11 @@ class Feed(Protocol):
 
     def state_dict(self) -> dict[str, Any]: ...
 
-    def mark(self) -> Callable[[], dict[str, Any]]:
-        """A function that gives the present state, also after more is read. This is called at every step."""
+    def mark(self, random: RandomState) -> Callable[[], dict[str, Any]]:
+        """A function that gives the present state, also after more is read. It is called just before each read.
+
+        `random` is the generators' present state, which is too costly to take twice.
+        """
         return self.state_dict().copy
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...

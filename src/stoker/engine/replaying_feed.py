@@ -13,7 +13,7 @@ from stoker.engine.sharding import length_of, shard_loader
 from stoker.engine.state import Progress
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
-from stoker.runtime.randomness import random_state, set_random_state
+from stoker.runtime.randomness import RandomState, random_state, set_random_state
 from stoker.runtime.world import World
 
 MOST_REPLAYED = 200
@@ -36,6 +36,8 @@ class ReplayingFeed(Feed):
         self.reshuffles_dataset = True
         self.loader: Any = object()
         self._batches: Iterator[Any] | None = None
+        self._marked_random: RandomState | None = None
+        self._asked: dict[str, Any] | None = None
         self._follow_loader()
         if self.resumable and getattr(self.loader, "persistent_workers", False):
             console.warn(
@@ -89,7 +91,8 @@ class ReplayingFeed(Feed):
         last = {"random": self._before_last_read, "size": len(self._last_read), "hash": fingerprint(self._last_read)}
         return state | {"consumed": self._consumed, "pass_start": self._pass_start, "last_read": last}
 
-    def mark(self) -> Callable[[], dict[str, Any]]:
+    def mark(self, random: RandomState) -> Callable[[], dict[str, Any]]:
+        self._marked_random = random
         if self._batches is None:
             return self.state_dict().copy
         if not hasattr(self.source, "state_dict"):
@@ -156,7 +159,7 @@ class ReplayingFeed(Feed):
         self._consumed = 0
         self._last_read: list[Any] = []
         self._before_last_read: Any = None
-        self._asked: dict[str, Any] | None = None
+        self._asked = self._marked_random = None
         return self._batches
 
     def _reshuffle_dataset(self) -> None:
@@ -169,7 +172,8 @@ class ReplayingFeed(Feed):
 
     def _read(self, wanted: int) -> list[Any]:
         batches = self._start_pass() if self._batches is None else self._batches
-        before = random_state() if self.resumable else None
+        before = self._marked_random or (random_state() if self.resumable else None)
+        self._marked_random = None
         read = list(islice(batches, wanted))
         if read:
             self._last_read = read

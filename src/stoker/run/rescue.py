@@ -27,7 +27,8 @@ class Mark:
     @classmethod
     def of(cls, loop: Loop) -> Self:
         state = loop.state
-        return cls(state.progress.steps, state.window, random_state(), loop.feed.mark(), loop.steps.metrics.mark())
+        random = random_state()
+        return cls(state.progress.steps, state.window, random, loop.feed.mark(random), loop.steps.metrics.mark())
 
     def can_undo(self, loop: Loop) -> bool:
         return self.steps == loop.state.progress.steps and not loop.steps.is_stepping

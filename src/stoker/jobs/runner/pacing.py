@@ -133,6 +133,7 @@ class Pacer(Replay):
         if plan.seconds_per_update is None:
             self.spent_before = self.folder.summary().get("budget", {}).get("spent", 0.0)
         self.pace = _Pace(plan.seconds_per_update, 1) if plan.seconds_per_update else _Pace()
+        self.stored_spent = 0.0
         self.timed_updates = 0
         self.timed_seconds = 0.0
         self.evaluation_seconds = 0.0
@@ -175,6 +176,9 @@ class Pacer(Replay):
             self.evaluation_seconds = clock.now() - self.updated_at
         self.has_evaluated = False
         self._note_time()
+        if self.spent - self.stored_spent > max(self.budget / 100, 1.0):  # So that time before a kill counts too.
+            self.stored_spent = self.spent
+            self.trainer.run_log.write_summary("running")
         if change := self.trainer.world.gather(self._better_plan(step))[0]:
             self._record([*self.changes, change], step)
             self.trainer.run_log.event("replan", total_steps=change.total, eval_steps=change.eval_steps)

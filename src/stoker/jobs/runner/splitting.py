@@ -144,7 +144,7 @@ class Splitter:
             try:
                 with guard:
                     rehearse(self.trainer, [longest_batch(plan.job, size)])
-                in_update = peak() + to_come
+                in_update: float = peak() + to_come
             except (MemoryError, RuntimeError) as error:
                 if world.size > 1 or not memory.is_allocation_failure(error):
                     raise
