@@ -82,6 +82,7 @@ def test_few_photos_get_a_head_on_features_that_are_computed_once(classify, cli,
 
     assert f"pretrained {backbone}" in classify.said
     assert "commonest class, a, scores 66.7%" in classify.said
+    cli("inspect", run, "--step", 2)
     assert sum(seen) == 22
     best = read(run / "summary.json")["best_evaluation"]
     scores = json.loads(cli("evaluate", run, photos, "--json").out)
@@ -139,6 +140,13 @@ def test_more_time_tunes_the_backbone_which_is_kept_only_if_validation_gains(cla
     name = "encoder.layer.0.mlp.fc1.weight"
     assert torch.equal(weights(run / "best")[f"dinov2.{name}"], weights(backbone)[name])
     assert not torch.equal(weights(run / "final")[f"dinov2.{name}"], weights(backbone)[name])
+
+
+def test_a_budget_too_short_for_the_features_learns_from_scratch(classify, photos, backbone, monkeypatch):
+    monkeypatch.setattr(budget, "peak_flops", lambda *arguments: 1e6)
+    run = classify(photos, "--time-budget", "1h", "--max-steps", 1, "--batch-size", 2)
+    assert read(run / "config.json")["model"] == "convnet"
+    assert "--time-budget is too short" in classify.said
 
 
 def test_a_rare_class_is_learnt_where_classes_overlap(classify, tmp_path):

@@ -258,8 +258,8 @@ def _describe_labels(train: ImageSet, account: Account) -> None:
     if train.multi_label:
         counts = train.labels.sum(1)
         account.note(
-            f"Each class is a yes or no of its own: {(counts > 1).sum():,} training images have several labels, "
-            f"and {(counts == 0).sum():,} have none."
+            f"Each class is a yes or no of its own. Training images with several labels: {(counts > 1).sum():,}; "
+            f"with none: {(counts == 0).sum():,}."
         )
     if joined := likely_separator(train.classes):
         account.note(
