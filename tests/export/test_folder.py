@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from chat_samples import write_model
 from image_samples import write_classes
 from safetensors.torch import load_file, save_file
 
@@ -64,6 +65,7 @@ def test_transformers_loads_the_weights_in_the_format_that_was_asked_for(cli, ru
     cli("export", run, tmp_path / "out", "--dtype", name)
     rounded = {key: weight.to(dtype) for key, weight in load_file(run / "best" / "model.safetensors").items()}
     torch.testing.assert_close(stock(tmp_path / "out").state_dict(), rounded, atol=0, rtol=0)
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
 
 
 def test_the_card_has_the_runs_record_and_a_snippet_that_runs(
@@ -100,6 +102,30 @@ def test_a_classifiers_snippet_gives_the_probabilities_of_predict(cli, tmp_path,
     printed = dict(line.split() for line in snippet_output(tmp_path / "out", monkeypatch, capsys).splitlines())
     assert float(printed[label]) == pytest.approx(float(probability), abs=2e-4)
     assert not load_model(tmp_path / "run").training
+
+
+@pytest.mark.slow
+def test_an_adapter_is_merged_into_a_folder_that_needs_no_base(cli, write_rows, tmp_path, monkeypatch, capsys):
+    from peft import PeftModel
+
+    base = write_model(tmp_path / "base")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n} and one?", "response": "More."} for n in range(10)])
+    flags = ["--system", "Be brief.", "--max-steps", 3, "--lr", 0.01, "--max-scored", 0, "--precision", "fp32"]
+    cli("finetune", rows, "--model", base, *flags, "--output-dir", tmp_path / "run")
+    expected = PeftModel.from_pretrained(stock(base), tmp_path / "run" / "best")(IDS).logits
+    assert not torch.allclose(stock(base)(IDS).logits, expected, atol=0.1)
+    torch.testing.assert_close(load_model(tmp_path / "run")(IDS).logits, expected, atol=1e-3, rtol=0)
+    greedy = cli("generate", tmp_path / "run", "--prompt", "Hello!", "--temperature", 0, "--max-new-tokens", 40).out
+
+    cli("export", tmp_path / "run", tmp_path / "out")
+    shutil.rmtree(base)
+    torch.testing.assert_close(stock(tmp_path / "out")(IDS).logits, expected, atol=1e-3, rtol=0)
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    before, after = (summary[name]["loss"] for name in ("first_evaluation", "best_evaluation"))
+    assert f"| `loss` | {before:.4f} | {after:.4f} |" in card_of(tmp_path / "out")
+    assert "| Base model | `base` |" in card_of(tmp_path / "out")
+    assert_names_no_path(tmp_path / "out", tmp_path)
+    assert snippet_output(tmp_path / "out", monkeypatch, capsys).strip() == greedy.strip()
 
 
 @pytest.mark.parametrize("part", ["", "final", "checkpoint-6"])

@@ -1,5 +1,6 @@
 """The real llama.cpp and Ollama read a GGUF export as stoker reads its model."""
 
+import io
 import json
 import math
 import re
@@ -212,6 +213,34 @@ def test_ollama_builds_the_prompts_of_stoker_chat(cli, published, ollama, tmp_pa
         assert prompt == chat.tokenizer.decode(ids, show_special=True).removeprefix("<s>")
     assert post("/api/chat", messages=messages)["prompt_eval_count"] == len(ids)
     assert "top_k" not in post("/api/show")["parameters"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_a_fine_tuned_model_answers_as_in_stoker_chat_and_stops(
+    cli, published, random_gpt, save_model, bpe, write_rows, llama_server, ollama, tmp_path, monkeypatch, family
+):
+    if family == "qwen3":
+        base = published(TOKENIZERS["qwen"]().with_config(chat_template=CHATML), "qwen3", head_dim=16)
+    else:
+        base = save_model(random_gpt(bpe, block_size=128), bpe)
+    answers = {"cat": "the door", "dog": "a red dog"}
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": q, "response": a} for q, a in answers.items()])
+    recipe = ["--max-steps", 60, "--lr", 0.01, "--batch-size", 2, "--val-fraction", 0, "--precision", "fp32"]
+    cli("finetune", rows, "--model", base, "--system", "Be brief.", *recipe, "--output-dir", tmp_path / "run")
+    monkeypatch.setattr("sys.stdin", io.StringIO("dog\n"))
+    ours = cli("chat", tmp_path / "run", "--temperature", 0, "--precision", "fp32").out.strip()
+    assert ours == answers["dog"]
+
+    cli("export", tmp_path / "run", tmp_path / "mine.gguf")
+    messages = [{"role": "user", "content": "dog"}]
+    with llama_server(tmp_path / "mine.gguf") as post:
+        reply = post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=24)
+    assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == (ours, "stop")
+    other = ollama(tmp_path / "mine.Modelfile")("/api/chat", messages=messages)
+    assert (other["message"]["content"], other["done_reason"]) == (ours, "stop")
+    prompt = ChatFormat.load(tmp_path / "run" / "best").prompt_ids(Conversation(tuple(messages)))
+    assert other["prompt_eval_count"] == reply["usage"]["prompt_tokens"] == len(prompt)
 
 
 @pytest.mark.slow

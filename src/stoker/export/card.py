@@ -45,7 +45,7 @@ def model_card(title: str, folder: Path, stored: Path) -> str:
         summary = _summary(run)
         step = _step_of(stored.name, summary)
         facts = _facts(config, summary, step, hub_base or (base and _last_part(base)))
-        parts += [_table(["", ""], facts), *_scores(summary, step), "## Settings", _settings(config)]
+        parts += [_table(["", ""], facts), *_scores(summary, step), "## Settings", _settings(config, summary)]
     else:
         parts.append("Exported with stoker from a model that is not part of a run, so its training is not on record.")
     if kind == "classifier":
@@ -113,14 +113,18 @@ def _scores(summary: dict[str, Any], step: int | None) -> list[str]:
     return ["## Scores", "On the run's validation data.", _table(["", *columns], rows)]
 
 
-def _settings(config: dict[str, Any]) -> str:
-    rows = [[_code(name), _code(str(config[name]))] for name in _SETTINGS if config.get(name) is not None]
-    return _table(["", ""], rows)
+def _settings(config: dict[str, Any], summary: dict[str, Any]) -> str:
+    had_effect = {
+        "lora_alpha": config.get("lora_rank"),
+        "dpo_beta": "preference_accuracy" in (summary.get("last_evaluation") or {}),
+    }
+    names = [name for name in _SETTINGS if config.get(name) is not None and had_effect.get(name, True)]
+    return _table(["", ""], [[_code(name), _code(str(config[name]))] for name in names])
 
 
 def _last_part(path: str) -> str:
     """A file's or folder's own name. The run may have been made on either kind of system."""
-    parts = PureWindowsPath(str(path))
+    parts = PureWindowsPath(re.sub(r"\?\w+=.*", "", str(path)))  # A link's query may hold a key.
     return parts.name if parts.name not in ("", "..", "~") else "a folder"
 
 

@@ -9,11 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import PARTIAL, remove, sync
+from stoker.runtime.files import PARTIAL, is_vacant, remove, sync
+from stoker.runtime.signals import OTHER_SIGNALS
 
-_DRAFT = f".export{PARTIAL}"
-# An empty disk or a folder that was only looked at has these.
-_NOT_CONTENT = {_DRAFT, "lost+found", ".DS_Store"}
+_DRAFT = f".stoker.export{PARTIAL}"
 
 
 @contextmanager
@@ -24,7 +23,7 @@ def new_folder(path: Path) -> Iterator[Path]:
             (draft / path.name).mkdir()
             yield draft / path.name
         return
-    if not path.is_dir() or {entry.name for entry in path.iterdir()} - _NOT_CONTENT:
+    if not path.is_dir() or not is_vacant(path):
         raise InputError(f"{path} already holds something, which export would replace. Choose a new or empty folder.")
     # The files are moved in, because a mount point or a shell's folder must not be replaced.
     with _draft(path / _DRAFT, last="config.json") as draft:
@@ -69,7 +68,7 @@ def _draft(draft: Path, last: str) -> Iterator[Path]:
 def _ending_on_signals() -> Iterator[None]:
     """Being told to end raises, as Ctrl-C does, so that the draft is removed."""
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = [number for number in signal.Signals if is_main and number.name in ("SIGTERM", "SIGHUP")]
+    numbers = [signal.SIGTERM, *OTHER_SIGNALS] if is_main else []
     fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     try:
         for number in fatal:

@@ -1,5 +1,6 @@
 """A model folder, with an adapter merged in, its weights in a chosen number format, and a model card."""
 
+import shutil
 from pathlib import Path
 
 import torch
@@ -34,13 +35,16 @@ def export_folder(stored: Path, path: Path, dtype: str | None) -> float | None:
         for file in stored.glob("*.json"):
             if file.name.endswith(_DESCRIPTIONS):
                 read_json(file)  # Running the model does not read them all.
-        expected = _outputs(model_folder(stored)) if kind_of(stored) else None
+        whole = model_folder(stored) if kind_of(stored) else stored
+        expected = _outputs(whole) if kind_of(stored) else None
         if expected is None and not is_checkpoint(stored):
             read_state(stored)  # So that the message about a damaged file names the user's own.
-        (merge_adapter if is_adapter(stored) else copy_model)(stored, draft)
+        (merge_adapter if is_adapter(whole) else copy_model)(whole, draft)
         if dtype:
             _convert(draft, dtype)
         _write_card(stored, draft, path.resolve().name)
+        for file in draft.glob("*.safetensors"):
+            shutil.copymode(draft / _CARD, file)  # safetensors makes files that a server's user could not read.
         if expected is None:
             read_state(draft)
             return None

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from torch import Tensor
 
-from stoker.data.conversations.chat_format import ChatFormat, stated_end_ids
+from stoker.data.conversations.chat_format import ChatFormat
 from stoker.data.conversations.messages import Conversation
 from stoker.data.conversations.template import EXCHANGE
 from stoker.data.keywords.prompt_format import PromptFormat
@@ -18,7 +18,7 @@ from stoker.export.gguf.modelfile import modelfile
 from stoker.export.gguf.network import Network, architecture_of
 from stoker.export.gguf.replay import Replay
 from stoker.export.gguf.vocabulary import Vocabulary
-from stoker.models.language import load_language_model, vocabulary_size
+from stoker.models.language import end_ids, load_language_model, vocabulary_size
 from stoker.runtime import console
 from stoker.runtime.adapter_folder import base_folder, is_adapter
 
@@ -34,8 +34,7 @@ _Q8_BLOCK = gguf.GGML_QUANT_SIZES[_TYPES.Q8_0][0]
 
 def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | None) -> float:
     """Write the model in the folder `source`, and return how far the file's logits are from its own."""
-    base = base_folder(source) if is_adapter(source) else source
-    architecture = architecture_of(base)
+    architecture = architecture_of(base_folder(source) if is_adapter(source) else source)
     tokenizer = Tokenizer.load(source)
     vocabulary = Vocabulary.of(tokenizer)
     chat = ChatFormat.load(source) if tokenizer.config.get("chat_template") else None
@@ -53,7 +52,7 @@ def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | Non
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         network.describe(writer)
         vocabulary.describe(writer, size)
-        ends = chat.end_ids if chat else stated_end_ids(source) or stated_end_ids(base)
+        ends = chat.end_ids if chat else end_ids(network.model)
         _add_framing(writer, tokenizer, chat, [end for end in sorted(ends) if end < size])
         _add_tensors(writer, network, size, dtype, quantize)
         _finish(writer)
