@@ -82,6 +82,16 @@ def test_the_card_has_the_runs_record_and_a_snippet_that_runs(
     assert snippet_output(tmp_path / "out", monkeypatch, capsys).startswith(json.loads(greedy)["text"])
 
 
+@pytest.mark.slow
+def test_a_keyword_models_snippet_writes_what_generate_does(cli, toy_file, tmp_path, monkeypatch, capsys):
+    cli("keywords", toy_file, *SHAPE, "--tokenizer", "bpe", "--max-steps", 5, "--output-dir", tmp_path / "run")
+    cli("export", tmp_path / "run", tmp_path / "out")
+    greedy = ["--temperature", 0, "--num-beams", 1, "--no-repeat-ngram-size", 0, "--max-new-tokens", 1, "--json"]
+    text = json.loads(cli("generate", tmp_path / "out", "--keywords", "river", "morning", *greedy).out)["text"]
+    assert "river, morning =" in card_of(tmp_path / "out")
+    assert snippet_output(tmp_path / "out", monkeypatch, capsys).lstrip().startswith(text.strip())
+
+
 def test_the_card_of_a_checkpoint_has_no_scores_of_other_weights(cli, run, tmp_path):
     cli("export", run / "checkpoint-3", tmp_path / "out")
     assert "| Updates | 3 |" in card_of(tmp_path / "out")

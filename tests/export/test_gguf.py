@@ -14,6 +14,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from stoker.data.conversations.chat_format import ChatFormat
 from stoker.data.conversations.messages import Conversation
+from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.tokenizer import Tokenizer, build_tokenizer
 from stoker.models.language import new_language_model
 
@@ -241,6 +242,21 @@ def test_a_fine_tuned_model_answers_as_in_stoker_chat_and_stops(
     assert (other["message"]["content"], other["done_reason"]) == (ours, "stop")
     prompt = ChatFormat.load(tmp_path / "run" / "best").prompt_ids(Conversation(tuple(messages)))
     assert other["prompt_eval_count"] == reply["usage"]["prompt_tokens"] == len(prompt)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", ["qwen", "llama3"])
+def test_ollama_puts_keywords_to_a_model_as_stoker_does(cli, published, ollama, tmp_path, style):
+    tokenizer = TOKENIZERS[style]()
+    folder = published(tokenizer, "llama")
+    form = PromptFormat.for_tokenizer(tokenizer, spaced=True, start_token=True)
+    form.save(folder)
+    cli("export", folder, tmp_path / "mine.gguf")
+    post = ollama(tmp_path / "mine.Modelfile")
+    ids = form.prompt_ids(tokenizer, ["dog", "ball"])
+    prompt = post("/api/generate", prompt="dog, ball", _debug_render_only=True)["_debug_info"]["rendered_template"]
+    assert prompt == tokenizer.decode(ids, show_special=True).removeprefix("<s>")
+    assert post("/api/generate", prompt="dog, ball")["prompt_eval_count"] == len(ids)
 
 
 @pytest.mark.slow

@@ -79,10 +79,25 @@ def assert_serves(cli, run, unseen):
         assert bytes(place) not in file.read_bytes()
 
 
-@pytest.mark.parametrize("flags", [("--n-embd", 32), ("--model", "gpt2", "--n-embd", 16, "--n-layer", 1)])
-def test_our_own_classifiers(cli, photos, unseen, tmp_path, flags):
-    cli("classify", photos, *flags, *TRAINING, "--output-dir", tmp_path / "run")
+def test_our_convnet(cli, photos, unseen, tmp_path):
+    cli("classify", photos, "--n-embd", 32, *TRAINING, "--output-dir", tmp_path / "run")
     assert_serves(cli, tmp_path / "run", unseen)
+
+
+def test_our_gpt2_with_several_labels(cli, photos, unseen, tmp_path):
+    tags = {"a": "red|warm", "b": "green", "c": "blue|warm"}
+    rows = [f"{path},{tags[path.parent.name[-1]]}" for path in sorted(photos.rglob("*.png"))]
+    (tmp_path / "tags.csv").write_text("\n".join(["image,tags", *rows]), encoding="utf-8")
+    flags = ("--label-separator", "|", "--model", "gpt2", "--n-embd", 16, "--n-layer", 1, *TRAINING)
+    cli("classify", tmp_path / "tags.csv", *flags, "--output-dir", tmp_path / "run")
+    cli("export", tmp_path / "run", tmp_path / "run.onnx")
+    rows = [row for row in predicted(cli, tmp_path / "run", unseen) if row["label"]]
+    classes, probabilities = served(tmp_path / "run.onnx", [row["path"] for row in rows])
+    assert rows
+    for row, found in zip(rows, probabilities, strict=True):
+        expected = dict(zip(row["label"].split("|"), map(float, row["probability"].split("|")), strict=True))
+        given = {name: value for name, value in zip(classes, found, strict=True) if value > 0.5}
+        assert given == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +116,9 @@ def test_published_classifiers(cli, photos, unseen, tmp_path, model_type, shape,
     base = backbone(tmp_path / "base", model_type, shape, processor)
     cli("classify", photos, "--model", base, *flags, *TRAINING, "--lr", 0.01, "--output-dir", tmp_path / "run")
     assert_serves(cli, tmp_path / "run", unseen)
+    cli("export", tmp_path / "run", tmp_path / "folder")
+    assert "| Base model | `base` |" in (tmp_path / "folder" / "README.md").read_text(encoding="utf-8")
+    assert not any(bytes(tmp_path) in file.read_bytes() for file in (tmp_path / "folder").iterdir())
 
 
 def test_what_does_not_fit_a_format_is_told_the_one_that_does(cli, photos, random_gpt, save_model, bpe, tmp_path):

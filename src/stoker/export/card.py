@@ -65,10 +65,12 @@ def _summary(run: RunFolder) -> dict[str, Any]:
 
 
 def _base_model(config: dict[str, Any]) -> str | None:
-    if config.get("from_scratch") and not config.get("pretrained_model"):
-        return None
-    base = config.get("pretrained_model") or config.get("model") or config.get("model_size")
-    return base if isinstance(base, str) and base != "convnet" else None
+    named = config.get("pretrained_model") or config.get("model")
+    # These name a layout, whose published weights are taken only on request.
+    layout = "gpt2" if named == "gpt2" and config.get("job") == "classify" else config.get("model_size")
+    if layout and not config.get("pretrained_model"):
+        return None if config.get("from_scratch") else layout
+    return named if isinstance(named, str) and named != "convnet" else None
 
 
 def _step_of(name: str, summary: dict[str, Any]) -> int | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from stoker.data.framing import Framing
 from stoker.data.tokenizer import Tokenizer
 from stoker.export.card import model_card
 from stoker.export.checking import centred, compare, probe_ids, probe_pixels, token_scores
@@ -40,6 +41,8 @@ def export_folder(stored: Path, path: Path, dtype: str | None) -> float | None:
         if expected is None and not is_checkpoint(stored):
             read_state(stored)  # So that the message about a damaged file names the user's own.
         (merge_adapter if is_adapter(whole) else copy_model)(whole, draft)
+        if Framing.of_run_around(stored):
+            Framing.load(stored).save(draft)  # 0.1.0 kept it in the run alone.
         if dtype:
             _convert(draft, dtype)
         _write_card(stored, draft, path.resolve().name)

@@ -87,7 +87,7 @@ def _forget_source_lines(model: Any) -> None:
 def _metadata(classifier: Classifier) -> dict[str, str]:
     return {
         "classes": json.dumps(classifier.classes, ensure_ascii=False),
-        "activation": "sigmoid" if getattr(classifier, "multi_label", False) else "softmax",
+        "activation": "sigmoid" if classifier.multi_label else "softmax",
         "preprocessing": json.dumps(_steps(classifier.preprocessing)),
     }
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from stoker.data.conversations.chat_format import ChatFormat
+from stoker.data.framing import Framing
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.tokenizer import Tokenizer
 from stoker.models.kinds import kind_of
@@ -59,7 +60,8 @@ def _for_language_model(folder: Path) -> str:
     keywords = PromptFormat.load(folder)
     if keywords:
         words = ["river", "morning"] if keywords.space else ["山", "水"]
-        prompt = tokenizer.tokens[tokenizer.end_id] + keywords.keyword_text(words) + keywords.space + keywords.closer
+        opening = "".join(tokenizer.tokens[index] for index in keywords.opening_ids(tokenizer))
+        prompt = opening + keywords.keyword_text(words) + keywords.space + keywords.closer
         inputs = f'inputs = tokenizer({prompt!r}, add_special_tokens=False, return_tensors="pt")'
     elif tokenizer.config.get("chat_template"):
         system = ChatFormat.load(folder).system
@@ -68,7 +70,8 @@ def _for_language_model(folder: Path) -> str:
         prompt = ""
     else:
         prompt = tokenizer.tokens[tokenizer.end_id] if tokenizer.unknown_characters("The") else "The"
-        inputs = f'inputs = tokenizer({prompt!r}, return_tensors="pt")'
+        unframed = "" if Framing.load(folder).start_token or not tokenizer.opening_ids else "add_special_tokens=False, "
+        inputs = f'inputs = tokenizer({prompt!r}, {unframed}return_tensors="pt")'
     # Learned positions end with the context.
     room = read_json(folder / CONFIG).get("n_positions", _NEW_TOKENS * 10) - len(tokenizer.encode_quietly([prompt])[0])
     return _LANGUAGE.format(inputs=inputs, new_tokens=max(1, min(_NEW_TOKENS, room)))

@@ -10,6 +10,7 @@ from torch import Tensor
 from stoker.data.conversations.chat_format import ChatFormat
 from stoker.data.conversations.messages import Conversation
 from stoker.data.conversations.template import EXCHANGE
+from stoker.data.framing import Framing
 from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.tokenizer import Tokenizer
 from stoker.export.checking import centred, compare, probe_ids, token_scores
@@ -37,7 +38,9 @@ def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | Non
     architecture = architecture_of(base_folder(source) if is_adapter(source) else source)
     tokenizer = Tokenizer.load(source)
     vocabulary = Vocabulary.of(tokenizer)
-    chat = ChatFormat.load(source) if tokenizer.config.get("chat_template") else None
+    keywords = PromptFormat.load(source)
+    chat = ChatFormat.load(source) if tokenizer.config.get("chat_template") and not keywords else None
+    adds_start = _adds_start(tokenizer, chat, (keywords or Framing.load(source)).start_token)
     dtype = dtype or ("fp16" if quantize else "fp32")
     recipe = modelfile_beside(path)
     with new_files(path, recipe) as draft:
@@ -54,10 +57,11 @@ def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | Non
         vocabulary.describe(writer, size)
         ends = chat.end_ids if chat else end_ids(network.model)
         _add_framing(writer, tokenizer, chat, [end for end in sorted(ends) if end < size])
+        writer.add_add_bos_token(adds_start)
         _add_tensors(writer, network, size, dtype, quantize)
         _finish(writer)
 
-        text = modelfile(path.name, tokenizer, chat, PromptFormat.load(source), adds_start=_adds_start(tokenizer, chat))
+        text = modelfile(path.name, tokenizer, chat, keywords, adds_start=adds_start)
         (draft / recipe.name).write_text(text, encoding="utf-8", newline="\n")
         return compare(centred(Replay(draft / path.name).logits(ids[0])), expected, quantize or dtype)
 
@@ -70,7 +74,6 @@ def _add_framing(writer: gguf.GGUFWriter, tokenizer: Tokenizer, chat: ChatFormat
     """The tokens that begin and end a text, and the template."""
     named_start = (index for index, token in tokenizer.tokens.items() if token == tokenizer.config.get("bos_token"))
     writer.add_bos_token_id([*tokenizer.opening_ids, *named_start, tokenizer.end_id][0])
-    writer.add_add_bos_token(_adds_start(tokenizer, chat))
     writer.add_eos_token_id(tokenizer.end_id)
     writer.add_add_eos_token(False)
     # llama.cpp has room for two more ends, besides those that it knows by their spelling. Ollama reads a list.
@@ -84,10 +87,10 @@ def _add_framing(writer: gguf.GGUFWriter, tokenizer: Tokenizer, chat: ChatFormat
         writer.add_chat_template(_whole_template(chat))
 
 
-def _adds_start(tokenizer: Tokenizer, chat: ChatFormat | None) -> bool:
+def _adds_start(tokenizer: Tokenizer, chat: ChatFormat | None, begins_text: bool) -> bool:
     """Whether llama.cpp is to put a start token before each prompt. It drops the one that a template writes."""
     opening = list(tokenizer.opening_ids)
-    return bool(opening) and (chat is None or chat.prompt_ids(Conversation(EXCHANGE[:1]))[:1] == opening)
+    return bool(opening) and (chat.prompt_ids(Conversation(EXCHANGE[:1]))[:1] == opening if chat else begins_text)
 
 
 def _whole_template(chat: ChatFormat) -> str:

@@ -19,7 +19,7 @@ def modelfile(
     """The text of the Modelfile that lies beside `gguf_name`."""
     lines = [f"FROM ./{gguf_name}"]
     if keywords:
-        before = tokenizer.tokens[tokenizer.end_id] + keywords.space
+        before = ("" if adds_start else tokenizer.tokens[tokenizer.end_id]) + keywords.space
         lines.append(f'TEMPLATE """{_text(before)}{{{{ .Prompt }}}}{_text(keywords.space + keywords.closer)}"""')
     elif chat:
         lines += _chat_lines(chat, tokenizer.tokens[tokenizer.opening_ids[0]] if adds_start else "")
