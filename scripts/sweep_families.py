@@ -61,8 +61,9 @@ SMALL = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
 }
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
+# Sizes that are set even where the default is None.
 NEEDED = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
-"""Sizes that are set even where the default is None."""
+NEEDED += ("index_n_heads", "index_kv_heads", "index_head_dim")
 
 # What a family needs besides, where its sizes depend on each other.
 PARTICULAR: dict[str, dict[str, Any]] = {
@@ -70,7 +71,6 @@ PARTICULAR: dict[str, dict[str, Any]] = {
     "blt": {"encoder_hash_byte_group_vocab": 16},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "dots3_note": {"per_layer_config": {}, "head_dim": 16},
     "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
     "gemma3n_text": {"intermediate_size": 48},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

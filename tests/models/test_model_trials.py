@@ -32,13 +32,14 @@ def built(tmp_path, **config):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [("bart", "trained"), ("mamba", "trained"), ("gemma2", "trained"), ("electra", "refused"), ("xlnet", "refused")],
+    [("bart", "trained"), ("mamba", "trained"), ("gemma2", "trained"), ("roberta", "refused"), ("xlnet", "refused")],
 )
 def test_a_family_reports_the_loss_of_its_logits_or_is_refused(family, kind, tmp_path):
     spec = importlib.util.spec_from_file_location("sweep", Path(__file__).parents[2] / "scripts" / "sweep_families.py")
     spec.loader.exec_module(sweep := importlib.util.module_from_spec(spec))
     result = sweep.try_family(family, tmp_path)
     assert result.kind == kind, result.detail
+    assert ("sees the tokens" in result.detail) == (kind == "refused")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -16,7 +16,7 @@ from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.exchange import from_transformers, to_transformers
 from stoker.models.gpt.layers import Linear
 from stoker.models.gpt.model import GPT
-from stoker.models.published.trial import require_causal
+from stoker.models.published.trial import require_causal, runs
 from stoker.runtime.adapter_folder import (
     ADAPTER_CONFIG,
     BASE_RECORD,
@@ -316,25 +316,39 @@ def load_with_transformers(
 
 
 def _new_with_transformers(path: Path, vocab_size: int | None, dropout: float | None, end_id: int | None) -> nn.Module:
-    from huggingface_hub.errors import StrictDataclassError
-    from transformers import AutoModelForCausalLM
-
     config = _transformers_config(path, dropout)
     options = config.get_text_config()
     ends = getattr(options, "eos_token_id", None)
     ends_alike = end_id is None or end_id in (ends if isinstance(ends, list) else [ends])
+    padding = getattr(options, "pad_token_id", None)
     if vocab_size is not None and not (vocab_size == options.vocab_size and ends_alike):
-        # These ids were another tokenizer's.
         options.vocab_size = vocab_size
-        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-            try:
-                setattr(options, name, None)
-            except StrictDataclassError:  # Some families must have one.
-                setattr(options, name, end_id or 0)
+        _forget_token_ids(options, end_id or 0)
+    model = _built(config, path)
+    if torch.get_default_device().type == "meta":
+        return model
+    if getattr(options, "pad_token_id", None) != padding and not runs(model, context_length(model)):
+        options.pad_token_id = padding  # RoBERTa counts its positions from it, and Reformer fills chunks with it.
+        model = _built(config, path)
+    require_causal(model, path)
+    return model
+
+
+def _forget_token_ids(options: Any, stand_in: int) -> None:
+    """They were another tokenizer's. Some families must have an id, and get `stand_in`."""
+    from huggingface_hub.errors import StrictDataclassError
+
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        try:
+            setattr(options, name, None)
+        except StrictDataclassError:
+            setattr(options, name, stand_in)
+
+
+def _built(config: Any, path: Path) -> Any:
+    from transformers import AutoModelForCausalLM
+
     try:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"{path} does not describe a model that can be built: {error}") from error
-    if model.device.type != "meta":
-        require_causal(model, path)
-    return model

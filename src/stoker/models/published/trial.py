@@ -18,6 +18,7 @@ _HALF = (torch.bfloat16, torch.float16)
 # As a share of the largest logit. Rounding in fp32 stays under a tenth of it.
 _TOLERANCE = 1e-4
 _LENGTH = 8
+_ODD_LENGTH = 131
 
 
 def require_causal(model: Any, source: object) -> None:
@@ -42,6 +43,17 @@ def require_causal(model: Any, source: object) -> None:
             f"{source} is not a causal language model: {name} sees the tokens that it should predict, so its loss "
             f"would mean nothing. Choose a causal model, such as gpt2{remedy}."
         )
+
+
+def runs(model: Any, context: int) -> bool:
+    """Whether the model gives logits for a row that is no whole number of chunks."""
+    ids = trial_rows(model).flatten().repeat(_LENGTH)[None, : min(context - 1, _ODD_LENGTH)]
+    try:
+        with on_trial(model):
+            model(input_ids=ids, use_cache=False)
+    except Exception:
+        return False
+    return True
 
 
 @contextmanager
