@@ -14,7 +14,7 @@ from stoker.cli.process import tune_process
 from stoker.commands import COMMANDS, settings_class
 from stoker.runtime import clock, console
 from stoker.runtime.errors import InputError, StokerError, did_you_mean
-from stoker.runtime.memory import is_allocation_failure, spare_memory
+from stoker.runtime.memory import hold_no_spare_memory, is_allocation_failure, spare_memory
 
 
 def program() -> NoReturn:
@@ -75,7 +75,9 @@ def _dispatch(arguments: list[str], owns_process: bool) -> None:
             from stoker.cli.launch import launch
 
             raise SystemExit(launch(arguments, values["nproc"]))
-        if owns_process and (getattr(settings, "is_sharded", False) or values.get("max_memory_gb")):
+        if owns_process and values.get("max_memory_gb"):
+            hold_no_spare_memory()  # Until the run has found that it has room.
+        elif owns_process and getattr(settings, "is_sharded", False):
             spare_memory()
         COMMANDS[command].run(settings)
 

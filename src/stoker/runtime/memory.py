@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4  # From glibc's malloc.h.
 _KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_TOP_PAD: 16 * 2**20}
 _FRUGAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**20}
+# Tensors of ever new sizes fragment the heap even below a megabyte.
+_TIGHT = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**16, _M_TRIM_THRESHOLD: 2**22, _M_TOP_PAD: 2**20}
 
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED", re.I)
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -36,6 +38,11 @@ def keep_freed_memory() -> None:
 def spare_memory() -> None:
     """Give large blocks back when they are freed. Kept, they can fragment the heap threefold."""
     _set_allocator(_FRUGAL)
+
+
+def hold_no_spare_memory() -> None:
+    """Keep the process close to what it really uses, at the cost of more page faults."""
+    _set_allocator(_TIGHT)
 
 
 def is_allocation_failure(error: BaseException) -> bool:

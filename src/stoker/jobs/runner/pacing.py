@@ -17,10 +17,10 @@ from stoker.runtime.errors import InputError
 from stoker.runtime.weights import count_parameters
 from stoker.trainer import Trainer
 
-AIM = 0.96
+AIM = 0.95
 """The share of the budget at which a run is planned to end."""
-EARLIEST = 0.92
-LATEST = 0.98
+EARLIEST = 0.91
+LATEST = 0.97
 """The plan stands while the expected end lies between these."""
 LEAST_CHANGE = 0.1
 """Of the updates that are left. A smaller error can still be made up later."""

@@ -86,7 +86,7 @@ class Splitter:
             self._split(max(self.size // 2, self.smallest))
         elif not self._recompute():
             return False
-        memory.spare_memory()
+        memory.hold_no_spare_memory()
         self._tell("Memory ran out, so the update is repeated, and from here on")
         Run(self.plan.settings.output_dir).folder.amend_config(**self._record())
         if self.trainer.run_log:
@@ -107,8 +107,9 @@ class Splitter:
         size = min(self.smallest, wanted)
         idle, need = self._measure(size, limit)
         if self._is_roomy(idle, (need - idle) * wanted / size):
+            memory.keep_freed_memory()
             return wanted, need
-        memory.spare_memory()
+        memory.hold_no_spare_memory()
         idle, need = self._measure(size, limit)
         if need > limit:
             return 0, need
