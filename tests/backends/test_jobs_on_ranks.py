@@ -1,4 +1,4 @@
-"""The three training commands on two ranks, against the same commands in one process."""
+"""The training commands on two ranks, against the same commands in one process."""
 
 import json
 import shutil
@@ -218,3 +218,36 @@ def test_a_model_that_cannot_be_sent_is_built_on_each_rank(pair):
 
 def test_a_misspelt_back_end_gets_a_suggestion():
     assert "Did you mean fsdp?" in error_of(choose_backend, "fdsp")
+
+
+@pytest.mark.parametrize(("engine", "kind"), [("ddp", "pairs"), ("fsdp", "conversations")])
+def test_finetune_gives_one_process_s_adapter_also_from_shards(engine, kind, pair, tmp_path):
+    from chat_samples import write_model
+    from safetensors.torch import load_file
+
+    answers = {"chosen": "Four", "rejected": "six"} if kind == "pairs" else {"completion": "Four"}
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"prompt": "two " * count} | answers) + "\n" for count in range(1, 21)))
+    recipe = [
+        "--global-batch-size",
+        "5",
+        "--batch-size",
+        "2",
+        "--max-steps",
+        "2",
+        "--save-steps",
+        "1",
+        "--max-scored",
+        "1",
+        "--eps",
+        "1e-4",
+    ]
+    arguments = ["finetune", rows, "--model", write_model(tmp_path / "base"), *recipe, "--precision", "fp32"]
+    alone, together = tmp_path / "alone", tmp_path / "together"
+    command(*arguments, "--output-dir", alone)
+    pair(command, *arguments, "--backend", engine, "--output-dir", together)
+    expected = load_file(alone / "final" / "adapter_model.safetensors")
+    assert_near(load_file(together / "final" / "adapter_model.safetensors"), expected)
+    cut_back(together, 1)
+    assert "after step 1" in command(*arguments, "--output-dir", together)
+    assert_near(load_file(together / "final" / "adapter_model.safetensors"), expected)

@@ -143,7 +143,19 @@ def test_a_runs_adapter_is_trained_further_with_itself_as_the_reference(run, bas
 )
 def test_a_run_resumes_bit_for_bit_and_micro_batches_change_nothing(kind, base, rows, pairs, cli, tmp_path, processor):
     whole = tmp_path / "whole"
-    flags = ("--model", base, "--max-steps", 4, "--save-steps", 2, "--max-scored", 0, "--log-to")
+    flags = (
+        "--model",
+        base,
+        "--global-batch-size",
+        8,
+        "--max-steps",
+        4,
+        "--save-steps",
+        2,
+        "--max-scored",
+        0,
+        "--log-to",
+    )
     command = ("finetune", pairs if kind == "dpo" else rows, "--lora-rank", 0 if kind == "full" else 2, *flags)
     cli(*command, "--output-dir", whole)
     cut = shutil.copytree(whole, tmp_path / "cut", ignore=shutil.ignore_patterns("final", "best", "checkpoint-4"))
@@ -151,7 +163,7 @@ def test_a_run_resumes_bit_for_bit_and_micro_batches_change_nothing(kind, base, 
     name = "final/model.safetensors" if kind == "full" else "final/adapter_model.safetensors"
     torch.testing.assert_close(load_file(cut / name), load_file(whole / name), rtol=0, atol=0)
     if kind == "dpo":
-        cli(*command, "--output-dir", tmp_path / "split", "--batch-size", 3, "--global-batch-size", 8)
+        cli(*command, "--output-dir", tmp_path / "split", "--batch-size", 3)
         assert logged(tmp_path / "split", "eval/loss") == pytest.approx(logged(whole, "eval/loss"), rel=1e-4)
     if kind == "lora":
         assert "]]" in cli("inspect", whole, "--step", 3).out
