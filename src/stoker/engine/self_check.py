@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from stoker.backends.base import Backend
-from stoker.engine.batches import count_examples, fingerprint, join_batches, rows_of, split_batch
+from stoker.engine.batches import count_examples, fingerprint, first_tensor, join_batches, rows_of, split_batch
 from stoker.engine.counting import EXAMPLES, CountRule, is_stock_loss, labels_in, loss_setting, torch_loss_of
+from stoker.engine.language_check import fault_of_language_model
 from stoker.engine.objective import Objective
 from stoker.engine.targets import Aligned, Alignment, Mask, scores_in
-from stoker.engine.tracing import Tracer
+from stoker.engine.tracing import DIVISOR, Tracer
 from stoker.engine.trial import Attempt, Step, Trial, with_scores
 from stoker.engine.window import Window, plan_window
 from stoker.runtime import console
@@ -115,6 +116,11 @@ class SelfCheck:
         self._wants_second_row = False
         """Whether the only test so far was of a single row beside its own copy."""
         self._mismatch: str | None = None
+        self._unknown: str | None = None
+        """Why no test could tell what the loss is a mean over, if tracing did not show it either."""
+        self._seen_means: list[CountRule] = []
+        self._refuted: list[CountRule] = []
+        self._has_met_void = False
         self._doubts_declared_rule = False
         self._may_warn = self.is_on
         self._has_sought_batch_norm = False
@@ -132,17 +138,22 @@ class SelfCheck:
                 break
             lender = offers.index(True)
             offered = to_device(waiting.pop(0), torch.device("cpu")) if world.rank == lender else None
-            was_first = not self._standing
+            before = list(self._standing)
             self._check(world.broadcast(offered, lender))
-            if was_first and self._standing:
+            if list(self._standing) != before:
                 waiting = list(batches)  # Those that were passed over may now have something to tell.
 
     def _has_questions(self, is_split: bool) -> bool:
         if not self.is_on or self._checks == MOST_CHECKS:
             return False
         if self._standing:
-            return len(self._standing) > 1 or bool(self._untested_masks) or self._wants_second_row
+            is_open = len(self._standing) > 1 or bool(self._untested_masks)
+            return is_open or self._wants_second_row or self._awaits_void()
         return is_split or not self._is_stock or self.trial.step is not None
+
+    def _awaits_void(self) -> bool:
+        """A batch with a divisor of 0 is dropped, which is right only if it then has no loss."""
+        return next(iter(self._standing)).description == DIVISOR and not self._has_met_void
 
     def _could_answer(self, batch: Any, is_split: bool) -> bool:
         self.rule_for(batch)
@@ -158,9 +169,14 @@ class SelfCheck:
             if not all(mask(batch).all() for mask in self._untested_masks):
                 return True
         growth = [_count(rule, batch) / first for rule, first in self._standing.items()]
+        if 0 in growth and self._awaits_void():
+            return True
         if all(math.isclose(each, growth[0]) for each in growth):
             return len({rule.is_sum for rule in self._standing}) > 1
-        return 0 in growth or _most_telling_split(self._sample(batch), list(self._standing)).camps > 1
+        if 0 in growth or _most_telling_split(self._sample(batch), list(self._standing)).camps > 1:
+            return True
+        self._note_unknown("its batches fit several rules")
+        return False
 
     def _check(self, batch: Any) -> None:
         self.rule_for(batch)
@@ -168,26 +184,53 @@ class SelfCheck:
         self._wants_second_row = False
         sample = self._sample(batch)
         try:
-            whole = self.trial.run(sample, 0, is_traced=True)
-        except Exception:  # What cannot be run here stays unknown. Training will meet a real fault itself.
+            whole = self._run_whole(sample)
+        except Exception as error:  # Training will meet a real fault itself.
             self._adopt(list(self._standing) or [self.rule], batch)
             self._doubts_declared_rule = True
+            self._note_unknown(f"a trial of it failed with {error!r:.100}")
             return
+        if self._checks == 1 and not self.trial.step:
+            with suppress(Exception):
+                if fault := fault_of_language_model(self.trial, sample, whole):
+                    console.warn(f"{fault} compile(self_check=False) hides this.")
+        if whole.tracer.counts_by_output and not self.objective.count:
+            self._mismatch = "the loss is a mean over what the model's own output picks"
         if self.finds_targets:
             with suppress(Exception), self.trial.sandbox():
                 self._find_targets(sample, whole.output, whole.tracer)
         traced, likeliest = self._candidates(whole.tracer, sample)
         # Only a rule that finds no target can explain a loss of 0 or NaN, and none of those can explain another.
         is_void = whole.loss == 0 or not math.isfinite(whole.loss)
+        self._has_met_void |= any(_count(rule, sample) == 0 for rule in self._standing)
         standing = [rule for rule in self._standing if (_count(rule, sample) == 0) == is_void] or list(self._standing)
         if not is_void:
-            right = self._rules_that_hold(sample, whole, standing + [r for r in traced if _count(r, sample) > 0])
+            new = [rule for rule in traced if _count(rule, sample) > 0 and rule not in self._refuted]
+            right = self._rules_that_hold(sample, whole, standing + new)
+            self._refuted += [rule for rule in standing + new if right and rule not in right]
             self._wants_second_row = bool(right) and not standing and sample is not batch
             self._adopt([rule for rule in right if rule in standing] or right or standing[:1] or [likeliest], batch)
+            if not right:
+                self._note_unknown("its batch cannot be cut into rows")
         elif standing:
             self._adopt(standing, batch)
         else:
             self.rule = likeliest  # For now. The next batch is tested as if it were the first.
+
+    def _run_whole(self, sample: Any) -> Attempt:
+        try:
+            return self.trial.run(sample, 0, is_traced=True)
+        except Exception:
+            if self.trial.in_train_mode or not self.backend.module.training:
+                raise
+        attempt = replace(self.trial, in_train_mode=True).run(sample, 0, is_traced=True)
+        self.trial.in_train_mode = True
+        return attempt
+
+    def _note_unknown(self, reason: str) -> None:
+        rule = next(iter(self._standing))
+        if not (self.objective.count or rule in self._seen_means or (rule.is_declared and not self.trial.step)):
+            self._unknown = reason
 
     def _candidates(self, tracer: Tracer, sample: Any) -> tuple[list[CountRule], CountRule]:
         """The rules to test, the likeliest first, and the one to go by if none can be shown to hold."""
@@ -196,6 +239,7 @@ class SelfCheck:
             return [declared], declared
         means = [rule for rule in reversed(tracer.means) if _count(rule, sample) >= 0]
         others = [rule for rule in reversed(tracer.other_rules) if _count(rule, sample) >= 0]
+        self._seen_means += means
         likeliest = means[0] if means and not declared.is_sum else declared
         rules = [likeliest, *means[:MOST_TRACED_RULES], declared, EXAMPLES, *others[:MOST_TRACED_RULES]]
         return list(dict.fromkeys([*rules, declared.summed()])), likeliest
@@ -213,10 +257,15 @@ class SelfCheck:
             # If the model carries the first rows into the last, they may be steps in time, with the examples second.
             if not _ends_alike(whole.output, tail.output, self.trial.tolerance):
                 across = _most_telling_split(sample, rules, axis=1)
+                if not across.parts and _is_one_column(sample):
+                    return []
                 attempts = [self.trial.run(part, None) for part in (sample, *across.parts)]
                 if right := self._agreeing(rules, across, *attempts):
                     return right
-        self._mismatch = f"a test batch has a loss of {whole.loss:.6g}, its parts {head.loss:.6g} and {tail.loss:.6g}"
+        self._mismatch = (
+            f"a test batch has a loss of {whole.loss:.6g}, its first {split.cut} rows {head.loss:.6g} and the rest "
+            f"{tail.loss:.6g}"
+        )
         return []
 
     def _agreeing(self, rules: list[CountRule], split: Split, whole: Attempt, *parts: Attempt) -> list[CountRule]:
@@ -279,9 +328,10 @@ class SelfCheck:
                     self.alignment = replace(self.alignment, masks=(*self.alignment.masks, mask))
 
     def _sample(self, batch: Any) -> Any:
-        """`batch`, or if that is a single row, it and another."""
-        if count_examples(*split_batch(batch)) == 1:
-            for other in (self._first_batch, batch):
+        """`batch`, joined to another if it is a single row, or if its rows are too alike to tell the rules apart."""
+        is_one_row = count_examples(*split_batch(batch)) == 1
+        if is_one_row or (len(self._standing) > 1 and _most_telling_split(batch, list(self._standing)).camps == 1):
+            for other in (self._first_batch, batch) if is_one_row else (self._first_batch,):
                 with suppress(ValueError):
                     return join_batches(other, batch)
         return batch
@@ -291,6 +341,11 @@ class SelfCheck:
             cause = (
                 f"{self._mismatch}. If the loss is a plain mean, say over what with compile(count=...). If it compares "
                 "rows, or adds means over different things, the size of a micro-batch is part of the recipe."
+            )
+        elif self._unknown:
+            cause = (
+                f"what the loss is a mean over could not be measured, since {self._unknown}. It is taken for "
+                f'{self.rule.description}; say it with compile(count=...), as "examples", "sum" or a function.'
             )
         elif micro_batches > 1 and not self._has_sought_batch_norm:
             self._has_sought_batch_norm = True
@@ -310,6 +365,11 @@ def _count(rule: CountRule, batch: Any) -> float:
         return rule.count(batch)
     except (RuntimeError, LookupError, TypeError, ValueError):
         return math.nan
+
+
+def _is_one_column(batch: Any) -> bool:
+    """Whether inputs and labels both have the shape of a single example with its steps in time first."""
+    return all((tensor := first_tensor(part)) is not None and tensor.shape[1:2] == (1,) for part in split_batch(batch))
 
 
 def _ends_alike(whole: Any, tail: Any, tolerance: float) -> bool:

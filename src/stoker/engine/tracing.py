@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
@@ -23,9 +24,11 @@ from stoker.engine.counting import CLASS_LOSSES, ELEMENT_LOSSES, EXAMPLES, Count
 MOST_OPERATIONS = 16
 """Masks and counts take a few operations. A longer chain is the model at work on its inputs."""
 
+DIVISOR = "the number that the loss divides by"
 RANDOM_DRAWS = {"rand", "rand_like", "randn", "randn_like", "normal", "normal_", "uniform_", "randint", "randint_like"}
 _RESHAPING = {"view", "reshape"}
 _DIVIDING = {"div", "div_", "__truediv__", "__itruediv__", "true_divide"}
+_CLAMPING = {"clamp", "clamp_min", "clip", "max", "maximum"}
 _MOVING = {"to", "cuda", "type_as"}
 
 
@@ -34,6 +37,8 @@ class Recipe(NamedTuple):
 
     of: Callable[[Any], Tensor]
     operations: int = 0
+    path: tuple[Any, ...] | None = None
+    """Where the batch holds it, if it is one of the batch's own."""
 
 
 class Tracer(TorchFunctionMode):
@@ -53,14 +58,17 @@ class Tracer(TorchFunctionMode):
         """The positions that a cross-entropy did count."""
         self.picks: list[tuple[Tensor, Tensor]] = []
         """For each scoring of classes, the class predicted and the label beside it, at the positions that count."""
+        self.counts_by_output = False
+        """Whether a mean was over what the model's own output had picked, which no batch can tell beforehand."""
         self._batch = batch
+        self._choices = _Choices()
         self._inputs = dict(_tensors_by_path(batch))
         self._largest = max((tensor.numel() for tensor in self._inputs.values()), default=0)
         # A tensor that the model has made maps to None. One that is not in here is a constant.
         self._recipes = WeakIdKeyDictionary()
         self._noted = WeakIdKeyDictionary()
         for path, tensor in self._inputs.items():
-            self._recipes[tensor] = Recipe(partial(_look_up, path))
+            self._recipes[tensor] = Recipe(partial(_look_up, path), path=path)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -72,11 +80,14 @@ class Tracer(TorchFunctionMode):
         from_model = name in RANDOM_DRAWS or name == "arange" or any(map(self._is_from_model, tensors))
         result = func(*args, **kwargs)
         made = args[0] if name == "__setitem__" else result
+        self.counts_by_output |= self._choices.follow(name, tensors, result)
         if from_model:
             with suppress(TypeError, RuntimeError, LookupError):  # An odd call costs only its own candidates.
                 self._note_use(func, args, kwargs, from_batch, result)
         elif from_batch and name in ("item", "__int__", "__float__"):
             self.other_rules.append(self._rule_of_number(args[0]))
+        elif from_batch and name in _CLAMPING and from_batch[0].ndim == 0:
+            self.other_rules.append(self._rule_of_number(from_batch[0]))  # A count that is kept from being 0.
         if from_model or from_batch:
             recipe = None if from_model else self._recipe(func, args, kwargs, made, from_batch)
             for leaf in tree_leaves(made):
@@ -93,8 +104,21 @@ class Tracer(TorchFunctionMode):
             return None
         if func.__name__ in _MOVING:
             func, args, kwargs = Tensor.to, (args[0], made.dtype), {}
+        args = tuple(map(self._as_whole_list, args))
         arguments = tree_map_only(Tensor, lambda tensor: _Argument(self._recipes.get(tensor), tensor), (args, kwargs))
         return Recipe(partial(_replay, func, arguments), operations)
+
+    def _as_whole_list(self, argument: Any) -> Any:
+        """A list with one tensor of each of the batch's items stands for all items, however many a batch has."""
+        if not (isinstance(argument, list | tuple) and argument and all(isinstance(each, Tensor) for each in argument)):
+            return argument
+        paths = [getattr(self._recipes.get(tensor), "path", None) or () for tensor in argument]
+        for place in range(len(paths[0])):
+            before, after = paths[0][:place], paths[0][place + 1 :]
+            items = reduce(getitem, before, self._batch)
+            if paths == [(*before, index, *after) for index in range(len(items))]:
+                return _Argument(Recipe(partial(_look_up_all, before, after)), argument[0])
+        return argument
 
     def _note_use(self, func: Any, args: Any, kwargs: Any, from_batch: list[Tensor], result: Any) -> None:
         """Look at an operation in which the model's tensors take part."""
@@ -104,6 +128,10 @@ class Tracer(TorchFunctionMode):
             call = inspect.signature(func).bind(*args, **kwargs)
             call.apply_defaults()
             self._note_cross_entropy(**call.arguments)
+        elif func is F.ctc_loss:
+            call = inspect.signature(func).bind(*args, **kwargs)
+            call.apply_defaults()
+            self._note_ctc(call.arguments["target_lengths"], call.arguments["reduction"])
         elif func in ELEMENT_LOSSES.values():
             self.losses.append(func)
             if kwargs.get("reduction") == "mean":
@@ -117,6 +145,8 @@ class Tracer(TorchFunctionMode):
                 self._note_mean_over(args[1])
             elif self._recipes.get(args[1]):
                 self.means.append(self._rule_of_number(args[1]))
+            else:
+                self._note_sum_of_lengths(float(args[1]))
         else:
             for tensor in from_batch:
                 self._note_mask(tensor)
@@ -133,6 +163,23 @@ class Tracer(TorchFunctionMode):
             self.target_masks.append(lambda batch: recipe.of(batch) != ignore_index)
             rule = rule_of_classes(recipe.of, ignore_index, weight if is_mean else None)
             (self.means if is_mean else self.other_rules).append(rule)
+        elif is_mean and weight is None:
+            self._note_sum_of_lengths(int(counted.sum()))
+
+    def _note_ctc(self, lengths: Any, reduction: str) -> None:
+        """Its mean is over the examples, whose targets may come end to end."""
+        recipe = self._recipes.get(lengths) if isinstance(lengths, Tensor) else None
+        rule = CountRule("examples", lambda batch: len(recipe.of(batch))) if recipe else EXAMPLES
+        self.other_rules.append(rule)
+        if reduction != "none":
+            self.means.append(rule if reduction == "mean" else rule.summed())
+
+    def _note_sum_of_lengths(self, count: float) -> None:
+        """A mask made with arange, or a packed sequence, counts what the batch's lengths add up to."""
+        for path, lengths in _lengths_by_path(self._batch):
+            for less in (0, 1):  # Shifted labels are one shorter.
+                if lengths.sum() - less * len(lengths) == count:
+                    self.means.append(CountRule("the lengths in the batch", partial(_sum_lengths, path, less)))
 
     def _note_mask(self, tensor: Tensor) -> None:
         if tensor in self._noted or tensor.numel() > self._largest:
@@ -158,7 +205,32 @@ class Tracer(TorchFunctionMode):
 
     def _rule_of_number(self, tensor: Tensor) -> CountRule:
         work_out = self._recipes[tensor].of
-        return CountRule("the number that the loss divides by", lambda batch: float(work_out(batch)))
+        return CountRule(DIVISOR, lambda batch: float(work_out(batch)))
+
+
+class _Choices:
+    """Follows the comparisons that the weights have a part in, to the counts and selections made of them."""
+
+    def __init__(self) -> None:
+        self._kinds = WeakIdKeyDictionary()
+
+    def follow(self, name: str, tensors: list[Tensor], result: Any) -> bool:
+        """Note one operation. True if it takes the mean of an output over such a choice."""
+        kinds = ["output" if isinstance(tensor, nn.Parameter) else self._kinds.get(tensor) for tensor in tensors]
+        if not any(kinds):
+            return False
+        for made in tree_leaves(result):
+            if not isinstance(made, Tensor) or any(made is tensor for tensor in tensors) or name.startswith("new_"):
+                continue
+            if name.endswith("_like") or (name in _MOVING and not kinds[0]):
+                continue  # It takes only a shape or a type.
+            if made.dtype == torch.bool or set(kinds) <= {"choice", None}:
+                self._kinds[made] = "choice"
+            else:
+                self._kinds[made] = "chosen" if name == "__getitem__" and "choice" in kinds else "output"
+        is_one_number = isinstance(result, Tensor) and result.ndim == 0
+        is_divided = name in _DIVIDING and kinds == ["output", "choice"]
+        return is_one_number and (is_divided or (name == "mean" and kinds == ["chosen"]))
 
 
 class _Argument:
@@ -194,6 +266,23 @@ def _tensors_by_path(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[t
 
 def _look_up(path: tuple[Any, ...], batch: Any) -> Tensor:
     return reduce(getitem, path, batch).cpu()
+
+
+def _look_up_all(before: tuple[Any, ...], after: tuple[Any, ...], batch: Any) -> Any:
+    return [_look_up(after, item) for item in reduce(getitem, before, batch)]
+
+
+def _lengths_by_path(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    is_list = isinstance(value, list | tuple) and value and all(type(item) is int for item in value)
+    if is_list or (isinstance(value, Tensor) and value.ndim == 1 and is_integer(value)):
+        yield path, torch.as_tensor(value)
+    elif isinstance(value, Mapping | tuple | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _lengths_by_path(item, (*path, key))
+
+
+def _sum_lengths(path: tuple[Any, ...], less: int, batch: Any) -> int:
+    return int((torch.as_tensor(reduce(getitem, path, batch)) - less).sum())
 
 
 def _count_true(mask: Callable[[Any], Tensor], batch: Any) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -37,6 +38,8 @@ class Trial:
     moves_batches: bool
     step: Step | None = None
     """A method that makes the loss in place of `objective`. It is run as far as its backward pass."""
+    in_train_mode: bool = False
+    """For a model that makes its loss only then, as detectors do. Dropout and BatchNorm still hold still."""
 
     @property
     def tolerance(self) -> float:
@@ -67,7 +70,10 @@ class Trial:
     def sandbox(self) -> Iterator[None]:
         backend = self.backend
         holders = (backend, backend.module, self.objective.criterion, getattr(self.step, "__self__", None))
+        was_training = [module for module in backend.module.modules() if module.training]
         with forked_random(seed=0), evaluating(backend.module), leaving_no_trace(*holders), uncompiled():
+            for module in was_training if self.in_train_mode else ():
+                module.training = not isinstance(module, _BatchNorm)
             vars(backend)["backward"] = _stop_at_backward
             if not self._has_half_weights():
                 backend.precision = "fp32"  # Half precision would drown the differences that tell rules apart.
@@ -130,7 +136,10 @@ class _WithoutNoise(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.backward:
             raise _BackwardCalled(args[0])
-        if getattr(func, "__name__", "") not in RANDOM_DRAWS:
+        name = getattr(func, "__name__", "")
+        if "dropout" in name:
+            return args[0]
+        if name not in RANDOM_DRAWS:
             return func(*args, **(kwargs or {}))
         torch.manual_seed(0)
         drawn = func(*args, **(kwargs or {}))
