@@ -130,7 +130,7 @@ class Backend:
         """
         self.clip(norm)
         for optimizer in self.optimizers:
-            if needs_closure(type(optimizer)):
+            if needs_closure(optimizer):
                 optimizer.step(closure)
             else:
                 optimizer.step()
@@ -229,8 +229,13 @@ def checkpoint_optimizers(folder: Path, parameters: Sequence[Sequence[Tensor]] =
     return read_optimizer_shards(folder, parameters) if is_sharded(folder) else read_state(folder / OPTIMIZER_FILE)
 
 
+def needs_closure(optimizer: Any) -> bool:
+    kind: Any = type(optimizer)
+    return _step_needs_closure(kind)
+
+
 @cache
-def needs_closure(kind: Any) -> bool:
+def _step_needs_closure(kind: Any) -> bool:
     closure = inspect.signature(kind.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 

@@ -24,8 +24,8 @@ class WeightAveraging(Callback):
     def __init__(self, decay: float = 0.999) -> None:
         if not (isinstance(decay, Real) and 0 <= decay < 1):
             raise InputError(f"WeightAveraging got decay={decay!r}. It must be at least 0 and below 1, such as 0.999.")
-        self.decay = decay
-        self.updates = 0
+        self.decay: float = decay
+        self.updates: int = 0
         self._weights: list[Tensor] = []
         self._averages: list[Tensor] = []
 

@@ -45,7 +45,7 @@ def check_optimizers(optimizer: Any, scheduler: Any, clip_grad_norm: float | Non
 
 def check_backend(backend: Backend, optimizer: Any, mixed_precision: bool | str, *, takes_turns: bool) -> None:
     """Refuse the optimizers that go over a batch more than once, where the back end cannot."""
-    searching = [type(each).__name__ for each in as_list(optimizer) if needs_closure(type(each))]
+    searching = [type(each).__name__ for each in as_list(optimizer) if needs_closure(each)]
     if isinstance(backend, ShardedBackend) and (takes_turns or searching):
         what = searching[0] if searching else "A dict of optimizers"
         raise InputError(f'{what} does not work with FSDP or DeepSpeed. Use backend="ddp".')
@@ -77,7 +77,7 @@ def check_loader(name: str, loader: Any, criterion: Any, labels: Any = None) -> 
     needs_labels = is_stock_loss(criterion)
     has_labels = _is_array(labels) or isinstance(labels, list)
     is_table = _is_array(loader) and not isinstance(loader, Tensor) and loader.ndim == 2
-    is_pair = isinstance(loader, tuple | list) and len(loader) == 2 and _are_inputs_and_labels(*loader, needs_labels)
+    is_pair = isinstance(loader, tuple | list) and len(loader) == 2 and _are_inputs_and_labels(loader, needs_labels)
     if is_pair or is_table or has_labels:
         line = _LOADER.format(", shuffle=True" if name == "fit" else "")
         raise InputError(f"{name} takes a loader of batches, not arrays. Write {line}.")
@@ -104,8 +104,9 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "__array__") and bool(getattr(value, "shape", None))
 
 
-def _are_inputs_and_labels(X: Any, y: Any, needs_labels: bool) -> bool:
+def _are_inputs_and_labels(pair: Any, needs_labels: bool) -> bool:
     """Two tensors of one kind could also be two batches, for a loss that needs no labels."""
+    X, y = pair
     if not (_is_array(X) and _is_array(y) and len(X) == len(y)):
         return False
     return needs_labels or not isinstance(X, Tensor) or X.ndim != y.ndim or X.dtype != y.dtype

@@ -31,6 +31,7 @@ def fault_of_language_model(trial: Trial, batch: Any, whole: Attempt) -> str | N
     other_ids = ids.clone()
     other_ids[rows, last] = ids[rows, last - 1]
     other = scores_in(trial.run({**batch, "input_ids": other_ids}, 0).output)
+    assert other is not None
     is_earlier = (torch.arange(ids.shape[1]) < last[:, None]) & (labels.roll(-1, 1) != IGNORED)
     moved = (other - scores)[is_earlier.to(scores.device)].abs().max()
     if moved > trial.tolerance * scores.std():

@@ -17,7 +17,7 @@ def update_in_turns(window: Window, steps: Steps, statistics: RunningStatistics,
     """Each turn's loss is logged as NAME_loss, and their sum as the loss. One that is not finite ends the step."""
     totals: Totals = {}
     loss = 0.0
-    norms = []
+    norms: list[float] = []
     for name in steps.optimizer_turns:
         steps.is_stepping = bool(norms)  # From the first turn's update on, an error leaves the step half made.
         with _turn(steps, name):

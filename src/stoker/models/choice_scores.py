@@ -38,9 +38,9 @@ def choice_log_probabilities(
     """Those of each question's choices. Where the model takes packed rows, a query is computed once for them all."""
     context = context_length(model)
     rows = [question.rows(tokenizer, context) for question in questions]
-    packs = score_targets_only(model).packs
+    packs = bool(score_targets_only(model).packs)
     device = next(model.parameters()).device
-    found = {}
+    found: dict[int, np.ndarray] = {}
     with console.progress("Scoring", len(questions)) as advance:
         for batch in _batches(rows, packs, batch_size):
             inputs = padded([row for index in batch for row in rows[index]])

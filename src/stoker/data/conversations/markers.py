@@ -35,7 +35,7 @@ class Markers:
         spellings = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True)))
         self._marker = re.compile(f"({spellings})(?!{_SHIELD})")
         self._first_character = re.compile(f"(?={spellings}).", re.DOTALL)
-        definition = tokenizer.definition | {"added_tokens": added}
+        definition: dict[str, Any] = tokenizer.definition | {"added_tokens": added}
         self._backend = tokenizer_files.encoding_backend(definition, tokenizer.unknown_id, parse_special=False)
         model = definition["model"]
         if model["type"] == "BPE" and not model.get("unk_token") and not tokenizer.is_character_level:

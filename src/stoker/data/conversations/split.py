@@ -29,7 +29,8 @@ def hold_out(rows: Sequence[Row], fraction: float | None) -> tuple[list[Row], li
         if len(held) < wanted and size <= 2 * wanted and size < len(rows):
             held.update(groups[key])
     if wanted and not held and len(groups) > 1:
-        held.update(min((groups[key] for key in sorted(groups)), key=len))
+        smallest = min(sorted(groups), key=lambda key: len(groups[key]))
+        held.update(groups[smallest])
     return [row for index, row in enumerate(rows) if index not in held], [rows[index] for index in sorted(held)]
 
 

@@ -10,6 +10,7 @@ model has only to copy it. The opening end token keeps the first keyword off pos
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from stoker.data.tokenizer import Tokenizer
 from stoker.runtime.errors import InputError, check_format_version
@@ -50,7 +51,8 @@ class PromptFormat:
         path = folder / FILE_NAME
         if not path.exists():
             return None
-        stored = {"start_token": False, "frequency_penalty": 0.0} | read_json(path)  # 0.1.0 knew neither.
+        stored: dict[str, Any] = {"start_token": False, "frequency_penalty": 0.0}  # 0.1.0 knew neither.
+        stored |= read_json(path)
         check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
         defaults = asdict(cls())
         for name, default in defaults.items():

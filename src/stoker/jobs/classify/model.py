@@ -132,7 +132,7 @@ def _from_language_model(
     if (settings.n_layer or 0) > source.config.n_layer:
         raise InputError(f"{settings.model} has {source.config.n_layer} blocks. Give that --n-layer or a lower one.")
     model = _patch_gpt(settings, source.config, preprocessing.size, len(classes))
-    missing = model.load_state_dict(source.transformer.state_dict(), strict=False).missing_keys
+    missing = model.load_state_dict(source.get_submodule("transformer").state_dict(), strict=False).missing_keys
     return Classifier(model, classes, preprocessing, frozenset(model.state_dict().keys() - set(missing)))
 
 

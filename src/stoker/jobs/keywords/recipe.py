@@ -120,5 +120,6 @@ def _frequency_penalty(rows: Sequence[KeywordRow]) -> float:
     A small model of characters soon learns that they recur, and its likeliest text then reuses half of them. A ban
     on repeated runs only makes it shuffle the same few.
     """
-    share = repeated_share([list(filter(str.isalnum, row.text[:PENALTY_WINDOW])) for row in rows], 1)
+    passages = [[each for each in row.text[:PENALTY_WINDOW] if each.isalnum()] for row in rows]
+    share = repeated_share(passages, 1)
     return round(math.log(1 / max(share, 0.02)) / 2, 1)

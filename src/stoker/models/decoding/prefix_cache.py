@@ -42,7 +42,7 @@ class PrefixCache:
 
     def _read(self, tokens: tuple[int, ...]) -> None:
         known = _common_length(self._tokens, tokens)
-        cache = self._cache if known else None
+        cache: Any = self._cache if known else None
         if 0 < known < len(self._tokens):
             cache.crop(known - len(self._tokens))
         # Forgotten for now, since Ctrl-C in a chat can leave some layers ahead of others.

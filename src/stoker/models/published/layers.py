@@ -17,7 +17,7 @@ from stoker.kernels.matmul import compute_dtype, eager_on_cpu, product
 from stoker.runtime.randomness import forked_random
 
 
-def fuse_adapters(model: nn.Module) -> None:
+def fuse_adapters(model: Any) -> None:
     """Replace the forward pass of each plain LoRA layer. Its variants, and those on quantised weights, keep PEFT's."""
     from peft.tuners.lora import Linear
 
