@@ -114,6 +114,40 @@ def test_three_steps_on_two_ranks_and_the_rest_on_one_and_the_reverse(both_ways,
         assert column(run, "train/loss") == pytest.approx(losses, abs=1e-5)
 
 
+def test_two_ranks_share_a_preset_s_batch_and_the_same_command_continues(both_ways, pair, pretrain):
+    flags = "--preset nano --n-embd 8 --block-size 8 --optimizer adamw --eps 1e-4 --precision fp32 --device cpu"
+    arguments = [*pretrain[:3], *flags.split(), "--gradient-accumulation", 2, "--max-steps", 2, "--save-steps", 1]
+    _, together = both_ways("ddp", *arguments)
+    expected = {name: tensor.clone() for name, tensor in final_weights(together).items()}
+    cut_back(together, 1)
+    printed = pair(command, *arguments, "--output-dir", together)[0]
+    assert "after step 1" in printed
+    assert "--global-batch-size 64" in printed
+    assert_near(final_weights(together), expected, 0)
+
+
+@pytest.mark.parametrize("job", ["keywords", "finetune", "classify"])
+def test_every_job_picks_the_same_update_on_two_ranks(pair, tmp_path, job):
+    from chat_samples import write_model
+    from image_samples import write_classes
+
+    data = tmp_path / "rows.jsonl"
+    if job == "classify":
+        data, flags = write_classes(tmp_path / "photos", {"a": 20, "b": 20}), ["--model", "convnet", "--n-embd", 8]
+    elif job == "keywords":
+        data.write_text("\n".join(json.dumps({"keywords": ["cat"], "text": f"cat {n}"}) for n in range(70)))
+        flags = ["--tokenizer", "char", "--n-embd", 8]
+    else:
+        data.write_text("\n".join(json.dumps({"prompt": "two " * n, "completion": "Four"}) for n in range(1, 21)))
+        flags = ["--model", write_model(tmp_path / "base"), "--gradient-accumulation", 2]
+    arguments = [job, data, *flags, "--val-fraction", 0, "--epochs", 1, "--precision", "fp32", "--output-dir"]
+    command(*arguments, tmp_path / "alone")
+    pair(command, *arguments, tmp_path / "together")
+    alone, together = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("alone", "together"))
+    assert together["global_batch_size"] == alone["global_batch_size"]
+    assert column(tmp_path / "together", "step") == column(tmp_path / "alone", "step")
+
+
 def test_four_ranks_derive_their_accumulation_and_take_over_the_shards_of_two(both_ways, pretrain):
     arguments = [*pretrain, "--global-batch-size", 16, "--save-steps", 3, "--optimizer", "muon"]
     alone, together = both_ways("fsdp", *arguments)

@@ -34,6 +34,24 @@ def test_a_batch_size_flag_only_splits_the_update_of_a_file():
     assert resolve({"batch_size": 4}, {"global_batch_size": 30}).batch_plan(2) == (30, 4, 4)
 
 
+@pytest.mark.parametrize(
+    ("flag", "on_one", "on_four"),
+    [
+        ({}, (32, 16, 2), (32, 8, 1)),
+        ({"gradient_accumulation": 8}, (128, 16, 8), (128, 16, 2)),
+        ({"batch_size": 16}, (32, 16, 2), (128, 16, 2)),
+    ],
+)
+def test_ranks_share_a_recipe_s_batch_and_each_take_a_typed_one(flag, on_one, on_four):
+    settings = resolve(flag, recipe={"batch_size": 16, "gradient_accumulation": 2})
+    assert (settings.batch_plan(1), settings.batch_plan(4)) == (on_one, on_four)
+
+
+def test_a_run_that_began_with_a_recipe_s_batch_on_each_rank_keeps_it():
+    stored = {"batch_size": 16, "gradient_accumulation": 1, "global_batch_size": 32}
+    assert resolve(stored=stored, recipe={"batch_size": 16}).batch_plan(2) == (32, 16, 1)
+
+
 def test_the_keyword_recipe_counts_the_ranks_but_leaves_a_stored_run_its_epochs(write_rows, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"keywords": ["cat"], "text": f"cat {n}"} for n in range(600)])
     flags = {"train_file": str(rows), "tokenizer": "char", "val_fraction": 0, "batch_size": 4}

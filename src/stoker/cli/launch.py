@@ -5,11 +5,13 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
 
+from stoker.run.first_error import FOLDER_VARIABLE
 from stoker.runtime import console
 from stoker.runtime.cores import threads_per_rank
 from stoker.runtime.signals import OTHER_SIGNALS
@@ -22,7 +24,8 @@ _LOOPBACK = "127.0.0.1"
 
 def launch(arguments: Sequence[str], nproc: int) -> int:
     """Run `stoker ARGUMENTS` as `nproc` ranks, pass signals on to them, and return the exit status of the whole."""
-    shared = local_environment(nproc)
+    folder = tempfile.TemporaryDirectory(prefix="stoker-", ignore_cleanup_errors=True)
+    shared = local_environment(nproc) | {FOLDER_VARIABLE: folder.name}
     ranks: list[subprocess.Popen[bytes]] = []
 
     def pass_on(number: int, _: FrameType | None) -> None:
@@ -44,6 +47,7 @@ def launch(arguments: Sequence[str], nproc: int) -> int:
             process.wait()
         for number, handler in previous.items():
             signal.signal(number, handler)
+        folder.cleanup()
 
 
 def follow_launcher() -> None:

@@ -12,6 +12,7 @@ import stoker
 from stoker.cli.parser import Parser
 from stoker.cli.process import tune_process
 from stoker.commands import COMMANDS, settings_class
+from stoker.run.first_error import is_first_to_tell
 from stoker.runtime import clock, console
 from stoker.runtime.errors import InputError, StokerError, did_you_mean
 from stoker.runtime.memory import hold_no_spare_memory, is_allocation_failure, spare_memory
@@ -35,21 +36,25 @@ def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     try:
         _dispatch(list(arguments), owns_process)
     except StokerError as error:
-        console.say(f"Error: {error}", every_rank=not isinstance(error, InputError))
+        if not _is_told_elsewhere(error):
+            _tell(str(error))
         return error.exit_status
     except BrokenPipeError:
         with suppress(OSError):  # The reader has gone, as with `| head`; Python would complain again at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        console.say(f"Error: {error}. Check the path, its permissions and the free space.", every_rank=True)
+        _tell(f"{error}. Check the path, its permissions and the free space.")
         return 2 if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError) else 1
-    except (MemoryError, RuntimeError) as error:
+    except Exception as error:
         if not is_allocation_failure(error):
-            raise
+            is_first_to_tell()  # The others need not say that they have lost this rank.
+            if is_first_to_tell("traceback"):
+                raise
+            return 1
         cause = f" ({str(error).splitlines()[0]})" if str(error) else ""
         remedy = "Take a smaller model, --batch-size or --block-size, or a machine with more."
-        console.say(f"Error: there is not enough memory{cause}. {remedy}", every_rank=True)
+        _tell(f"there is not enough memory{cause}. {remedy}")
         return 1
     except KeyboardInterrupt:
         console.say("Interrupted.")
@@ -57,6 +62,18 @@ def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else 1
     return 0
+
+
+def _tell(message: str) -> None:
+    """A machine's first error is the cause, whichever rank has it. The rest repeat it or follow from it."""
+    if is_first_to_tell():
+        console.say(f"Error: {message}", every_rank=True)
+
+
+def _is_told_elsewhere(error: StokerError) -> bool:
+    """Whether it only passes on the error of another rank. Without ranks, torch stays unimported."""
+    world = sys.modules.get("stoker.runtime.world")
+    return world is not None and isinstance(error, world.OtherRankError)
 
 
 def _dispatch(arguments: list[str], owns_process: bool) -> None:

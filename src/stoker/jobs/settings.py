@@ -93,7 +93,9 @@ class TrainingSettings(DeviceSettings):
     output_dir: str = option("", "The run folder. The same command again continues it.", required=True, **_OF_LAUNCH)
     num_epochs: int = option(1, "Passes over the data.", aliases=("epochs",), at_least=1)
     max_steps: int = option(-1, "Number of updates; wins over epochs. -1 means unset.", at_least=-1)
-    batch_size: int = option(8, "Examples per device and micro-batch.", **_COUNT, harmless=True)
+    batch_size: int = option(
+        8, "Examples per device and micro-batch. If unset, the ranks share the recipe's.", **_COUNT, harmless=True
+    )
     gradient_accumulation: int = option(
         1, "Micro-batches per update.", aliases=("accum_iter",), **_COUNT, harmless=True
     )
@@ -209,6 +211,8 @@ class TrainingSettings(DeviceSettings):
         return names
 
     def batch_plan(self, ranks: int) -> BatchPlan:
-        per_update = self.global_batch_size or self.batch_size * self.gradient_accumulation * ranks
+        """A batch that the user gave is for each rank. A picked one is shared, so that ranks change no result."""
+        batches = self.gradient_accumulation * (ranks if self.is_given("batch_size") else 1)
+        per_update = self.global_batch_size or self.batch_size * batches
         micro_batch = min(self.batch_size, math.ceil(per_update / ranks))
         return BatchPlan(per_update, micro_batch, accumulation=math.ceil(per_update / (micro_batch * ranks)))

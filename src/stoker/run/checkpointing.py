@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from stoker.engine.loop import Loop
 from stoker.run.checkpoint import newest_sound_checkpoint, set_aside, set_aside_damaged, write_checkpoint
+from stoker.run.first_error import is_first_to_tell
 from stoker.run.identity import Identity
 from stoker.run.rescue import Mark, Unfinished, what_is_left
 from stoker.run.run import parse_steps
@@ -215,7 +216,7 @@ class CheckpointingLoop(Loop):
             return
         if memory.is_allocation_failure(error):
             traceback.clear_frames(error.__traceback__)
-        if self.world.size > 1 and not isinstance(error, OtherRankError):
+        if self.world.size > 1 and not isinstance(error, OtherRankError) and is_first_to_tell():
             console.say(f"Rank {self.world.rank} failed, and waits for the others to save: {error}", every_rank=True)
         try:
             self._go_back_to_good_state()

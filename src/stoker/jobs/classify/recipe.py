@@ -90,7 +90,6 @@ def with_recipe(settings: ClassifySettings, classifier: Classifier, sets: ImageS
         recipe["smoothing"] = 0.0
     settings = settings.suggest(**recipe, input_size=classifier.preprocessing.size, from_scratch=not classifier.loaded)
     settings = settings.suggest(balance=_is_uneven(sets))
-    settings = settings.suggest(global_batch_size=settings.batch_size)  # More ranks then change only the speed.
     per_epoch = math.ceil(images / settings.batch_plan(ranks).examples_per_update)
     enough_epochs = min(math.ceil(fewest_updates / per_epoch), _MOST_EPOCHS)
     settings = settings.suggest(num_epochs=max(settings.num_epochs, enough_epochs))

@@ -91,7 +91,8 @@ def make_plan(job: Job, ranks: int, start: Start) -> Plan:
         eval_steps = settings.eval_steps if settings.is_given("eval_steps") else None  # None leaves it to the plan.
 
     # On other ranks, a stored accumulation must still match the flag that the run was started with.
-    keeps_accumulation = settings.layer_of("global_batch_size") is Layer.STORED
+    is_factor = settings.global_batch_size is None and settings.is_given("gradient_accumulation")
+    keeps_accumulation = is_factor or settings.layer_of("global_batch_size") is Layer.STORED
     resolved = replace(
         settings,
         global_batch_size=batch.examples_per_update,

@@ -23,6 +23,7 @@ from stoker.jobs.runner.first_evaluation import FirstEvaluation
 from stoker.jobs.runner.job import Job, Workspace
 from stoker.jobs.runner.keeping_models import KeepModels
 from stoker.jobs.runner.opening import absolute, building_afresh, goes_by_own_data, names_no_data, settings_for
+from stoker.jobs.runner.own_device import own_device
 from stoker.jobs.runner.pacing import EXIT_SECONDS, Pacer, Replay, plan_for_budget
 from stoker.jobs.runner.plan import Plan, build_trainer, make_plan
 from stoker.jobs.runner.splitting import Splitter, memory_cap, refuse_too_large
@@ -32,7 +33,6 @@ from stoker.run.identity import Identity, model_fingerprint
 from stoker.run.run import Run
 from stoker.run.start import Start, open_run
 from stoker.runtime import clock, console
-from stoker.runtime.device import choose_device
 from stoker.runtime.run_folder import DATA
 from stoker.runtime.weights import count_parameters
 from stoker.runtime.world import World
@@ -54,7 +54,7 @@ class _KeepNotes(Callback):
 
 def train(name: str, typed: TrainingSettings, build: Callable[[Any, Workspace], Job]) -> None:
     """Start, continue or fork the run that the flags and their config file describe."""
-    device = choose_device(typed.device)
+    device = own_device(typed)
     backend = choose_backend(typed.backend, typed.deepspeed_config)
     world = backend.world
     run = Run(typed.output_dir, fork=typed.fork)
@@ -178,6 +178,8 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
         console.say(line)
     console.say(f"Data: {plan.job.description}.")
     untyped = [name for name in (*plan.job.announced, *_ANNOUNCED) if settings.layer_of(name) < Layer.FILE]
+    if trainer.world.size > 1 and "batch_size" in untyped:  # As a flag, it would be for each rank.
+        untyped[untyped.index("batch_size")] = "global_batch_size"
     picked = [f"{flag_of(name)} {value}" for name in untyped if (value := getattr(settings, name)) is not None]
     if picked:
         console.say("Picked: " + " ".join(picked))
@@ -190,6 +192,8 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
         f"Training {count} parameters for {about}{plan.total_steps:,} updates of {settings.global_batch_size} "
         f"examples, on {ranks}{settings.device} in {settings.precision}."
     )
+    if (idle := trainer.world.size - plan.batch.examples_per_update) > 0:
+        console.warn(f"an update has no example for {idle} of the ranks. Take fewer, or a larger --global-batch-size.")
 
 
 def _identity(name: str, plan: Plan, *, follows_device: bool) -> Identity:
