@@ -47,6 +47,7 @@ class DeepSpeedBackend(ShardedBackend):
         """False for inference, which builds no optimizer whatever the config names."""
         self.engine: Any = None
         self.zero: Zero | None = None
+        self._may_have_new_weights = False
         self._has_gradients = False
 
     def complete(self, module: nn.Module, optimizer: Any, scheduler: Any) -> tuple[Any, Any]:
@@ -92,8 +93,7 @@ class DeepSpeedBackend(ShardedBackend):
         super().begin()
         if self.zero is not None:
             self.scaler = None  # ZeRO scales the loss itself.
-            if self.precision == "fp32":
-                self.zero.wrapper.refresh_fp32_params()  # Its own copy would undo what was loaded into the model.
+            self._may_have_new_weights = self.precision == "fp32"
 
     def check_batch_size(self, batch_size: int | None) -> None:
         if batch_size is not None:
@@ -132,6 +132,10 @@ class DeepSpeedBackend(ShardedBackend):
     def apply(self, norm: float, closure: Any = None) -> None:
         if self.zero is None:
             self.clip(norm)
+        elif self._may_have_new_weights:
+            # ZeRO's own copy would undo what was loaded. Sooner, it could take an average that is only on trial.
+            self.zero.wrapper.refresh_fp32_params()
+            self._may_have_new_weights = False
         self._step(discard=False)
         self.clear_gradients()
         self.share_statistics()
