@@ -111,7 +111,14 @@ def test_no_file_is_on_both_sides(tmp_path):
     write_files(corpus, {"copy.txt": "three"})
     assert f"its copy: {corpus / 'copy.txt'}" in prepared(corpus, val=[corpus / "held.txt"]).notes
     with pytest.raises(InputError, match="no file is on both sides"):
-        prepared(corpus / "a.txt", val=[corpus / "a.txt"])
+        prepared(corpus, val=[corpus])
+
+
+def test_the_only_file_may_be_named_for_both_sides_and_is_warned_of(tmp_path, capsys):
+    text = write_files(tmp_path / "corpus", {"a.txt": "one"}) / "a.txt"
+    found = prepared(text, val=[text])
+    assert (found.train, found.val) == (["one"], ["one"])
+    assert "the validation data is the training data" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("manifest", ['{"name": "demo", "license": "MIT"}', '{"name": "demo", "version": "1.0.0"}'])

@@ -47,6 +47,10 @@ def find_data(
     paths = [Path(name).expanduser() for name in train]
     data = Data(val=_held_out(val, reading, (VAL, TEST), set(map(os.path.realpath, paths))))
     taken = set(map(_identity, [*data.val, *besides]))
+    if val and all(file.is_named for file in data.val) and taken == set(map(os.path.realpath, paths)):
+        # Nothing else is left to train on, so this is meant: it shows whether a model can learn its data at all.
+        console.warn("the validation data is the training data, so its scores say nothing about new data.")
+        taken.clear()
     splits = [None] * len(paths) if reading.takes_names_whole else splits_among_names(paths)
     if any(splits):
         reading.account.note("Splits: by the names of the inputs. To train on all of them, add --include '*'.")
