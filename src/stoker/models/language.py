@@ -122,7 +122,9 @@ def context_length(model: Any) -> int:
 
 def vocabulary_size(model: Any) -> int:
     """How many token ids the model has embeddings for."""
-    weight = model.get_input_embeddings().weight
+    embedding = model.get_input_embeddings()
+    # PEFT's wrapper for trained tokens computes its weight, which it cannot do from shards.
+    weight = getattr(embedding, "original_module", embedding).weight
     return getattr(weight, "ds_shape", weight.shape)[0]  # Under ZeRO-3 the weight itself is empty.
 
 

@@ -88,8 +88,9 @@ function drawCurves(element, axis) {
   const view = layout(axis, { type: isLog ? "log" : "linear", exponentformat: Math.max(high, -low) < 1000 ? "e" : "SI" });
   if (isLog) Object.assign(view.yaxis, { minorloglabels: "complete", dtick: high > 5 * low && high < 300 * low ? "D2" : undefined });
   const traces = chart.curves.map((curve, place) => curveTrace(curve, place, axis));
-  view.showlegend = isMain || (!several && chart.curves.length > 1 && chart.curves.at(-1).style === "validation");
-  if (!several && chart.curves.at(-1).style === "validation") view.shapes = axis.of(runs[0].shown_at).map((x) => shownStep(x, isMain));
+  const last = chart.curves.at(-1);
+  view.showlegend = isMain || Boolean(!several && (chart.curves.length > 1 || last.source) && last.style === "validation");
+  if (!several && last.style === "validation") view.shapes = axis.of(runs[0].shown_at).map((x) => shownStep(x, isMain));
   if (isMain) {
     traces.push(...runs.filter((run) => run.marks.kind.length).map((run) => markTrace(run, axis)));
     view.yaxis2 = { overlaying: "y", range: [0, 1], fixedrange: true, visible: false };

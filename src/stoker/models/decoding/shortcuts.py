@@ -32,7 +32,7 @@ def shortcuts_of(model: Any) -> Shortcuts:
 def _is_exact(model: Any, shortcuts: Shortcuts, seed: int) -> bool:
     """Two rows are read, swap places as beams do, and grow by a token twice. Each must score as it does alone."""
     first, second, _ = trial_rows(model, seed).tolist()
-    padding_id = getattr(model.config.get_text_config(), "pad_token_id", None)
+    padding_id = getattr(model.config, "pad_token_id", None)
     if isinstance(padding_id, int) and 0 <= padding_id < len(model.get_input_embeddings().weight):
         first[1] = padding_id  # It may be an ordinary token to this tokenizer, and some families count it otherwise.
     rows = [first + second[4:], second[::-1][: 5 if shortcuts.padding else None] + first[4:]]
