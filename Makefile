@@ -14,11 +14,15 @@ demo: $(VENV)/.installed
 # DeepSpeed looks for ninja on the PATH.
 test quick: export PATH := $(abspath $(BIN)):$(PATH)
 
+# The tests' models are too small to gain from threads, so two processes share the files.
+test quick: export OMP_NUM_THREADS := 1
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 quick: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m "not slow and not hub"
+	$(PYTEST) -q -m "not slow and not hub"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -183,13 +183,13 @@ def test_stock_transformers_gives_the_same_ids(tmp_path, kind):
 
 
 @pytest.mark.slow
-def test_a_chinese_bert_vocabulary_ends_documents_with_its_separator(tmp_path, cli):
+def test_a_chinese_bert_vocabulary_frames_documents_as_bert_does(tmp_path, cli):
     (tmp_path / "bert").mkdir()
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "中", "文", "。"]
     (tmp_path / "bert" / "vocab.txt").write_text("\n".join(tokens), encoding="utf-8")
     path = write_jsonl(tmp_path / "a.jsonl", ["中文。", "文"])
     cli("prepare", path, "--tokenizer", tmp_path / "bert", "--val-fraction", 0, "--output-dir", tmp_path / "out")
-    assert stored_ids(tmp_path / "out") == [5, 6, 7, 3, 6, 3]
+    assert stored_ids(tmp_path / "out") == [2, 5, 6, 7, 3, 2, 6, 3]
     assert Tokenizer.load(tmp_path / "out").decode([5, 6, 7, 3]) == "中文。"
 
 
@@ -203,5 +203,6 @@ def test_published_tokenizers_give_their_own_ids_on_real_text(tmp_path, shared_d
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     corpus = open_corpus([str(tmp_path / "a.txt")], [], TextOptions(name, val_fraction=0), tmp_path / "out")
     library = tokenizers.Tokenizer.from_file(str(local_folder(name, weights=False) / "tokenizer.json"))
-    assert corpus.train.tokens.tolist() == library.encode(text, add_special_tokens=False).ids
+    start = [library.token_to_id("[CLS]")] if "bert" in name else []
+    assert corpus.train.tokens.tolist() == start + library.encode(text, add_special_tokens=False).ids
     assert corpus.tokenizer.end_id not in corpus.tokenizer.encode("a <|endoftext|> [SEP] </s>")

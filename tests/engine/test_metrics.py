@@ -175,6 +175,7 @@ def test_whether_labels_are_shifted_is_measured(family, capsys):
             f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
         }
         model = hf.BartForCausalLM(hf.BartConfig(vocab_size=12, d_model=8, dropout=0.0, **layers))  # It does not shift.
+        batch["labels"] = batch["labels"].roll(-1, 1)
 
     def accuracy(logits):
         predicted, y = logits.argmax(-1), batch["labels"]

@@ -155,6 +155,15 @@ def test_llama_cpp_follows_each_published_layout(
         assert_follows(post, folder, random=True)
 
 
+def perplexity_in_llama_cpp(file, text):
+    command = ["llama-perplexity", "-m", file, "-f", text, "-c", "64", "-b", "64", "-t", "1", "--chunks", "30"]
+    for _ in range(5):  # On a busy machine it can exit before its logging thread has written the result.
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        if result := re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr):
+            return float(result[1])
+    pytest.fail(done.stdout + done.stderr)
+
+
 @pytest.mark.slow
 def test_narrow_formats_keep_the_perplexity_in_llama_cpp(cli, small, book, llama_server, tmp_path):
     shape = ["--architecture", "llama", "--tokenizer", "bpe", "--n-embd", 64, "--block-size", 64, "--max-steps", 40]
@@ -169,9 +178,7 @@ def test_narrow_formats_keep_the_perplexity_in_llama_cpp(cli, small, book, llama
         file = tmp_path / f"{name}.gguf"
         cli("export", tmp_path / "run", file, flag)
         assert {t.tensor_type.name for t in gguf.GGUFReader(file).tensors if len(t.shape) == 2} == {name}
-        command = ["llama-perplexity", "-m", file, "-f", book, "-c", "64", "-b", "64", "-t", "1", "--chunks", "30"]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
-        found[name] = float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+        found[name] = perplexity_in_llama_cpp(file, book)
     assert found["F32"] < Tokenizer.load(tmp_path / "run").vocab_size / 3
     assert all(math.isclose(value, found["F32"], rel_tol=0.01) for value in found.values())
 

@@ -129,7 +129,7 @@ def test_epochs_are_kept_and_patience_stops_the_run(cli, small, tmp_path):
 
 
 def test_a_diverging_run_exits_one_and_names_the_step(cli, small, tmp_path):
-    failure = cli(*small, "--output-dir", tmp_path, "--optimizer", "sgd", "--lr", 1e38, "--max-grad-norm", 0, status=1)
+    failure = cli(*small, "--output-dir", tmp_path, "--optimizer", "sgd", "--lr", 1e30, "--max-grad-norm", 0, status=1)
     assert "not finite at step" in failure.err
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "failed"
 

@@ -39,7 +39,8 @@ def what_the_pages_take_as_given():
     net, batches = nn.Linear(2, 2), [(torch.randn(4, 2), torch.randint(2, (4,)))] * 4
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     data = {"loader": batches, "val_loader": batches}
-    return {"nn": nn, "net": net, "optimizer": optimizer, "train_one_step": lambda _: 1.0, **data}
+    gan = {"gan": net, "d_optimizer": optimizer, "g_optimizer": torch.optim.SGD([net.bias], 0.1)}
+    return {"nn": nn, "net": net, "optimizer": optimizer, "train_one_step": lambda _: 1.0, **data, **gan}
 
 
 def run_line(cli, line):
@@ -67,10 +68,11 @@ def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
     shutil.copytree(samples / "pictures", tmp_path / "photos")
     shutil.copy(samples / "rows.jsonl", tmp_path)
     (tmp_path / "book.txt").write_text("\n".join(topics.values())[:20_000], encoding="utf-8")
+    names = what_the_pages_take_as_given()
     with contextlib.chdir(tmp_path):
         for kind, code in blocks_of(page):
             if kind == "python":
-                exec(code, what_the_pages_take_as_given())
+                exec(code, names)
             else:
                 for line in code.replace("\\\n", " ").splitlines():
                     run_line(cli, line)

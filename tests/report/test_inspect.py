@@ -110,11 +110,14 @@ def test_a_moved_run_is_inspected_with_what_checkpoints_it_has(cli, inspect, pre
     assert "ends with step 12" in cli("inspect", run, "--step", 13, status=2).err
 
 
-def test_changed_data_is_refused(cli, keywords_run, tmp_path):
+def test_changed_data_is_never_shown_as_the_runs(cli, inspect, keywords_run, tmp_path):
     run, rows = shutil.copytree(keywords_run, tmp_path / "run"), tmp_path / "rows.jsonl"
     rows.write_text((keywords_run.parent / "rows.jsonl").read_text().replace("saw", "was"))
     config = json.loads((run / "config.json").read_text())
     (run / "config.json").write_text(json.dumps(config | {"train_file": [str(rows)]}))
+    shown = [[example["text"] for example in inspect(each, "--step", 2)["examples"]] for each in (run, keywords_run)]
+    assert shown[0] == shown[1]
+    (run / "data" / "rows.json.gz").unlink()  # A run of 0.1.0 has no copy of its rows.
     assert "training data" in cli("inspect", run, "--step", 2, status=2).err
 
 
