@@ -12,7 +12,7 @@ from stoker import TrainingError
 from stoker.callbacks.progress import StepBar
 from stoker.data.windows import TokenWindows
 from stoker.runtime import clock
-from stoker.runtime.world import join_world
+from stoker.runtime.world import OtherRankError, join_world
 
 pytestmark = pytest.mark.slow
 
@@ -72,6 +72,22 @@ def test_an_error_on_one_rank_loses_no_update(pair, noisy, unbroken, tmp_path, p
     assert (outcomes[rank], outcomes[1 - rank]) == ("raised", 1)
     assert "after step 4" in pair(command, *noisy, "--output-dir", tmp_path)[0]
     assert_identical(final_weights(tmp_path), unbroken)
+
+
+def reporting_during(exchange, rank):
+    world = join_world()
+    if world.rank == rank:
+        world.report(ZeroDivisionError())
+    else:
+        with pytest.raises(OtherRankError, match="ZeroDivisionError"):
+            getattr(world, exchange)({"on_main": int, "together": int}.get(exchange, [1, 2]))
+    return world.gather(world.rank)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("exchange", ["gather", "broadcast", "scatter", "on_main", "together"])
+def test_an_error_reaches_the_other_rank_in_whatever_exchange_it_waits(pair, exchange, rank):
+    assert list(pair(reporting_during, exchange, rank)) == [[0, 1], [0, 1]]
 
 
 def test_all_ranks_stop_when_one_is_out_of_time(pair, noisy, unbroken, tmp_path):

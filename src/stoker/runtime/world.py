@@ -6,6 +6,7 @@ import pickle
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -53,9 +54,13 @@ class World:
         return values
 
     def report(self, error: BaseException) -> None:
-        """Have the other ranks raise `OtherRankError` in their next `gather`, unless they report an error too."""
+        """Have the other ranks raise `OtherRankError` in their next exchange, unless they report an error too."""
         if self.size > 1 and not isinstance(error, OtherRankError):
             self._gather(OtherRankError(f"Rank {self.rank} failed: {error!r}"))
+
+    def _hear_reports(self) -> None:
+        """A rank that has failed waits in a gather, so every other kind of exchange must begin with one."""
+        self.gather(None)
 
     def _gather(self, value: Any) -> list[Any]:
         own = _pack(value)
@@ -69,6 +74,7 @@ class World:
         """One rank's value, on every rank."""
         if self.size == 1:
             return value
+        self._hear_reports()
         holder = [_pack(value) if self.rank == source else b""]
         with self.detecting_lost_ranks():
             dist.broadcast_object_list(holder, src=source, group=self.group)
@@ -78,6 +84,7 @@ class World:
         """This rank's item of rank 0's `values`."""
         if self.size == 1:
             return values[0]
+        self._hear_reports()
         holder, messages = [b""], [b"", *map(_pack, values[1:])] if self.is_main else None
         with self.detecting_lost_ranks():
             dist.scatter_object_list(holder, messages, src=0, group=self.group)
@@ -117,6 +124,8 @@ class World:
         try:
             with self._giving_signs_of_life():
                 result = action()
+        except OtherRankError:
+            raise
         except Exception as error:
             self.broadcast((None, self._for_others(error)))
             raise
@@ -154,13 +163,13 @@ class World:
                 while not done.wait(timeout().total_seconds() / 4):
                     self.broadcast(None)
 
-        thread = threading.Thread(target=signal_until_done, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+        with ThreadPoolExecutor(1) as pool:
+            signalling = pool.submit(signal_until_done)
+            try:
+                yield
+            finally:
+                done.set()
+                signalling.result()  # It may have heard another rank's report.
 
     def _for_others(self, error: Exception) -> Exception:
         explained = isinstance(error, StokerError | OSError)
