@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from stoker.backends.base import Backend, device_of
 from stoker.backends.blocks import recompute_blocks
 from stoker.backends.choose import choose_backend
+from stoker.backends.parallel import move_to_own_gpu
 from stoker.backends.wrappers import unwrap
 from stoker.callbacks.averaging import WeightAveraging
 from stoker.callbacks.base import Callback
@@ -163,6 +164,8 @@ class Trainer(Steps, CompatMixin):
         if activation_checkpointing:
             recompute_blocks(self.unwrap_model())
         self.backend = choose_backend(backend)
+        if self.world.size > 1:
+            move_to_own_gpu(loss)
         check_backend(self.backend, optimizer, mixed_precision, takes_turns=bool(turns))
         optimizer, scheduler = self.backend.complete(self.unwrap_model(), optimizer, scheduler)
         self.self_check = SelfCheck(self.objective, self.backend, is_on=self_check, moves_batches=to_model_device)

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
-from rank_models import assert_near, command, error_of, final_weights, zero_config
+from rank_models import assert_near, backend_for, command, error_of, final_weights, zero_config
 from rank_pair import Pair
 from torch import nn
 from toys import counting_reruns, rows_of
@@ -234,6 +235,31 @@ def test_under_fsdp_only_the_first_rank_ever_builds_the_whole_model(pair):
     model = GPT(CONFIG)
     whole, one_number_each = bytes_held(model), 4 * len(list(model.parameters()))
     assert pair(build_sharded) == [(whole, whole / 2, 2), (one_number_each, whole / 2, 0)]
+
+
+def build_for_stage_3():
+    """Where the built model is, and the most that this rank holds of it while the engine starts."""
+    import deepspeed.comm
+
+    backend, held, broadcast = backend_for("zero3"), [], deepspeed.comm.broadcast
+    model = backend.build_model(lambda: GPT(CONFIG), torch.device("meta"))
+    places = {weight.device.type for weight in model.parameters()}
+
+    def measure_and_broadcast(*arguments):
+        held.append(bytes_held(model))
+        broadcast(*arguments)
+
+    with patch.object(deepspeed.comm, "broadcast", measure_and_broadcast):
+        backend.attach(model, [torch.optim.SGD(model.parameters())])
+    return places, max(held)
+
+
+def test_stage_3_takes_one_weight_at_a_time_from_the_first_rank_s_host(pair):
+    model = GPT(CONFIG)
+    largest, one_number_each = max(weight.nbytes for weight in model.parameters()), 4 * len(list(model.parameters()))
+    (places, _), (_, most) = pair(build_for_stage_3)
+    assert places == {"cpu"}
+    assert largest <= most <= largest + one_number_each
 
 
 def build_unsendable():

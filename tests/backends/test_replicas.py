@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from toys import Recorder, mean_output, toy_batches
 
 import stoker
 from stoker import Callback, Trainer
+from stoker.backends import parallel
 from stoker.optim.build import build_optimizer
 
 pytestmark = pytest.mark.slow
@@ -235,3 +237,16 @@ def test_data_parallel_trains_and_saves_plain_names(name, tmp_path):
     model.save_weights(tmp_path / "weights.pt")
     assert isinstance(model, nn.DataParallel)
     assert torch.load(tmp_path / "weights.pt") == {"w": -1.75}
+
+
+def types_after_moving(wrap):
+    """A change of type stands in for the move from the first GPU to the rank's own."""
+    net, loss = nn.Linear(2, 2), nn.CrossEntropyLoss(torch.ones(2))
+    with patch.multiple(parallel, FIRST_GPU=torch.device("cpu"), own_gpu=lambda: torch.float64):
+        Trainer(wrap(net)).compile(loss, torch.optim.SGD(net.parameters()))
+    return net.weight.dtype, loss.weight.dtype
+
+
+def test_a_compiled_model_and_a_loss_s_class_weights_move_to_the_rank_s_own_gpu(pair):
+    assert pair(types_after_moving, torch.compile)[1] == (torch.float64, torch.float64)
+    assert pair(types_after_moving, nn.parallel.DistributedDataParallel)[1] == (torch.float32, torch.float64)

@@ -11,19 +11,28 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from stoker.backends.base import checkpoint_optimizers, checkpoint_weights, no_gradient_error
 from stoker.backends.blocks import recompute_blocks, separable_blocks
+from stoker.backends.half_weights import matrix_layers, weights_of, widen_outside_autocast
 from stoker.backends.shard_files import is_sharded, read_weight_shards, write_shards
 from stoker.backends.sharded import ShardedBackend, build_once
 from stoker.backends.wrappers import refuse_parallel_wrapper
 from stoker.optim.shards import local, placed_like, whole
+from stoker.runtime import console
+from stoker.runtime.device import HALF_DTYPES
+
+_GATHERED_IN = "_stoker_gathered_in"
 
 
 class FSDPBackend(ShardedBackend):
-    """Shards block by block. What lies outside the blocks, such as a tied embedding and head, is one more unit."""
+    """Shards block by block. What lies outside the blocks, such as a tied embedding and head, is one more unit.
+
+    In mixed precision a block's matrices are gathered as autocast would round them, which halves their traffic and
+    changes no number. Gradients are summed in fp32.
+    """
 
     def build_model(
         self, build: Callable[[], nn.Module], device: torch.device, *, recompute: bool = False
@@ -40,6 +49,11 @@ class FSDPBackend(ShardedBackend):
             before = list(self.module.parameters())
             self._shard(self.module, self.device)
             self._rebind(dict(zip(before, self.module.parameters(), strict=True)))
+        if (gathered_in := getattr(self.module, _GATHERED_IN, self.precision)) != self.precision:
+            console.warn(
+                f"FSDP has sharded this model for {gathered_in}, and goes on rounding its matrices to that. "
+                f"For {self.precision}, build the model anew and load its weights."
+            )
         self._root = cast(FSDPModule, self.module)
         self._root.reshard()
         # Outputs may read the head's weight after backward, and the next micro-batch needs it again anyway.
@@ -104,7 +118,8 @@ class FSDPBackend(ShardedBackend):
     def _shard(self, model: nn.Module, device: torch.device) -> None:
         """Fill and shard one unit after another, so that a device never holds more than one of them whole."""
         mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
-        scalars = {weight for weight in model.parameters() if not weight.ndim}  # FSDP cannot slice these.
+        kept_whole = {weight for weight in model.parameters() if not weight.ndim}  # FSDP cannot slice these.
+        half = HALF_DTYPES.get(self.precision)
         for tensor in model.buffers():
             tensor.data = tensor.to(device)
         for unit in [*separable_blocks(model), model]:
@@ -112,7 +127,16 @@ class FSDPBackend(ShardedBackend):
             for weight in weights:
                 weight.data, weight.grad = weight.to(device).contiguous(), None
             self.copy_from_main(weights)
-            sharded: Any = fully_shard(unit, mesh=mesh, ignored_params=scalars)
+            # A unit is gathered in one format, so the few weights that must stay in fp32 are left out of it.
+            others = set(weights) - weights_of(matrix_layers(unit))
+            is_halved = half is not None and unit is not model and _can_be_halved(weights, others)
+            policy = MixedPrecisionPolicy()
+            if is_halved:
+                policy = MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False)
+                kept_whole |= others
+                widen_outside_autocast(unit, device)
+                setattr(model, _GATHERED_IN, self.precision)
+            sharded: Any = fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=kept_whole)
             if hasattr(sharded, "set_reduce_scatter_unused_params"):
                 sharded.set_reduce_scatter_unused_params(True)  # Ranks may have used different weights.
 
@@ -151,6 +175,12 @@ class FSDPBackend(ShardedBackend):
         return local(tensor.detach()).flatten() if isinstance(tensor, DTensor) else super()._piece(tensor)
 
 
+def _can_be_halved(weights: Sequence[Tensor], others: set[nn.Parameter]) -> bool:
+    """Whether a block is in fp32, and all but the weights of its matrix layers are as small as a norm's."""
+    is_fp32 = all(weight.dtype == torch.float32 for weight in weights)
+    return is_fp32 and len(others) < len(weights) and all(weight.ndim <= 1 for weight in others)
+
+
 def _sharded_like(value: Any, weight: Tensor) -> Any:
     is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor) and value.ndim
     return placed_like(weight, value.to(weight.device)) if is_whole and value.shape == weight.shape else value
@@ -182,10 +212,9 @@ class _Usage:
 
     def _watch(self, unwatched: dict[str, int], unit: nn.Module, _: Any) -> None:
         """Gradients land on a unit's gathered parameters, which exist from its first forward pass on."""
-        for name, number in list(unwatched.items()):
-            if (gathered := unit.get_parameter(name)).requires_grad:
-                gathered.register_post_accumulate_grad_hook(partial(self._note, number))
-                del unwatched[name]
+        for name, gathered in unit.named_parameters() if unwatched else ():
+            if name in unwatched and gathered.requires_grad:
+                gathered.register_post_accumulate_grad_hook(partial(self._note, unwatched.pop(name)))
 
     def _note(self, number: int, _: Tensor) -> None:
         self._used[number] = True

@@ -6,13 +6,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
 from stoker.backends.base import Backend, device_of, shape_of
-from stoker.backends.wrappers import unwrap
 from stoker.runtime.errors import InputError
 from stoker.runtime.rendezvous import own_gpu
 from stoker.runtime.world import World
+
+FIRST_GPU = torch.device("cuda", 0)
+
+
+def move_to_own_gpu(module: Any) -> None:
+    """Move a model or a loss. A script written for one device says "cuda", which is the first GPU on every rank."""
+    if not isinstance(module, nn.Module) or device_of(module) != FIRST_GPU:
+        return
+    # These have been told their devices.
+    if not any(isinstance(part, DataParallel | DistributedDataParallel) for part in module.modules()):
+        module.to(own_gpu())
 
 
 class ParallelBackend(Backend):
@@ -23,9 +34,7 @@ class ParallelBackend(Backend):
         self.loss_factor = float(world.size)
 
     def attach(self, module: nn.Module, optimizers: Sequence[Optimizer], **settings: Any) -> None:
-        # A script written for one device says "cuda", which is the first GPU on every rank.
-        if unwrap(module) is module and device_of(module) == torch.device("cuda", 0):
-            module.to(own_gpu())
+        move_to_own_gpu(module)
         super().attach(module, optimizers, **settings)
         layout = hash(tuple(shape_of(weight) for weight in self.module.parameters()))
         if len(set(self.world.gather(layout))) > 1:

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any
 from unittest.mock import patch
@@ -12,15 +12,17 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from stoker.backends.blocks import separable_blocks
+from stoker.backends.blocks import recompute_blocks, separable_blocks
 from stoker.backends.deepspeed.config import DeepSpeedConfig
 from stoker.backends.deepspeed.shell import Inside, Outside, can_be_leaf, give_input_a_gradient
-from stoker.backends.deepspeed.zero import Zero
-from stoker.backends.sharded import ShardedBackend
+from stoker.backends.deepspeed.zero import Zero, partition_weights
+from stoker.backends.half_weights import widen_norms
+from stoker.backends.sharded import ShardedBackend, build_once
 from stoker.backends.wrappers import refuse_parallel_wrapper
 from stoker.runtime import console
-from stoker.runtime.device import HALF_DTYPES
+from stoker.runtime.device import HALF_DTYPES, choose_precision
 from stoker.runtime.errors import InputError, require
 from stoker.runtime.files import PathLike
 from stoker.runtime.state_files import state_key
@@ -49,12 +51,24 @@ class DeepSpeedBackend(ShardedBackend):
         self.zero: Zero | None = None
         self._may_have_new_weights = False
         self._has_gradients = False
+        self._own_device = torch.device(self._deepspeed.get_accelerator().current_device_name())
+        self._norm_hooks: list[RemovableHandle] = []
 
     def complete(self, module: nn.Module, optimizer: Any, scheduler: Any) -> tuple[Any, Any]:
         if not self.trains:
             return None, None
         optimizer = self.config.optimizer_for(module, optimizer)
         return optimizer, self.config.scheduler_for(optimizer, scheduler)
+
+    def build_model(
+        self, build: Callable[[], nn.Module], device: torch.device, *, recompute: bool = False
+    ) -> nn.Module:
+        if self.config.stage != 3:
+            return super().build_model(build, device, recompute=recompute)
+        model = build_once(build, self.world)  # It stays on the host until the engine starts.
+        if recompute:
+            recompute_blocks(model)
+        return model
 
     def attach(self, module: nn.Module, optimizers: Sequence[Optimizer], **settings: Any) -> None:
         refuse_parallel_wrapper(module, "DeepSpeed")
@@ -63,10 +77,13 @@ class DeepSpeedBackend(ShardedBackend):
         if self.engine is not None:
             self.engine.destroy()
         self.engine = self.zero = None
-        if torch.cuda.is_available():
-            module.cuda()
+        for hook in self._norm_hooks:
+            hook.remove()
+        if self.config.stage != 3:
+            module.to(self._own_device)
         if settings.get("precision") == "auto":
-            settings["precision"] = self.config.compile_settings().get("mixed_precision", "auto")
+            wanted = self.config.compile_settings().get("mixed_precision", "auto")
+            settings["precision"] = choose_precision(wanted, self._own_device)
         super().attach(module, optimizers, **settings)
 
     def distribute(self) -> None:
@@ -81,6 +98,7 @@ class DeepSpeedBackend(ShardedBackend):
                     self._deepspeed.utils.set_z3_leaf_module(block, True)
                     block.register_forward_pre_hook(give_input_a_gradient)
         self.engine = self._start_engine(inside, stage)
+        self._norm_hooks = widen_norms(self.module) if inside.half_dtype else []
         if stage == 3:
             self._gather_outer_weights_with(inside, self.module)
         if stage and self.optimizers:
@@ -212,7 +230,7 @@ class DeepSpeedBackend(ShardedBackend):
             raise InputError("ZeRO cannot take a parameter group that is all frozen. Leave it out of the optimizer.")
         if stage and self._outside_the_model():
             raise InputError("ZeRO trains only the model's own parameters. Make the optimizer's others part of it.")
-        if stage and self.precision == "fp16" and self.device.type == "cpu":
+        if stage and self.precision == "fp16" and self._own_device.type == "cpu":
             raise InputError("ZeRO does not run fp16 on a CPU. Use bf16 or fp32.")
         return stage
 
@@ -222,6 +240,8 @@ class DeepSpeedBackend(ShardedBackend):
         # On a CPU it would first spend a minute compiling an exchange that only its inference kernels use.
         with patch("deepspeed.comm.torch.build_shm_op", lambda: None), redirect_stdout(sys.stderr):
             try:
+                if stage == 3:
+                    partition_weights(inside, config, self._own_device, inside.half_dtype)
                 optimizer = next(iter(self.optimizers), None)
                 return self._deepspeed.initialize(model=inside, optimizer=optimizer, config=config)[0]
             except (AssertionError, ValueError, TypeError, self._deepspeed.DeepSpeedConfigError) as error:

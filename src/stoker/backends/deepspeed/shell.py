@@ -25,11 +25,9 @@ class Inside(nn.Module):
         """The format that ZeRO has turned the weights into, which inputs must then have too."""
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor]]:
-        if self.half_dtype is None:
-            with self.autocast():
-                output = self.model(*args, **kwargs)
-        else:
+        if self.half_dtype is not None:
             args, kwargs = tree_map_only(Tensor, self._halved, (args, kwargs))
+        with self.autocast():  # Half weights need it too, for what the model computes or keeps in fp32.
             output = self.model(*args, **kwargs)
         hides_tensors = is_dataclass(output) and not isinstance(output, Mapping)
         values = {field.name: getattr(output, field.name) for field in fields(output)} if hides_tensors else {}

@@ -12,11 +12,30 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker.backends.base import shape_of
 from stoker.runtime.world import World
+
+
+def partition_weights(model: nn.Module, config: dict[str, Any], device: torch.device, half: torch.dtype | None) -> None:
+    """Shard rank 0's weights for stage 3, one at a time. The engine would first move them all to the device."""
+    from deepspeed import zero
+
+    for buffer in model.buffers():
+        buffer.data = buffer.to(device)
+    first: Any = next((weight for weight in model.parameters() if hasattr(weight, "ds_id")), None)
+    for weight in model.parameters():
+        if hasattr(weight, "ds_id"):
+            continue
+        dtype = half if half and weight.is_floating_point() else weight.dtype
+        weight.data = weight.detach().to(device, dtype).contiguous()
+        if first is None:
+            first = weight
+            zero.Init(nn.ParameterList([weight]), config_dict_or_path=config, dtype=half or torch.float32)
+        else:
+            first.convert_to_zero_parameters([weight])
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from stoker.run.run import parse_steps
 from stoker.run.snapshot import Snapshot
 from stoker.run.start import Start
 from stoker.runtime import clock, console
-from stoker.runtime.device import Precision
+from stoker.runtime.device import Precision, choose_precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import seed_everything
 from stoker.trainer import Trainer
@@ -109,6 +109,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
     job = plan.job
     settings = plan.settings
     seed_everything(settings.seed)
+    backend.precision = choose_precision(settings.precision, device)  # FSDP shards for it.
     model = backend.build_model(job.build_model, device, recompute=settings.activation_checkpointing)
     if backend.world.rank:
         seed_everything(settings.seed + backend.world.rank * 2**32 + backend.world.rank)  # Its own dropout masks.
