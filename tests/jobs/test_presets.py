@@ -1,16 +1,34 @@
 """Presets and picked settings are valid, fit the data, and train."""
 
 import json
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker.data.text.vocabulary import suitable_bpe_size
 from stoker.jobs.pretrain import PretrainSettings
-from stoker.jobs.text.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_settings
+from stoker.jobs.runner import budget
+from stoker.jobs.runner.device_class import with_device_class
+from stoker.jobs.runner.job import Workspace
+from stoker.jobs.runner.plan import Plan, _wants_compiling
+from stoker.jobs.text.model import picked_recipe
+from stoker.jobs.text.presets import (
+    CLASSIC_RECIPE,
+    MODEL_SIZES,
+    PRESETS,
+    pick_for_accelerator,
+    pick_for_budget,
+    pick_for_cpu,
+)
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
+from stoker.runtime import memory
+from stoker.runtime.world import World
 
 
 def shape_of(recipe, vocab_size=50257):
@@ -34,17 +52,85 @@ def test_presets_are_valid_settings_in_order_of_size():
     assert widths == sorted(set(widths))
 
 
-@given(st.integers(0, 10**12), st.integers(2, 200_000), st.sampled_from(["cpu", "mps", "cuda", "xpu"]))
-def test_more_text_never_picks_a_smaller_model_and_a_long_run_never_passes_five_times(tokens, vocab_size, device):
-    picked, with_more = (pick_settings(count, vocab_size, device) for count in (tokens, 10 * tokens))
+@given(st.integers(0, 10**12), st.integers(2, 200_000), st.sampled_from([None, 1e12, 3e14]))
+def test_more_text_never_picks_a_smaller_model_and_a_long_run_never_passes_five_times(tokens, vocab_size, rate):
+    picked, with_more = (
+        pick_for_accelerator(count, vocab_size, rate, 16e9) if rate else pick_for_cpu(count, vocab_size)
+        for count in (tokens, 10 * tokens)
+    )
     assert shape_of(picked, vocab_size).n_embd <= shape_of(with_more, vocab_size).n_embd
     trained = picked["max_steps"] * picked["batch_size"] * picked["gradient_accumulation"] * picked["block_size"]
     assert picked["max_steps"] == 200 or (picked["max_steps"] > 200 and trained < 5 * tokens)
 
 
-def test_a_gpu_gets_a_larger_model_than_a_cpu_when_the_text_can_feed_it():
-    assert pick_settings(10**9, 32768, "cuda")["n_embd"] > pick_settings(10**9, 32768, "cpu")["n_embd"]
-    assert pick_settings(10**4, 65, "cuda") == pick_settings(10**4, 65, "cpu")
+MACHINES = {  # The kind of device, the rate of its matrix product, its free memory, and how many there are.
+    "laptop's CPU": ("cpu", 7e11, 12e9, 1),
+    "laptop's GPU": ("mps", 3.5e12, 11e9, 1),
+    "24 GB card": ("cuda", 1.6e14, 24e9, 1),
+    "H100": ("cuda", 7e14, 84e9, 1),
+    "eight H100s": ("cuda", 7e14, 84e9, 8),
+}
+TEXTS = {"5 MB": 5e6, "500 MB": 5e8, "10 GB": 1e10}
+BYTES_PER_TOKEN = 4
+
+
+def with_class(monkeypatch, device, rate, free, settings=None):
+    monkeypatch.setattr(budget, "peak_flops", lambda device, precision: rate)
+    monkeypatch.setattr(memory, "available", lambda device: free)
+    return with_device_class(settings or PretrainSettings(), torch.device(device), World())
+
+
+def choices(monkeypatch, machine, text):
+    """Blocks and width, tokens per update, updates, a rank's micro-batch, and whether the model is compiled."""
+    device, rate, free, ranks = MACHINES[machine]
+    settings = with_class(monkeypatch, device, rate, free)
+    vocab_size = suitable_bpe_size(TEXTS[text])
+    workspace = Workspace(Path(), torch.device(device), ranks)
+    recipe = picked_recipe(settings, int(TEXTS[text] / BYTES_PER_TOKEN), vocab_size, workspace)
+    settings = settings.suggest(**recipe)
+    batch = settings.batch_plan(ranks)
+    with torch.device("meta"), patch("torch.utils._triton.has_triton", lambda: True):
+        plan = Plan(SimpleNamespace(tokens_per_example=settings.block_size), settings, batch, settings.max_steps)
+        compiles = _wants_compiling(plan, GPT(shape_of(recipe, vocab_size)), workspace.device)
+    tokens = batch.examples_per_update * settings.block_size
+    return (settings.n_layer, settings.n_embd), tokens, settings.max_steps, batch.micro_batch_size, compiles
+
+
+@pytest.mark.parametrize(
+    ("machine", "text", "expected"),
+    [
+        ("laptop's CPU", "5 MB", ((3, 128), 2048, 1340, 16, False)),
+        ("laptop's CPU", "500 MB", ((2, 64), 2048, 740, 32, False)),
+        ("laptop's CPU", "10 GB", ((2, 64), 2048, 740, 32, False)),
+        ("laptop's GPU", "5 MB", ((4, 192), 2048, 2440, 16, False)),
+        ("laptop's GPU", "500 MB", ((4, 256), 8192, 6380, 32, False)),
+        ("laptop's GPU", "10 GB", ((4, 256), 8192, 6380, 32, False)),
+        ("24 GB card", "5 MB", ((4, 192), 2048, 2440, 16, False)),
+        ("24 GB card", "500 MB", ((10, 640), 65536, 7630, 8, True)),
+        ("24 GB card", "10 GB", ((10, 640), 65536, 7700, 8, True)),
+        ("H100", "5 MB", ((4, 192), 2048, 2440, 16, False)),
+        ("H100", "500 MB", ((12, 768), 131072, 3810, 32, True)),
+        ("H100", "10 GB", ((12, 768), 131072, 9940, 32, True)),
+        ("eight H100s", "5 MB", ((4, 192), 2048, 2440, 2, False)),
+        ("eight H100s", "500 MB", ((12, 768), 131072, 3810, 16, False)),
+        ("eight H100s", "10 GB", ((12, 768), 131072, 9940, 16, True)),
+    ],
+)
+def test_what_a_run_with_no_flags_gets(monkeypatch, machine, text, expected):
+    assert choices(monkeypatch, machine, text) == expected
+
+
+def test_the_class_of_a_device_is_coarse_and_a_stored_run_keeps_its_own(monkeypatch):
+    slow, fast = (with_class(monkeypatch, "cuda", rate, free) for rate, free in [(4.5e14, 70e9), (9e14, 84e9)])
+    assert slow == fast
+    moved = with_class(monkeypatch, "cuda", 5e13, 8e9, PretrainSettings().with_stored(fast.values()))
+    assert (moved.device_tflops, moved.device_memory_gb) == (800, 64)
+
+
+def test_an_hour_s_budget_picks_what_no_flags_do_and_little_memory_a_smaller_model():
+    unflagged = pick_for_accelerator(10**10, 32768, 3e14, 64e9)
+    assert pick_for_budget(10**10, 32768, 3600 * 3e14, 64e9) | {"max_steps": unflagged["max_steps"]} == unflagged
+    assert pick_for_accelerator(10**10, 32768, 3e14, 4e9)["n_embd"] < unflagged["n_embd"]
 
 
 @pytest.mark.slow

@@ -143,6 +143,8 @@ class TrainingSettings(DeviceSettings):
     )
     plan_changes: tuple[str, ...] = option((), "Under a budget: each STEP:TOTAL_STEPS:EVAL_STEPS.", **_RECORDED)
     micro_batch_size: int | None = option(None, "What fits in memory, if less than the batch.", **_COUNT, **_RECORDED)
+    device_tflops: float | None = option(None, "The accelerator's class of speed.", at_least=0.001, **_RECORDED)
+    device_memory_gb: float | None = option(None, "Its class of memory.", at_least=0.001, **_RECORDED)
 
     eval_steps: int | None = option(None, "Updates between evaluations; 0 for only the last.", at_least=0)
     eval_batch_size: int | None = option(None, "Examples per evaluation batch.", at_least=1, harmless=True)

@@ -36,12 +36,20 @@ def measure_budget(seconds: float, device: torch.device, precision: str, ranks: 
 
 def peak_flops(device: torch.device, precision: str) -> float:
     """The rate of a matrix product, over about a fifth of a second."""
-    size = 512 if device.type == "cpu" else 4096
-    matrix = torch.ones(size, size, device=device, dtype=HALF_DTYPES.get(precision, torch.float32))
+    dtype = HALF_DTYPES.get(precision, torch.float32)
+    size = 512
+    # An accelerator shows its rate only in products that take far longer than starting one and waiting for it.
+    while device.type != "cpu" and size < 8192 and _seconds_per_product(size, device, dtype, 0.01) < 0.002:
+        size *= 2
+    return 2 * size**3 / _seconds_per_product(size, device, dtype, 0.2)
+
+
+def _seconds_per_product(size: int, device: torch.device, dtype: torch.dtype, for_seconds: float) -> float:
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
     (matrix @ matrix)[0, 0].item()
     start = time.perf_counter()
     products = 0
-    while (seconds := time.perf_counter() - start) < 0.2:
+    while (seconds := time.perf_counter() - start) < for_seconds or not products:
         (matrix @ matrix)[0, 0].item()
         products += 1
-    return 2 * size**3 * products / seconds
+    return seconds / products

@@ -10,6 +10,7 @@ from torch import nn
 from stoker.backends.base import Backend
 from stoker.engine.counting import Count
 from stoker.jobs.options import Layer
+from stoker.jobs.runner.device_class import training_rate
 from stoker.jobs.runner.job import Job
 from stoker.jobs.runner.stretching import StretchedSchedule, parse_changes
 from stoker.jobs.settings import BatchPlan, TrainingSettings
@@ -22,14 +23,14 @@ from stoker.runtime import clock, console
 from stoker.runtime.device import Precision, choose_precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import seed_everything
+from stoker.runtime.weights import count_parameters
 from stoker.trainer import Trainer
 
 WARMUP_SHARE = 0.05
 FEWEST_BEFORE_OVERFITTING = 100
 """Updates. With fewer a model is hardly trained, however often it has seen a tiny data set."""
 SECONDS_THAT_REPAY_COMPILING = 300
-FLOPS_THAT_REPAY_COMPILING = 5e16
-"""About five minutes of a recent GPU, against a minute to compile."""
+"""Of training, against a minute to compile."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
     model = backend.build_model(job.build_model, device, recompute=settings.activation_checkpointing)
     if backend.world.rank:
         seed_everything(settings.seed + backend.world.rank * 2**32 + backend.world.rank)  # Its own dropout masks.
-    if _repays_compiling(plan, model, device) if settings.compile is None else settings.compile:
+    if _wants_compiling(plan, model, device):
         model.compile()
     optimizer = build_optimizer(
         model,
@@ -221,14 +222,23 @@ def _evaluation_interval(job: Job, total: int) -> int:
     return unit * math.ceil(interval / unit) if interval < total else 0
 
 
-def _repays_compiling(plan: Plan, model: nn.Module, device: torch.device) -> bool:
+def repays_compiling(settings: TrainingSettings, flops: float) -> bool:
+    """Whether a run in which each rank does so much arithmetic is long enough, on its class of device."""
+    rate = training_rate(settings)
+    seconds = flops / rate if rate else 0.0
+    if settings.time_budget:
+        seconds = min(seconds, clock.seconds_in(settings.time_budget))
+    return seconds >= SECONDS_THAT_REPAY_COMPILING
+
+
+def _wants_compiling(plan: Plan, model: nn.Module, device: torch.device) -> bool:
+    settings = plan.settings
+    if settings.compile is not None:
+        return settings.compile
     length = plan.job.tokens_per_example
-    if device.type != "cuda" or length is None or plan.settings.backend not in ("auto", "ddp"):
-        return False
-    if plan.settings.time_budget and clock.seconds_in(plan.settings.time_budget) < SECONDS_THAT_REPAY_COMPILING:
+    if device.type != "cuda" or length is None or settings.is_sharded or settings.backend == "accelerate":
         return False
     from torch.utils._triton import has_triton
 
-    tokens = plan.total_steps * plan.batch.micro_batch_size * plan.batch.accumulation * length
-    flops = 6 * tokens * sum(weight.numel() for weight in model.parameters())
-    return flops > FLOPS_THAT_REPAY_COMPILING and has_triton()
+    tokens = (plan.total_steps - plan.first_step) * plan.batch.micro_batch_size * plan.batch.accumulation * length
+    return repays_compiling(settings, 6 * tokens * count_parameters(model.parameters())) and has_triton()

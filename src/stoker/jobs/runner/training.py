@@ -18,6 +18,7 @@ from stoker.callbacks.throughput import Throughput
 from stoker.callbacks.validation import Validation
 from stoker.jobs.options import Layer, flag_of
 from stoker.jobs.runner.budget import measure_budget
+from stoker.jobs.runner.device_class import with_device_class
 from stoker.jobs.runner.dry_run import dry_run
 from stoker.jobs.runner.first_evaluation import FirstEvaluation
 from stoker.jobs.runner.job import Job, Workspace
@@ -61,7 +62,7 @@ def train(name: str, typed: TrainingSettings, build: Callable[[Any, Workspace], 
     identify = partial(_identity, name, follows_device=typed.precision == "auto")
     opened = open_run(run, world, name, read_only=typed.dry_run, needs_config=names_no_data(typed))
     with opened as start, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        settings = settings_for(typed, start, device)
+        settings = with_device_class(settings_for(typed, start, device), device, world)
         with _built_job(settings, start, build, Path(scratch), device, world) as job:
             plan = make_plan(job, world.size, start)
             world.on_main(lambda: start.refuse_changes(identify(plan)))

@@ -12,9 +12,18 @@ from stoker.data.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
 from stoker.jobs.model_source import model_folder
 from stoker.jobs.options import flag_of
+from stoker.jobs.runner.device_class import training_rate
 from stoker.jobs.runner.job import ModelSize, Workspace
 from stoker.jobs.text import TextJobSettings
-from stoker.jobs.text.presets import CLASSIC_RECIPE, MODEL_SIZES, PRESETS, pick_for_budget, pick_settings
+from stoker.jobs.text.presets import (
+    CLASSIC_RECIPE,
+    MODEL_SIZES,
+    PRESETS,
+    Recipe,
+    pick_for_accelerator,
+    pick_for_budget,
+    pick_for_cpu,
+)
 from stoker.models import language
 from stoker.models.decoding.shortcuts import shortcuts_of
 from stoker.models.gpt.config import GPTConfig
@@ -74,9 +83,7 @@ class TextModel(Generic[S]):
         """With the settings that depend on the data, and checked against the model's own limits."""
         settings = self.settings
         if not (self.pretrained or settings.preset or settings.model_size):
-            picked = pick_settings(train_tokens, tokenizer.vocab_size, workspace.device.type)
-            if workspace.budget:
-                picked = pick_for_budget(train_tokens, tokenizer.vocab_size, workspace.budget.flops())
+            picked = picked_recipe(settings, train_tokens, tokenizer.vocab_size, workspace)
             settings = _with_recipe(settings, picked, fine_tunes=False)
         fitted = replace(
             self,
@@ -121,6 +128,17 @@ class TextModel(Generic[S]):
     def _config(self) -> GPTConfig:
         shape = {name: getattr(self.settings, name) for name in (*_SHAPE, "block_size")}
         return GPTConfig(vocab_size=self.vocab_size or 1, tie_embeddings=self.tie_embeddings, **shape)
+
+
+def picked_recipe(settings: TextJobSettings, train_tokens: int, vocab_size: int, workspace: Workspace) -> Recipe:
+    """A new model and its recipe. Without a budget it goes by one device, so that more ranks only finish sooner."""
+    rate = None if workspace.device.type == "cpu" else training_rate(settings)
+    memory = rate and 1e9 * (settings.device_memory_gb or 0)
+    if workspace.budget:
+        return pick_for_budget(train_tokens, vocab_size, workspace.budget.flops(), memory)
+    if rate and memory:
+        return pick_for_accelerator(train_tokens, vocab_size, rate, memory)
+    return pick_for_cpu(train_tokens, vocab_size)
 
 
 def describe(tokenizer: Tokenizer, model: nn.Module, folder: Path) -> None:

@@ -51,6 +51,14 @@ class _Size(NamedTuple):
     def flops_per_token(self, vocab_size: int) -> int:
         return 6 * (self.hidden_weights + self.n_embd * (vocab_size + 2 * self.n_layer * self.block_size))
 
+    def state_bytes(self, vocab_size: int) -> int:
+        """Weights, gradients and two moments, in fp32."""
+        return 16 * (self.hidden_weights + 2 * self.n_embd * vocab_size)
+
+    def activation_bytes(self, vocab_size: int) -> int:
+        """Of a micro-batch in half precision, with its logits and their gradient."""
+        return self.batch_size * self.block_size * (34 * self.n_layer * self.n_embd + 8 * vocab_size)
+
     def recipe(self, **changes: object) -> Recipe:
         shared = {"architecture": "modern", "optimizer": "muon", "scheduler": "warmupstabledecay", "weight_decay": 0.05}
         return shared | self._asdict() | changes
@@ -70,57 +78,118 @@ PRESETS: dict[str, Recipe] = {
     "large": _LARGE.recipe(num_epochs=1),
 }
 
-# Arithmetic for a few minutes on each kind of device. Fixed numbers, so that a command picks alike on every machine.
-_FLOP_BUDGETS = {"cpu": 2e13, "mps": 2e14, "cuda": 1e16}
+# A CPU's run with no flags: arithmetic for a few minutes. A fixed number, so that every machine picks alike.
+_CPU_FLOPS = 2e13
+_CPU_TOKENS_PER_WEIGHT = 2
+
+# The rule for --time-budget, and for an accelerator's run with no flags. All of its constants are here.
+_SIZES = (
+    _NANO,
+    _TINY,
+    _Size(4, 3, 192, 128, 16, 1, 0.01, 0),
+    _SMALL,
+    _MEDIUM,
+    _Size(10, 10, 640, 1024, 8, 8, 0.0035, None),
+    _LARGE,
+    _Size(16, 8, 1024, 1024, 8, 32, 0.0025, None),
+    _Size(20, 10, 1280, 1024, 8, 64, 0.002, None),
+)
+_ACCELERATOR_SECONDS = 3600
+"""The most that a run with no flags takes, on one device."""
 _MOST_PASSES = 4
 _FEWEST_UPDATES = 200
-_FEWEST_TOKENS_PER_WEIGHT = 2
+_TOKENS_PER_WEIGHT = {2e14: 1.5, 1e18: 12.0}
+"""At so many FLOPs: as found on CPUs, and as nanochat found on GPUs. A power law joins the two."""
+_TEXT_PER_WEIGHT = 0.5
+_UPDATES = (400, 2000)
+"""A size's own batch suits a run of between so many."""
+_BATCH_GROWTH = 0.383
+"""Beyond that, the batch grows as this power of the tokens, as nanochat's does."""
+_FEWEST_TOKENS_PER_UPDATE = 512
+_SHARE_OF_MEMORY = 0.4
+"""For the weights with their optimizer state, and as much again for a micro-batch's activations."""
 
 
-def pick_settings(train_tokens: int, vocab_size: int, device_type: str) -> Recipe:
-    """The largest model that this much text and a few minutes of this kind of device can train, and its recipe."""
-    budget = _FLOP_BUDGETS.get(device_type, _FLOP_BUDGETS["mps"])
+def pick_for_cpu(train_tokens: int, vocab_size: int) -> Recipe:
+    """The largest preset's shape that this much text and a few minutes of a CPU can train, and its recipe."""
 
     def tokens_for(size: _Size) -> float:
-        return min(budget / size.flops_per_token(vocab_size), _MOST_PASSES * train_tokens)
+        return min(_CPU_FLOPS / size.flops_per_token(vocab_size), _MOST_PASSES * train_tokens)
 
     sizes = (_LARGE, _MEDIUM, _SMALL, _TINY)
-    size = next((size for size in sizes if tokens_for(size) >= _FEWEST_TOKENS_PER_WEIGHT * size.hidden_weights), _NANO)
-    updates = max(_FEWEST_UPDATES, int(round(tokens_for(size) / size.tokens_per_update, -1)))
-    passes = updates * size.tokens_per_update / max(1, train_tokens)
-    return size.recipe(max_steps=updates, weight_decay=_weight_decay(passes, vocab_size))
+    size = next((size for size in sizes if tokens_for(size) >= _CPU_TOKENS_PER_WEIGHT * size.hidden_weights), _NANO)
+    return _with_length(size, tokens_for(size), train_tokens, vocab_size)
 
 
-# The rule for --time-budget. The runner then finds the number of updates by the clock.
-_BUDGET_SIZES = (_NANO, _TINY, _Size(4, 3, 192, 128, 16, 1, 0.01, 0), _SMALL, _MEDIUM, _LARGE)
-_BUDGET_TOKENS_PER_WEIGHT = 1.5
-_BUDGET_UPDATES = 400
-_FEWEST_TOKENS_PER_UPDATE = 512
+def pick_for_accelerator(train_tokens: int, vocab_size: int, flops_per_second: float, memory: float) -> Recipe:
+    """What a budget of an hour picks for one such device, ended where the text would only be learnt by heart."""
+    flops = _ACCELERATOR_SECONDS * flops_per_second
+    size = _largest_size(train_tokens, vocab_size, flops, memory)
+    tokens = min(flops / size.flops_per_token(vocab_size), _MOST_PASSES * train_tokens)
+    size = _filling_memory(_with_batch_for(size, tokens, train_tokens), vocab_size, memory)
+    return _with_length(size, tokens, train_tokens, vocab_size)
+
+
+def pick_for_budget(train_tokens: int, vocab_size: int, flops: float, memory: float | None = None) -> Recipe:
+    """The model and the update for `flops`, with `memory` bytes on each accelerator. The clock sets the length."""
+    size = _largest_size(train_tokens, vocab_size, flops, memory or math.inf)
+    tokens = flops / size.flops_per_token(vocab_size)
+    size = _filling_memory(_with_batch_for(size, tokens, train_tokens), vocab_size, memory or 0)
+    return size.recipe(weight_decay=_weight_decay(tokens / max(1, train_tokens), vocab_size))
 
 
 def largest_vocabulary(flops: float) -> int:
     """For a time budget that buys `flops`. The head's work grows with it, and rare tokens need time to be learnt."""
-    share = max(flops, 1) / _FLOP_BUDGETS["cpu"]
+    share = max(flops, 1) / _CPU_FLOPS
     return max(2 ** round(math.log2(4096 * share ** (1 / 3))), 512)
 
 
-def pick_for_budget(train_tokens: int, vocab_size: int, flops: float) -> Recipe:
-    """The largest model that `flops` can train, and that there is enough text for."""
-    size = _NANO
-    for larger in _BUDGET_SIZES[1:]:
-        tokens = flops / larger.flops_per_token(vocab_size)
-        is_short_of_text = train_tokens < larger.hidden_weights / 2
-        if is_short_of_text or tokens < _BUDGET_TOKENS_PER_WEIGHT * larger.hidden_weights:
-            break
-        size = larger
-    tokens = flops / size.flops_per_token(vocab_size)
-    # A short run gains more from many updates than from large ones.
-    batch_size = size.batch_size
-    while batch_size * size.block_size > max(tokens / _BUDGET_UPDATES, _FEWEST_TOKENS_PER_UPDATE) and batch_size > 1:
-        batch_size //= 2
-    rate = round(size.learning_rate * math.sqrt(batch_size / size.batch_size), 4)
-    weight_decay = _weight_decay(tokens / max(1, train_tokens), vocab_size)
-    return size.recipe(batch_size=batch_size, learning_rate=rate, weight_decay=weight_decay)
+def _largest_size(train_tokens: int, vocab_size: int, flops: float, memory: float) -> _Size:
+    """The largest model that `flops` can train, that there is enough text for, and that fits."""
+
+    def suits(size: _Size) -> bool:
+        return (
+            flops / size.flops_per_token(vocab_size) >= _tokens_per_weight(flops) * size.hidden_weights
+            and train_tokens >= _TEXT_PER_WEIGHT * size.hidden_weights
+            and size.state_bytes(vocab_size) <= _SHARE_OF_MEMORY * memory
+        )
+
+    return next((size for size in reversed(_SIZES) if suits(size)), _NANO)
+
+
+def _tokens_per_weight(flops: float) -> float:
+    (low, fewest), (high, most) = _TOKENS_PER_WEIGHT.items()
+    progress = math.log(min(max(flops, low), high) / low, high / low)
+    return fewest * (most / fewest) ** progress
+
+
+def _with_batch_for(size: _Size, tokens: float, train_tokens: int) -> _Size:
+    """A short run gains more from many updates than from large ones, and a long one the reverse."""
+    fewest, most = _UPDATES
+    own = size.batch_size * size.gradient_accumulation
+    examples = own
+    while examples > 1 and examples * size.block_size > max(tokens / fewest, _FEWEST_TOKENS_PER_UPDATE):
+        examples //= 2
+    updates = min(tokens, _MOST_PASSES * train_tokens) / size.tokens_per_update
+    if updates > most:
+        examples *= 2 ** math.floor(_BATCH_GROWTH * math.log2(updates / most))
+    batch_size = min(size.batch_size, examples)
+    rate = round(size.learning_rate * math.sqrt(examples / own), 4)
+    return size._replace(batch_size=batch_size, gradient_accumulation=examples // batch_size, learning_rate=rate)
+
+
+def _filling_memory(size: _Size, vocab_size: int, memory: float) -> _Size:
+    """The same update in fewer micro-batches, which an accelerator takes faster."""
+    room = _SHARE_OF_MEMORY * memory
+    while size.gradient_accumulation % 2 == 0 and 2 * size.activation_bytes(vocab_size) <= room:
+        size = size._replace(batch_size=2 * size.batch_size, gradient_accumulation=size.gradient_accumulation // 2)
+    return size
+
+
+def _with_length(size: _Size, tokens: float, train_tokens: int, vocab_size: int) -> Recipe:
+    updates = max(_FEWEST_UPDATES, int(round(tokens / size.tokens_per_update, -1)))
+    passes = updates * size.tokens_per_update / max(1, train_tokens)
+    return size.recipe(max_steps=updates, weight_decay=_weight_decay(passes, vocab_size))
 
 
 def _weight_decay(passes: float, vocab_size: int) -> float:
