@@ -187,6 +187,10 @@ class Backend:
         weights, states = self.full_state_dict(), self.optimizer_states()
 
         def write() -> None:
+            if self.device.type not in ("cpu", "cuda"):  # MPS crashes if two threads copy from it.
+                write_model(weights, folder / WEIGHTS_FILE)
+                write_state(states, folder / OPTIMIZER_FILE)
+                return
             with ThreadPoolExecutor(1) as pool:
                 written = pool.submit(write_model, weights, folder / WEIGHTS_FILE)
                 write_state(states, folder / OPTIMIZER_FILE)

@@ -29,6 +29,8 @@ def launch(arguments: Sequence[str], nproc: int) -> int:
     ranks: list[subprocess.Popen[bytes]] = []
 
     def pass_on(number: int, _: FrameType | None) -> None:
+        if sys.platform == "win32":
+            return  # The console has told each rank itself, and no signal could be sent but one that kills.
         for process in ranks:
             process.send_signal(signal.SIGTERM if number not in (signal.SIGINT, signal.SIGTERM) else number)
 

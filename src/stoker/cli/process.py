@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import platform
 import sys
 
 from stoker.runtime.memory import keep_freed_memory
@@ -13,13 +14,23 @@ def tune_process() -> None:
     _open_closed_streams()
     keep_freed_memory()
     gc.set_threshold(200_000, 20, 20)  # Importing torch makes a million objects that are never garbage.
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    tune_gpu_allocator()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not os.isatty(2):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         # A pipe on Windows, or an old locale, could not take most of what a model writes.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    if isinstance(sys.stdin, io.TextIOWrapper) and sys.stdin.encoding != "utf-8" and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8", errors="replace")
+
+
+def tune_gpu_allocator() -> None:
+    """Expandable segments fragment less. They fail under WSL and on Jetson boards, and on Windows torch warns."""
+    if sys.platform != "linux" or any(mark in platform.release().lower() for mark in ("microsoft", "tegra")):
+        return
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # The older name.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
 
 
 def _open_closed_streams() -> None:

@@ -4,13 +4,12 @@ import os
 import shlex
 import shutil
 import sys
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 from stoker.commands import COMMANDS
 from stoker.jobs.options import Settings, option
 from stoker.runtime import console
+from stoker.runtime.files import scratch_folder
 
 PROMPT = "The class "
 STEPS = 500
@@ -33,8 +32,8 @@ def run(settings: DemoSettings) -> None:
     from stoker.models.language import load_language_model
 
     console.say("Training a small GPT on Python's language reference, one character at a time.")
-    with tempfile.TemporaryDirectory() as scratch:
-        text = Path(scratch, "python-reference.txt")
+    with scratch_folder() as scratch:
+        text = scratch / "python-reference.txt"
         text.write_text("\n".join(topics.values()), encoding="utf-8")
         values = {"train_file": str(text), "output_dir": settings.output_dir, "preset": "nano", "max_steps": STEPS}
         pretrain = COMMANDS["pretrain"]

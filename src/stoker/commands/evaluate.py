@@ -17,11 +17,13 @@ class EvaluateSettings(*reversed(_FLAGS_OF.values())):  # type: ignore[misc]
 def run(settings: EvaluateSettings) -> None:
     from stoker.jobs.model_source import model_folder
     from stoker.jobs.text.questions import question_scores
+    from stoker.runtime.device import varying_shapes
 
     folder = model_folder(settings.model)
     # The table goes from the general job to the particular ones.
     owner = next(job for job in reversed(_FLAGS_OF) if _FLAGS_OF[job].claims(folder, settings))
-    scores = question_scores(folder, settings) or owner.evaluate(folder, settings)
+    with varying_shapes():
+        scores = question_scores(folder, settings) or owner.evaluate(folder, settings)
     if settings.json:
         print(json.dumps(without_nan(scores), ensure_ascii=False))
         return

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,8 +18,9 @@ from stoker.jobs.runner.plan import scoring_trainer
 from stoker.report.history import RunHistory
 from stoker.run.checkpoint import read_manifest, verify_checkpoint
 from stoker.runtime import console
-from stoker.runtime.device import choose_device
+from stoker.runtime.device import choose_device, varying_shapes
 from stoker.runtime.errors import InputError, naming
+from stoker.runtime.files import scratch_folder
 from stoker.runtime.run_folder import DATA, is_checkpoint
 
 
@@ -32,7 +32,7 @@ def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, 
     # A run in progress may need all of its accelerator's memory.
     device = choose_device("cpu" if device_name == "auto" and record.status == "running" else device_name)
     saved, checkpoint, weights = _nearest_checkpoint(record, step)
-    with _reopened(record, device, checkpoint) as job:
+    with _reopened(record, device, checkpoint) as job, varying_shapes():
         draws = list(job.loader.draws(*_span(record, job.loader, step)))
         shown = [example for draw in draws for example in job.show(draw)]
         losses = _losses(job, weights, draws, device) if checkpoint else [math.nan] * len(draws)
@@ -59,12 +59,12 @@ def _reopened(record: RunHistory, device: torch.device, checkpoint: Path | None)
     """The job, built over links to the run's data, so that whatever it writes lands outside the run."""
     config = record.config
     command = jobs()[config["job"]]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        data = Path(scratch, DATA)
+    with scratch_folder() as scratch:
+        data = scratch / DATA
         if (record.path / DATA).is_dir():
             shutil.copytree(record.path / DATA, data, copy_function=_link, ignore=shutil.ignore_patterns(".*"))
         with naming(f"The examples of {record.path} cannot be read again"):
-            settings = command.settings_class()(output_dir=scratch).with_stored(config)
+            settings = command.settings_class()(output_dir=str(scratch)).with_stored(config)
             workspace = Workspace(
                 data, device, origin=checkpoint, is_reopened=True, fingerprints=config["fingerprints"]
             )

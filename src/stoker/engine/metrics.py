@@ -102,7 +102,8 @@ class Metrics:
         for name, metric in self.whole_set.items():
             value = metric.compute()
             for key, part in (value if isinstance(value, Mapping) else {name: value}).items():
-                numbers = torch.as_tensor(part, dtype=torch.float64, device="cpu").flatten().tolist()
+                on_host = part.cpu() if isinstance(part, torch.Tensor) else part  # MPS cannot cast as it copies.
+                numbers = torch.as_tensor(on_host, dtype=torch.float64, device="cpu").flatten().tolist()
                 results |= {key: numbers[0]} if len(numbers) == 1 else {f"{key}_{i}": n for i, n in enumerate(numbers)}
         return results
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import PARTIAL, is_vacant, remove, sync
+from stoker.runtime.files import PARTIAL, is_vacant, remove, rename, sync
 from stoker.runtime.signals import OTHER_SIGNALS
 
 _DRAFT = f".stoker.export{PARTIAL}"
@@ -52,7 +52,7 @@ def _draft(draft: Path, last: str) -> Iterator[Path]:
         files = sorted(draft.iterdir(), key=lambda file: file.name == last)
         _refuse_taken([draft.with_name(file.name) for file in files])
         for file in files:
-            moved.append(file.rename(draft.with_name(file.name)))
+            moved.append(rename(file, draft.with_name(file.name)))
         draft.rmdir()
         sync(draft.parent)
     except BaseException:

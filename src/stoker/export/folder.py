@@ -18,7 +18,7 @@ from stoker.models.vision.classifier import class_scores
 from stoker.models.vision.loading import load_classifier
 from stoker.runtime.adapter_folder import is_adapter
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import read_json, write_json
+from stoker.runtime.files import read_json, remove, write_json
 from stoker.runtime.run_folder import CONFIG, is_checkpoint
 from stoker.runtime.weights import WEIGHTS_FILE, write_weights
 
@@ -60,10 +60,9 @@ def _convert(folder: Path, dtype: str) -> None:
     distinct = {id(tensor): tensor for tensor in state.values()}
     converted = {key: _rounded(tensor, dtype) for key, tensor in distinct.items()}
     state = {name: converted[id(tensor)] for name, tensor in state.items()}
-    del distinct  # It maps the files, which Windows would refuse to delete.
     for pattern in ("model*.safetensors", "pytorch_model*.bin", "*.index.json"):
         for file in list(folder.glob(pattern)):
-            file.unlink()
+            remove(file)
     write_weights(state, folder / WEIGHTS_FILE)
     # transformers loads a model in the format that its config.json names.
     config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}

@@ -1,15 +1,13 @@
 """Finds the model folder behind a MODEL argument."""
 
-import atexit
 import shutil
-import tempfile
 from pathlib import Path
 
 from stoker.backends.base import checkpoint_weights
 from stoker.run.checkpoint import verify_checkpoint
 from stoker.runtime.adapter_folder import is_adapter, weights_file
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import PathLike, remove
+from stoker.runtime.files import PathLike, lasting_scratch_folder
 from stoker.runtime.hub import DESCRIPTION_FILES, WEIGHT_FILES, local_folder
 from stoker.runtime.run_folder import CONFIG, MANIFEST, RunFolder, is_checkpoint
 from stoker.runtime.weights import write_weights
@@ -19,8 +17,7 @@ def model_folder(model: PathLike) -> Path:
     """A local model folder for a run (its best model), a checkpoint, a model folder or a Hugging Face name."""
     folder = stored_model(model)
     if is_checkpoint(folder) and not weights_file(folder).exists():
-        whole = Path(tempfile.mkdtemp(prefix="stoker-"))
-        atexit.register(remove, whole)
+        whole = lasting_scratch_folder()
         copy_model(folder, whole)
         folder = whole
     if not (folder / CONFIG).is_file() and not is_adapter(folder):

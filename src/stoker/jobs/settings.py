@@ -119,6 +119,9 @@ class TrainingSettings(DeviceSettings):
     seed: int = option(
         0, "Seed of the weights, the data order and all other randomness.", at_least=0, at_most=2**32 - 1
     )
+    deterministic: bool = option(
+        False, "Take only kernels that give the same bits every time; slower on a GPU.", harmless=True
+    )
     patience: int | None = option(None, "Stop after this many evaluations without improvement.", at_least=1)
     on_nonfinite: Literal["stop", "skip", "rollback"] = option(
         "stop", "What to do when a loss or gradient is NaN or infinite.", harmless=True

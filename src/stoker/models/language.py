@@ -28,7 +28,7 @@ from stoker.runtime.adapter_folder import (
 from stoker.runtime.device import HALF_DTYPES, Precision
 from stoker.runtime.errors import InputError, require
 from stoker.runtime.files import PathLike, read_json, write_json
-from stoker.runtime.hub import DESCRIPTION_FILES, local_folder
+from stoker.runtime.hub import DESCRIPTION_FILES, NO_DOWNLOADED_CODE, local_folder
 from stoker.runtime.run_folder import MANIFEST
 from stoker.runtime.weights import WEIGHTS_FILE, read_weights, write_weights
 
@@ -307,7 +307,7 @@ def load_with_transformers(
     options = _quantisation(dtype) if in_4bit else {}
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
+            folder, config=config, dtype=dtype, output_loading_info=True, **NO_DOWNLOADED_CODE, **options
         )
     except Exception as error:  # As above, and the weight readers have theirs.
         raise InputError(f"Cannot load the model in {folder}: {error}") from error

@@ -10,7 +10,7 @@ from typing import Any
 from stoker.run.frozen import crc_in_name
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, TrainingError, check_format_version
-from stoker.runtime.files import aside, crc_of_file, publish_folder, read_json, remove, sync
+from stoker.runtime.files import aside, crc_of_file, publish_folder, read_json, remove, rename, sync
 from stoker.runtime.run_folder import MANIFEST, RunFolder
 from stoker.runtime.weights import WEIGHTS_FILE, frozen_file_of
 from stoker.runtime.world import World
@@ -95,7 +95,7 @@ def set_aside(checkpoint: Path, reason: str) -> Path:
     """Rename a checkpoint so that no run continues from it. It is never deleted."""
     name = f"{reason}-{checkpoint.name}"
     taken = len(list(checkpoint.parent.glob(f"{name}*")))
-    return checkpoint.rename(checkpoint.with_name(f"{name}.{taken}" if taken else name))
+    return rename(checkpoint, checkpoint.with_name(f"{name}.{taken}" if taken else name))
 
 
 def _seal(draft: Path, folder: Path, facts: dict[str, Any]) -> None:
@@ -110,7 +110,8 @@ def _seal(draft: Path, folder: Path, facts: dict[str, Any]) -> None:
     if frozen := frozen_file_of(draft / WEIGHTS_FILE):
         files[f"../{frozen.name}"] = {"bytes": frozen.stat().st_size, "crc32": crc_in_name(frozen)}
     manifest = {"format_version": CHECKPOINT_FORMAT if frozen else 1, **facts, "files": files}
-    (draft / MANIFEST).write_text(json.dumps(manifest | {"crc32": _crc_of_json(manifest)}, indent=1))
+    text = json.dumps(manifest | {"crc32": _crc_of_json(manifest)}, indent=1)
+    (draft / MANIFEST).write_text(text, encoding="utf-8")
     publish_folder(draft, folder)
 
 

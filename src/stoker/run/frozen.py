@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stoker.runtime.files import atomic_file, crc_of_file
+from stoker.runtime.files import atomic_file, crc_of_file, rename
 from stoker.runtime.run_folder import RunFolder
 from stoker.runtime.weights import WEIGHTS_FILE, frozen_file_of, read_weights, write_weights
 
@@ -41,7 +41,7 @@ def _store(weights: Mapping[str, Tensor], run: RunFolder) -> Path:
     unnamed = run.path / ".frozen.safetensors"
     with atomic_file(unnamed) as draft:
         write_weights(weights, draft)
-    return unnamed.replace(run.path / f"frozen-{crc_of_file(unnamed):08x}.safetensors")
+    return rename(unnamed, run.path / f"frozen-{crc_of_file(unnamed):08x}.safetensors")
 
 
 def _are_equal(weight: Tensor, stored: Tensor | None) -> bool:

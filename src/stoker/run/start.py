@@ -18,7 +18,7 @@ from stoker.run.writers.base import unused_path
 from stoker.runtime import console
 from stoker.runtime import run_folder as names
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import PathLike, clear_leftovers, remove, write_json
+from stoker.runtime.files import PathLike, clear_leftovers, remove, rename, write_json
 from stoker.runtime.run_folder import RunFolder, is_checkpoint
 from stoker.runtime.world import World
 
@@ -149,7 +149,7 @@ def _shelve_attempt(run: Run, *, keeps_logs: bool) -> None:
     logs = [names.METRICS, names.EVENTS, names.SUMMARY, *(["logs"] if run.log_to else [])]
     for entry in [*(path / name for name in logs), *models]:
         if entry.exists():
-            entry.rename(shelf / entry.name)
+            rename(entry, shelf / entry.name)
     console.warn(f"the models and logs of the earlier attempt are kept in {shelf}.")
 
 
@@ -211,7 +211,7 @@ def _locked(folder: RunFolder, *, owns_data: bool) -> Iterator[None]:
         if never_began and owns_data:
             remove(path / names.DATA)
         lock.release()
-        if never_began:
+        if never_began and not (owns_data and (path / names.DATA).exists()):  # The lock marks that as ours to clear.
             with suppress(OSError):
                 remove(path / names.LOCK)
                 if not was_there:

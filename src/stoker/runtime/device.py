@@ -1,8 +1,8 @@
 """Which device and number format to compute in."""
 
 import os
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -60,12 +60,43 @@ def autocast(device: torch.device, precision: Precision) -> AbstractContextManag
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, HALF_DTYPES[precision])
 
 
+@contextmanager
+def varying_shapes() -> Iterator[None]:
+    """Around work whose lengths keep changing. cuDNN's attention would spend up to a second planning for each."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Within the block torch takes only kernels that give the same bits every time."""
+    before = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    except RuntimeError as error:
+        kernel, is_lacking, _ = str(error).partition(" does not have a deterministic implementation")
+        if not is_lacking:
+            raise
+        raise InputError(
+            f"This model needs {kernel}, of which torch has no deterministic form. "
+            "Give --no-deterministic, or take another model or --device."
+        ) from error
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=only_warned)
+
+
 def to_device(value: Any, device: torch.device) -> Any:
     """`value` with every tensor in it on `device`. Copies to a GPU are pinned, so they overlap its work."""
     if isinstance(value, torch.Tensor):
         if value.device == device:
             return value
-        if device.type == "cuda" and value.is_cpu:
+        if device.type == "cuda" and _can_be_pinned(value):
             return value.pin_memory().to(device, non_blocking=True)
         return value.to(device)
     if isinstance(value, Mapping):
@@ -76,3 +107,8 @@ def to_device(value: Any, device: torch.device) -> Any:
         items = [to_device(item, device) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
+
+
+def _can_be_pinned(tensor: torch.Tensor) -> bool:
+    """Pinning copies into memory of the same strides, which torch refuses where `expand` has made one of them 0."""
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested and 0 not in tensor.stride()

@@ -1,14 +1,19 @@
 """Files and folders that appear whole or not at all."""
 
+import atexit
+import gc
 import json
 import math
 import os
 import shutil
+import sys
+import tempfile
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from stoker.runtime.errors import InputError
 
@@ -17,6 +22,10 @@ PathLike = str | os.PathLike[str]
 PARTIAL, REPLACED = ".partial", ".replaced"
 _INNER_DRAFT = ".stoker.partial"
 MAX_JSON_BYTES = 256 * 2**20
+_PAUSES = (0, 0.05, 0.1, 0.25, 0.5, 1, 2, 4)
+"""Seconds between attempts to rename or delete a file that is in use."""
+
+T = TypeVar("T")
 
 
 def sync(path: Path) -> None:
@@ -34,8 +43,51 @@ def remove(path: Path) -> None:
     """Delete a file or a folder, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
+        if path.exists():
+            gc.collect()  # Windows deletes no file that is mapped, if only by garbage.
+            shutil.rmtree(path, ignore_errors=True)
     else:
-        path.unlink(missing_ok=True)
+        _once_free(lambda: path.unlink(missing_ok=True))
+
+
+def rename(path: Path, target: Path) -> Path:
+    """Give a file or a folder another name, and return that. A file that has it already is replaced."""
+    return _once_free(lambda: path.replace(target))
+
+
+def _once_free(change: Callable[[], T]) -> T:
+    """Windows refuses to change what is open or mapped. Virus scanners hold every new file for a moment."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        try:
+            return change()
+        except PermissionError:
+            gc.collect()
+            time.sleep(pause)
+    return change()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder. What is still mapped when the block ends, Windows lets go of only at the exit."""
+    folder = Path(tempfile.mkdtemp(prefix="stoker-"))
+    try:
+        yield folder
+    finally:
+        remove(folder)
+        if folder.exists():
+            atexit.register(_remove_at_exit, folder)
+
+
+def lasting_scratch_folder() -> Path:
+    """A temporary folder that lasts as long as the process."""
+    folder = Path(tempfile.mkdtemp(prefix="stoker-"))
+    atexit.register(_remove_at_exit, folder)
+    return folder
+
+
+def _remove_at_exit(folder: Path) -> None:
+    gc.unfreeze()  # The program has frozen its garbage, to leave sooner.
+    remove(folder)
 
 
 def aside(path: Path, suffix: str = PARTIAL) -> Path:
@@ -53,7 +105,7 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
     try:
         yield draft
         sync(draft)
-        draft.replace(path)
+        rename(draft, path)
         sync(path.parent)
     finally:
         remove(draft)
@@ -87,7 +139,7 @@ def _move_up(draft: Path, path: Path) -> None:
         sync(entry)
     # A folder is known by its JSON files, so they come last.
     for entry in sorted(draft.iterdir(), key=lambda entry: entry.suffix == ".json"):
-        entry.rename(path / entry.name)
+        rename(entry, path / entry.name)
     sync(path)
 
 
@@ -101,8 +153,8 @@ def publish_folder(draft: Path, path: Path) -> None:
     retired = aside(path, REPLACED)
     if path.exists():
         remove(retired)
-        path.rename(retired)
-    draft.rename(path)
+        rename(path, retired)
+    rename(draft, path)
     sync(path.parent)
     remove(retired)
 
@@ -111,7 +163,7 @@ def discard_folder(path: Path) -> None:
     """Delete a folder so that a kill never leaves half of it under its own name."""
     doomed = aside(path)
     remove(doomed)
-    path.rename(doomed)
+    rename(path, doomed)
     remove(doomed)
 
 
@@ -122,7 +174,7 @@ def clear_leftovers(folder: Path) -> None:
         if original.exists():
             remove(retired)
         else:
-            retired.rename(original)
+            rename(retired, original)
     for draft in folder.glob(f".*{PARTIAL}"):
         remove(draft)
 

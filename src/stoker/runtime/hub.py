@@ -10,6 +10,9 @@ from stoker.runtime.files import PathLike
 DESCRIPTION_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors")
 
+NO_DOWNLOADED_CODE = {"trust_remote_code": False, "use_kernels": False}
+"""For `from_pretrained`. On a GPU, transformers would swap in kernels from the Hub, which none of our checks saw."""
+
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _SHORT_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")} | {
     "distilgpt2": "distilbert/distilgpt2"
@@ -45,12 +48,18 @@ def downloaded_name(name: str) -> str | None:
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
 
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except GatedRepoError as error:
+        raise InputError(
+            f"{name} is gated. Ask for access at https://huggingface.co/{name}, "
+            "then log in with `hf auth login`, or set HF_TOKEN."
+        ) from error
     except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise InputError(
             f"{name} is not a folder here, and it could not be downloaded from Hugging Face ({cause}). "
-            "Check the name and the network, or give the path of a local model folder."
+            "Check the name and the network, log in if it is private, or give the path of a local model folder."
         ) from error

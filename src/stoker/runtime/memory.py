@@ -117,7 +117,7 @@ def watching_peak(device: "torch.device") -> Iterator[Callable[[], int]]:
 def _free_in_cgroups() -> list[int]:
     """The room in each control group around this process, as a container or a scheduler sets them."""
     found = []
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+    for line in os.fsdecode(_OWN_CGROUPS.read_bytes()).splitlines() if _OWN_CGROUPS.exists() else ():
         _, controller, group = line.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
@@ -125,8 +125,8 @@ def _free_in_cgroups() -> list[int]:
         inner = Path(group.lstrip("/"))
         for folder in (_CGROUPS / controller / each for each in (inner, *inner.parents)):
             with suppress(OSError, ValueError):  # It is not visible from here, or its limit is "max".
-                room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                room = int((folder / limit).read_bytes()) - int((folder / used).read_bytes())
+                counts = dict(map(str.split, (folder / "memory.stat").read_text("ascii").splitlines()))
                 found.append(room + int(counts.get(reclaimable, 0)))
     return found
 

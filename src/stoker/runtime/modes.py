@@ -22,6 +22,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        model.train(modes[0][1])  # An override may do more than set flags: transformers swaps its kernels there.
         for module, was_training in modes:
             module.training = was_training
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,8 @@ def random_state() -> RandomState:
     state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state_all()  # The model need not be on the current device.
-    if torch.backends.mps.is_available():
-        state["mps"] = torch.mps.get_rng_state()
+    if kind := _other_accelerator():
+        state[kind] = torch.get_device_module(kind).get_rng_state()
     return state
 
 
@@ -37,8 +38,15 @@ def set_random_state(state: RandomState) -> None:
     torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
-    if "mps" in state and torch.backends.mps.is_available():
-        torch.mps.set_rng_state(state["mps"])
+    if (kind := _other_accelerator()) and kind in state:
+        torch.get_device_module(kind).set_rng_state(state[kind])
+
+
+@cache
+def _other_accelerator() -> str | None:
+    """The kind of accelerator that this machine has, such as "mps", unless it is CUDA."""
+    device = torch.accelerator.current_accelerator()
+    return device.type if device and device.type != "cuda" and torch.accelerator.is_available() else None
 
 
 @contextmanager

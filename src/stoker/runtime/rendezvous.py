@@ -11,18 +11,21 @@ import torch
 import torch.distributed as dist
 
 from stoker.runtime.cores import threads_per_rank
+from stoker.runtime.files import lasting_scratch_folder
 
 _POLL_SECONDS = 0.02
 
 
 def meet(timeout: timedelta) -> None:
     """Start torch's default process group: NCCL for tensors on GPUs, gloo for the rest."""
-    store: Any = dist.HashStore()
+    store: Any
     rank, size = 0, int(os.environ.get("WORLD_SIZE", "1"))
     if size > 1:
         store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
         store = dist.PrefixStore(_attempt(store, rank, size, timeout), store)
         _share_threads()
+    else:
+        store = _store_for_one()
     if (gpu := own_gpu()) is not None:
         torch.cuda.set_device(gpu)
     kinds = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
@@ -33,6 +36,12 @@ def own_gpu() -> torch.device | None:
     """The GPU with this rank's number on its machine, if there is one."""
     index = int(os.environ.get("LOCAL_RANK", "0"))
     return torch.device("cuda", index) if index < torch.cuda.device_count() else None
+
+
+def _store_for_one() -> Any:
+    if hasattr(dist, "HashStore"):
+        return dist.HashStore()
+    return dist.FileStore(str(lasting_scratch_folder() / "store"), 1)  # Windows has no other that opens no port.
 
 
 def _attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:

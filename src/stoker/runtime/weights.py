@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -54,8 +55,10 @@ def write_weights(state: Mapping[str, torch.Tensor], path: PathLike, *, frozen_f
 
 def read_weights(path: PathLike) -> dict[str, torch.Tensor]:
     """Read a safetensors file onto the CPU, with the tied names and the frozen weights that its header notes."""
+    # On Windows a mapped file can be neither replaced nor deleted, for as long as a model lives on its tensors.
+    backend = "pread" if sys.platform == "win32" else "mmap"
     try:
-        with safe_open(Path(path), framework="pt") as file:
+        with safe_open(Path(path), framework="pt", backend=backend) as file:
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             ties = json.loads((file.metadata() or {}).get("ties", "{}"))
         if _OTHERS in state:

@@ -25,7 +25,7 @@ from stoker.data.token_file import TokenWriter
 from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import atomic_folder, is_vacant, write_json
+from stoker.runtime.files import atomic_folder, is_vacant, remove, write_json
 from stoker.runtime.run_folder import RunFolder
 
 
@@ -193,7 +193,7 @@ class _Preparation:
             held = writer("val", "wb") if side == "train" else TokenWriter(BytesIO(), BytesIO())
             write_split(staged, split, tokenizer, kept, held)
             counts = {"val": held.finish()} | {side: kept.finish()}
-        staged.ledger_path.unlink()
+        remove(staged.ledger_path)
         if fraction != 0 and not counts["val"]["tokens"]:
             console.warn("there is too little distinct text to hold any out for validation.")
         elif split.divided.any() and staged.document_count > 1:

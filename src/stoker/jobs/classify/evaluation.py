@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +25,7 @@ from stoker.jobs.runner.plan import scoring_trainer
 from stoker.models.vision.loading import load_classifier
 from stoker.runtime.device import choose_device, choose_precision
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import atomic_file, without_nan
+from stoker.runtime.files import atomic_file, scratch_folder, without_nan
 from stoker.trainer import Trainer
 
 CLASSIFICATION_FILE = "classification.json"
@@ -63,7 +62,7 @@ class Validator:
         for described, mistake in zip(details["mistakes"], scores.mistakes, strict=True):
             described["thumbnail"] = thumbnails[mistake.image]
         with atomic_file(self.path) as draft:
-            draft.write_text(json.dumps(without_nan(details)))
+            draft.write_text(json.dumps(without_nan(details)), encoding="utf-8")
 
 
 def evaluate(folder: Path, settings: ImageEvaluationSettings) -> dict[str, Any]:
@@ -78,12 +77,12 @@ def evaluate(folder: Path, settings: ImageEvaluationSettings) -> dict[str, Any]:
     reading = Reading.from_settings(settings, text_field=None)
     separator = settings.label_separator or classifier.label_separator
     fields = Fields(settings.image_field, settings.label_field, separator, classifier.multi_label)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         images = load_evaluation_set(
             find_labelled_images(Path(settings.data[0]).expanduser(), reading, fields),
             classifier.classes,
             preprocessing,
-            Path(scratch, "images"),
+            scratch / "images",
             reading.account,
             multi_label=classifier.multi_label,
             skip_bad_files=settings.skip_bad_files,

@@ -25,7 +25,7 @@ from stoker.jobs.classify.features import FeatureExamples, Features, fit_head
 from stoker.jobs.classify.losses import ClassLoss, accuracy
 from stoker.jobs.classify.recipe import with_recipe
 from stoker.jobs.runner.job import Example, Job, Workspace
-from stoker.models.vision.batch_norm import allow_single_images
+from stoker.models.vision.batch_norm import allow_any_layout, allow_single_images
 from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet
 from stoker.models.vision.frozen import FrozenModel
@@ -109,6 +109,7 @@ class _Feeding:
         self._frozen = None
         plain = EvaluationExamples(training.images, training.preprocessing)
         allow_single_images(self.model)
+        allow_any_layout(self.model)
         if isinstance(self.model, ConvNet) and not classifier.loaded:
             self.model.fit_stem(_sample(plain, max(_STEM_PIXELS // training.preprocessing.size**2, 16)))
         if settings.freeze_backbone:

@@ -13,6 +13,7 @@ from stoker.data.loader import Draw
 from stoker.models.published.preferences import dpo_loss
 from stoker.models.published.scorer import RowScores
 from stoker.models.published.scoring import Batch, padded
+from stoker.runtime.device import to_device
 
 _NO_THREAD = Thread(np.zeros(2, np.int64), np.zeros(2, bool))
 
@@ -42,6 +43,7 @@ def pair_loss(beta: float, output: RowScores, reference: Tensor) -> dict[str, Te
     """DPO's loss, with the percentage of pairs whose chosen answer is the likelier."""
     log_probs = output.log_probs.sum(-1)
     is_preferred = log_probs[:, 0] > log_probs[:, 1]
+    reference = to_device(reference, log_probs.device)
     return dpo_loss(log_probs, reference, beta) | {"preference_accuracy": 100 * is_preferred.float().mean()}
 
 

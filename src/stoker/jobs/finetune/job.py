@@ -24,7 +24,7 @@ from stoker.jobs.options import Layer
 from stoker.jobs.runner.job import Example, Job, Workspace
 from stoker.models.language import context_length
 from stoker.runtime import console
-from stoker.runtime.device import autocast, choose_precision, to_device
+from stoker.runtime.device import autocast, choose_precision, varying_shapes
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_file, read_json, write_json
 from stoker.runtime.weights import read_weights, write_weights
@@ -122,6 +122,7 @@ def _first_day(folder: Path) -> date:
     return date.fromisoformat(read_json(path)["date"])
 
 
+@varying_shapes()
 def _reference(settings: FinetuneSettings, data: ChatData, workspace: Workspace) -> dict[str, Tensor]:
     """Each answer's log-probability under the model that the run names. Stored, it spares DPO a second model."""
     path = workspace.data / f"reference-{data.fingerprint}.safetensors"
@@ -138,7 +139,7 @@ def _reference(settings: FinetuneSettings, data: ChatData, workspace: Workspace)
         for name, examples in parts.items():
             sums = []
             for inputs, _ in SeekableLoader(Batches(examples), settings.batch_size):
-                sums.append(model(**to_device(inputs, device)).log_probs.sum(-1).cpu())
+                sums.append(model(**inputs).log_probs.sum(-1).cpu())
                 advance(len(sums[-1]))
             reference[name] = torch.cat(sums)
     with atomic_file(path) as draft:

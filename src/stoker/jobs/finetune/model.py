@@ -18,7 +18,7 @@ from stoker.models.published.tuning import load_frozen, ready_for_rows, with_new
 from stoker.runtime import adapter_folder, console
 from stoker.runtime.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BaseRecord, is_adapter
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import read_json
+from stoker.runtime.files import read_json, remove, rename
 from stoker.runtime.weights import WEIGHTS_FILE, count_parameters
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -112,11 +112,11 @@ class ChatModel:
         chat.save_end_ids(folder)
         if self.base is None:
             return
-        (folder / "config.json").unlink()  # transformers would take the folder for a whole model.
+        remove(folder / "config.json")  # transformers would take the folder for a whole model.
         describe_adapter(model, folder, self.base.name)
         BaseRecord(adapter_folder.base_fingerprint(self.base.folder), self.settings.load_in_4bit).save(folder)
         if (folder / WEIGHTS_FILE).exists():
-            (folder / WEIGHTS_FILE).replace(folder / ADAPTER_WEIGHTS)
+            rename(folder / WEIGHTS_FILE, folder / ADAPTER_WEIGHTS)
 
     @property
     def _is_sharded(self) -> bool:

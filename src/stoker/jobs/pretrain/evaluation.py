@@ -1,7 +1,6 @@
 """Loss, perplexity and bits per byte of a language model, in training and for `stoker evaluate`."""
 
 import math
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from stoker.models.language import context_length, load_language_model, vocabula
 from stoker.models.published.scoring import score_from_logits
 from stoker.runtime.device import choose_device, choose_precision
 from stoker.runtime.errors import InputError
+from stoker.runtime.files import scratch_folder
 from stoker.runtime.run_folder import DATA
 from stoker.trainer import Trainer
 
@@ -46,9 +46,9 @@ def evaluate(folder: Path, settings: LanguageEvaluationSettings) -> dict[str, An
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
     framing = Framing.load(folder)
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         options = replace(TextOptions.from_settings(settings), start_token=framing.start_token)
-        file = tokenize_for_evaluation(settings.data, Tokenizer.load(folder), options, Path(scratch, "data"))
+        file = tokenize_for_evaluation(settings.data, Tokenizer.load(folder), options, scratch / "data")
         if len(file) < 2:
             raise InputError(f"{', '.join(settings.data)} has under two tokens, so there is nothing to predict.")
         model = load_language_model(folder).to(device)

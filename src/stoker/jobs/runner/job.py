@@ -121,7 +121,7 @@ class Job:
     unit: str = "tokens"
     """What the loss counts, for throughput."""
     tokens_per_example: int | None = 1
-    """Tells whether torch.compile will pay. None where lengths vary, and it would not."""
+    """Tells whether torch.compile will pay. None where lengths vary, and neither it nor cuDNN's attention would."""
 
     evaluate: Callable[[Trainer], Mapping[str, float]] | None = None
     """Scores the validation data, on all ranks together. Names are without a prefix."""

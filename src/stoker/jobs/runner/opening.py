@@ -16,7 +16,7 @@ from stoker.optim.schedules import schedule_name
 from stoker.run.start import Start
 from stoker.runtime.device import choose_precision, has_native_bf16
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import aside, remove
+from stoker.runtime.files import aside, remove, rename
 from stoker.runtime.run_folder import DATA, RunFolder
 
 
@@ -78,7 +78,7 @@ def building_afresh(folder: RunFolder, build: Callable[[], Job], *, may_reuse: b
                 return build()
             except InputError:
                 pass  # It was prepared from other files or flags.
-        data.rename(retired)
+        rename(data, retired)
         return build()
 
     try:
@@ -86,6 +86,6 @@ def building_afresh(folder: RunFolder, build: Callable[[], Job], *, may_reuse: b
     except BaseException:
         if retired.exists():
             remove(data)
-            retired.rename(data)
+            rename(retired, data)
         raise
     remove(retired)

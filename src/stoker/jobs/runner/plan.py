@@ -14,6 +14,7 @@ from stoker.jobs.runner.device_class import training_rate
 from stoker.jobs.runner.job import Job
 from stoker.jobs.runner.stretching import StretchedSchedule, parse_changes
 from stoker.jobs.settings import BatchPlan, TrainingSettings
+from stoker.models.published.scorer import takes_host_batches
 from stoker.optim.build import build_optimizer
 from stoker.optim.schedules import schedule_name
 from stoker.run.run import parse_steps
@@ -138,6 +139,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
         count=job.count,
         backend=backend,
         on_nonfinite=settings.on_nonfinite,
+        to_model_device=not takes_host_batches(model),
         self_check=False,  # A job declares its count.
     )
     return trainer
@@ -146,7 +148,13 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
 def scoring_trainer(model: nn.Module, precision: Precision, loss: Any = None, count: Count = None) -> Trainer:
     """A Trainer for a model that is only evaluated."""
     trainer = Trainer(model)
-    trainer.compile(loss, mixed_precision=False if precision == "fp32" else precision, count=count, self_check=False)
+    trainer.compile(
+        loss,
+        mixed_precision=False if precision == "fp32" else precision,
+        count=count,
+        to_model_device=not takes_host_batches(model),
+        self_check=False,
+    )
     return trainer
 
 

@@ -1,6 +1,5 @@
 """Runs a training job: the run folder, resuming, forking, logging and saving are the same for all."""
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -34,6 +33,8 @@ from stoker.run.identity import Identity, model_fingerprint
 from stoker.run.run import Run
 from stoker.run.start import Start, open_run
 from stoker.runtime import clock, console
+from stoker.runtime.device import deterministic_kernels, varying_shapes
+from stoker.runtime.files import scratch_folder
 from stoker.runtime.run_folder import DATA
 from stoker.runtime.weights import count_parameters
 from stoker.runtime.world import World
@@ -61,9 +62,13 @@ def train(name: str, typed: TrainingSettings, build: Callable[[Any, Workspace], 
     run = Run(typed.output_dir, fork=typed.fork)
     identify = partial(_identity, name, follows_device=typed.precision == "auto")
     opened = open_run(run, world, name, read_only=typed.dry_run, needs_config=names_no_data(typed))
-    with opened as start, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with opened as start, scratch_folder() as scratch, ExitStack() as kernels:
         settings = with_device_class(settings_for(typed, start, device), device, world)
-        with _built_job(settings, start, build, Path(scratch), device, world) as job:
+        if settings.deterministic:
+            kernels.enter_context(deterministic_kernels())
+        with _built_job(settings, start, build, scratch, device, world) as job:
+            if job.tokens_per_example is None:
+                kernels.enter_context(varying_shapes())
             plan = make_plan(job, world.size, start)
             world.on_main(lambda: start.refuse_changes(identify(plan)))
             if start.kind == "finished" and not settings.dry_run:

@@ -22,6 +22,7 @@ from stoker.models.decoding.sampling import Sampling
 from stoker.models.decoding.search import Rules, Search
 from stoker.models.decoding.shortcuts import shortcuts_of
 from stoker.models.language import context_length, vocabulary_size
+from stoker.runtime.device import varying_shapes
 from stoker.runtime.errors import InputError, StokerError, naming
 from stoker.runtime.modes import evaluating
 from stoker.runtime.signals import stop_point
@@ -165,7 +166,7 @@ class Writer:
     def _outputs(self, tasks: list[_Task], on_text: Callable[[str], None] | None) -> Iterator[Output]:
         prefix_cache = self.prefix_cache or (PrefixCache(self.model) if len(tasks) > 1 else None)
         for batch in _batches(tasks, self.rows if shortcuts_of(self.model).padding and not on_text else 1):
-            with evaluating(self.model):
+            with evaluating(self.model), varying_shapes():
                 self._search(batch, prefix_cache)
             for task in batch:
                 continuation = Continuation(self.tokenizer, task.window.tokens)

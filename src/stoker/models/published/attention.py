@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from stoker.kernels.matmul import compute_dtype
 from stoker.models.published.packing import Pack
+from stoker.runtime.device import to_device
 
 IMPLEMENTATION = "stoker_packed"
 # Plain products keep their weights for the backward pass, which over more keys than this takes too much memory.
@@ -28,19 +29,22 @@ class PackedAttention:
     """
 
     def __init__(self, pack: Pack, device: torch.device, rule: Callable[..., Tensor] | None = None) -> None:
+        def moved(array: np.ndarray) -> Tensor:
+            return to_device(torch.from_numpy(array), device)
+
         groups = pack.blocks()
         queries = np.concatenate([group.queries.ravel() for group in groups])
         keys = np.concatenate([group.keys.ravel() for group in groups])
-        self._queries = torch.from_numpy(queries).to(device)
-        self._keys = torch.from_numpy(keys).to(device)
-        self._pack_order = torch.from_numpy(np.unique(queries, return_index=True)[1]).to(device)
-        self._visible = [torch.from_numpy(group.visible).to(device) for group in groups]
+        self._queries = moved(queries)
+        self._keys = moved(keys)
+        self._pack_order = moved(np.unique(queries, return_index=True)[1])
+        self._visible = [moved(group.visible) for group in groups]
         self._masks: dict[tuple[torch.dtype, int], list[Tensor]] = {}
         if rule is not None:
             first = torch.zeros((), dtype=torch.long, device=device)
             for group, visible in zip(groups, self._visible, strict=True):
-                query_positions = torch.from_numpy(pack.positions[group.queries]).to(device)
-                key_positions = torch.from_numpy(pack.positions[group.keys]).to(device)
+                query_positions = moved(pack.positions[group.queries])
+                key_positions = moved(pack.positions[group.keys])
                 visible &= rule(first, first, query_positions[:, :, None], key_positions[:, None])
 
     def __call__(

@@ -15,6 +15,7 @@ from stoker.kernels.head import head_logits, head_loss
 from stoker.models.gpt.model import GPT
 from stoker.models.published.attention import IMPLEMENTATION, PackedAttention, attending_over
 from stoker.models.published.packing import Pack
+from stoker.runtime.device import to_device
 from stoker.runtime.labels import IGNORED
 
 # Packing must save a share of the tokens where it has a price: on long rows, since its masks grow with the square of
@@ -72,26 +73,28 @@ class RowScorer:
         losses = self.losses(ids.flatten(0, -2), labels.flatten(0, -2), each=by_row)
         if not by_row:
             return RowScores(loss=losses)
-        by_position = losses.new_zeros(labels.shape).masked_scatter(labels != IGNORED, losses)
-        return RowScores(log_probs=-by_position.sum(-1))
+        places = to_device((labels.cpu() != IGNORED).flatten().nonzero()[:, 0], losses.device)
+        by_position = losses.new_zeros(labels.numel()).index_copy(0, places, losses)
+        return RowScores(log_probs=-by_position.view(labels.shape).sum(-1))
 
     @torch.compiler.disable(recursive=False)
     def losses(self, ids: Tensor, labels: Tensor, *, each: bool) -> Tensor:
         """The loss of each target, row after row, or else their mean."""
-        is_target = (labels != IGNORED).cpu().numpy()
-        targets = labels[labels != IGNORED]
+        ids, labels = ids.cpu(), labels.cpu()
+        is_target = (labels != IGNORED).numpy()
+        targets = self._on_device(labels[labels != IGNORED])
         if 0 < len(rows_with_targets := np.flatnonzero(is_target.any(1))) < len(ids):
             ids, labels, is_target = ids[rows_with_targets], labels[rows_with_targets], is_target[rows_with_targets]
         # Nothing after a row's last target matters to a causal model, so padding on the right needs no mask.
         lengths = (is_target * np.arange(1, labels.shape[1] + 1)).max(1).clip(min=1)
         pack = self._pack(ids, lengths)
         if pack is None:
-            ids = ids[:, : lengths.max()]
+            ids = self._on_device(ids[:, : lengths.max()])
             places = np.flatnonzero(is_target[:, : lengths.max()])
         else:
             rows = zip(pack.places, is_target, strict=True)
             places = np.concatenate([path[wanted[: len(path)]] for path, wanted in rows])
-        index = torch.from_numpy(places).to(ids.device)
+        index = self._on_device(torch.from_numpy(places))
 
         if isinstance(self.model, GPT):
             return _losses_of_gpt(self.model, ids, pack, index, targets, each)
@@ -101,7 +104,7 @@ class RowScorer:
             return found[0]
         is_penalised = self.has_penalty and self.model.training and not each
         with self._head_on(index) as picked, self.without_own_loss() if is_penalised else nullcontext():
-            output = self._output(ids, pack, **({"labels": labels} if is_penalised else {}))
+            output = self._output(ids, pack, **({"labels": self._on_device(labels)} if is_penalised else {}))
         logits = output.logits.flatten(0, 1)
         losses = F.cross_entropy((logits if picked else logits[index]).float(), targets, reduction="none")
         if each:
@@ -126,10 +129,17 @@ class RowScorer:
         finally:
             self.model.loss_function = stock
 
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return to_device(tensor, self._device)
+
     def _pack(self, ids: Tensor, lengths: Integers) -> Pack | None:
         if not self.packs:
             return None
-        pack = Pack([row[:length] for row, length in zip(ids.cpu().numpy(), lengths, strict=True)])
+        pack = Pack([row[:length] for row, length in zip(ids.numpy(), lengths, strict=True)])
         saving = 1 - len(pack) / (len(lengths) * lengths.max())
         is_free = lengths.max() <= _LONG_ROW and not isinstance(self.model, GPT)
         return pack if is_free or saving >= _LEAST_SAVING else None
@@ -138,7 +148,7 @@ class RowScorer:
         if pack is None:
             self._use_attention(self._stock_attention)
             return self._stock_forward(input_ids=ids, use_cache=False, **inputs)
-        tokens, positions = _as_one_row(pack, ids.device)
+        tokens, positions = _as_one_row(pack, self._device)
         self._use_attention(IMPLEMENTATION)
         with attending_over(pack):
             # Without a mask, transformers would take each jump in the positions for the start of an unrelated row.
@@ -182,15 +192,20 @@ class RowScorer:
             yield found
 
 
+def takes_host_batches(model: nn.Module) -> bool:
+    """Rows are packed on the host. Sent to a GPU first, they would have to be read back, and the host would wait."""
+    return any(isinstance(module.forward, RowScorer) for module in model.modules())
+
+
 def _as_one_row(pack: Pack, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(pack.tokens).to(device)[None], torch.from_numpy(pack.positions).to(device)[None]
+    return to_device((torch.from_numpy(pack.tokens)[None], torch.from_numpy(pack.positions)[None]), device)
 
 
 def _losses_of_gpt(model: GPT, ids: Tensor, pack: Pack | None, index: Tensor, targets: Tensor, each: bool) -> Tensor:
     if pack is None:
         hidden = model.trunk(ids, torch.arange(ids.shape[1], device=ids.device)[None], None, None)
     else:
-        hidden = model.trunk(*_as_one_row(pack, ids.device), PackedAttention(pack, ids.device), None)
+        hidden = model.trunk(*_as_one_row(pack, index.device), PackedAttention(pack, index.device), None)
     hidden = hidden.flatten(0, 1).index_select(0, index)
     weight = model.get_output_embeddings().weight
     if each or not len(targets):

@@ -65,15 +65,13 @@ def log_probabilities(
 ) -> Tensor:
     """The summed log-probability of the targets of each example, which is one or more rows as `padded` takes them."""
     score_targets_only(model)
-    device = next(model.parameters()).device
     totals = torch.zeros(len(examples), dtype=torch.float64)
     threads = [(index, thread) for index in range(len(examples)) for thread in examples[index]]
     longest = max((len(ids) for _, (ids, _) in threads), default=1)
     step = max(1, _TOKENS_AT_ONCE // longest)
     for start in range(0, len(threads), step):
         owners, rows = zip(*threads[start : start + step], strict=True)
-        batch = {name: tensor.to(device) for name, tensor in padded(rows).items()}
-        totals.index_add_(0, torch.tensor(owners), model(**batch, by_row=True).log_probs.cpu().double())
+        totals.index_add_(0, torch.tensor(owners), model(**padded(rows), by_row=True).log_probs.cpu().double())
         advance(len(rows))
     return totals
 

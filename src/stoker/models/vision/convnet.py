@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from stoker.models.vision.batch_norm import takes_channels_last
+
 _PATCH_COMPONENTS = 12
 _WHITENING_FLOOR = 5e-4  # Keeps directions in which patches hardly vary from being blown up to noise.
 _LOGIT_SCALE = 0.25
@@ -77,7 +79,8 @@ class ConvNet(nn.Module):
         return (self._scores(pixel_values) + self._scores(pixel_values.flip(-1))) / 2
 
     def _scores(self, pixels: Tensor) -> Tensor:
-        x = F.gelu(F.conv2d(pixels.contiguous(memory_format=torch.channels_last), self.stem, stride=self.config.stride))
+        layout = torch.channels_last if takes_channels_last(pixels) else torch.contiguous_format
+        x = F.gelu(F.conv2d(pixels.contiguous(memory_format=layout), self.stem, stride=self.config.stride))
         for block in self.blocks:
             x = block(x)
         return self.head(self.dropout(F.max_pool2d(x, x.shape[-2:]).flatten(1))) * _LOGIT_SCALE

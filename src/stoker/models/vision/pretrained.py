@@ -22,6 +22,7 @@ from stoker.models.vision.classifier import MULTI_LABEL, Classifier
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
+from stoker.runtime.hub import NO_DOWNLOADED_CODE
 
 _NEW_HEAD_STD = 1e-3  # Nearly uniform predictions at first, so that early gradients do not wreck the backbone.
 
@@ -116,7 +117,7 @@ def _load_weights(folder: Path, config: Any) -> tuple[Any, list[str], list[str]]
             dtype=torch.float32,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            trust_remote_code=False,
+            **NO_DOWNLOADED_CODE,
         )
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     new = {name for name in new if not name.endswith("num_batches_tracked")}
@@ -188,7 +189,12 @@ def _with_positions_for(model: Any, size: int) -> Any:
     config.image_size = size
     with _loading(Path(config.name_or_path)):  # Unlike the constructor, this spends no time on random weights.
         resized, report = type(model).from_pretrained(
-            None, config=config, state_dict=state, ignore_mismatched_sizes=True, output_loading_info=True
+            None,
+            config=config,
+            state_dict=state,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **NO_DOWNLOADED_CODE,
         )
     if report["mismatched_keys"] or report["missing_keys"]:
         raise InputError(f"This model has weights that fit only {stored_size} pixels. Leave out --input-size.")

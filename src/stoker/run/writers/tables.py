@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from stoker.run.writers.base import Event, FileWriter, Row, rows_by_step, unused_path
-from stoker.runtime.files import PathLike, atomic_file, without_nan
+from stoker.runtime.files import PathLike, atomic_file, rename, without_nan
 
 BLOCK_BYTES = 1024
 
@@ -46,7 +46,7 @@ class TableWriter(FileWriter):
     def set_aside(self) -> None:
         self.close()
         if self.path.exists() and self.path.stat().st_size:
-            self.path.rename(unused_path(self.path.parent, f"{self.path.stem}.earlier-{{}}{self.path.suffix}"))
+            rename(self.path, unused_path(self.path.parent, f"{self.path.stem}.earlier-{{}}{self.path.suffix}"))
 
     def _encode(self, step: int, row: Row) -> bytes:
         raise NotImplementedError

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.run.writers.base import Event, FileWriter, rows_by_step, unused_path
-from stoker.runtime.files import PathLike, atomic_file
+from stoker.runtime.files import PathLike, atomic_file, remove, rename
 
 # A record is its length (8 bytes), that length's checksum (4), the message, and the message's checksum (4).
 HEADER_BYTES = 12
@@ -49,7 +49,7 @@ class TensorboardWriter(FileWriter):
             at_step = (message for _, message in kept if message.step == step)
             self._already_written |= {(value.tag, step) for message in at_step for value in message.summary.value}
             if not any(message.HasField("summary") for _, message in kept):
-                path.unlink()
+                remove(path)
             elif sum(len(record) for record, _ in kept) < len(content):
                 with atomic_file(path) as temporary:
                     temporary.write_bytes(b"".join(record for record, _ in kept))
@@ -61,7 +61,7 @@ class TensorboardWriter(FileWriter):
             shelf = unused_path(self.folder, "earlier-{}")
             shelf.mkdir()
             for path in earlier:
-                path.rename(shelf / path.name)
+                rename(path, shelf / path.name)
 
     def _own_files(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("events.out.tfevents.*") if path.suffix == f".{self.series}")
