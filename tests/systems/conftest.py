@@ -1,0 +1,54 @@
+"""The smallest data and models on which every command has something to do."""
+
+import pytest
+from chat_samples import write_model, write_tokenizer
+from image_samples import write_classes
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    from transformers import AutoModelForCausalLM
+
+    folder = write_model(tmp_path_factory.mktemp("base"))
+    AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=1, use_kernels=False).save_pretrained(folder / "one")
+    return write_tokenizer(folder / "one", "chatml")
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return write_classes(tmp_path_factory.mktemp("photos"), {"train/a": 4, "train/b": 4, "val/a": 2, "val/b": 2})
+
+
+@pytest.fixture
+def text(book, tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(book.read_text(encoding="utf-8")[:1000] + "白色的上衣 café\n" * 9, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def answers(write_rows, tmp_path):
+    return write_rows(
+        tmp_path / "answers.jsonl", [{"prompt": "two " * n + "白", "completion": "six"} for n in range(6)]
+    )
+
+
+@pytest.fixture
+def pairs(write_rows, tmp_path):
+    rows = [{"prompt": "two " * n + "白", "chosen": "Four", "rejected": "six"} for n in range(6)]
+    return write_rows(tmp_path / "pairs.jsonl", rows)
+
+
+@pytest.fixture
+def passages(write_rows, tmp_path):
+    rows = [{"keywords": [word], "text": f"a {word}"} for word in ("cat", "dog", "door", "owl")]
+    return write_rows(tmp_path / "passages.jsonl", rows)
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    """Writing samples and timing the device would take most of a tiny run's time."""
+    monkeypatch.setattr("stoker.jobs.runner.budget.peak_flops", lambda device, precision: 3e12)
+    monkeypatch.setattr("stoker.jobs.runner.dry_run.TIMED_SECONDS", 0)
+    monkeypatch.setattr("stoker.jobs.text.writing.NEW_TOKENS", 3)
+    monkeypatch.setattr("stoker.models.chat_scores._ROOM_TOKENS", 1)
