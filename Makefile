@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 DATA ?= ../shared/data
 
-.PHONY: demo test quick lint wheel bench
+.PHONY: demo test quick lint wheel bench check-device
 
 demo: $(VENV)/.installed
 	@$(BIN)/stoker demo
@@ -42,11 +42,21 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/startup.py $(DATA)/tinyshakespeare.txt
 
+# Proves a GPU or a Mac in under ten minutes, and writes runs/check-device.md.
+check-device: $(VENV)/.installed-check
+	$(BIN)/python benchmarks/check_device.py
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "$(TORCH)"
 	$(PIP) -e .
 	$(BIN)/python -m compileall -q src
+	@touch $@
+
+# Not the dev set, whose DeepSpeed does not install everywhere. The check does without TRL.
+$(VENV)/.installed-check: $(VENV)/.installed
+	$(PIP) -e ".[accelerate]" hypothesis pytest
+	-$(PIP) trl
 	@touch $@
 
 $(VENV)/.installed-bench: $(VENV)/.installed-dev

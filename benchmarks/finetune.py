@@ -6,7 +6,7 @@ FOLDER holds wikisql_train.jsonl and banking77_train.csv. Banking77's rows get t
 contender trains a rank-16 LoRA on all linear layers with 16 conversations an update, in a process of its own, and
 they take turns. Each passes over the same sample of rows up to three times, and its fastest pass counts; one that has
 trained for `--seconds` begins no further pass. Loading and saving count for nobody's time, but do for memory. All use
-bf16 where the processor has it, and otherwise fp32.
+bf16 where the device has it, and otherwise fp32. The memory is the host's.
 """
 
 import argparse
@@ -20,8 +20,10 @@ import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 from common import machine, spread
+from made_up_chat import conversations
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS_PER_UPDATE = 16
@@ -42,7 +44,7 @@ def banking77(folder):
     return [[{"role": role, "content": text} for role, text in row.items()] for row in turns]
 
 
-DATA = {"wikisql": wikisql, "banking77": banking77}
+DATA = {"wikisql": wikisql, "banking77": banking77, "made-up": lambda folder: conversations()}
 
 
 def measure(contender, rows_file, arguments):
@@ -53,7 +55,7 @@ def measure(contender, rows_file, arguments):
             command += ["--global-batch-size", ROWS_PER_UPDATE, "--epochs", PASSES, "--logging-steps", 1]
         else:
             command = [__file__, rows_file, "--be", contender, "--output-dir", folder, "--seconds", arguments.seconds]
-        command = [sys.executable, *map(str, command), "--model", arguments.model]
+        command = [sys.executable, *map(str, command), "--model", arguments.model, "--device", arguments.device]
         process = subprocess.Popen(command, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
@@ -77,15 +79,17 @@ def be_trl(arguments):
     from stoker.runtime.device import has_native_bf16
 
     rows = [json.loads(line)["messages"] for line in arguments.data.read_text(encoding="utf-8").splitlines()]
-    bf16 = has_native_bf16(torch.device("cpu"))
+    on_cpu = arguments.device == "cpu"
+    bf16 = has_native_bf16(torch.device(arguments.device))
     options = {"per_device_train_batch_size": ROWS_PER_UPDATE}
     if arguments.be == "trl-fastest":
-        # Sorted, and in small batches, it pads next to nothing. Its own packing needs a GPU's flash attention.
+        # Sorted, it pads next to nothing. Its own packing needs flash attention's package.
+        at_once = 4 if on_cpu else ROWS_PER_UPDATE
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)
         rows.sort(key=lambda turns: len(tokenizer.apply_chat_template(turns, return_dict=False)))
         options = {
-            "per_device_train_batch_size": 4,
-            "gradient_accumulation_steps": ROWS_PER_UPDATE // 4,
+            "per_device_train_batch_size": at_once,
+            "gradient_accumulation_steps": ROWS_PER_UPDATE // at_once,
             "train_sampling_strategy": "sequential",
             "activation_checkpointing": False,
             "model_init_kwargs": {"dtype": torch.bfloat16 if bf16 else torch.float32},
@@ -96,13 +100,15 @@ def be_trl(arguments):
             self.start = time.perf_counter()
 
         def on_epoch_end(self, args, state, control, **others):
+            if not on_cpu:
+                torch.accelerator.synchronize()
             seconds = time.perf_counter() - self.start
             with (arguments.output_dir / "metrics.jsonl").open("a") as file:
                 print(json.dumps({"step": state.global_step, "time": seconds}), file=file)
             control.should_training_stop = seconds > arguments.seconds
 
     config = SFTConfig(
-        arguments.output_dir, num_train_epochs=PASSES, use_cpu=True, bf16=bf16, save_strategy="no", **options
+        arguments.output_dir, num_train_epochs=PASSES, use_cpu=on_cpu, bf16=bf16, save_strategy="no", **options
     )
     SFTTrainer(
         arguments.model,
@@ -117,7 +123,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--sets", nargs="+", choices=DATA, default=list(DATA))
+    parser.add_argument("--sets", nargs="+", choices=DATA, default=["wikisql", "banking77"])
+    parser.add_argument("--device", choices=("cpu", "cuda", "mps"), default="cpu")
+    parser.add_argument("--json", action="store_true", help="End with the last row's seconds as JSON.")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--updates", type=int, default=1, help="Updates in one pass.")
     parser.add_argument("--seconds", type=float, default=30)
@@ -146,6 +154,8 @@ def main():
             ratios = [results[place][0] / results[0][0] for results in rounds]
             cells = [name, CONTENDERS[contender], spread(seconds), spread(ratios, 1), f"{max(peaks):.2f}"]
             print(f"| {' | '.join(cells)} |", flush=True)
+    if arguments.json:
+        print(json.dumps({"seconds": median(seconds)}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time and memory of one GPT-2 update: stoker beside transformers' Trainer and Lightning, on a CPU or with CUDA.
+"""Time and memory of one GPT-2 update: stoker beside transformers' Trainer and Lightning, on a CPU or a GPU.
 
 Each contestant runs in a process of its own, from the same weights, on the same batches, with fused AdamW and clipping
 at 1. The last loss is printed to show that they do the same mathematics. A contestant is LIBRARY-PRECISION, with
@@ -142,8 +142,8 @@ def with_lightning(options: argparse.Namespace, bf16: bool, compiled: bool, mark
 def clock(options: argparse.Namespace) -> float:
     import torch
 
-    if options.device == "cuda":
-        torch.cuda.synchronize()
+    if options.device != "cpu":
+        torch.accelerator.synchronize()
     return time.perf_counter()
 
 
@@ -176,11 +176,14 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     marks: list[tuple[float, float]] = []
     train = {"stoker": with_stoker, "trainer": with_trainer, "lightning": with_lightning}[library]
     train(options, precision == "bf16", bool(compiled), lambda loss: marks.append((clock(options), loss)))
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    held = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if options.device != "cpu":
+        held = torch.cuda.max_memory_allocated() if options.device == "cuda" else torch.mps.driver_allocated_memory()
     return {
         "seconds": [end - start for (start, _), (end, _) in pairwise(marks[options.warmup - 1 :])],
         "loss": marks[-1][1],
-        "bytes": torch.cuda.max_memory_allocated() if options.device == "cuda" else resident,
+        "bytes": held,
+        "flops": flops_per_update(options),
     }
 
 
@@ -194,7 +197,7 @@ def in_child(name: str) -> dict[str, Any]:
 def usual_contestants(device: str) -> list[str]:
     if device == "cuda":
         return ["stoker-bf16-compiled", "trainer-bf16-compiled", "stoker-bf16", "trainer-bf16", "lightning-bf16"]
-    if "with native bf16" in machine():
+    if device == "cpu" and "with native bf16" in machine():
         return ["stoker-bf16", "trainer-bf16", "lightning-bf16", "stoker-fp32", "trainer-fp32"]
     return ["stoker-fp32", "trainer-fp32", "lightning-fp32"]
 
@@ -228,7 +231,7 @@ def compare(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contestants", nargs="*", help="such as stoker-bf16 trainer-fp32; the usual ones if none")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda", "mps"), default="cpu")
     parser.add_argument("--model-size", choices=MODEL_SIZES, default="gpt2")
     parser.add_argument("--layers", type=int, help="fewer blocks, for a quick look")
     parser.add_argument("--batch", type=int, default=4)

@@ -38,6 +38,7 @@ def pytest_addoption(parser):
         choices=PROCESSORS,
         help="Take the paths of this kind of processor, whatever the machine has.",
     )
+    parser.addoption("--on-device", help="Run the tests marked `device` on this one: cpu, cuda or mps.")
 
 
 def pretend_processor(monkeypatch, kind):

@@ -1,0 +1,95 @@
+"""Exactness and resuming on this machine's own device. `make check-device` runs these."""
+
+import json
+import shutil
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from chat_samples import write_model
+from image_samples import write_classes
+from safetensors.torch import load_file
+from toys import assert_identical, rows_of
+
+from stoker import Trainer
+from stoker.models.gpt.config import GPTConfig
+from stoker.models.gpt.model import GPT
+from stoker.runtime.device import choose_device
+
+pytestmark = [pytest.mark.device, pytest.mark.slow]
+
+SMALL_GPT = ["--n-layer", 2, "--n-head", 2, "--n-embd", 32, "--tokenizer", "char"]
+
+
+@pytest.fixture
+def device(pytestconfig):
+    named = pytestconfig.getoption("on_device")
+    found = choose_device(named or "auto")
+    if found.type == "cpu" and not named:
+        pytest.skip("no accelerator; --on-device cpu runs it on the CPU")
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")  # A command leaves TF32 on.
+    yield found.type
+    torch.set_float32_matmul_precision(precision)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "modern", "llama"])
+def test_uneven_micro_batches_give_the_update_of_a_plain_loop_on_the_cpu(device, architecture):
+    config = GPTConfig(
+        architecture=architecture, vocab_size=50, block_size=16, n_layer=2, n_head=2, n_embd=32, dropout=0
+    )
+    torch.manual_seed(0)
+    plain, ours = GPT(config), GPT(config)
+    ours.load_state_dict(plain.state_dict())
+    ids = torch.randint(50, (6, 16))
+    labels = ids.masked_fill(torch.arange(16) > 2 + 3 * torch.arange(6)[:, None], -100)
+
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        plain(ids, labels=labels).loss.backward()
+        optimizer.step()
+    trainer = Trainer(ours.to(device))
+    trainer.compile(None, torch.optim.SGD(ours.parameters(), lr=0.1), grad_accumulation_steps=3)
+    batches = [{"input_ids": ids[rows], "labels": labels[rows]} for rows in (slice(1), slice(1, 4), slice(4, 6))]
+    trainer.fit(batches, epochs=3, verbose=0)
+    torch.testing.assert_close(ours.cpu().state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
+
+
+def command_for(job, folder):
+    data = folder / "rows.jsonl"
+    if job == "classify":
+        return [job, write_classes(folder / "photos", {"a": 12, "b": 12}), "--model", "convnet", "--n-embd", 16]
+    if job == "finetune":
+        data.write_text("\n".join(json.dumps({"prompt": "two " * n, "completion": "Four"}) for n in range(1, 25)))
+        return [job, data, "--model", write_model(folder / "base"), "--max-scored", 1]
+    if job == "keywords":
+        data.write_text("\n".join(json.dumps({"keywords": [str(n)], "text": f"{n} cats"}) for n in range(24)))
+        return [job, data, *SMALL_GPT, "--dropout", 0.1]
+    (folder / "book.txt").write_text("\n".join(topics.values())[:8000], encoding="utf-8")
+    return [job, folder / "book.txt", *SMALL_GPT, "--block-size", 32, "--dropout", 0.1]
+
+
+def final_weights(run):
+    [file] = (run / "final").glob("*.safetensors")
+    return load_file(file)
+
+
+@pytest.mark.parametrize("job", ["pretrain", "finetune", "keywords", "classify"])
+def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(cli, device, job, tmp_path):
+    arguments = [*command_for(job, tmp_path), "--device", device, "--deterministic", "--val-fraction", 0.2]
+    arguments += ["--batch-size", 4, "--max-steps", 4, "--save-steps", 2, "--output-dir"]
+    unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
+    cli(*arguments, unbroken)
+    shutil.copytree(unbroken, resumed, ignore=shutil.ignore_patterns("final", "checkpoint-4", "summary.json"))
+    assert "after step 2" in cli(*arguments, resumed).err
+    assert_identical(final_weights(resumed), final_weights(unbroken))
+
+
+def test_a_run_in_the_device_s_own_precision_follows_fp32_on_the_cpu(cli, device, tmp_path):
+    arguments = [*command_for("pretrain", tmp_path), "--preset", "nano", "--dropout", 0, "--max-steps", 10]
+    cli(*arguments, "--device", device, "--output-dir", tmp_path / "own")
+    cli(*arguments, "--device", "cpu", "--precision", "fp32", "--output-dir", tmp_path / "cpu")
+    own, on_cpu = rows_of(tmp_path / "own"), rows_of(tmp_path / "cpu")
+    assert own[-1]["eval/loss"] == pytest.approx(on_cpu[-1]["eval/loss"], rel=0.02)
+    assert own[-1]["eval/loss"] < 0.9 * own[0]["train/loss"]
