@@ -142,6 +142,14 @@ def test_an_unknown_character_is_named_and_never_dropped(tmp_path, capsys, cli):
         documents_of(tmp_path / "b.txt", tokenizer=str(tmp_path / "letters"))
 
 
+def test_ever_new_unknown_characters_do_not_flood_the_console(capsys):
+    letters = build_tokenizer("char", lambda: ["abc"])
+    assert all(letters.encode(character) == [letters.unknown_id] for character in "床前明月光疑是地上霜")
+    told = " ".join(capsys.readouterr().err.split())
+    assert told.count("has no token for") == 3
+    assert told.endswith("Further such characters are not named.")
+
+
 def test_fingerprint_survives_saving_and_tells_tokenizers_of_one_size_apart(tmp_path):
     first, second = (build_tokenizer("char", lambda text=text: [text]) for text in ("abc", "abd"))
     first.save(tmp_path)

@@ -21,6 +21,7 @@ from stoker.runtime.files import PathLike
 _PROBE = "It's 1234567 O'Clock,  don’t   Ｇo!\n\n\tCafé cafe\u0301 naïve_x=y;\r\n中文，かな 한글 Привет 🙂 "
 _SPACE_BESIDE_CJK = re.compile(f"(?<=[{CJK}]) | (?=[{CJK}])")
 _FALLBACK_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_UNKNOWN_WARNINGS = 3  # Held-out Chinese has a new character in every other row.
 
 
 class Tokenizer:
@@ -33,6 +34,7 @@ class Tokenizer:
         self._backend, self._config = backend, config
         self._parses_special = parses_special
         self._warned: set[str] = set()
+        self._warnings_left = _UNKNOWN_WARNINGS
         self.end_id = cast(int, backend.token_to_id(config["eos_token"]))
 
     @classmethod
@@ -133,8 +135,15 @@ class Tokenizer:
         strange = "".join(text for text, ids in zip(texts, rows, strict=True) if unknown in ids)
         if strange and (new := [item for item in self.unknown_characters(strange) if item not in self._warned]):
             self._warned.update(new)
-            console.warn(f"the tokenizer has no token for {name_characters(new)}, so it reads its unknown token there.")
+            self._warn_of_unknown(new)
         return rows
+
+    def _warn_of_unknown(self, characters: list[str]) -> None:
+        if self._warnings_left:
+            self._warnings_left -= 1
+            last = "" if self._warnings_left else " Further such characters are not named."
+            named = name_characters(characters)
+            console.warn(f"the tokenizer has no token for {named}, so it reads its unknown token there.{last}")
 
     def encode_quietly(self, texts: Sequence[str], *, parse_special: bool = False) -> list[list[int]]:
         """`encode_batch` for a caller that reports unknown tokens itself. It may ask for special tokens in the text."""
