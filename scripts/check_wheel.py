@@ -1,6 +1,6 @@
 """Install stoker outside the checkout, into a new venv, and use it as a stranger would.
 
-It runs the demo and each job without extras, then installs each named extra alone and imports it.
+It runs the demo and each job without extras, then installs each named extra alone, imports it and runs its export.
 """
 
 import argparse
@@ -16,7 +16,11 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 SAMPLES = CHECKOUT / "tests" / "release" / "samples"
 MODULE_OF_EXTRA = {
     "accelerate": "accelerate",
+    "bitsandbytes": "bitsandbytes",
     "deepspeed": "deepspeed",
+    "gguf": "gguf",
+    "heic": "pi_heif",
+    "onnx": "onnxruntime",
     "wandb": "wandb",
     "progressbar2": "progressbar",
 }
@@ -26,9 +30,16 @@ COMMANDS = [
     "inspect runs/demo --step 5",
     "keywords rows.jsonl --preset nano --max-steps 3 --output-dir runs/keywords",
     "generate runs/keywords --keywords fox --require-keywords",
+    "pretrain rows.jsonl --preset nano --architecture llama --tokenizer bpe --max-steps 3 --output-dir runs/base",
+    "finetune answers.csv --model runs/base --max-steps 3 --max-scored 1 --output-dir runs/finetune",
+    "export runs/finetune models/merged",
     "classify pictures --from-scratch --max-steps 3 --output-dir runs/classify",
     "predict runs/classify pictures",
 ]
+COMMAND_OF_EXTRA = {
+    "gguf": "export runs/finetune models/chat.gguf",
+    "onnx": "export runs/classify models/pictures.onnx",
+}
 NAMES_IMPORT = "import stoker; [getattr(stoker, name) for name in stoker.__all__]"
 
 
@@ -40,6 +51,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = shutil.copytree(SAMPLES, Path(scratch, "work"))
+        Path(work, "answers.csv").write_text("question,answer\n" + "".join(f"Is {n} here?,No\n" for n in range(20)))
         python = Path(scratch, "venv", "bin", "python")
 
         def run(*command: object) -> str:
@@ -68,6 +80,8 @@ def main() -> None:
         for extra in options.extras:
             run(*install, f"stoker[{extra}] @ {source}")
             run(python, "-c", f"import {MODULE_OF_EXTRA[extra]}")
+            if extra in COMMAND_OF_EXTRA:
+                run(python.with_name("stoker"), *COMMAND_OF_EXTRA[extra].split())
             run(python, "-m", "pip", "uninstall", "--yes", *(installed() - bare))
             print(f"ok: stoker[{extra}]")
 
