@@ -110,6 +110,16 @@ def test_a_mixture_resumes_exactly_and_can_be_inspected_without_its_text(cli, co
     assert (shown.count("news.txt"), shown.count("train.jsonl:") > 2) == (1, True)
 
 
+@pytest.mark.slow
+def test_resuming_from_the_folder_alone_does_not_apply_the_data_flags_again(cli, command, sources, tmp_path):
+    run = tmp_path / "run"
+    flags = ["--exclude", "dev.jsonl", "--val-fraction", 0.2]
+    cli(*command, *flags, "--output-dir", run, "--time-limit", "0.001s")
+    sources[0].unlink()
+    said = cli("pretrain", "--output-dir", run).err
+    assert "Resuming" in said and "token files" not in said and "no effect" not in said
+
+
 def test_there_must_be_a_weight_for_each_input(cli, command, tmp_path):
     assert (
         "one number for each of the 2 inputs"

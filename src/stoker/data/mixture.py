@@ -77,7 +77,7 @@ def open_mixture(
             f"{len(weights)}. A folder or a pattern in quotes is one input."
         )
     folders = [workspace / f"source-{number}" for number in range(1, len(train) + 1)]
-    names = [str(kept) if as_kept and is_prepared(kept) else name for name, kept in zip(train, folders, strict=True)]
+    kept = {folder for folder in folders if as_kept and is_prepared(folder)}
     if as_kept and is_prepared(workspace / "val"):
         val = [str(workspace / "val" / "train.bin")]
     val_text = find_held_out(val, Reading.from_settings(options), (VAL, TEST)) if val and not holds_tokens(val) else []
@@ -85,22 +85,26 @@ def open_mixture(
     def find(name: str, reading: Reading) -> Data:
         return find_data([name], (), reading, own_val=options.val_fraction != 0, besides=val_text)
 
-    if given := [name for name in names if holds_tokens([name])]:
+    inputs = list(zip(train, folders, strict=True))
+    if given := [name for name, folder in inputs if folder not in kept and holds_tokens([name])]:
         tokenizer = tokenizer_of(given, options)
     elif is_prepared(folders[0]):
         tokenizer = Prepared(folders[0]).tokenizer
     else:
         reading = Reading.from_settings(options)
-        found = [find(name, reading) for name in names]
+        found = [find(name, reading) for name in train]
         files = Data([file for data in found for file in data.train], [file for data in found for file in data.val])
         files.val += val_text
         tokenizer = make_tokenizer(files, options)
-    corpora = [
-        open_tokens([name], tokenizer, options, folder, besides=val)
-        if name in given
-        else Corpus.of(prepare_found(partial(find, name), options, folder, tokenizer))
-        for name, folder in zip(names, folders, strict=True)
-    ]
+
+    def open_source(name: str, folder: Path) -> Corpus:
+        if folder in kept:  # The flags have done their work on it.
+            return Corpus.of(Prepared(folder))
+        if name in given:
+            return open_tokens([name], tokenizer, options, folder, besides=val)
+        return Corpus.of(prepare_found(partial(find, name), options, folder, tokenizer))
+
+    corpora = [open_source(name, folder) for name, folder in inputs]
     held = open_held_out(val, tokenizer, options, workspace / "val", (VAL, TEST))[0] if val else None
     return Mixture(dict(zip(_names(train), corpora, strict=True)), [weight / sum(weights) for weight in weights], held)
 
