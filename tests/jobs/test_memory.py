@@ -127,6 +127,13 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_allocated(cli, book, tm
     assert need == pytest.approx(16 * 1.477, abs=3) and "6.0 GB" in said and "smaller model" in said
 
 
+def test_a_cap_below_what_the_process_holds_is_not_blamed_on_the_model(cli, book, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "in_use", lambda _: 330e6)
+    flags = ["--preset", "nano", "--max-memory-gb", 0.2]
+    said = cli("pretrain", book, *flags, "--output-dir", tmp_path / "run", status=2).err
+    assert "330.0 MB in use" in said and "No model fits" in said and "smaller model" not in said
+
+
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "own").write_text("0::/job/step\n")
     for folder, limit in ((tmp_path / "job", "5000000"), (tmp_path / "job" / "step", "max")):

@@ -41,9 +41,14 @@ def refuse_too_large(job: Job, cap: int, device: torch.device, world: World) -> 
         return
     settings = job.settings
     state = job.size.frozen_bytes + 4 * job.size.trained * (2 + MOMENTS[settings.optimizer])
-    need = max(world.gather(memory.in_use(device))) + state // (world.size if settings.is_sharded else 1)
-    if need > cap:
-        raise _too_large(settings, need, cap, f"{job.size.trained:,} trained weights with their optimizer state")
+    in_use = max(world.gather(memory.in_use(device)))
+    need = in_use + state // (world.size if settings.is_sharded else 1)
+    if need <= cap:
+        return
+    what = f"{job.size.trained:,} trained weights with their optimizer state"
+    if in_use:
+        what += f" and the {console.byte_size(in_use)} in use before the model is built"
+    raise _too_large(settings, need, cap, what, can_shrink=in_use < cap)
 
 
 class Splitter:
@@ -204,7 +209,7 @@ def _stopping_above(limit: float, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _too_large(settings: TrainingSettings, need: float, cap: int, what: str) -> InputError:
+def _too_large(settings: TrainingSettings, need: float, cap: int, what: str, *, can_shrink: bool = True) -> InputError:
     source = "--max-memory-gb allows" if settings.max_memory_gb else "this machine has free"
     flags = settings.options()
     remedies = [
@@ -213,7 +218,8 @@ def _too_large(settings: TrainingSettings, need: float, cap: int, what: str) -> 
         *(["LoRA with --load-in-4bit"] if "lora_rank" in flags else []),
         "several devices with --backend fsdp",
     ]
+    advice = f"Take {', '.join(remedies)}, or more memory." if can_shrink else "No model fits, so give it more memory."
     return InputError(
         f"This run needs at least {console.byte_size(need)} of memory for {what}, and {source} "
-        f"{console.byte_size(cap)}. Take {', '.join(remedies)}, or more memory."
+        f"{console.byte_size(cap)}. {advice}"
     )
