@@ -94,3 +94,14 @@ def test_a_bad_question_is_named_by_its_line_or_skipped(tmp_path, change, messag
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
         read_questions([str(path)], Reading())
     assert len(read_questions([str(path)], Reading(skip_bad_rows=True))) == 1
+
+
+def test_skipping_bad_rows_does_not_hide_answers_that_count_from_one(tmp_path):
+    def read(golds):
+        rows = (json.dumps({"query": "Which?", "choices": ["a", "b", "c"], "gold": gold}) for gold in golds)
+        (tmp_path / "q.jsonl").write_text("\n".join(rows))
+        return read_questions([str(tmp_path / "q.jsonl")], Reading(skip_bad_rows=True))
+
+    with pytest.raises(InputError, match="count from 1"):
+        read([1, 3, 2, 3])
+    assert [question.gold for question in read([0, 3, 2, 3])] == [0, 2]

@@ -17,6 +17,10 @@ _FIELDS = ("query", "choices", "gold")
 _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,9})([.,]0*)?\s*")
 
 
+class _OnePastTheLastError(InputError):
+    """A `gold` that would be the last choice, if it counted from 1."""
+
+
 @dataclass(frozen=True)
 class Question:
     """`gold` is the index of the right choice."""
@@ -64,11 +68,19 @@ def read_questions(names: Sequence[str], reading: Reading) -> list[Question]:
     """The questions in some files or folders."""
     reading = replace(reading, columns=_FIELDS)
     questions = []
+    one_past = []
     for record in read_records(find_held_out(names, reading), reading):
         try:
             questions.append(_question(record))
         except InputError as error:
             reading.bad_row(error)
+            if isinstance(error, _OnePastTheLastError):
+                one_past.append(record.place)
+    if len(one_past) > 1 and all(question.gold for question in questions):
+        raise InputError(
+            f'"gold" seems to count from 1: it is never 0, and is one past the last choice in {len(one_past):,} rows '
+            f"({one_past[0]} is the first). Skipping those would leave the others wrong, so subtract 1 in every row."
+        )
     if not questions:
         raise InputError(f"{', '.join(names)} has no usable question. Give rows of query, choices and gold.")
     return questions
@@ -82,7 +94,8 @@ def _question(record: Record) -> Question:
     check_characters(record, [query, *choices])
     number = _WHOLE_NUMBER.fullmatch(str(gold))
     if not number or int(number[1]) >= len(choices):
-        raise InputError(
+        kind = _OnePastTheLastError if number and int(number[1]) == len(choices) else InputError
+        raise kind(
             f'{record.place}: "gold" must be the index of the right choice, from 0 to {len(choices) - 1}, '
             f"not {gold!r:.60}. Change it."
         )
