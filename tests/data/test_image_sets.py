@@ -282,3 +282,13 @@ def test_a_label_is_one_class_however_its_accent_is_stored(tmp_path):
     (tmp_path / "labels.csv").write_text("path,label\na.png,caf\u00e9\nb.png,cafe\u0301\n", encoding="utf-8")
     found = find_labelled_images(tmp_path / "labels.csv", Reading(), Fields())
     assert [item.labels for item in found.files] == [("caf\u00e9",)] * 2
+
+
+def test_data_that_is_all_held_out_says_why_and_the_remedy_works(tmp_path, load):
+    root = write_classes(tmp_path / "download", {"images/a": 6, "images/b": 6})
+    paths = sorted(root.glob("images/*/*"))
+    rows = [f"{path.rename(root / 'images' / f'{n}{path.suffix}').name},{'ab'[n // 6]}" for n, path in enumerate(paths)]
+    (root / "test.csv").write_text("\n".join(["filename,label", *rows]))
+    with pytest.raises(InputError, match=r"aside as test\..*table itself"):
+        load(root)
+    assert load(root / "test.csv")[0].classes == ("a", "b")

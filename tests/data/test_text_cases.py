@@ -81,7 +81,13 @@ def test_titles_that_mention_a_split_are_documents(tmp_path):
     files = {"acid_test.txt": "a", "dev/setup.txt": "b", "night_train.txt": "c", "other.txt": "d"}
     found = prepared(write_files(tmp_path, files), val_fraction=0)
     assert found.train == list("abcd")
-    assert "Trained on, since no other file is its training split: acid_test.txt" in found.notes
+    assert "Named like a test split, but trained on for lack of a counterpart: acid_test.txt" in found.notes
+
+
+def test_a_download_that_lacks_its_training_split_is_told_so(tmp_path):
+    write_files(tmp_path, {"devset.jsonl": jsonl(VAL), "testset.jsonl": jsonl(TEST)})
+    with pytest.raises(InputError, match=r"no training split, and validation has devset\.jsonl"):
+        prepared(tmp_path)
 
 
 def test_a_file_beside_the_splits_is_asked_about(tmp_path):

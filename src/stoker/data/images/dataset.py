@@ -189,8 +189,14 @@ def held_out(files: Sequence[LabelledFile]) -> list[LabelledFile]:
 def training_classes(files: Sequence[LabelledFile]) -> tuple[str, ...]:
     """The names of the classes, in the order in which they are numbered."""
     classes = tuple(sorted({label for item in files if item.split == TRAIN for label in item.labels}))
+    if files and all(item.split != TRAIN for item in files):
+        splits = " and ".join(sorted({item.split for item in files}))
+        raise InputError(
+            f"The data has no training split: the names of its folders or tables, or a column of splits, set every "
+            f"image aside as {splits}. To train on them, give that folder or table itself, without such a column."
+        )
     if len(classes) < 2:
-        found = f"only the class {classes[0]}" if classes else "no training split"
+        found = f"only the class {classes[0]}" if classes else "no labelled image to train on"
         raise InputError(f"The data has {found}. Training needs images of two classes or more, each in its own folder.")
     return classes
 

@@ -64,15 +64,17 @@ def find_data(
             else:
                 _leave_out(file, f"of the {_SPLIT_WORDS[split]} split", reading)
     if not data.train:
-        if data.val:
+        if data.val and val:
             reading.account.note(f"Validation has {_listed(data.val)}, and no file is on both sides.")
+        elif data.val:
+            reading.account.note(f"There is no training split, and validation has {_listed(data.val)}.")
         raise _nothing_in(train, "to train on", reading)
     reading.account.note(f"Training: {_listed(data.train)}")
     if data.val:
         reading.account.note(f"Validation: {_listed(data.val)}")
     for file in data.train:
         if not (file.is_named or file.split or is_code(file.source)) and split_named(file.source.path.name) == TEST:
-            reading.account.note("Trained on, since no other file is its training split", file.source.name)
+            reading.account.note("Named like a test split, but trained on for lack of a counterpart", file.source.name)
     return data
 
 
