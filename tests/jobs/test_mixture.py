@@ -103,7 +103,8 @@ def test_a_mixture_resumes_exactly_and_can_be_inspected_without_its_text(cli, co
     assert "after step 10" in cli(*command, "--output-dir", run).err
     assert [row["train/loss"] for row in rows_of(run)] == losses
 
-    cli("pretrain", *sources, "--fork", run, "--max-steps", 21, "--output-dir", tmp_path / "fork")
+    forked = cli("pretrain", *sources, "--fork", run, "--max-steps", 21, "--output-dir", tmp_path / "fork")
+    assert "Give --weights again" in forked.err
     assert "eval/loss/news" not in rows_of(tmp_path / "fork")[-1]
     sources[0].unlink()
     shown = cli("inspect", run, "--step", 3).out

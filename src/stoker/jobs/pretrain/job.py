@@ -21,7 +21,9 @@ from stoker.jobs.runner.job import Example, Job, Workspace
 from stoker.jobs.text.model import TextModel, check_tokens_fit, describe, perplexity
 from stoker.jobs.text.presets import largest_vocabulary
 from stoker.jobs.text.writing import Samples
+from stoker.runtime import console
 from stoker.runtime.errors import InputError
+from stoker.runtime.run_folder import RunFolder
 from stoker.trainer import Trainer
 
 
@@ -30,6 +32,7 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
     inputs = [[name] for name in settings.train_file] if settings.weights else [settings.train_file]
     if not settings.is_given("tokenizer") and not workspace.is_reopened and any(map(holds_tokens, inputs)):
         model = replace(model, settings=replace(model.settings, tokenizer=None))  # Tokens come with their own.
+    _warn_of_dropped_weights(settings, workspace)
     data = _open_data(model, workspace)
     corpora = data.sources if isinstance(data, Mixture) else {", ".join(settings.train_file): data}
     train_tokens = sum(len(corpus.train) for corpus in corpora.values())
@@ -78,6 +81,17 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
         notes_on_length=partial(mixed.describe, list(corpora)),
         evaluate=partial(_score_mixture, data, scores) if held else None,
     )
+
+
+def _warn_of_dropped_weights(settings: PretrainSettings, workspace: Workspace) -> None:
+    if not workspace.origin or settings.weights or len(settings.train_file) < 2:
+        return
+    parent = RunFolder(workspace.origin.parent)
+    if parent.exists() and (weights := parent.config().get("weights")):
+        console.warn(
+            f"the parent mixed its inputs by --weights {' '.join(f'{weight:g}' for weight in weights)}, but this fork "
+            "names its own, and reads them as one corpus. Give --weights again for a mixture."
+        )
 
 
 def _open_data(model: TextModel[PretrainSettings], workspace: Workspace) -> Corpus | Mixture:
