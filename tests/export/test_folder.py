@@ -115,6 +115,19 @@ def test_a_classifiers_snippet_gives_the_probabilities_of_predict(cli, tmp_path,
 
 
 @pytest.mark.slow
+def test_scores_of_a_sample_of_the_validation_rows_are_said_to_be_so(cli, write_rows, tmp_path):
+    base = write_model(tmp_path / "base")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n} and one?", "response": "More."} for n in range(10)])
+    flags = ["--max-steps", 1, "--val-fraction", 0.4, "--max-scored", 2]
+    cli("finetune", rows, "--model", base, *flags, "--output-dir", tmp_path / "run")
+    note = "are of 2 of the 4 validation rows"
+    assert note in (tmp_path / "run" / "log.txt").read_text().split("On the validation data")[1]
+    assert any(note in line for line in json.loads((tmp_path / "run" / "summary.json").read_text())["data"])
+    cli("export", tmp_path / "run", tmp_path / "out")
+    assert "answers to at most 2 of its rows" in card_of(tmp_path / "out")
+
+
+@pytest.mark.slow
 def test_an_adapter_is_merged_into_a_folder_that_needs_no_base(cli, write_rows, tmp_path, monkeypatch, capsys):
     from peft import PeftModel
 

@@ -45,7 +45,7 @@ def model_card(title: str, folder: Path, stored: Path) -> str:
         summary = _summary(run)
         step = _step_of(stored.name, summary)
         facts = _facts(config, summary, step, hub_base or (base and _last_part(base)))
-        parts += [_table(["", ""], facts), *_scores(summary, step), "## Settings", _settings(config, summary)]
+        parts += [_table(["", ""], facts), *_scores(config, summary, step), "## Settings", _settings(config, summary)]
     else:
         parts.append("Exported with stoker from a model that is not part of a run, so its training is not on record.")
     if kind == "classifier":
@@ -101,7 +101,7 @@ def _facts(config: dict[str, Any], summary: dict[str, Any], step: int | None, ba
     return facts
 
 
-def _scores(summary: dict[str, Any], step: int | None) -> list[str]:
+def _scores(config: dict[str, Any], summary: dict[str, Any], step: int | None) -> list[str]:
     """Only scores of these very weights stand under "This model"."""
     evaluations = (summary.get(name) or {} for name in ("best_evaluation", "last_evaluation"))
     own = [scores for scores in evaluations if step is not None and scores.get("step") == step]
@@ -112,7 +112,10 @@ def _scores(summary: dict[str, Any], step: int | None) -> list[str]:
         columns = {"Before training": summary["first_evaluation"]} | columns
     names = [name for name, value in columns["This model"].items() if name != "step" and isinstance(value, int | float)]
     rows = [[_code(name), *(_number(scores.get(name)) for scores in columns.values())] for name in names]
-    return ["## Scores", "On the run's validation data.", _table(["", *columns], rows)]
+    scope = "On the run's validation data."
+    if "chrf" in names and config["job"] == "finetune" and (most := config.get("max_scored")):
+        scope += f" `exact_match`, `chrf` and `ended` are percentages, from answers to at most {most:,} of its rows."
+    return ["## Scores", scope, _table(["", *columns], rows)]
 
 
 def _settings(config: dict[str, Any], summary: dict[str, Any]) -> str:

@@ -50,6 +50,9 @@ def build(settings: FinetuneSettings, workspace: Workspace) -> Job:
         )
         evaluate = partial(validate, loader, data.val, data.chat, settings.max_scored)
     scored = min(settings.max_scored or 0, rows)
+    sampled = []
+    if 0 < scored < rows:
+        sampled = [f"Exact match, chrf and ended are of {scored:,} of the {rows:,} validation rows (--max-scored)."]
     # On labels the loss rises with the model's confidence while its answers still improve.
     watches_answers = 2 * scored >= rows > 0 and has_labels(data.train)
     return Job(
@@ -65,7 +68,7 @@ def build(settings: FinetuneSettings, workspace: Workspace) -> Job:
         },
         show=partial(_show, data),
         description=data.description,
-        notes=[*data.notes, preview(data.train, data.chat.tokenizer)],
+        notes=[*data.notes, *sampled, preview(data.train, data.chat.tokenizer)],
         announced=("model", "lora_rank", "num_epochs" if settings.max_steps == -1 else "max_steps", "max_scored"),
         loss=partial(pair_loss, settings.dpo_beta) if is_pairs else None,
         count="examples" if is_pairs else None,
@@ -75,7 +78,7 @@ def build(settings: FinetuneSettings, workspace: Workspace) -> Job:
         size=model.size(outline),
         most_passes=length_for(data.train).most_epochs,
         lengths=data.train.lengths,
-        callbacks=[BeforeAndAfter()],
+        callbacks=[BeforeAndAfter(sampled)],
         evaluate=evaluate,
         validation_examples=rows + WRITING_COST * scored,
         watched="exact_match" if watches_answers else "loss",

@@ -35,6 +35,10 @@ def validate(
 class BeforeAndAfter(Callback):
     """Prints what the run's log holds, so a resumed run tells the same."""
 
+    def __init__(self, footnotes: Sequence[str] = ()) -> None:
+        super().__init__()
+        self._footnotes = footnotes
+
     def on_train_end(self, logs: Logs) -> None:
         run_log = self.trainer.run_log
         if run_log is None or not self.trainer.world.is_main or "best_evaluation" not in run_log.summary:
@@ -43,7 +47,8 @@ class BeforeAndAfter(Callback):
         evaluations = {"before": run_log.summary.get("first_evaluation"), "after": after}
         known = {name: scores for name, scores in evaluations.items() if scores}
         console.say(f"\nOn the validation data, with the best model (step {after['step']:,}):")
-        console.say("\n".join([*_score_lines(known), *_answer_lines(known, run_log.run.folder.events()), ""]))
+        table = [*_score_lines(known), *(f"  {note}" for note in self._footnotes)]
+        console.say("\n".join([*table, *_answer_lines(known, run_log.run.folder.events()), ""]))
 
 
 def _score_lines(evaluations: Mapping[str, Mapping[str, float]]) -> list[str]:
