@@ -260,6 +260,15 @@ def test_comparison_is_drawn_against_tokens_and_time(opened, pretrain_run, keywo
 
 
 @pytest.mark.slow
+def test_axes_have_no_half_steps_and_no_scores_below_zero(opened, tmp_path):
+    rows = [{"step": step, "eval/exact_match": 0.0} for step in (0, 3)]
+    page = opened(write_run(tmp_path / "run", [3.0, 2.0, 1.0], rows=rows))
+    assert set(page.locator(".xtick text").all_text_contents()) == {"0", "1", "2", "3"}
+    scores = page.locator("figure:has-text('Exact match') .plot")
+    assert scores.evaluate("plot => plot.layout.yaxis.range[0]") == 0
+
+
+@pytest.mark.slow
 def test_text_from_users_stays_text(opened, tmp_path):
     events = [
         {"kind": "sample", "step": 1, "prompt": HOSTILE, "text": HOSTILE + "\udc80", "expected": HOSTILE},

@@ -87,6 +87,9 @@ function drawCurves(element, axis) {
   const isLog = chart.quantity === "loss" ? controls.elements.log.checked : isWide;
   const view = layout(axis, { type: isLog ? "log" : "linear", exponentformat: Math.max(high, -low) < 1000 ? "e" : "SI" });
   if (isLog) Object.assign(view.yaxis, { minorloglabels: "complete", dtick: high > 5 * low && high < 300 * low ? "D2" : undefined });
+  // Left alone, plotly spreads a score that stays at 0 from -1 to 1, and ticks a short run at half steps.
+  if (!isLog && low === 0 && high === 0) view.yaxis.rangemode = "nonnegative";
+  if (axis.title === "step" && extent(chart.curves.flatMap((curve) => curve.x.step))[1] <= 10) view.xaxis.dtick = 1;
   const traces = chart.curves.map((curve, place) => curveTrace(curve, place, axis));
   const last = chart.curves.at(-1);
   view.showlegend = isMain || Boolean(!several && (chart.curves.length > 1 || last.source) && last.style === "validation");
