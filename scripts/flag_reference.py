@@ -43,8 +43,13 @@ def table(settings, leave_out=()) -> list[str]:
 
 
 def reference() -> str:
-    lines = [OPENING, "## All three training commands", "", "Presets and automatic choices replace these defaults.", ""]
-    lines += [*table(TrainingSettings), "## Both text jobs", "", *table(TextJobSettings, TrainingSettings.options())]
+    lines = [OPENING, "## All training commands", "", "Presets and automatic choices replace these defaults.", ""]
+    lines += [
+        *table(TrainingSettings),
+        "## pretrain and keywords",
+        "",
+        *table(TextJobSettings, TrainingSettings.options()),
+    ]
     for name, command in COMMANDS.items():
         settings = command.settings_class()
         shared = next(

@@ -71,6 +71,15 @@ def test_a_misspelt_command_gets_a_suggestion(cli):
     assert "Did you mean pretrain" in cli("pretrian", status=2).err
 
 
+@pytest.mark.parametrize("command", ["pretrain", "finetune", "keywords", "classify"])
+def test_help_begins_with_a_few_flags_and_says_which_defaults_a_recipe_replaces(cli, command):
+    first, rest = " ".join(cli(command, "--help").out.split()).split("other options:")
+    settings = COMMANDS[command].settings_class()
+    assert all(f"--{name.replace('_', '-')}" in first for name in settings.main_flags)
+    assert "--eps" not in first
+    assert "Peak learning rate. Usually picked" in rest
+
+
 def test_help_imports_no_torch():
     script = f"""
 import sys

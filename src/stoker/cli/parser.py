@@ -30,11 +30,12 @@ class Parser(argparse.ArgumentParser):
         # argparse takes only plain numbers for values, and "-20°C" or "-$5" for flags. It has no public way to say so.
         self._negative_number_matcher = re.compile(r"-[^-a-zA-Z]")
         self.settings = settings
-        self.flags: list[str] = ["--config"]
-        self.add_argument("--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags win over it.")
+        self.flags: list[str] = []
+        self._other_flags = self.add_argument_group("other options") if settings.main_flags else self
         types = get_type_hints(settings)
         for name, about in settings.options().items():
             self._add_option(name, without_none(types[name]), about)
+        self._add_flag("config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags win over it.")
         if "precision" in settings.options():
             for precision in ("fp16", "bf16"):
                 self._add_flag(precision, action=argparse.BooleanOptionalAction, help=f"Sets --precision {precision}.")
@@ -87,6 +88,8 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(_UNFLAGGED + name, metavar=about.positional, nargs="*" if many else "?", help=text)
         if not about.flag:
             return
+        if name in self.settings.picked:
+            text += " Usually picked for the model and the data."
         if about.default not in (None, "", (), False):
             text += f" Default: {' '.join(map(str, about.default)) if many else about.default}."
         if kind is bool:
@@ -99,7 +102,8 @@ class Parser(argparse.ArgumentParser):
         self._add_flag(name, about.aliases, nargs=count, metavar=about.positional or metavar, help=text)
 
     def _add_flag(self, name: str, aliases: Sequence[str] = (), **details: Any) -> None:
-        self.flags += self.add_argument(*map(flag_of, (name, *aliases)), dest=name, **details).option_strings
+        section = self if name in self.settings.main_flags else self._other_flags
+        self.flags += section.add_argument(*map(flag_of, (name, *aliases)), dest=name, **details).option_strings
 
 
 def _has_stored_run(settings: Settings) -> bool:

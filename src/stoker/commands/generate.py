@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class GenerateSettings(SystemTurnSettings, DecodingSettings, ModelUseSettings):
     """Write text with a model: after a prompt, from keywords, or for every row of a file."""
 
+    main_flags = ("prompt", "keywords", "require_keywords", "input", "max_new_tokens", "temperature")
+
     prompt: str = option("", "The text to continue, or the user's turn. With keywords, how the passage begins.")
     keywords: tuple[str, ...] = option((), "Words, or phrases in quotes, to write about.")
     input: str | None = option(None, "A JSONL file or a table with prompt, messages or keywords in each row.")

@@ -5,7 +5,7 @@ import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
-from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
 from stoker.runtime import clock
 from stoker.runtime.errors import InputError, did_you_mean, naming
@@ -72,6 +72,11 @@ def flag_of(name: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The base of every command's settings. A subclass's docstring is its help text."""
+
+    main_flags: ClassVar[tuple[str, ...]] = ()
+    """The few settings that `--help` shows first."""
+    picked: ClassVar[tuple[str, ...]] = ()
+    """Settings whose default a recipe usually replaces, so that showing only that would mislead."""
 
     layers: Mapping[str, Layer] = field(default_factory=dict)
     """The layer of each value that is not a default."""

@@ -89,6 +89,11 @@ class TrainingSettings(DeviceSettings):
     """The flags with which `stoker evaluate` scores this job's models, if it can."""
     checks_its_data: ClassVar[bool] = False
     """Whether the job tells if `workspace.data` came from other inputs, so that a fresh start can be offered it."""
+    main_flags: ClassVar[tuple[str, ...]] = ("output_dir", "time_budget", "dry_run", "nproc")
+    picked = (
+        *("num_epochs", "max_steps", "batch_size", "gradient_accumulation", "block_size"),
+        *("optimizer", "learning_rate", "scheduler", "weight_decay", "betas"),
+    )
 
     output_dir: str = option("", "The run folder. The same command again continues it.", required=True, **_OF_LAUNCH)
     num_epochs: int = option(1, "Passes over the data.", aliases=("epochs",), at_least=1)

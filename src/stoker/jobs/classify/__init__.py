@@ -34,6 +34,7 @@ class ClassifySettings(LabelSettings, FileSettings, TrainingSettings):
 
     evaluation = ImageEvaluationSettings
     checks_its_data = True
+    main_flags = (*TrainingSettings.main_flags, "model", "from_scratch", "label_field")
 
     data_path: str = option(
         "",

@@ -47,6 +47,7 @@ class FinetuneSettings(ConversationFileSettings, FileSettings, TrainingSettings)
     """
 
     evaluation = ChatEvaluationSettings
+    main_flags = (*TrainingSettings.main_flags, "model", "system", "prompt_field", "response_field", "val_file")
 
     train_file: tuple[str, ...] = option(
         (), "The training data.", positional="DATA", required=True, harmless=True, is_path=True

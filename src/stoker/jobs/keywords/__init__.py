@@ -25,6 +25,7 @@ class KeywordsSettings(KeywordFileSettings, TextJobSettings):
     """Train a model that writes a passage from keywords. Passages that come without keywords get them extracted."""
 
     evaluation = KeywordEvaluationSettings
+    main_flags = (*TextJobSettings.main_flags, "pretrained_model", "keywords_field", "text_field", "val_file")
 
     extra_keywords: int = option(
         3, "Train each row with up to this many more keywords, of other rows, that its passage holds.", at_least=0

@@ -27,6 +27,7 @@ class PretrainSettings(TextJobSettings):
 
     evaluation = LanguageEvaluationSettings
     checks_its_data = True
+    main_flags = (*TextJobSettings.main_flags, "preset", "pretrained_model", "architecture", "val_file")
 
     weights: tuple[float, ...] = option(
         (), "One for each input: its share of the training tokens. Each input is then validated apart.", at_least=0
