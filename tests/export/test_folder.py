@@ -78,7 +78,8 @@ def test_the_card_has_the_runs_record_and_a_snippet_that_runs(
     for fact in ("`book.txt`", "| `architecture` | `llama` |", f"| `loss` | {loss:.4f} |"):
         assert fact in card
     assert_names_no_path(tmp_path / "out", tmp_path_factory.getbasetemp())
-    greedy = cli("generate", run, "--prompt", "The", "--temperature", 0, "--max-new-tokens", 10, "--json").out
+    flags = ["--temperature", 0, "--max-new-tokens", 10, "--precision", "fp32", "--json"]
+    greedy = cli("generate", run, "--prompt", "The", *flags).out
     assert snippet_output(tmp_path / "out", monkeypatch, capsys).startswith(json.loads(greedy)["text"])
 
 
@@ -138,7 +139,8 @@ def test_an_adapter_is_merged_into_a_folder_that_needs_no_base(cli, write_rows, 
     expected = PeftModel.from_pretrained(stock(base), tmp_path / "run" / "best")(IDS).logits
     assert not torch.allclose(stock(base)(IDS).logits, expected, atol=0.1)
     torch.testing.assert_close(load_model(tmp_path / "run")(IDS).logits, expected, atol=1e-3, rtol=0)
-    greedy = cli("generate", tmp_path / "run", "--prompt", "Hello!", "--temperature", 0, "--max-new-tokens", 40).out
+    flags = ["--temperature", 0, "--max-new-tokens", 40, "--precision", "fp32"]  # The card's snippet computes in fp32.
+    greedy = cli("generate", tmp_path / "run", "--prompt", "Hello!", *flags).out
 
     cli("export", tmp_path / "run", tmp_path / "out")
     shutil.rmtree(base)

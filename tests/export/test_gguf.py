@@ -130,7 +130,8 @@ def test_llama_cpp_writes_the_text_of_a_model_from_scratch(cli, small, llama_ser
     flags = ["--train-file", tmp_path / "text.txt", "--architecture", architecture, "--tokenizer", tokenizer]
     cli(*small, *flags, "--block-size", 64, "--val-fraction", 0, "--output-dir", tmp_path / "run")
     cli("export", tmp_path / "run", tmp_path / "mine.gguf")
-    ours = cli("generate", tmp_path / "run", "--prompt", "The", "--temperature", 0, "--max-new-tokens", 20, "--json")
+    greedy = ["--temperature", 0, "--max-new-tokens", 20, "--precision", "fp32", "--json"]
+    ours = cli("generate", tmp_path / "run", "--prompt", "The", *greedy)
     with llama_server(tmp_path / "mine.gguf") as post:
         assert assert_follows(post, tmp_path / "run" / "best", "The") == json.loads(ours.out)["text"]
 
