@@ -96,3 +96,15 @@ def test_piped_output_is_utf8_whatever_the_locale():
         [sys.executable, "-c", script], capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
     )
     assert done.stdout.decode().strip() == "明"
+
+
+@pytest.mark.slow
+def test_pretraining_our_own_model_imports_neither_the_compiler_nor_transformers(tmp_path):
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 200)
+    script = """
+import sys
+from stoker.cli.main import main
+assert main(["pretrain", "text.txt", "--preset", "nano", "--max-steps", "2", "--output-dir", "run"]) == 0
+assert not {"torch._dynamo", "transformers"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, stdout=subprocess.DEVNULL)

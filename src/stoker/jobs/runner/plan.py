@@ -14,7 +14,7 @@ from stoker.jobs.runner.device_class import training_rate
 from stoker.jobs.runner.job import Job
 from stoker.jobs.runner.stretching import StretchedSchedule, parse_changes
 from stoker.jobs.settings import BatchPlan, TrainingSettings
-from stoker.models.published.scorer import takes_host_batches
+from stoker.models.published.scoring import takes_host_batches
 from stoker.optim.build import build_optimizer
 from stoker.optim.schedules import schedule_name
 from stoker.run.run import parse_steps

@@ -44,6 +44,9 @@ class RowScorer:
     The model's own forward pass does the work, so whatever is particular to its family is kept.
     """
 
+    takes_host_batches = True
+    """Rows are packed on the host. Sent to a GPU first, they would have to be read back, and the host would wait."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self.packs: bool | None = None
@@ -190,11 +193,6 @@ class RowScorer:
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(take), head.register_forward_hook(score, prepend=True):
             yield found
-
-
-def takes_host_batches(model: nn.Module) -> bool:
-    """Rows are packed on the host. Sent to a GPU first, they would have to be read back, and the host would wait."""
-    return any(isinstance(module.forward, RowScorer) for module in model.modules())
 
 
 def _as_one_row(pack: Pack, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,10 @@
 """Turns on the shortcuts of `RowScorer` that are exact for a model, which is found by trying them on it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -10,10 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.models.gpt.model import GPT
-from stoker.models.published.scorer import RowScorer
 from stoker.models.published.trial import cause_of, in_fp32, is_rounding, on_trial, trial_rows
 from stoker.runtime import console
 from stoker.runtime.labels import IGNORED
+
+if TYPE_CHECKING:
+    from stoker.models.published.scorer import RowScorer
 
 Batch = dict[str, Tensor]
 
@@ -44,6 +48,11 @@ def score_targets_only(model: Any) -> RowScorer:
         scorer.packs = False
         console.record(f"Rows are padded for this model, not packed: {obstacle}.")
     return scorer
+
+
+def takes_host_batches(model: nn.Module) -> bool:
+    """Whether the model moves its batches to the device itself."""
+    return any(getattr(module.forward, "takes_host_batches", False) for module in model.modules())
 
 
 def padded(threads: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
@@ -78,6 +87,8 @@ def log_probabilities(
 
 def _install(model: Any) -> RowScorer:
     """The model's scorer, with the shortcuts at the head that give the cross-entropy of its whole logits."""
+    from stoker.models.published.scorer import RowScorer  # It imports torch's compiler, which takes a second.
+
     if isinstance(model.forward, RowScorer):
         return model.forward
     scorer = RowScorer(model)
