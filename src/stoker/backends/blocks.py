@@ -38,7 +38,9 @@ def separable_blocks(model: nn.Module) -> list[nn.Module]:
 def recompute_blocks(model: Any) -> None:
     """From now on keep only each block's input for the backward pass, and run the block again there."""
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        # transformers 5.17 has only the second name, and 5.27 warns of it.
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
         if getattr(model.config, "use_cache", False):
             model.register_forward_pre_hook(_without_cache, with_kwargs=True)
         return

@@ -289,6 +289,12 @@ def _load_merged(adapter: Path, dropout: float | None) -> Any:
     return model
 
 
+def _attention_for(config: Any) -> dict[str, Any]:
+    """The default attention of transformers 5.17 leaves out a cap on the scores, such as Gemma 2 has."""
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if is_capped else {}
+
+
 def _quantisation(dtype: torch.dtype) -> dict[str, Any]:
     from transformers import BitsAndBytesConfig
 
@@ -304,7 +310,7 @@ def load_with_transformers(
     from transformers import AutoModelForCausalLM
 
     config = _transformers_config(folder / "config.json", dropout)
-    options = _quantisation(dtype) if in_4bit else {}
+    options = _attention_for(config) | (_quantisation(dtype) if in_4bit else {})
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=dtype, output_loading_info=True, **NO_DOWNLOADED_CODE, **options
@@ -356,6 +362,7 @@ def _built(config: Any, path: Path) -> Any:
     from transformers import AutoModelForCausalLM
 
     try:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        options = _attention_for(config)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False, **options)
     except Exception as error:
         raise InputError(f"{path} does not describe a model that can be built: {error}") from error
