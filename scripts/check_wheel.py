@@ -5,6 +5,7 @@ It runs the demo and each job without extras, then installs each named extra alo
 
 import argparse
 import json
+import platform
 import shutil
 import subprocess
 import sys
@@ -40,6 +41,7 @@ COMMAND_OF_EXTRA = {
     "gguf": "export runs/finetune models/chat.gguf",
     "onnx": "export runs/classify models/pictures.onnx",
 }
+HAS_KERNELS = "from stoker.kernels.native.build import BUILDS; assert all(build.library.exists() for build in BUILDS)"
 NAMES_IMPORT = "import stoker; [getattr(stoker, name) for name in stoker.__all__]"
 
 
@@ -72,6 +74,8 @@ def main() -> None:
         for requirement in (*options.pin, f"stoker @ {source}"):
             run(*install, requirement)
         run(python, "-c", NAMES_IMPORT)
+        if (sys.platform, platform.machine()) == ("linux", "x86_64") and shutil.which("gcc"):
+            run(python, "-c", HAS_KERNELS)
         for command in COMMANDS:
             run(python.with_name("stoker"), *command.split())
             print(f"ok: stoker {command}")

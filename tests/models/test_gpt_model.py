@@ -144,6 +144,7 @@ def test_new_rotary_heads_look_one_two_and_three_tokens_back(monkeypatch, archit
         scores.append((query @ key.mT).mean(0)[:, -1])
         return value
 
+    monkeypatch.setenv("STOKER_NATIVE", "0")
     monkeypatch.setattr(attention, "attend", attend)
     torch.manual_seed(0)
     GPT(GPTConfig(architecture, VOCABULARY, 64, 1, 3, 96))(random_ids(32, 64))

@@ -11,6 +11,8 @@ class BeforeStokerAsks:
         if name == "stoker.runtime.device":
             import torch
 
+            import stoker.kernels.native  # noqa: F401  It must go by what the processor really has.
+
             has_bf16 = os.environ["STOKER_TEST_PROCESSOR"] == "bf16"
             features = {**torch.cpu.get_capabilities(), "avx512_bf16": has_bf16, "amx_bf16": False}
             torch.cpu.get_capabilities = lambda: features

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from stoker.kernels.dropout import keep_mask
 from stoker.kernels.matmul import eager_on_cpu
+from stoker.kernels.native import Kernels
 
 _QUERY_BLOCK = 128
 # Attention weights grow with the square of the length. Those over more keys than this are computed again, not kept.
@@ -32,6 +33,16 @@ def attend(
     if mask is None and slow_in_torch and eager_on_cpu(query):
         return _BlockAttention.apply(query, key, value, causal, dropout)
     return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal)
+
+
+def attend_natively(kernels: Kernels, parts: Tensor, rotation: Tensor | None = None, norm_eps: float = 0.0) -> Tensor:
+    """Causal `attend` in C, from (batch, positions, 3, heads, features) to (batch, positions, heads, features).
+
+    Queries and keys are first divided by their root mean square, if there is a `norm_eps`, and turned by a `rotation`
+    that all examples share. It pairs each feature of a head's first half with its mate in the second.
+    """
+    angles = None if rotation is None else rotation.view(parts.shape[1], parts.shape[-1] // 2, 2).mT.contiguous()
+    return _NativeAttention.apply(parts.to(kernels.dtype).contiguous(), angles, float(norm_eps), kernels)
 
 
 def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
@@ -112,3 +123,22 @@ class _BlockAttention(torch.autograd.Function):
             grad_k[:, :seen].add_(grad_scores.mT @ q[:, rows])
         grad_q.mul_(q.shape[-1] ** -0.5)
         return *(x.unflatten(0, grad.shape[:2]) for x in (grad_q, grad_k, grad_v)), None, None
+
+
+class _NativeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, angles: Tensor | None, norm_eps: float, kernels: Kernels) -> Tensor:
+        batch, length, _, heads, width = parts.shape
+        ctx.save_for_backward(parts, angles)
+        ctx.kernels, ctx.sizes = kernels, (batch, length, heads, width, norm_eps)
+        output = parts.new_empty(batch, length, heads, width)
+        kernels.call("attention", parts, output, angles, kernels.scratch("attention", length, width), *ctx.sizes)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        parts, angles = ctx.saved_tensors
+        grad_parts, scratch = torch.empty_like(parts), ctx.kernels.scratch("attention", parts.shape[1], parts.shape[-1])
+        ctx.kernels.call("attention_backward", grad.contiguous(), parts, grad_parts, angles, scratch, *ctx.sizes)
+        return grad_parts, None, None, None

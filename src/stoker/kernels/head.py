@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.kernels.matmul import compute_dtype, product, stock_linear
+from stoker.kernels.matmul import compute_dtype, multiplier, product, stock_linear
+from stoker.kernels.native import kernels_for
 from stoker.runtime.labels import IGNORED
 
 # Logits per matrix product: enough rows to use the processor well, and at most 512 MB.
@@ -47,6 +48,20 @@ def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return padded
 
 
+def _losses(logits: Tensor, targets: Tensor, vocabulary: int, with_gradient: bool) -> list[Tensor]:
+    """Parts of the summed loss of these rows. With `with_gradient`, the logits are overwritten by their gradient."""
+    # A target that is no token is left for torch to refuse.
+    if (kernels := kernels_for(logits.dtype, logits)) and 0 <= targets.min() <= targets.max() < vocabulary:
+        rows, stride = logits.shape
+        each = logits.new_empty(rows, dtype=torch.float32)
+        tensors = (logits, targets.long().contiguous(), each, kernels.scratch("cross_entropy", vocabulary))
+        kernels.call("cross_entropy", *tensors, rows, vocabulary, stride, with_gradient)
+        return [each.sum()]
+    slab = max(torch.get_num_threads(), _SLAB // vocabulary) if logits.is_cpu else len(logits)
+    parts = zip(logits[:, :vocabulary].split(slab), targets.split(slab), strict=True)
+    return [_loss_and_gradient(part, wanted, with_gradient) for part, wanted in parts]
+
+
 def _loss_and_gradient(logits: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
     """The summed loss of these rows. With `with_gradient`, the logits are overwritten by their gradient."""
     log_probs = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
@@ -69,17 +84,18 @@ class _SummedLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool) -> Tensor:
         for_hidden, for_weight = (training and needed for needed in ctx.needs_input_grad[:2])
         dtype, vocabulary = compute_dtype(hidden), len(weight)
-        head = _aligned(weight, dtype)
+        kernels = multiplier(hidden, weight)
+        head, multiply = (weight, kernels.product) if kernels else (_aligned(weight, dtype), product)
         rows = max(1, _CHUNK // vocabulary)
-        slab = max(torch.get_num_threads(), _SLAB // vocabulary) if hidden.is_cpu else rows
         losses, grad_hidden, grad_weight = [], [], None
         for x, y in zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True):
-            logits = product(x, head.T)
-            for part, wanted in zip(logits[:, :vocabulary].split(slab), y.split(slab), strict=True):
-                losses.append(_loss_and_gradient(part, wanted, for_hidden or for_weight))
+            logits = multiply(x, head.T).contiguous()
+            losses += _losses(logits, y, vocabulary, for_hidden or for_weight)
             if for_hidden:
-                grad_hidden.append(product(logits, head))
-            if for_weight:
+                grad_hidden.append(multiply(logits, head))
+            if for_weight and kernels:
+                grad_weight = kernels.product(logits.T, x, weight.dtype, other=grad_weight)
+            elif for_weight:
                 share = product(logits.T, x)[:vocabulary]
                 grad_weight = share.to(weight.dtype) if grad_weight is None else grad_weight.add_(share)
         ctx.save_for_backward(torch.cat(grad_hidden).to(hidden.dtype) if for_hidden else None, grad_weight)

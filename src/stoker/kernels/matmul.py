@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from stoker.kernels.native import Kernels, kernels_for
+
 # Below this many multiplications, oneDNN's longer way in costs more than its kernels save.
 _ONEDNN_MIN_WORK = 1 << 25
 # The same for a step of decoding, where reading the weights is all the cost.
 _ONEDNN_MIN_WEIGHTS = 1 << 19
+# Our own product first rearranges the weights, which fewer rows do not repay.
+_NATIVE_MIN_ROWS = 32
 
 # MKL, torch's default for fp32, holds back on processors that have SSE4a: it leaves AVX-512 idle, and reads weights
 # slowly for a few rows. Elsewhere it wins. Timing it against oneDNN would let a resumed run round differently.
@@ -17,6 +21,8 @@ _FEATURES = torch.cpu.get_capabilities()
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 PREFER_ONEDNN_TO_DECODE = _HAS_BOTH and bool(_FEATURES.get("sse4a"))
 PREFER_ONEDNN = PREFER_ONEDNN_TO_DECODE and bool(_FEATURES.get("avx512_f"))
+# Only oneDNN can use these.
+HAS_MATRIX_UNITS = bool(_FEATURES.get("amx_bf16"))
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -32,11 +38,19 @@ def eager_on_cpu(tensor: Tensor) -> bool:
     return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, with `weight` shaped (outputs, inputs)."""
-    if _suits_onednn(x, len(weight)):
-        return _OneDnnLinear.apply(x, weight, bias)
-    return stock_linear(x, weight, bias)
+def multiplier(x: Tensor, *others: Tensor | None) -> Kernels | None:
+    """The kernels in C, where products with the rows of `x` are best left to them. In fp32, MKL is faster."""
+    if HAS_MATRIX_UNITS or compute_dtype(x) != torch.bfloat16 or x.numel() < _NATIVE_MIN_ROWS * x.shape[-1]:
+        return None
+    return kernels_for(torch.bfloat16, x, *others)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+    """`residual + F.linear(...)`, with `weight` shaped (outputs, inputs)."""
+    if kernels := multiplier(x, weight, bias, residual):
+        return _NativeLinear.apply(x, weight, bias, residual, kernels)
+    output = _OneDnnLinear.apply(x, weight, bias) if _suits_onednn(x, len(weight)) else stock_linear(x, weight, bias)
+    return output if residual is None else residual + output
 
 
 def stock_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,6 +60,8 @@ def stock_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, outside autograd."""
+    if kernels := multiplier(left, right):
+        return kernels.product(left, right)
     if not _suits_onednn(left, right.shape[1]):
         return left @ right
     if not left.is_contiguous() and right.numel() < left.numel():
@@ -96,3 +112,37 @@ class _OneDnnLinear(torch.autograd.Function):
             product(grad.T, x.reshape(len(grad), -1)) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )
+
+
+class _NativeLinear(torch.autograd.Function):
+    """Reads the weights in fp32, and gives each gradient in the type and the order of what it belongs to."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, kernels: Kernels
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.kernels = kernels
+        dtype = None if residual is None else residual.dtype
+        return kernels.product(x.flatten(0, -2), weight.T, dtype, bias=bias, other=residual).view(*x.shape[:-1], -1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.flatten(0, -2)
+        for_x, for_weight, for_bias, for_residual, _ = ctx.needs_input_grad
+        return (
+            ctx.kernels.product(rows, weight, x.dtype).view(x.shape) if for_x else None,
+            weight_gradient(ctx.kernels, rows, x.flatten(0, -2), weight) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+            grad if for_residual else None,
+            None,
+        )
+
+
+def weight_gradient(kernels: Kernels, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """`grad.T @ x`, laid out like the weight, so that autograd can keep it without a copy."""
+    if weight.is_contiguous():
+        return kernels.product(grad.T, x, weight.dtype)
+    return kernels.product(x.T, grad, weight.dtype).T

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker.kernels import matmul, native
 from stoker.optim.optimizers import AdamW
 from stoker.optim.shards import local, placed_like, whole
 from stoker.runtime.device import has_native_bf16
@@ -23,6 +24,7 @@ _FIVE_STEPS = (
 )
 _MOST_ROWS_FOR_THREE_STEPS = 256
 _FEWEST_ROWS_FOR_BF16 = 128
+_MOST_NATIVE_ROWS_IN_FP32 = 192
 # The quintics soar just past their range, where rounding could otherwise push a singular value.
 _HEADROOM = 1.02
 # AdamW's updates have about this root mean square. Matching it lets one learning rate serve both rules.
@@ -31,23 +33,32 @@ _ELEMENTS_PER_BATCH = 1 << 25
 _TINY = 1e-30
 
 
+def _quintics(rows: int) -> list[tuple[float, float, float]]:
+    steps = _THREE_STEPS if rows <= _MOST_ROWS_FOR_THREE_STEPS else _FIVE_STEPS
+    return [(a / _HEADROOM, b / _HEADROOM**3, c / _HEADROOM**5) for a, b, c in steps]
+
+
+def _dtype_for(rows: int, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if rows >= _FEWEST_ROWS_FOR_BF16 and has_native_bf16(device) else torch.float32
+
+
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of a batch of wide matrices near 1, keeping their singular vectors."""
     rows = matrices.shape[1]
-    x = matrices.bfloat16() if rows >= _FEWEST_ROWS_FOR_BF16 and has_native_bf16(matrices.device) else matrices
-    for index, (a, b, c) in enumerate(_THREE_STEPS if rows <= _MOST_ROWS_FOR_THREE_STEPS else _FIVE_STEPS):
+    x = matrices.to(_dtype_for(rows, matrices.device))
+    for index, (a, b, c) in enumerate(_quintics(rows)):
         gram = x @ x.mT
         if index == 0:
             # This bounds the largest singular value more tightly than the matrix's own norm, which saves a step.
             bound = torch.linalg.matrix_norm(gram, keepdim=True).clamp_(min=_TINY)
             x, gram = x * bound.rsqrt(), gram / bound
-        factor = torch.baddbmm(gram, gram, gram, beta=b / _HEADROOM**3, alpha=c / _HEADROOM**5)
-        x = torch.baddbmm(x, factor, x, beta=a / _HEADROOM)
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, factor, x, beta=a)
     return x
 
 
 class Muon(AdamW):
-    """Muon for the groups marked `"muon": True`, with `betas[0]` as its Nesterov momentum, and AdamW for the others."""
+    """Muon for the groups marked `"muon": True`, whose `betas[0]` is its Nesterov momentum, and AdamW for the rest."""
 
     state_key = "Muon"
 
@@ -58,10 +69,34 @@ class Muon(AdamW):
         alike = defaultdict(list)
         for parameter in parameters:
             alike[parameter.numel(), min(_sides(parameter)), parameter.device].append(parameter)
-        for (size, _, _), same in alike.items():
+        for (size, shorter, device), same in alike.items():
+            if kernels := self._kernels_for(same, shorter, device):
+                self._update_natively(same, group, kernels)
+                continue
             count = max(1, _ELEMENTS_PER_BATCH // size)
             for start in range(0, len(same), count):
                 self._update_alike(same[start : start + count], group)
+
+    def _operands_of(self, parameter: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return parameter, parameter.grad, self.running(parameter, "momentum_buffer")
+
+    def _kernels_for(self, parameters: list[Any], shorter: int, device: torch.device) -> native.Kernels | None:
+        tensors = [x for parameter in parameters for x in self._operands_of(parameter)]
+        is_plain = all(x.dtype == torch.float32 and x.is_contiguous() for x in tensors)
+        dtype = _dtype_for(shorter, device)
+        is_faster = not matmul.HAS_MATRIX_UNITS if dtype == torch.bfloat16 else shorter <= _MOST_NATIVE_ROWS_IN_FP32
+        fills_threads = len(parameters) >= torch.get_num_threads()  # Each takes whole matrices.
+        return native.kernels_for(dtype, *tensors) if is_plain and is_faster and fills_threads else None
+
+    def _update_natively(self, parameters: list[Any], group: dict[str, Any], kernels: native.Kernels) -> None:
+        shorter, longer = sorted(_sides(parameters[0]))
+        table = native.table([(*self._operands_of(parameter), *_sides(parameter)) for parameter in parameters])
+        quintics = torch.tensor(_quintics(shorter), dtype=torch.float32, device="cpu")
+        rate = float(group["lr"])
+        factors = float(group["betas"][0]), 1 - rate * group["weight_decay"], rate * _UPDATE_RMS * math.sqrt(longer)
+        scratch = kernels.scratch("muon", shorter, longer)
+        kernels.call("muon", table, quintics, scratch, len(parameters), len(quintics), *factors)
+        torch.autograd.graph.increment_version(parameters)
 
     def _update_alike(self, parameters: list[Any], group: dict[str, Any]) -> None:
         beta = group["betas"][0]

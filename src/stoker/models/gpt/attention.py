@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from stoker.kernels.attention import attend
-from stoker.kernels.matmul import linear
+from stoker.kernels.attention import attend, attend_natively
+from stoker.kernels.matmul import compute_dtype, linear
+from stoker.kernels.native import kernels_for
 from stoker.kernels.pointwise import rms_norm
 from stoker.kernels.rotary import frequencies, pair_up, rotate
 from stoker.models.gpt.config import GPTConfig
@@ -29,18 +30,36 @@ class Attention(nn.Module):
         """Queries, keys and values, each shaped (batch, positions, heads, features)."""
         raise NotImplementedError
 
-    def project_out(self, mixed: Tensor) -> Tensor:
+    def project_together(self, x: Tensor) -> Tensor:
+        """Queries, keys and values side by side, before any norm or rotation."""
         raise NotImplementedError
 
-    def forward(self, x: Tensor, rotation: Tensor | None, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+    def project_out(self, mixed: Tensor, residual: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def forward(
+        self,
+        x: Tensor,
+        rotation: Tensor | None,
+        mask: Tensor | None,
+        cache: LayerCache | None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return self.project_out(self._mix(x, rotation, mask, cache).flatten(2), residual)
+
+    def _mix(self, x: Tensor, rotation: Tensor | None, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+        config = self.config
+        dropout = config.dropout if self.training else 0.0
+        is_plain = self.causal and mask is None and cache is None and not dropout
+        if is_plain and (rotation is None or len(rotation) == 1) and (kernels := kernels_for(compute_dtype(x), x)):
+            parts = self.project_together(x).unflatten(-1, (3, config.n_head, -1))
+            return attend_natively(kernels, parts, rotation, config.norm_eps if config.layout.extra_norms else 0.0)
         query, key, value = (part.transpose(1, 2) for part in self.project_in(x, rotation))
         if cache is not None:
             key, value = cache.extend(key, value)
-        dropout = self.config.dropout if self.training else 0.0
         if callable(mask):  # Packed rows bring their own attention.
-            return self.project_out(mask(query, key, value, dropout=dropout).flatten(2))
-        mixed = attend(query, key, value, causal=self.causal, mask=mask, dropout=dropout)
-        return self.project_out(mixed.transpose(1, 2).flatten(2))
+            return mask(query, key, value, dropout=dropout)
+        return attend(query, key, value, causal=self.causal, mask=mask, dropout=dropout).transpose(1, 2)
 
 
 class FusedAttention(Attention):
@@ -54,8 +73,11 @@ class FusedAttention(Attention):
     def project_in(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, ...]:
         return self.c_attn(x).unflatten(-1, (3, self.config.n_head, -1)).unbind(2)
 
-    def project_out(self, mixed: Tensor) -> Tensor:
-        return self.c_proj(mixed)
+    def project_together(self, x: Tensor) -> Tensor:
+        return self.c_attn(x)
+
+    def project_out(self, mixed: Tensor, residual: Tensor | None) -> Tensor:
+        return self.c_proj(mixed, residual)
 
 
 class RotaryAttention(Attention):
@@ -87,8 +109,13 @@ class RotaryAttention(Attention):
         query, key = rotate(both, rotation).unflatten(2, (2, heads)).to(value.dtype).unbind(2)
         return query, key, value
 
-    def project_out(self, mixed: Tensor) -> Tensor:
-        return self.o_proj(mixed)
+    def project_together(self, x: Tensor) -> Tensor:
+        layers = (self.q_proj, self.k_proj, self.v_proj)
+        biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
+        return linear(x, torch.cat([layer.weight for layer in layers]), torch.cat(biases) if biases else None)
+
+    def project_out(self, mixed: Tensor, residual: Tensor | None) -> Tensor:
+        return self.o_proj(mixed, residual)
 
 
 class AimedProjection(Linear):

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.kernels.dropout import dropout
-from stoker.kernels.pointwise import rms_norm, squared_relu
+from stoker.kernels.feed_forward import squared_relu_layers
+from stoker.kernels.pointwise import gelu, rms_norm
 from stoker.kernels.rotary import rotation_at
 from stoker.models.gpt.attention import FusedAttention, RotaryAttention
 from stoker.models.gpt.config import GPTConfig
@@ -25,9 +27,10 @@ class Parts(nn.Module):
         for name, part in zip(names, parts, strict=True):
             self.add_module(name, part)
 
-    def drop(self, x: Tensor) -> Tensor:
+    @property
+    def stream_dropout(self) -> float:
         """GPT-2's dropout on what enters the residual stream. The rotary layouts' stock classes have none."""
-        return dropout(x, self.config.dropout) if self.training and not self.config.layout.rotation else x
+        return self.config.dropout if self.training and not self.config.layout.rotation else 0.0
 
 
 class FeedForward(Parts):
@@ -44,19 +47,19 @@ class FeedForward(Parts):
             parts = [Conv1D(width, inner, INIT_STD), Conv1D(inner, width, residual_std(config))]
         super().__init__(config, config.layout.feed_forward_parts, parts)
 
-    def forward(self, x: Tensor) -> Tensor:
-        first, *gated, last = self.children()
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        parts: list[Any] = [*self.children()]
+        first, *gated, last = parts
+        if self.config.layout.activation == "relu2":
+            return squared_relu_layers(x, first.weight, last.weight, residual)
         hidden = self._activate(first(x))
-        return last(hidden * gated[0](x) if gated else hidden)
+        return last(hidden * gated[0](x) if gated else hidden, residual)
 
     def _activate(self, x: Tensor) -> Tensor:
-        activation = self.config.layout.activation
-        if activation == "relu2":
-            return squared_relu(x)
-        if activation == "silu":
+        if self.config.layout.activation == "silu":
             return F.silu(x)
         if self.training or x.dtype != torch.float32:
-            return F.gelu(x, approximate="tanh")
+            return gelu(x)
         # The same function, rounded as transformers rounds it. The published models' logits are so large
         # that the fused form moves them by more than 1e-4.
         return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
@@ -78,8 +81,12 @@ class Block(Parts):
         self, x: Tensor, rotation: Tensor | None = None, mask: Tensor | None = None, cache: LayerCache | None = None
     ) -> Tensor:
         attention_norm, attention, feed_forward_norm, feed_forward = self.children()
-        x = x + self.drop(attention(attention_norm(x), rotation, mask, cache))
-        return x + self.drop(feed_forward(feed_forward_norm(x)))
+        if rate := self.stream_dropout:
+            x = x + dropout(attention(attention_norm(x), rotation, mask, cache), rate)
+            return x + dropout(feed_forward(feed_forward_norm(x)), rate)
+        # The last product of each part adds the stream, which saves a pass over it.
+        x = attention(attention_norm(x), rotation, mask, cache, x)
+        return feed_forward(feed_forward_norm(x), x)
 
 
 class LearnedPositions(Weights):
@@ -121,7 +128,7 @@ class Trunk(Parts):
         x, rotation = positioning(embedding(ids), positions)
         if self.config.layout.extra_norms:
             x = rms_norm(x, self.config.norm_eps)
-        x = self.drop(x)
+        x = dropout(x, self.stream_dropout)
         for index, block in enumerate(blocks.children()):
             x = block(x, rotation, mask, cache.layers[index] if cache else None)
         return final_norm(x)

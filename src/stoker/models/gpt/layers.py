@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.kernels.matmul import linear, stock_linear
-from stoker.kernels.pointwise import rms_norm
+from stoker.kernels.pointwise import rms_norm, rms_norm_for_product
 from stoker.models.gpt.config import GPTConfig
 
 INIT_STD = 0.02
@@ -66,8 +66,8 @@ class Linear(Weights):
     def __init__(self, inputs: int, outputs: int, std: float, bias: bool = False) -> None:
         super().__init__(outputs, inputs, std, outputs if bias else 0)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return linear(x, self.weight, self.bias, residual)
 
 
 class Conv1D(Weights):
@@ -76,8 +76,11 @@ class Conv1D(Weights):
     def __init__(self, inputs: int, outputs: int, std: float) -> None:
         super().__init__(inputs, outputs, std, outputs)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return (linear if self.training else stock_linear)(x, self.weight.T, self.bias)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.training:
+            return linear(x, self.weight.T, self.bias, residual)
+        output = stock_linear(x, self.weight.T, self.bias)
+        return output if residual is None else residual + output
 
 
 class RMSNorm(nn.Module):
@@ -94,8 +97,7 @@ class RMSNorm(nn.Module):
             nn.init.ones_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = rms_norm(x, self.eps)
-        return x if self.weight is None else x * self.weight
+        return rms_norm_for_product(x, self.eps) if self.weight is None else rms_norm(x, self.eps) * self.weight
 
 
 def new_norm(config: GPTConfig) -> nn.Module:

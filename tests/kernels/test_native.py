@@ -1,0 +1,264 @@
+"""Each kernel in C against plain PyTorch in fp32, and whole models with and without them."""
+
+import copy
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from gpt_samples import relative_error
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from stoker.kernels import attention, feed_forward, head, matmul, native, pointwise, rotary
+from stoker.kernels.native import build
+from stoker.models.gpt.config import GPTConfig
+from stoker.models.gpt.model import GPT
+from stoker.optim import muon
+
+HAS = torch.cpu.get_capabilities()
+CAN_COMPILE = (sys.platform, platform.machine()) == ("linux", "x86_64") and shutil.which("gcc")
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+@pytest.fixture(scope="module", params=build.BUILDS, ids=lambda each: each.features[-1])
+def kernels(request, tmp_path_factory):
+    """Each build in turn, as if it were this processor's only one."""
+    each = request.param
+    path, missing = each.library, [feature for feature in each.features if not HAS.get(feature)]
+    if not CAN_COMPILE or missing not in ([], ["avx512_bf16"]):
+        pytest.skip(f"needs Linux, gcc and {', '.join(each.features)}")
+    assert path.exists(), f"An install with a compiler has the kernels. After a change, run `python {build.__file__}`."
+    if missing:
+        path = tmp_path_factory.mktemp("emulated") / path.name
+        command = each._replace(features=each.features[:-1]).command(path)
+        subprocess.run([*command, "-O1", "-include", Path(__file__).with_name("emulated_bf16.h")], check=True)
+    found = native.Kernels(path, getattr(torch, each.dtype))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(native, "_load", {found.dtype: found}.get)
+        monkeypatch.setattr(matmul, "HAS_MATRIX_UNITS", False)
+        monkeypatch.delenv("STOKER_NATIVE", raising=False)
+        yield found
+
+
+@pytest.fixture
+def calls(kernels, monkeypatch):
+    names, call = [], kernels.call
+    monkeypatch.setattr(kernels, "call", lambda name, *arguments: (names.append(name), call(name, *arguments)))
+    return names
+
+
+def computing_with(kernels):
+    return torch.autocast("cpu", BF16, enabled=kernels.dtype == BF16)
+
+
+def leaves(*shapes):
+    """In fp32, with values that bf16 holds exactly."""
+    torch.manual_seed(0)
+    return [torch.randn(shape).bfloat16().float().requires_grad_() for shape in shapes]
+
+
+def value_and_gradients(function, inputs):
+    output = function(*inputs).float()
+    probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    return output, *torch.autograd.grad(output, inputs, probe)
+
+
+def assert_twins(kernels, fast, plain, inputs):
+    found = value_and_gradients(computing_with(kernels)(fast), inputs)
+    limit = 0.008 if kernels.dtype == BF16 else 2e-6
+    assert max(map(relative_error, found, value_and_gradients(plain, inputs))) < limit
+
+
+def test_they_are_off_when_asked_and_without_a_library(monkeypatch, tmp_path):
+    monkeypatch.setenv("STOKER_NATIVE", "0")
+    assert native.kernels_for(FP32, torch.ones(2)) is None
+    monkeypatch.setattr(build.Build, "library", tmp_path / "missing.so")
+    assert native._load.__wrapped__(FP32) is None
+    (tmp_path / "missing.so").write_text("Built for another system.")
+    assert native._load.__wrapped__(FP32) is None
+
+
+sides = st.integers(1, 70) | st.sampled_from([127, 129, 256, 257, 513, 600])
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(sides, sides, sides, st.lists(st.sampled_from([BF16, FP32]), min_size=4, max_size=4), st.integers(0, 15))
+def test_a_product_of_small_whole_numbers_is_exact(kernels, rows, depth, columns, types, forms):
+    def drawn(shape, dtype, form):
+        if form == 0:
+            return torch.randint(-3, 4, shape).to(dtype)
+        if form == 1:
+            return drawn(shape[::-1], dtype, 0).T
+        wider = drawn((shape[0], 2 * shape[1]), dtype, 0)
+        part = wider[:, ::2] if form == 2 else wider[:, : shape[1]]
+        values = part.clone()
+        wider.fill_(torch.nan)  # Shows any read beside the matrix.
+        return part.copy_(values)
+
+    torch.manual_seed(0)
+    types = [torch.promote_types(dtype, kernels.dtype) for dtype in types]
+    left, right = drawn((rows, depth), types[0], forms % 4), drawn((depth, columns), types[1], forms // 4)
+    bias, other = drawn((columns,), types[2], 0), drawn((rows, columns), types[2], forms % 2)
+    expected = left.double() @ right.double() + bias + other
+    assert torch.equal(kernels.product(left, right, types[3], bias=bias, other=other), expected.to(types[3]))
+
+
+def test_matrices_that_do_not_fit_are_refused(kernels):
+    with pytest.raises(RuntimeError, match="do not fit"):
+        kernels.product(torch.ones(40, 8), torch.ones(9, 4))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_linear(kernels, calls, is_transposed):
+    def fast(x, weight, bias, residual):
+        return matmul.linear(x, weight.T.contiguous().T if is_transposed else weight, bias, residual)
+
+    inputs = leaves((3, 15, 20), (37, 20), (37,), (3, 15, 37))
+    assert_twins(kernels, fast, lambda *x: F.linear(*x[:3]) + x[3], inputs)
+    assert calls == ["product"] * 3 * (kernels.dtype == BF16)
+
+
+def test_squared_relu_layers(kernels, calls):
+    inputs = leaves((3, 15, 20), (70, 20), (20, 70), (3, 15, 20))
+    assert_twins(kernels, feed_forward.squared_relu_layers, lambda x, a, b, r: r + (x @ a.T).relu() ** 2 @ b.T, inputs)
+    assert calls == ["product"] * 6 * (kernels.dtype == BF16)
+
+
+@pytest.mark.parametrize(("turns", "eps"), [(False, 0.0), (True, 0.0), (True, 0.1)])
+@pytest.mark.parametrize(("length", "width"), [(2, 6), (31, 32), (64, 48), (161, 64), (40, 130)])
+def test_attention(kernels, length, width, turns, eps):
+    rotation = rotary.rotation_at(torch.arange(length)[None], width, 100.0) if turns else None
+
+    def positioned(x):
+        x = F.rms_norm(x, (width,), eps=eps) if eps else x
+        if not turns:
+            return x
+        (real, imaginary), (cos, sin) = x.chunk(2, -1), rotation.unbind(-1)
+        return torch.cat((real * cos - imaginary * sin, real * sin + imaginary * cos), -1)
+
+    def plain(parts):
+        query, key, value = parts.unbind(2)
+        heads = (x.transpose(1, 2) for x in (positioned(query), positioned(key), value))
+        return F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2)
+
+    assert_twins(
+        kernels, lambda x: attention.attend_natively(kernels, x, rotation, eps), plain, leaves((2, length, 3, 3, width))
+    )
+
+
+def test_norm_and_gelu(kernels, calls):
+    inputs = leaves((3, 5, 48))
+    assert_twins(
+        kernels, lambda x: pointwise.rms_norm_for_product(x, 0.1), lambda x: F.rms_norm(x, (48,), eps=0.1), inputs
+    )
+    assert_twins(
+        kernels, lambda x: pointwise.gelu(4 * x.to(kernels.dtype)), lambda x: F.gelu(4 * x, approximate="tanh"), inputs
+    )
+    assert calls == ["rms_norm", "rms_norm_backward", "gelu", "gelu_backward"]
+
+
+@pytest.mark.parametrize("vocabulary", [7, 64, 531])
+def test_loss_in_several_chunks(kernels, calls, monkeypatch, vocabulary):
+    monkeypatch.setattr(head, "_CHUNK", 40 * vocabulary)
+    targets = torch.randint(vocabulary, (3, 35), generator=torch.Generator().manual_seed(0)).index_fill(
+        1, torch.tensor([3, 9]), -100
+    )
+    assert_twins(
+        kernels,
+        lambda x, weight: head.head_loss(x / 4, weight, targets),
+        lambda x, weight: F.cross_entropy((x / 4 @ weight.T).flatten(0, 1), targets.flatten()),
+        leaves((3, 35, 16), (vocabulary, 16)),
+    )
+    assert calls.count("cross_entropy") == 3
+
+
+@pytest.mark.parametrize("target", [-1, 64])
+def test_a_target_that_is_no_token_is_refused(kernels, target):
+    with computing_with(kernels), pytest.raises(IndexError, match="out of bounds"):
+        head.head_loss(*leaves((40, 16), (64, 16)), torch.full((40,), target))
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (130, 300), (300, 130), (260, 9, 30), (40, 33)])
+def test_muon(kernels, calls, monkeypatch, shape):
+    """Against the twin in fp32. A matrix with no gradient at all only decays."""
+    monkeypatch.setattr(muon, "_MOST_NATIVE_ROWS_IN_FP32", 512)
+    moves = []
+    for switch in "10":
+        monkeypatch.setenv("STOKER_NATIVE", switch)
+        monkeypatch.setattr(muon, "_dtype_for", lambda *_, dtype=kernels.dtype if switch == "1" else FP32: dtype)
+        weights = leaves(*[shape] * (torch.get_num_threads() + 1))
+        before = torch.stack(weights).detach()
+        optimizer = muon.Muon([{"params": weights, "muon": True}], 0.1, (0.9, 0.95), 1e-8, 0.2)
+        for _ in range(2):
+            for index, weight in enumerate(weights):
+                weight.grad = index * torch.randn(shape) * torch.rand(shape[-1])
+            optimizer.step()
+        moves.append(torch.stack(weights).detach() - 0.98**2 * before)
+    assert calls == ["muon"] * 2
+    assert relative_error(*moves) < (0.04 if kernels.dtype == BF16 else 1e-4)
+    assert moves[0][0].abs().max() < 1e-6
+
+
+def model_and_ids(architecture):
+    torch.manual_seed(0)
+    model = GPT(GPTConfig(architecture, vocab_size=100, block_size=40, n_layer=2, n_head=2, n_embd=64))
+    for weight in model.parameters():
+        weight.data += 0.03 * torch.randn_like(weight)  # Some start at zero, which would hide the layers before.
+    return model, torch.randint(100, (5, 40))
+
+
+def loss_and_gradient(kernels, model, ids):
+    with computing_with(kernels):
+        loss = model(ids, labels=ids).loss
+    return loss, torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "modern", "llama"])
+def test_a_model_is_as_near_to_fp64_as_without_them(kernels, calls, monkeypatch, architecture):
+    model, ids = model_and_ids(architecture)
+    exact = loss_and_gradient(kernels, copy.deepcopy(model).double(), ids)
+    assert not calls
+    found = loss_and_gradient(kernels, model, ids)
+    assert {"attention", "attention_backward", "cross_entropy"} <= set(calls)
+    monkeypatch.setenv("STOKER_NATIVE", "0")
+    twin = loss_and_gradient(kernels, model, ids)
+    assert_close(found[0].double(), exact[0].double(), atol=0, rtol=1e-3)
+    assert relative_error(found[1], exact[1]) < 1.3 * relative_error(twin[1], exact[1])
+
+
+def test_the_same_bits_every_time_although_threads_take_work_as_they_come(kernels):
+    model, ids = model_and_ids("modern")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        first, *others = (loss_and_gradient(kernels, model, ids)[1] for _ in range(5))
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "modern"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_shows_in_the_loss_or_the_gradient(kernels, architecture, value):
+    sound, ids = model_and_ids(architecture)
+    for name, _ in sound.named_parameters():
+        model = copy.deepcopy(sound)
+        model.get_parameter(name).data[0] = value
+        loss, gradient = loss_and_gradient(kernels, model, ids.index_fill(1, torch.tensor(0), 0))
+        assert not (loss + gradient.norm()).isfinite(), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])
+def test_a_build_without_a_compiler_says_so_and_succeeds(tmp_path, monkeypatch, compiler):
+    shutil.copytree(build.FOLDER, tmp_path / "native")
+    monkeypatch.setenv("CC", compiler)
+    built = subprocess.run([sys.executable, tmp_path / "native/build.py"], capture_output=True, text=True, check=True)
+    assert "PyTorch" in built.stderr
+    assert not list(tmp_path.rglob("*.so"))
