@@ -34,8 +34,10 @@ lint: $(VENV)/.installed-dev
 wheel: $(VENV)/.installed-dev
 	$(BIN)/python scripts/check_wheel.py --pin "$(TORCH)"
 
-# The headline table of docs/performance.md. DATA holds tinyshakespeare.txt and english_novels.txt.
+# The headline tables of docs/performance.md. DATA holds tinyshakespeare.txt and english_novels.txt.
 bench: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/pretraining.py quality $(DATA)/english_novels.txt --plot runs/quality.svg
+	$(BIN)/python benchmarks/pretraining.py speed $(DATA)/english_novels.txt
 	$(BIN)/python benchmarks/race.py $(DATA)/tinyshakespeare.txt --also tiny --plot runs/race.svg
 	$(BIN)/python benchmarks/race.py $(DATA)/english_novels.txt --characters 1115394
 	$(BIN)/python benchmarks/gpt2_update.py
@@ -46,7 +48,7 @@ bench: $(VENV)/.installed-bench
 check-device: $(VENV)/.installed-check
 	$(BIN)/python benchmarks/check_device.py
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml $(wildcard src/stoker/kernels/native/*.[ch])
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "$(TORCH)"
 	$(PIP) -e .

@@ -20,6 +20,7 @@ from race_plot import Curve, draw
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CONTEXT = 64
+TITLE = "Loss per character: training (lines) and final validation (dots)"
 CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
 
 
@@ -33,10 +34,11 @@ class Lap:
     err: str
 
 
-def timed(*arguments: object) -> Lap:
-    """Run Python with empty caches, so that any compiling and tokenizing is paid for."""
+def timed(*arguments: object, sources: Path | None = None) -> Lap:
+    """Run Python with empty caches, so that any compiling and tokenizing is paid for. `sources` is another stoker."""
     with tempfile.TemporaryDirectory() as cache:
         command, environment = [sys.executable, *map(str, arguments)], os.environ | dict.fromkeys(CACHES, cache)
+        environment |= {"PYTHONPATH": str(sources)} if sources else {}
         began, start = time.time(), time.perf_counter()
         result = subprocess.run(command, capture_output=True, text=True, env=environment)
         seconds = time.perf_counter() - start
@@ -59,12 +61,12 @@ def score(folder: Path, text: str) -> float:
     return total / (len(windows) * CONTEXT)
 
 
-def logged_losses(run: Path, lap: Lap) -> list[tuple[float, float]]:
-    """Seconds since the process began, and the training loss then, from the run's TensorBoard log."""
+def logged(run: Path, lap: Lap, name: str) -> list[tuple[float, float]]:
+    """Seconds since the process began, and a value then, from the run's TensorBoard log."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     [folder] = {file.parent for file in (run / "logs").rglob("events.out.*")}
-    events = EventAccumulator(str(folder)).Reload().Scalars("train/loss")
+    events = EventAccumulator(str(folder)).Reload().Scalars(name)
     return [(event.wall_time - lap.began, event.value) for event in events]
 
 
@@ -80,7 +82,7 @@ def run_stoker(preset: str, seed: int, train: Path, val: Path, precision: str) -
     flags = ["--preset", preset, "--train-file", train, "--val-file", val, "--output-dir", run, "--seed", seed]
     lap = timed("-m", "stoker", "pretrain", *flags, "--precision", precision)
     loss = score(run / "final", val.read_text(encoding="utf-8"))
-    return Curve(f"stoker {preset}", logged_losses(run, lap), lap.seconds, loss)
+    return Curve(f"stoker {preset}", logged(run, lap, "train/loss"), lap.seconds, loss)
 
 
 def main() -> None:
@@ -114,7 +116,7 @@ def main() -> None:
     curves = [sorted(nanos, key=lambda curve: curve.seconds)[len(nanos) // 2], *others, baseline]
     if options.plot:
         options.plot.parent.mkdir(parents=True, exist_ok=True)
-        options.plot.write_text(draw(curves), encoding="utf-8")
+        options.plot.write_text(draw(curves, TITLE), encoding="utf-8")
     sys.exit(0 if reached and ratio >= options.at_least else 1)
 
 

@@ -1,4 +1,4 @@
-"""Draws the race as an SVG for the docs. Plotly would need a browser to write one."""
+"""Draws a race as an SVG for the docs. Plotly would need a browser to write one."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ GREY = "#495057"
 
 @dataclass
 class Curve:
-    """A run: its training loss against seconds, and its total time and validation loss."""
+    """A run: its loss against seconds, and its total time and validation loss."""
 
     name: str
     points: list[tuple[float, float]]
@@ -20,8 +20,8 @@ class Curve:
     loss: float
 
 
-def draw(curves: Sequence[Curve]) -> str:
-    """Lines for the training losses and dots for the validation losses. The last curve is the baseline."""
+def draw(curves: Sequence[Curve], title: str) -> str:
+    """A line for each run's way and a dot for its end. The last curve is the baseline."""
     slowest = max(curve.seconds for curve in curves)
     tick = 10 * math.ceil(slowest / 120)
     longest = tick * math.ceil(slowest / tick)
@@ -42,7 +42,7 @@ def draw(curves: Sequence[Curve]) -> str:
         parts += [rule(loss, 'stroke="#e9ecef"'), _text(LEFT - 8, y(loss) + 4, f"{loss:.1f}", "end")]
     parts += [_text(x(mark), HEIGHT - BOTTOM + 18, str(mark)) for mark in range(0, longest + 1, tick)]
     parts.append(_text(x(longest / 2), HEIGHT - 8, "Seconds since the process started"))
-    parts.append(_text(LEFT, 22, "Loss per character: training (lines) and final validation (dots)", "start"))
+    parts.append(_text(LEFT, 22, title, "start"))
     parts.append(rule(curves[-1].loss, f'stroke="{GREY}" stroke-dasharray="4 4"'))
     for index, curve in enumerate(curves):
         colour = GREY if curve is curves[-1] else COLOURS[index % len(COLOURS)]

@@ -19,8 +19,10 @@ from stoker.jobs.runner.plan import Plan, _wants_compiling
 from stoker.jobs.text.model import picked_recipe
 from stoker.jobs.text.presets import (
     CLASSIC_RECIPE,
+    CPU_FLOPS,
     MODEL_SIZES,
     PRESETS,
+    largest_vocabulary,
     pick_for_accelerator,
     pick_for_budget,
     pick_for_cpu,
@@ -84,7 +86,7 @@ def choices(monkeypatch, machine, text):
     """Blocks and width, tokens per update, updates, a rank's micro-batch, and whether the model is compiled."""
     device, rate, free, ranks = MACHINES[machine]
     settings = with_class(monkeypatch, device, rate, free)
-    vocab_size = suitable_bpe_size(TEXTS[text])
+    vocab_size = largest_vocabulary(CPU_FLOPS) if device == "cpu" else suitable_bpe_size(TEXTS[text])
     workspace = Workspace(Path(), torch.device(device), ranks)
     recipe = picked_recipe(settings, int(TEXTS[text] / BYTES_PER_TOKEN), vocab_size, workspace)
     settings = settings.suggest(**recipe)
@@ -99,9 +101,9 @@ def choices(monkeypatch, machine, text):
 @pytest.mark.parametrize(
     ("machine", "text", "expected"),
     [
-        ("laptop's CPU", "5 MB", ((3, 128), 2048, 1340, 16, False)),
-        ("laptop's CPU", "500 MB", ((2, 64), 2048, 740, 32, False)),
-        ("laptop's CPU", "10 GB", ((2, 64), 2048, 740, 32, False)),
+        ("laptop's CPU", "5 MB", ((3, 128), 2048, 1280, 16, False)),
+        ("laptop's CPU", "500 MB", ((3, 128), 2048, 1280, 16, False)),
+        ("laptop's CPU", "10 GB", ((3, 128), 2048, 1280, 16, False)),
         ("laptop's GPU", "5 MB", ((4, 192), 2048, 2440, 16, False)),
         ("laptop's GPU", "500 MB", ((4, 256), 8192, 6380, 32, False)),
         ("laptop's GPU", "10 GB", ((4, 256), 8192, 6380, 32, False)),
@@ -142,3 +144,45 @@ def test_nano_beats_the_loss_of_the_plain_loop_on_shakespeare(cli, shared_data, 
     cli("pretrain", train, "--val-file", val, "--preset", "nano", "--output-dir", tmp_path / "run")
     last = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["eval/loss"] < 1.909  # What benchmarks/race_baseline.py prints for this split.
+
+
+def resolved(cli, tmp_path, *flags, status=0):
+    (text := tmp_path / "text.txt").write_text("".join(f"Line {number} of the text.\n" for number in range(300)))
+    outcome = cli("pretrain", text, "--max-steps", 2, "--output-dir", tmp_path / "run", *flags, status=status)
+    return outcome.err if status else json.loads((tmp_path / "run" / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", (128, "text", [0.5, 0.99], 0.8)),
+        ("--n-embd 16", (None, "text", [0.5, 0.99], 0.8)),
+        ("--architecture gpt2", (None, "random", [0.5, 0.99], 0.8)),
+        ("--optimizer adamw", (128, "text", [0.9, 0.95], None)),
+        ("--betas 0.7 0.9", (128, "text", [0.7, 0.9], None)),
+        ("--preset nano", (None, "random", [0.8, 0.95], None)),
+    ],
+)
+def test_a_flag_takes_with_it_what_was_tuned_beside_it(cli, tmp_path, flags, expected):
+    config = resolved(cli, tmp_path, *flags.split())
+    assert tuple(config[name] for name in ("n_inner", "init", "betas", "momentum")) == expected
+
+
+@pytest.mark.parametrize(("flags", "vocab_size"), [("", 300), ("--n-layer 1", 512)])
+def test_only_a_run_that_is_all_picked_limits_its_vocabulary(cli, tmp_path, monkeypatch, flags, vocab_size):
+    monkeypatch.setattr("stoker.jobs.pretrain.job.largest_vocabulary", lambda flops: 300)
+    (text := tmp_path / "text.txt").write_text(Path(json.decoder.__file__).read_text())
+    said = cli("pretrain", text, "--tokenizer", "bpe", "--dry-run", "--output-dir", tmp_path / "run", *flags.split())
+    assert f"a vocabulary of {vocab_size}" in said.out + said.err
+
+
+def test_starting_from_the_text_needs_a_head_of_its_own(cli, tmp_path):
+    assert "Leave it out" in resolved(cli, tmp_path, "--architecture", "gpt2", "--init", "text", status=2)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_stored_without_these_settings_does_not_gain_them(cli, tmp_path):
+    config = resolved(cli, tmp_path, "--n-inner", 256, "--init", "random", "--betas", 0.9, 0.95)
+    stored = {name: value for name, value in config.items() if name not in ("n_inner", "init", "momentum")}
+    settings = PretrainSettings().with_stored(stored).suggest(**pick_for_cpu(1000, 30))
+    assert (settings.n_inner, settings.init, settings.momentum, settings.betas) == (None, "random", None, (0.9, 0.95))

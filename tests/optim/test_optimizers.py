@@ -124,3 +124,19 @@ def test_rates_are_scaled_by_name_and_frozen_parameters_are_left_out():
 def test_impossible_settings_are_refused(name, options, message):
     with pytest.raises(InputError, match=message):
         build_optimizer(conv_net(), name, learning_rate=0.1, **options)
+
+
+def test_momentum_is_for_the_hidden_matrices_alone():
+    def trained(**settings):
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False), torch.nn.Linear(4, 4, bias=False))
+        optimizer = build_optimizer(net, "muon", learning_rate=0.1, **settings)
+        for _ in range(3):
+            for weight in net.parameters():
+                weight.grad = torch.randn(4, 4)
+            optimizer.step()
+        return list(net.parameters())
+
+    hidden, head = trained(betas=(0.5, 0.9), momentum=0.8)
+    assert torch.equal(hidden, trained(betas=(0.8, 0.9))[0])
+    assert torch.equal(head, trained(betas=(0.5, 0.9))[1])

@@ -90,7 +90,7 @@ class TrainingSettings(DeviceSettings):
     checks_its_data: ClassVar[bool] = False
     """Whether the job tells if `workspace.data` came from other inputs, so that a fresh start can be offered it."""
     main_flags: ClassVar[tuple[str, ...]] = ("output_dir", "time_budget", "dry_run", "nproc")
-    picked = (
+    picked: ClassVar[tuple[str, ...]] = (
         *("num_epochs", "max_steps", "batch_size", "gradient_accumulation", "block_size"),
         *("optimizer", "learning_rate", "scheduler", "weight_decay", "betas"),
     )
@@ -118,6 +118,9 @@ class TrainingSettings(DeviceSettings):
     )
     weight_decay: float = option(0.01, "Decay of matrices; biases and norms have none.", **_FACTOR)
     betas: tuple[float, float] = option((0.9, 0.95), "AdamW's two decay rates.", at_least=0, at_most=0.999999)
+    momentum: float | None = option(
+        None, "Muon's or SGD's momentum; the first of --betas if unset.", at_least=0, at_most=0.999999
+    )
     eps: float = option(1e-8, "AdamW's epsilon.", **_FACTOR)
     max_grad_norm: float = option(1.0, "Clip each update's gradient to this norm; 0 is off.", at_least=0)
     dropout: float | None = option(None, "Dropout rate; the model's own if unset.", at_least=0, at_most=0.99)

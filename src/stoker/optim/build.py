@@ -25,13 +25,15 @@ def build_optimizer(
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     lr_scale: Callable[[str], float] | None = None,
+    momentum: float | None = None,
 ) -> Optimizer:
     """The named optimizer over the trainable parameters, with no weight decay on biases and norms.
 
-    `betas[0]` is also the momentum of Muon and SGD. `lr_scale` maps a parameter's name to a factor on its rate.
+    `momentum` is Muon's or SGD's, and `betas[0]` if unset. `lr_scale` maps a parameter's name to a factor on its rate.
     The first group has `learning_rate` itself, unless `lr_scale` leaves that to no parameter.
     """
     _check(name, learning_rate, weight_decay, betas, eps)
+    momentum = betas[0] if momentum is None else momentum
     hidden = hidden_matrices(model) if name == "muon" else set()
     groups: dict[tuple[float, bool, bool], dict[str, Any]] = {}
     for path, parameter in model.named_parameters():
@@ -39,12 +41,14 @@ def build_optimizer(
             continue
         scale, decays, muon = lr_scale(path) if lr_scale else 1.0, parameter.dim() > 1, path in hidden
         settings = {"lr": learning_rate * scale, "weight_decay": weight_decay * decays, "muon": muon, "params": []}
+        if muon:
+            settings["betas"] = (momentum, betas[1])
         groups.setdefault((scale, decays, muon), settings)["params"].append(parameter)
     if not groups:
         raise InputError("The model has no trainable parameters. Unfreeze at least one.")
     ordered = sorted(groups.values(), key=lambda group: abs(group["lr"] - learning_rate))
     if name == "sgd":
-        return SGD(ordered, learning_rate, betas[0], weight_decay)
+        return SGD(ordered, learning_rate, momentum, weight_decay)
     return (Muon if name == "muon" else AdamW)(ordered, learning_rate, (betas[0], betas[1]), eps, weight_decay)
 
 

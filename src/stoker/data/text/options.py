@@ -22,7 +22,7 @@ class TextOptions:
     legacy: bool = False
     """No flag: read token files as 0.1.0 did, for a run that it began."""
     largest_vocabulary: int | None = None
-    """No flag: what a time budget can afford, if the size of a BPE vocabulary is left to the data."""
+    """No flag: what the run can afford, if the size of a BPE vocabulary is left to the data."""
 
     def flags(self) -> dict[str, Any]:
         """As a prepared folder records them."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from stoker.jobs.options import Layer, option
 from stoker.jobs.settings import EvaluationSettings
@@ -27,10 +27,14 @@ class PretrainSettings(TextJobSettings):
 
     evaluation = LanguageEvaluationSettings
     checks_its_data = True
+    picked = (*TextJobSettings.picked, "momentum", "n_inner", "init")
     main_flags = (*TextJobSettings.main_flags, "preset", "pretrained_model", "architecture", "val_file")
 
     weights: tuple[float, ...] = option(
         (), "One for each input: its share of the training tokens. Each input is then validated apart.", at_least=0
+    )
+    init: Literal["random", "text"] = option(
+        "random", "text starts a new modern or llama model's embedding and head from which tokens follow which."
     )
 
     def overruled(self, layer: Layer, values: Mapping[str, Any]) -> set[str]:

@@ -1,5 +1,6 @@
 """Builds the job: a corpus or a mixture of several, cut into windows, and a language model for it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,12 +20,16 @@ from stoker.jobs.pretrain import PretrainSettings
 from stoker.jobs.pretrain.evaluation import LanguageScores
 from stoker.jobs.runner.job import Example, Job, Workspace
 from stoker.jobs.text.model import TextModel, check_tokens_fit, describe, perplexity
-from stoker.jobs.text.presets import largest_vocabulary
+from stoker.jobs.text.presets import CPU_FLOPS, MOST_PASSES_IN_A_BUDGET, largest_vocabulary
 from stoker.jobs.text.writing import Samples
+from stoker.models.gpt.cooccurrence import start_from_text
+from stoker.models.gpt.model import GPT
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.run_folder import RunFolder
 from stoker.trainer import Trainer
+
+_SIZE_OF_RUN = ("preset", "model_size", "model_config", "n_layer", "n_embd", "max_steps", "num_epochs")
 
 
 def build(settings: PretrainSettings, workspace: Workspace) -> Job:
@@ -33,12 +38,13 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
     if not settings.is_given("tokenizer") and not workspace.is_reopened and any(map(holds_tokens, inputs)):
         model = replace(model, settings=replace(model.settings, tokenizer=None))  # Tokens come with their own.
     _warn_of_dropped_weights(settings, workspace)
-    data = _open_data(model, workspace)
+    largest = _largest_vocabulary(settings, workspace)
+    data = _open_data(model, workspace, largest)
     corpora = data.sources if isinstance(data, Mixture) else {", ".join(settings.train_file): data}
     train_tokens = sum(len(corpus.train) for corpus in corpora.values())
     model = model.fitted_to(data.tokenizer, train_tokens, workspace)
     settings = model.settings
-    if workspace.budget and data.tokenizer.vocab_size == largest_vocabulary(workspace.budget.flops()):
+    if data.tokenizer.vocab_size == largest:
         settings = settings.suggest(vocab_size=data.tokenizer.vocab_size)  # So that a replay learns the same.
 
     windows = [_windows(name, corpus, settings) for name, corpus in corpora.items()]
@@ -51,7 +57,7 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
     framing = Framing(settings.block_size, settings.start_token, from_scratch=not model.pretrained)
     job = Job(
         settings=settings,
-        build_model=model.build,
+        build_model=partial(_build_model, model, [corpus.train for corpus in corpora.values()]),
         describe_model=partial(_describe, data.tokenizer, framing),
         loader=SeekableLoader(windows[0], settings.batch_size, shuffle=True),
         fingerprints=data.fingerprints,
@@ -63,7 +69,7 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
         notes=data.notes,
         announced=model.announced,
         size=model.size,
-        most_passes=4 if model.pretrained else 8,
+        most_passes=4 if model.pretrained else MOST_PASSES_IN_A_BUDGET,
         starts_trained=bool(model.pretrained),
         attention_heads=settings.n_head,
         tokens_per_example=settings.block_size,
@@ -83,6 +89,23 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
     )
 
 
+def _build_model(choice: TextModel[PretrainSettings], files: Sequence[TokenFile]) -> nn.Module:
+    model = choice.build()
+    if choice.settings.init == "text" and not choice.origin:
+        if choice.pretrained or not isinstance(model, GPT) or model.config.tied:
+            raise InputError("--init text is for a new modern or llama model with a head of its own. Leave it out.")
+        start_from_text(model, [file.tokens for file in files])
+    return model
+
+
+def _largest_vocabulary(settings: PretrainSettings, workspace: Workspace) -> int | None:
+    """What the run can afford, where its arithmetic is known before its data."""
+    if workspace.budget:
+        return largest_vocabulary(workspace.budget.flops())
+    is_all_picked = not any(map(settings.is_given, _SIZE_OF_RUN))
+    return largest_vocabulary(CPU_FLOPS) if is_all_picked and workspace.device.type == "cpu" else None
+
+
 def _warn_of_dropped_weights(settings: PretrainSettings, workspace: Workspace) -> None:
     if not workspace.origin or settings.weights or len(settings.train_file) < 2:
         return
@@ -94,12 +117,10 @@ def _warn_of_dropped_weights(settings: PretrainSettings, workspace: Workspace) -
         )
 
 
-def _open_data(model: TextModel[PretrainSettings], workspace: Workspace) -> Corpus | Mixture:
+def _open_data(model: TextModel[PretrainSettings], workspace: Workspace, largest: int | None) -> Corpus | Mixture:
     settings = model.settings
     train = settings.train_file
-    options = replace(TextOptions.from_settings(settings), tokenizer=model.tokenizer_name)
-    if workspace.budget:
-        options = replace(options, largest_vocabulary=largest_vocabulary(workspace.budget.flops()))
+    options = replace(TextOptions.from_settings(settings), tokenizer=model.tokenizer_name, largest_vocabulary=largest)
     if settings.weights:
         return open_mixture(
             train, settings.weights, settings.val_file, options, workspace.data, as_kept=workspace.is_reopened

@@ -10,6 +10,7 @@ from stoker.runtime.device import HALF_DTYPES
 
 SHARE_OF_PEAK = 0.35
 """What training makes of the rate of a plain matrix product."""
+SHARE_OF_CPU_PEAK = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Budget:
 
 
 def measure_budget(seconds: float, device: torch.device, precision: str, ranks: int) -> Budget:
-    rate = SHARE_OF_PEAK * ranks * peak_flops(device, precision)
+    share = SHARE_OF_CPU_PEAK if device.type == "cpu" else SHARE_OF_PEAK
+    rate = share * ranks * peak_flops(device, precision)
     return Budget(seconds, clock.elapsed(), rate)
 
 

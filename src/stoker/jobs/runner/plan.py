@@ -123,6 +123,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
         learning_rate=settings.learning_rate,
         weight_decay=settings.weight_decay,
         betas=settings.betas,
+        momentum=settings.momentum,
         eps=settings.eps,
         lr_scale=job.lr_scale,
     )

@@ -17,6 +17,7 @@ from stoker.jobs.runner.job import ModelSize, Workspace
 from stoker.jobs.text import TextJobSettings
 from stoker.jobs.text.presets import (
     CLASSIC_RECIPE,
+    FOR_SHORT_RUNS,
     MODEL_SIZES,
     PRESETS,
     Recipe,
@@ -107,7 +108,7 @@ class TextModel(Generic[S]):
     def announced(self) -> tuple[str, ...]:
         """The settings to tell the user of. The shape of a model that is given as a whole was not ours to pick."""
         is_given_whole = self.settings.pretrained_model or self.settings.model_config
-        return ("block_size",) if is_given_whole else (*_SHAPE, "block_size")
+        return ("block_size",) if is_given_whole else (*_SHAPE, "n_inner", "block_size")
 
     def build(self) -> nn.Module:
         """The model, whose `loss` for a batch with `shift_labels` is the cross-entropy of its logits."""
@@ -126,7 +127,7 @@ class TextModel(Generic[S]):
         return language.new_language_model(config, self.vocab_size, settings.dropout, self.end_id)
 
     def _config(self) -> GPTConfig:
-        shape = {name: getattr(self.settings, name) for name in (*_SHAPE, "block_size")}
+        shape = {name: getattr(self.settings, name) for name in (*_SHAPE, "n_inner", "block_size")}
         return GPTConfig(vocab_size=self.vocab_size or 1, tie_embeddings=self.tie_embeddings, **shape)
 
 
@@ -181,11 +182,26 @@ def _weights_of(config: GPTConfig) -> int:
 
 
 def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
-    suggested = settings.suggest(**recipe)
+    left_out = _ill_fitting(settings) if "momentum" in recipe else set()
+    suggested = settings.suggest(**{name: value for name, value in recipe.items() if name not in left_out})
     if suggested.optimizer != recipe.get("optimizer", suggested.optimizer):
         rate = _RATES[suggested.optimizer] / (40 if fine_tunes else 1)
         suggested = suggested.suggest(learning_rate=rate, warmup_steps=None)
     return suggested
+
+
+def _ill_fitting(settings: TextJobSettings) -> set[str]:
+    """The parts of a short run's recipe that were tuned for another job, or beside what the user has changed."""
+    if "init" not in settings.options():
+        return {*FOR_SHORT_RUNS, "n_inner"}
+    names = set()
+    if settings.n_embd or settings.architecture not in (None, "modern"):
+        names.add("n_inner")
+    if settings.model_config or settings.architecture == "gpt2":
+        names.add("init")
+    if settings.is_given("betas") or (settings.is_given("optimizer") and settings.optimizer != "muon"):
+        names |= {"betas", "momentum"}
+    return names
 
 
 def _check_sources(settings: TextJobSettings) -> None:
@@ -219,6 +235,8 @@ def _within_limits(settings: S, outline: Any) -> S:
         raise InputError(
             f"--block-size {settings.block_size} is longer than the model's context of {context} tokens. Lower it."
         )
+    if settings.n_inner and settings.is_given("n_inner"):
+        raise InputError("--n-inner cannot change a given model. Leave it out.")
     is_ours = isinstance(outline.config, GPTConfig)
     shape: dict[str, Any] = {
         name: getattr(outline.config, name if is_ours else theirs, None) for name, theirs in _SHAPE.items()
@@ -226,4 +244,4 @@ def _within_limits(settings: S, outline: Any) -> S:
     for name in shape:
         if settings.is_given(name) and getattr(settings, name) not in (shape[name], None):
             raise InputError(f"{flag_of(name)} cannot change a given model, which has {shape[name]}. Leave it out.")
-    return replace(settings, block_size=min(settings.block_size, context), **shape)
+    return replace(settings, block_size=min(settings.block_size, context), n_inner=None, **shape)

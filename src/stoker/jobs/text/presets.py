@@ -1,7 +1,8 @@
 """Named sets of settings for the text jobs, and the settings picked when there is no preset. Imports no torch."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 Recipe = dict[str, object]
 """Values for settings, by the names of their fields."""
@@ -27,6 +28,9 @@ CLASSIC_RECIPE: Recipe = {
     "num_epochs": 1,
 }
 
+FOR_SHORT_RUNS: Recipe = {"init": "text", "betas": (0.5, 0.99), "momentum": 0.8}
+"""A run of a few thousand small updates changes too fast for long averages of its gradients to help."""
+
 
 class _Size(NamedTuple):
     """A `modern` model with the batch and the rate that suit it."""
@@ -39,10 +43,11 @@ class _Size(NamedTuple):
     gradient_accumulation: int
     learning_rate: float
     warmup_steps: int | None
+    n_inner: int | None = None
 
     @property
     def hidden_weights(self) -> int:
-        return 12 * self.n_layer * self.n_embd**2
+        return self.n_layer * self.n_embd * (4 * self.n_embd + 2 * (self.n_inner or 4 * self.n_embd))
 
     @property
     def tokens_per_update(self) -> int:
@@ -63,6 +68,10 @@ class _Size(NamedTuple):
         shared = {"architecture": "modern", "optimizer": "muon", "scheduler": "warmupstabledecay", "weight_decay": 0.05}
         return shared | self._asdict() | changes
 
+    def fitted_recipe(self, **changes: object) -> Recipe:
+        """With what the ladder found, for the sizes that it reached."""
+        return self.recipe(**changes) | (FOR_SHORT_RUNS if self.hidden_weights <= _SMALL.hidden_weights else {})
+
 
 _NANO = _Size(2, 2, 64, 64, 32, 1, 0.025, 0)
 _TINY = _Size(3, 4, 128, 128, 16, 1, 0.012, 0)
@@ -73,20 +82,19 @@ _LARGE = _Size(12, 6, 768, 1024, 8, 16, 0.003, None)
 PRESETS: dict[str, Recipe] = {
     "nano": _NANO.recipe(tokenizer="char", max_steps=125, betas=(0.8, 0.95), weight_decay=0.0, eval_steps=0),
     "tiny": _TINY.recipe(tokenizer="char", max_steps=800, block_size=64, batch_size=24, learning_rate=0.01),
-    "small": _SMALL.recipe(num_epochs=2),
+    "small": _SMALL.fitted_recipe(num_epochs=2),
     "medium": _MEDIUM.recipe(num_epochs=1),
     "large": _LARGE.recipe(num_epochs=1),
 }
 
-# A CPU's run with no flags: arithmetic for a few minutes. A fixed number, so that every machine picks alike.
-_CPU_FLOPS = 2e13
-_CPU_TOKENS_PER_WEIGHT = 2
-
-# The rule for --time-budget, and for an accelerator's run with no flags. All of its constants are here.
+# The rule for --time-budget and for a run with no flags. Its constants for CPUs come from benchmarks/ladder.py.
+CPU_FLOPS = 1.6e13
+"""A CPU's run with no flags: arithmetic for a few minutes. A fixed number, so that every machine picks alike."""
 _SIZES = (
-    _NANO,
-    _TINY,
-    _Size(4, 3, 192, 128, 16, 1, 0.01, 0),
+    _Size(2, 2, 64, 64, 16, 1, 0.018, 0, n_inner=128),
+    _Size(2, 3, 96, 128, 16, 1, 0.014, 0, n_inner=192),
+    _Size(3, 4, 128, 128, 16, 1, 0.012, 0, n_inner=256),
+    _Size(4, 3, 192, 128, 16, 1, 0.01, 0, n_inner=384),
     _SMALL,
     _MEDIUM,
     _Size(10, 10, 640, 1024, 8, 8, 0.0035, None),
@@ -97,10 +105,14 @@ _SIZES = (
 _ACCELERATOR_SECONDS = 3600
 """The most that a run with no flags takes, on one device."""
 _MOST_PASSES = 4
+MOST_PASSES_IN_A_BUDGET = 8
 _FEWEST_UPDATES = 200
-_TOKENS_PER_WEIGHT = {2e14: 1.5, 1e18: 12.0}
+_TOKENS_PER_WEIGHT = {2e14: 4.0, 1e18: 12.0}
 """At so many FLOPs: as found on CPUs, and as nanochat found on GPUs. A power law joins the two."""
 _TEXT_PER_WEIGHT = 0.5
+_VOCABULARY = 4096
+_FLOPS_FOR_VOCABULARY = (1e12, 2e13)
+"""It suits all runs between these. Outside, it follows the cube root of the FLOPs."""
 _UPDATES = (400, 2000)
 """A size's own batch suits a run of between so many."""
 _BATCH_GROWTH = 0.383
@@ -110,38 +122,49 @@ _SHARE_OF_MEMORY = 0.4
 """For the weights with their optimizer state, and as much again for a micro-batch's activations."""
 
 
+def flops_per_token(recipe: Mapping[str, Any], vocab_size: int) -> int:
+    """Of training a `modern` model, by the usual count."""
+    shape: dict[str, Any] = {name: recipe.get(name) for name in _Size._fields}
+    return _Size(**shape).flops_per_token(vocab_size)
+
+
 def pick_for_cpu(train_tokens: int, vocab_size: int) -> Recipe:
-    """The largest preset's shape that this much text and a few minutes of a CPU can train, and its recipe."""
-
-    def tokens_for(size: _Size) -> float:
-        return min(_CPU_FLOPS / size.flops_per_token(vocab_size), _MOST_PASSES * train_tokens)
-
-    sizes = (_LARGE, _MEDIUM, _SMALL, _TINY)
-    size = next((size for size in sizes if tokens_for(size) >= _CPU_TOKENS_PER_WEIGHT * size.hidden_weights), _NANO)
-    return _with_length(size, tokens_for(size), train_tokens, vocab_size)
+    """The model and the whole run for a few minutes of a CPU."""
+    return _pick_whole_run(train_tokens, vocab_size, CPU_FLOPS, None)
 
 
 def pick_for_accelerator(train_tokens: int, vocab_size: int, flops_per_second: float, memory: float) -> Recipe:
-    """What a budget of an hour picks for one such device, ended where the text would only be learnt by heart."""
-    flops = _ACCELERATOR_SECONDS * flops_per_second
-    size = _largest_size(train_tokens, vocab_size, flops, memory)
-    tokens = min(flops / size.flops_per_token(vocab_size), _MOST_PASSES * train_tokens)
-    size = _filling_memory(_with_batch_for(size, tokens, train_tokens), vocab_size, memory)
-    return _with_length(size, tokens, train_tokens, vocab_size)
+    """The same for an hour of one such device."""
+    return _pick_whole_run(train_tokens, vocab_size, _ACCELERATOR_SECONDS * flops_per_second, memory)
 
 
 def pick_for_budget(train_tokens: int, vocab_size: int, flops: float, memory: float | None = None) -> Recipe:
     """The model and the update for `flops`, with `memory` bytes on each accelerator. The clock sets the length."""
-    size = _largest_size(train_tokens, vocab_size, flops, memory or math.inf)
-    tokens = flops / size.flops_per_token(vocab_size)
-    size = _filling_memory(_with_batch_for(size, tokens, train_tokens), vocab_size, memory or 0)
-    return size.recipe(weight_decay=_weight_decay(tokens / max(1, train_tokens), vocab_size))
+    size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, MOST_PASSES_IN_A_BUDGET * train_tokens)
+    return size.fitted_recipe(weight_decay=_weight_decay(size, tokens, train_tokens, vocab_size))
 
 
 def largest_vocabulary(flops: float) -> int:
-    """For a time budget that buys `flops`. The head's work grows with it, and rare tokens need time to be learnt."""
-    share = max(flops, 1) / _CPU_FLOPS
-    return max(2 ** round(math.log2(4096 * share ** (1 / 3))), 512)
+    """For a run of `flops`. The head's work grows with it, and rare tokens need time to be learnt."""
+    low, high = _FLOPS_FOR_VOCABULARY
+    share = max(flops, 1) / min(max(flops, low), high)
+    return max(2 ** round(math.log2(_VOCABULARY * share ** (1 / 3))), 512)
+
+
+def _pick_whole_run(train_tokens: int, vocab_size: int, flops: float, memory: float | None) -> Recipe:
+    """What a budget picks, ended where the text would only be learnt by heart."""
+    size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, _MOST_PASSES * train_tokens)
+    updates = max(_FEWEST_UPDATES, int(round(tokens / size.tokens_per_update, -1)))
+    decay = _weight_decay(size, updates * size.tokens_per_update, train_tokens, vocab_size)
+    return size.fitted_recipe(max_steps=updates, weight_decay=decay)
+
+
+def _size_and_tokens(
+    train_tokens: int, vocab_size: int, flops: float, memory: float | None, most_tokens: float
+) -> tuple[_Size, float]:
+    size = _largest_size(train_tokens, vocab_size, flops, memory or math.inf)
+    tokens = min(flops / size.flops_per_token(vocab_size), most_tokens)
+    return _filling_memory(_with_batch_for(size, tokens, train_tokens), vocab_size, memory or 0), tokens
 
 
 def _largest_size(train_tokens: int, vocab_size: int, flops: float, memory: float) -> _Size:
@@ -154,7 +177,7 @@ def _largest_size(train_tokens: int, vocab_size: int, flops: float, memory: floa
             and size.state_bytes(vocab_size) <= _SHARE_OF_MEMORY * memory
         )
 
-    return next((size for size in reversed(_SIZES) if suits(size)), _NANO)
+    return next((size for size in reversed(_SIZES) if suits(size)), _SIZES[0])
 
 
 def _tokens_per_weight(flops: float) -> float:
@@ -186,12 +209,9 @@ def _filling_memory(size: _Size, vocab_size: int, memory: float) -> _Size:
     return size
 
 
-def _with_length(size: _Size, tokens: float, train_tokens: int, vocab_size: int) -> Recipe:
-    updates = max(_FEWEST_UPDATES, int(round(tokens / size.tokens_per_update, -1)))
-    passes = updates * size.tokens_per_update / max(1, train_tokens)
-    return size.recipe(max_steps=updates, weight_decay=_weight_decay(passes, vocab_size))
-
-
-def _weight_decay(passes: float, vocab_size: int) -> float:
+def _weight_decay(size: _Size, tokens: float, train_tokens: int, vocab_size: int) -> float:
     """Text that comes round again and again gets learnt by heart, which more decay holds back."""
-    return 0.3 if passes > 3 and vocab_size > 1000 else 0.05
+    if tokens <= 3 * train_tokens or vocab_size <= 1000:
+        return 0.05
+    # Decay forgets within 1 / (rate * decay) updates. Less than a quarter of the run is too soon.
+    return round(min(max(4 * size.tokens_per_update / (size.learning_rate * tokens), 0.05), 0.3), 2)
