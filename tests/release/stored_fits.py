@@ -1,4 +1,4 @@
-"""Programs written against 0.1.0, whose unfinished runs are kept under unfinished/. They must not change.
+"""Programs written against a release, whose runs are kept under unfinished/ and stored/. They must not change.
 
 Each takes a `run_dir`, and returns what its user could look at afterwards.
 """
@@ -141,6 +141,17 @@ def fit_by_steps(run_dir):
         "best": evaluator.best_perf,
         "saves": saved_files("saves"),
     }
+
+
+def fit_with_frozen_weights(run_dir):
+    """From 0.2.0 on, its checkpoints leave out the weights that do not train."""
+    stoker.seed_everything(0)
+    net = Net()
+    net.blocks.requires_grad_(False)
+    trainer = stoker.Trainer(net)
+    trainer.compile(nn.CrossEntropyLoss(), torch.optim.AdamW([*net.stem.parameters(), *net.head.parameters()], lr=0.05))
+    trainer.fit(DataLoader(TensorDataset(*points(24, seed=1)), batch_size=4), verbose=0, run_dir=run_dir)
+    return net.state_dict()
 
 
 FITS = {"fit-by-epochs": fit_by_epochs, "fit-by-steps": fit_by_steps}
