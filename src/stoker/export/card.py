@@ -16,7 +16,7 @@ from stoker.runtime.run_folder import CONFIG, RunFolder
 
 _DATA = {"Training data": ("train_file", "data_path", "data"), "Validation data": ("val_file",)}
 _SETTINGS = (
-    *("architecture", "n_layer", "n_head", "n_embd", "block_size", "input_size", "freeze_backbone"),
+    *("architecture", "n_layer", "n_head", "n_embd", "n_inner", "block_size", "input_size", "freeze_backbone"),
     *("lora_rank", "lora_alpha", "load_in_4bit", "train_on", "dpo_beta"),
     *("global_batch_size", "optimizer", "learning_rate", "scheduler", "warmup_steps", "weight_decay", "dropout"),
     *("precision", "seed"),
@@ -110,7 +110,8 @@ def _scores(config: dict[str, Any], summary: dict[str, Any], step: int | None) -
     columns = {"This model": own[0] | own[-1]}
     if summary.get("first_evaluation"):
         columns = {"Before training": summary["first_evaluation"]} | columns
-    names = [name for name, value in columns["This model"].items() if name != "step" and isinstance(value, int | float)]
+    numbers = [name for name, value in columns["This model"].items() if isinstance(value, int | float)]
+    names = [name for name in numbers if name not in ("step", "count")]
     rows = [[_code(name), *(_number(scores.get(name)) for scores in columns.values())] for name in names]
     scope = "On the run's validation data."
     if "chrf" in names and config["job"] == "finetune" and (most := config.get("max_scored")):

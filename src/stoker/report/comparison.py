@@ -20,6 +20,9 @@ def short_names(paths: Sequence[Path]) -> list[str]:
 def settings_table(histories: Sequence[RunHistory]) -> dict[str, list[str]]:
     """Each setting's value in each run: all the settings of one run, or only those in which several differ."""
     runs = [{"job": history.config["job"], **settings_in(history.config)} for history in histories]
+    for run in runs:
+        if run.get("max_steps", -1) != -1:
+            run.pop("num_epochs", None)  # It had no effect.
     names = dict.fromkeys(name for run in runs for name in run if name != "output_dir")
     table = {name: [_spell(run.get(name)) for run in runs] for name in names}
     return {name: values for name, values in table.items() if len(histories) == 1 or len(set(values)) > 1}

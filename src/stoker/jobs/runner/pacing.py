@@ -25,7 +25,7 @@ LATEST = 0.97
 LEAST_CHANGE = 0.1
 """Of the updates that are left. A smaller error can still be made up later."""
 FEWEST_UPDATES = 3
-EVALUATION_SHARE = 0.08
+EVALUATION_SHARE = 0.04
 EXIT_SECONDS = 1.0
 SAVED_BYTES_PER_SECOND = 2e8
 
@@ -218,7 +218,9 @@ class Pacer(Replay):
         if not is_too_often and (is_on_time or error < LEAST_CHANGE):
             return None
         if is_ours:
-            interval = _interval(last_step(AIM, 0) - self.changes[0].step, self.cost, is_timed=self.is_cost_timed)
+            wanted = _interval(last_step(AIM, 0) - self.changes[0].step, self.cost, is_timed=self.is_cost_timed)
+            # A new interval can put an evaluation right after the last, so a small gain is not worth one.
+            interval = interval if interval / 2 < wanted < 2 * interval else wanted
         return Change(step, last_step(AIM, interval), interval)
 
     def _record(self, changes: list[Change], step: int) -> None:

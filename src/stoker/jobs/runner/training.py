@@ -50,7 +50,7 @@ class _KeepNotes(Callback):
         self._notes = notes
 
     def on_train_begin(self, logs: Logs) -> None:
-        if self._notes and self.trainer.run_log:
+        if self.trainer.run_log:
             self.trainer.run_log.summary["data"] = self._notes
 
 
@@ -153,7 +153,7 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run) -> list[Callback]:
         from stoker.callbacks.gradient_stats import GradientStats
 
         callbacks.append(GradientStats(settings.gradient_stats_steps))
-    callbacks += [_KeepNotes(plan.notes), *job.callbacks]
+    callbacks += [_KeepNotes([*plan.notes, f"{job.description}."]), *job.callbacks]
     first = validation = None
     if (score := job.evaluate) is not None:
 
