@@ -177,8 +177,19 @@ def test_only_a_run_that_is_all_picked_limits_its_vocabulary(cli, tmp_path, monk
 
 
 def test_starting_from_the_text_needs_a_head_of_its_own(cli, tmp_path):
-    assert "Leave it out" in resolved(cli, tmp_path, "--architecture", "gpt2", "--init", "text", status=2)
+    assert "--init random" in resolved(cli, tmp_path, "--architecture", "gpt2", "--init", "text", status=2)
     assert not (tmp_path / "run").exists()
+
+
+def test_settings_that_would_have_no_effect_are_refused_and_an_inherited_rate_is_told(cli, tmp_path):
+    resolved(cli, tmp_path)
+    run, other = tmp_path / "run", ("--max-steps", 3, "--output-dir", tmp_path / "other")
+    tuning = (tmp_path / "text.txt", "--pretrained-model", run, *other)
+    assert "--init cannot change" in cli("pretrain", "--fork", run, "--init", "random", *other, status=2).err
+    assert "--init is for a new model" in cli("pretrain", *tuning, "--init", "random", status=2).err
+    assert "--betas instead" in cli("pretrain", *tuning, "--momentum", 0.5, status=2).err
+    said = cli("pretrain", "--fork", run, "--optimizer", "adamw", *other).err
+    assert "keeps the rate" in said and "--init text --betas 0.5 0.99" in said
 
 
 def test_a_run_stored_without_these_settings_does_not_gain_them(cli, tmp_path):

@@ -34,7 +34,9 @@ class PretrainSettings(TextJobSettings):
         (), "One for each input: its share of the training tokens. Each input is then validated apart.", at_least=0
     )
     init: Literal["random", "text"] = option(
-        "random", "text starts a new modern or llama model's embedding and head from which tokens follow which."
+        "random",
+        "How a new model's embedding and head start: at random, or as word vectors from the text.",
+        names_model=True,
     )
 
     def overruled(self, layer: Layer, values: Mapping[str, Any]) -> set[str]:

@@ -16,6 +16,7 @@ from stoker.data.text.prepared import is_prepared
 from stoker.data.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
 from stoker.data.windows import TokenWindows
+from stoker.jobs.options import Layer
 from stoker.jobs.pretrain import PretrainSettings
 from stoker.jobs.pretrain.evaluation import LanguageScores
 from stoker.jobs.runner.job import Example, Job, Workspace
@@ -34,6 +35,8 @@ _SIZE_OF_RUN = ("preset", "model_size", "model_config", "n_layer", "n_embd", "ma
 
 def build(settings: PretrainSettings, workspace: Workspace) -> Job:
     model = TextModel.choose(settings, workspace.origin)
+    if model.pretrained and settings.layer_of("init") is Layer.FLAG:
+        raise InputError("--init is for a new model, and this one is pretrained. Leave it out.")
     inputs = [[name] for name in settings.train_file] if settings.weights else [settings.train_file]
     if not settings.is_given("tokenizer") and not workspace.is_reopened and any(map(holds_tokens, inputs)):
         model = replace(model, settings=replace(model.settings, tokenizer=None))  # Tokens come with their own.
@@ -67,7 +70,7 @@ def build(settings: PretrainSettings, workspace: Workspace) -> Job:
             f"from a vocabulary of {data.tokenizer.vocab_size:,}"
         ),
         notes=data.notes,
-        announced=model.announced,
+        announced=model.announced if model.pretrained else (*model.announced, "init", "betas", "momentum"),
         size=model.size,
         most_passes=4 if model.pretrained else MOST_PASSES_IN_A_BUDGET,
         starts_trained=bool(model.pretrained),
@@ -93,7 +96,7 @@ def _build_model(choice: TextModel[PretrainSettings], files: Sequence[TokenFile]
     model = choice.build()
     if choice.settings.init == "text" and not choice.origin:
         if choice.pretrained or not isinstance(model, GPT) or model.config.tied:
-            raise InputError("--init text is for a new modern or llama model with a head of its own. Leave it out.")
+            raise InputError("--init text needs a new modern or llama model with an untied head. Give --init random.")
         start_from_text(model, [file.tokens for file in files])
     return model
 

@@ -14,6 +14,7 @@ from stoker.jobs.runner.job import Job
 from stoker.jobs.settings import TrainingSettings
 from stoker.optim.schedules import schedule_name
 from stoker.run.start import Start
+from stoker.runtime import console
 from stoker.runtime.device import choose_precision, has_native_bf16
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import aside, remove, rename
@@ -33,6 +34,8 @@ def settings_for(typed: TrainingSettings, start: Start, device: torch.device) ->
     for name, about in settings.options().items():
         if about.required and not getattr(settings, name):
             raise InputError(f"{flag_of(name)} is required, since the checkpoint to fork has no run folder around it.")
+    if typed.fork and settings.optimizer != config.get("optimizer", settings.optimizer):
+        _warn_of_inherited_rate(settings, config["optimizer"])
     schedule_name(settings.scheduler)  # A misspelt name is refused before the data is prepared.
     precision = settings.precision
     is_native = device.type == "cuda" if precision == "fp16" else precision != "bf16" or has_native_bf16(device)
@@ -44,6 +47,14 @@ def settings_for(typed: TrainingSettings, start: Start, device: torch.device) ->
         settings = settings.suggest(num_workers=2)
     device_name = device.type if typed.device == "auto" else typed.device
     return replace(settings, device=device_name, precision=choose_precision(precision, device))
+
+
+def _warn_of_inherited_rate(settings: TrainingSettings, before: str) -> None:
+    if settings.layer_of("learning_rate") is Layer.STORED:
+        console.warn(
+            f"the fork keeps the rate of {settings.learning_rate:g} and the betas that its parent had for {before}. "
+            f"Give --lr and --betas that suit {settings.optimizer}."
+        )
 
 
 def goes_by_own_data(settings: TrainingSettings, start: Start) -> bool:

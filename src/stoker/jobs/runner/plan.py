@@ -205,6 +205,8 @@ def _check(job: Job, first_step: int, total: int) -> None:
         raise InputError("--skip-steps leaves out every step, so the run would make no update.")
     if settings.min_lr > settings.learning_rate:
         raise InputError(f"--min-lr {settings.min_lr:g} is above --learning-rate {settings.learning_rate:g}. Lower it.")
+    if settings.momentum is not None and settings.optimizer == "adamw" and settings.layer_of("momentum") is Layer.FLAG:
+        raise InputError("--momentum is for Muon and SGD, and this run uses AdamW. Give --betas instead.")
     if settings.patience and job.evaluate is None:
         raise InputError("--patience needs validation data. Give some, or a --val-fraction above 0.")
 

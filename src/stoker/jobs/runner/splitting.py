@@ -210,7 +210,7 @@ def _stopping_above(limit: float, device: torch.device) -> Iterator[None]:
 
 
 def _too_large(settings: TrainingSettings, need: float, cap: int, what: str, *, can_shrink: bool = True) -> InputError:
-    source = "--max-memory-gb allows" if settings.max_memory_gb else "this machine has free"
+    source = "--max-memory-gb allows" if settings.max_memory_gb else "the free memory is"
     flags = settings.options()
     remedies = [
         "a smaller model",

@@ -186,7 +186,8 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
     untyped = [name for name in (*plan.job.announced, *_ANNOUNCED) if settings.layer_of(name) < Layer.FILE]
     if trainer.world.size > 1 and "batch_size" in untyped:  # As a flag, it would be for each rank.
         untyped[untyped.index("batch_size")] = "global_batch_size"
-    picked = [f"{flag_of(name)} {value}" for name in untyped if (value := getattr(settings, name)) is not None]
+    values = {name: value for name in untyped if (value := getattr(settings, name)) is not None}
+    picked = [f"{flag_of(name)} {_as_typed(value)}" for name, value in values.items()]
     if picked:
         console.say("Picked: " + " ".join(picked))
     parameters = count_parameters(trainer.module.parameters())
@@ -200,6 +201,10 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
     )
     if (idle := trainer.world.size - plan.batch.examples_per_update) > 0:
         console.warn(f"an update has no example for {idle} of the ranks. Take fewer, or a larger --global-batch-size.")
+
+
+def _as_typed(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def _identity(name: str, plan: Plan, *, follows_device: bool) -> Identity:

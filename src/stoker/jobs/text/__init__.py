@@ -64,7 +64,9 @@ class TextJobSettings(TokenizerSettings, TrainingSettings):
     n_layer: int | None = option(None, "Number of blocks.", at_least=1)
     n_head: int | None = option(None, "Attention heads in each block.", at_least=1)
     n_embd: int | None = option(None, "Width of the model.", at_least=1)
-    n_inner: int | None = option(None, "Width of the feed-forward layers; follows the model's if unset.", at_least=1)
+    n_inner: int | None = option(
+        None, "Width of the feed-forward layers; follows the model's if unset.", at_least=1, names_model=True
+    )
     block_size: int = option(128, "Tokens in one example.", at_least=1)
 
 
