@@ -45,6 +45,7 @@ def test_linear_through_onednn_in_either_storage_order(onednn, inputs, outputs):
 @torch.no_grad()
 def test_a_decoding_step_through_onednn(onednn, monkeypatch):
     monkeypatch.setattr(matmul, "PREFER_ONEDNN_TO_DECODE", True)
+    monkeypatch.setenv("STOKER_NATIVE", "0")
     x, weight, bias = leaves((3, 2, 512), (1024, 512), (1024,))
     with torch.profiler.profile() as profile:
         found = matmul.stock_linear(x[:, -1:], weight, bias)

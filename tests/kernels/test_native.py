@@ -124,6 +124,23 @@ def test_linear(kernels, calls, is_transposed):
     assert calls == ["product"] * 3 * (kernels.dtype == BF16)
 
 
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1, 4), sides, sides, st.sampled_from([None, BF16, FP32]))
+def test_a_decoding_step_of_small_whole_numbers_is_exact(kernels, rows, depth, outputs, bias_type):
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randint(-3, 4, size).float() for size in [(rows, 1, depth), (outputs, depth), (outputs,)])
+    expected = (x @ weight.T + (bias if bias_type else 0)).to(kernels.dtype)
+    bias = bias.to(torch.promote_types(bias_type, kernels.dtype)) if bias_type else None
+    assert torch.equal(kernels.dot_products(x, weight.to(kernels.dtype), bias), expected)
+
+
+def test_only_a_step_of_a_few_rows_is_left_to_dot_products(kernels, calls):
+    with torch.no_grad(), computing_with(kernels):
+        for shape in [(4, 1, 8), (5, 1, 8), (1, 2, 8)]:
+            matmul.stock_linear(torch.ones(shape), torch.ones(3, 8, dtype=kernels.dtype))
+    assert calls == ["dot_products"]
+
+
 def test_squared_relu_layers(kernels, calls):
     inputs = leaves((3, 15, 20), (70, 20), (20, 70), (3, 15, 20))
     assert_twins(kernels, feed_forward.squared_relu_layers, lambda x, a, b, r: r + (x @ a.T).relu() ** 2 @ b.T, inputs)

@@ -14,6 +14,8 @@ _ONEDNN_MIN_WORK = 1 << 25
 _ONEDNN_MIN_WEIGHTS = 1 << 19
 # Our own product first rearranges the weights, which fewer rows do not repay.
 _NATIVE_MIN_ROWS = 32
+# Up to so many, memory is slower than plain dot products.
+_NATIVE_MOST_DECODED_ROWS = 4
 
 # MKL, torch's default for fp32, holds back on processors that have SSE4a: it leaves AVX-512 idle, and reads weights
 # slowly for a few rows. Elsewhere it wins. Timing it against oneDNN would let a resumed run round differently.
@@ -55,7 +57,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tens
 
 def stock_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` through torch's default library, which rounds as transformers does, unless it is a decoding step."""
-    return _onednn_linear(x, weight, bias) if _is_slow_step(x, weight) else F.linear(x, weight, bias)
+    if _is_decoding_step(x, weight):
+        if len(x) <= _NATIVE_MOST_DECODED_ROWS and (kernels := kernels_for(weight.dtype, x, weight, bias)):
+            return kernels.dot_products(x, weight, bias)
+        if PREFER_ONEDNN_TO_DECODE and weight.dtype == torch.float32 and weight.numel() >= _ONEDNN_MIN_WEIGHTS:
+            return _onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -79,15 +86,13 @@ def _suits_onednn(x: Tensor, outputs: int) -> bool:
     )
 
 
-def _is_slow_step(x: Tensor, weight: Tensor) -> bool:
+def _is_decoding_step(x: Tensor, weight: Tensor) -> bool:
     return (
-        PREFER_ONEDNN_TO_DECODE
-        and not torch.is_grad_enabled()
+        not torch.is_grad_enabled()
         and x.shape[1:-1] == (1,)
         and eager_on_cpu(x)
-        and compute_dtype(x) == weight.dtype == torch.float32
+        and compute_dtype(x) == weight.dtype
         and weight.is_contiguous()
-        and weight.numel() >= _ONEDNN_MIN_WEIGHTS
     )
 
 

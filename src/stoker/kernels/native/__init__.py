@@ -67,6 +67,16 @@ class Kernels:
         self.call("product", *matrices, self.scratch("product", columns, depth), ending, rows, columns, depth)
         return out
 
+    def dot_products(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`F.linear` for a few rows, with a contiguous weight in this library's type."""
+        (outputs, depth), rows = weight.shape, x.flatten(0, -2).to(self.dtype).contiguous()
+        if x.shape[-1] != depth or weight.dtype != self.dtype:
+            raise RuntimeError(f"Rows of {x.shape[-1]} do not fit a {weight.dtype} matrix of {tuple(weight.shape)}.")
+        out = rows.new_empty(len(rows), outputs)
+        term = _Matrix.of(None if bias is None else bias.view(1, outputs))
+        self.call("dot_products", _Matrix.of(rows), weight, term, _Matrix.of(out), len(rows), outputs, depth)
+        return out.view(*x.shape[:-1], outputs)
+
 
 def kernels_for(dtype: torch.dtype, *tensors: Tensor | None) -> Kernels | None:
     """The kernels that multiply in `dtype`, if this processor has any and `STOKER_NATIVE=0` does not turn them off.
