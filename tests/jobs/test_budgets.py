@@ -149,7 +149,7 @@ def test_more_time_buys_a_larger_model_and_vocabulary():
 def test_pretraining_records_what_it_chose_for_its_budget(cli, book, machine, tmp_path):
     run = tmp_path / "run"
     flags = ["--tokenizer", "bpe", "--max-steps", 4, "--log-to"]
-    cli("pretrain", book, *flags, "--time-budget", "1m", "--output-dir", run)
+    cli("pretrain", book, *flags, "--time-budget", "3s", "--output-dir", run)
     assert (read(run, "config")["vocab_size"], read(run, "config")["batch_size"]) == (512, 8)
     cli("pretrain", "--config", run / "config.json", "--output-dir", tmp_path / "again")
     assert result_of(tmp_path / "again") == result_of(run)

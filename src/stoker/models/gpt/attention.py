@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from stoker.kernels.attention import attend, attend_natively
 from stoker.kernels.matmul import compute_dtype, linear
-from stoker.kernels.native import kernels_for
+from stoker.kernels.native import Kernels, kernels_for
 from stoker.kernels.pointwise import rms_norm
 from stoker.kernels.rotary import frequencies, pair_up, rotate
 from stoker.models.gpt.config import GPTConfig
@@ -37,6 +37,10 @@ class Attention(nn.Module):
     def project_out(self, mixed: Tensor, residual: Tensor | None) -> Tensor:
         raise NotImplementedError
 
+    def kernels(self, x: Tensor) -> Kernels | None:
+        """The kernels in C, where they may do the mixing."""
+        return kernels_for(compute_dtype(x), x)
+
     def forward(
         self,
         x: Tensor,
@@ -51,7 +55,7 @@ class Attention(nn.Module):
         config = self.config
         dropout = config.dropout if self.training else 0.0
         is_plain = self.causal and mask is None and cache is None and not dropout
-        if is_plain and (rotation is None or len(rotation) == 1) and (kernels := kernels_for(compute_dtype(x), x)):
+        if is_plain and (rotation is None or len(rotation) == 1) and (kernels := self.kernels(x)):
             parts = self.project_together(x).unflatten(-1, (3, config.n_head, -1))
             return attend_natively(kernels, parts, rotation, config.norm_eps if config.layout.extra_norms else 0.0)
         query, key, value = (part.transpose(1, 2) for part in self.project_in(x, rotation))
@@ -78,6 +82,10 @@ class FusedAttention(Attention):
 
     def project_out(self, mixed: Tensor, residual: Tensor | None) -> Tensor:
         return self.c_proj(mixed, residual)
+
+    def kernels(self, x: Tensor) -> Kernels | None:
+        """None for scoring in fp32, which rounds as transformers does."""
+        return super().kernels(x) if self.training or compute_dtype(x) != torch.float32 else None
 
 
 class RotaryAttention(Attention):
