@@ -21,8 +21,9 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 test: lint
 	$(PYTEST)
 
+# The loop and what it stands on, without the jobs.
 quick: $(VENV)/.installed-dev
-	$(PYTEST) -q -m "not slow and not hub"
+	$(PYTEST) -q -m "not slow and not hub" $(addprefix tests/,engine callbacks optim kernels run cli)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -102,8 +102,10 @@ class StepBar(ProgressBar):
         rate = logs[f"{self.unit}_per_sec"]
         text = (
             f"step {step:>{len(str(total))}}/{total}  loss {logs['loss']:.4f}  lr {logs['lr']:.1e}  "
-            f"{rate:,.0f} {self.unit}/s  {self.time_left()}"
+            f"{rate:,.0f} {self.unit}/s"
         )
+        if self._steps_seen > 1:  # The first step is no guide to the others.
+            text += f"  {self.time_left()}"
         return f"{console.bar(step / total, 10)} {text}" if columns else text
 
     def on_evaluation_end(self, step: int, logs: Logs) -> None:

@@ -21,11 +21,6 @@ _PREFIX = "base_model.model."
 """PEFT's files name each weight as seen from the wrapper that it puts around a model."""
 
 
-def has_adapter(model: nn.Module) -> bool:
-    """Whether PEFT's layers are in the model."""
-    return bool(getattr(model, "peft_config", None))
-
-
 def add_lora(
     model: Any, rank: int, alpha: float, targets: Sequence[str] = (), trained_tokens: Sequence[int] = ()
 ) -> None:
