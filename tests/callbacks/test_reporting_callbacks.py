@@ -182,8 +182,9 @@ def test_a_pipe_gets_plain_lines_during_a_long_epoch(monkeypatch, capsys):
 def test_the_commands_bar_leaves_a_line_for_the_first_step_and_each_tenth(capsys):
     callbacks = [Throughput("rows", 1), progress.StepBar("rows")]
     small_trainer().fit(batches(30), callbacks=callbacks, verbose=0)
-    line = r"^step +(\d+)/30  loss \d\.\d{4}  lr 1\.0e-01  [\d,]+ rows/s  [\d.]+ s left$"
-    assert list(map(int, re.findall(line, capsys.readouterr().err, flags=re.MULTILINE))) == [1, *range(3, 31, 3)]
+    line = r"^step +(\d+)/30  loss \d\.\d{4}  lr 1\.0e-01  [\d,]+ rows/s(  [\d.]+ s left)?$"
+    found = re.findall(line, capsys.readouterr().err, flags=re.MULTILINE)
+    assert [(int(step), bool(left)) for step, left in found] == [(step, step > 1) for step in (1, *range(3, 31, 3))]
 
 
 def test_a_rate_counts_waits_and_leaves_out_pauses():

@@ -122,6 +122,11 @@ def test_openai_and_sharegpt_spell_the_same_calls(load):
     assert f"[[<tool_call> {json.dumps(functions[0])} </tool_call> <tool_call>" in brief(one, one.train[0])
 
 
+def test_a_longer_name_counts_by_its_last_word(load):
+    data = load([{"No.": 1, "Category": "C", "Quiz Question": "Q", "Correct Answer": "A", "Answer date": "D"}])
+    assert brief(data, data.train[0]) == "|user Q|assistant [[A]]"
+
+
 def test_a_table_is_asked_about_where_names_do_not_tell(load, tmp_path):
     path = tmp_path / "table.csv"
     with path.open("w", newline="") as file:
@@ -141,6 +146,7 @@ def test_a_table_is_asked_about_where_names_do_not_tell(load, tmp_path):
         ({"instruction": "I", "question": "Q", "answer": "A"}, "--prompt-field"),
         ({"question": "Q", "category": "C", "sql": "A"}, "--response-field"),
         ({"title": "T", "text": "X"}, "--prompt-field"),
+        ({"Quiz question": "Q", "Right answer": "A", "Wrong answer": "B"}, "--response-field"),
         ({"text": "X"}, "stoker pretrain"),
     ],
 )

@@ -149,6 +149,7 @@ def test_an_adapter_is_merged_into_a_folder_that_needs_no_base(cli, write_rows, 
     before, after = (summary[name]["loss"] for name in ("first_evaluation", "best_evaluation"))
     assert f"| `loss` | {before:.4f} | {after:.4f} |" in card_of(tmp_path / "out")
     assert "| Base model | `base` |" in card_of(tmp_path / "out")
+    assert f"| Parameters | {stock(tmp_path / 'out').num_parameters():,} |" in card_of(tmp_path / "out")
     assert_names_no_path(tmp_path / "out", tmp_path)
     assert snippet_output(tmp_path / "out", monkeypatch, capsys).strip() == greedy.strip()
 

@@ -244,7 +244,8 @@ def test_a_fine_tuned_model_answers_as_in_stoker_chat_and_stops(
     cli("export", tmp_path / "run", tmp_path / "mine.gguf")
     messages = [{"role": "user", "content": "dog"}]
     with llama_server(tmp_path / "mine.gguf") as post:
-        reply = post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=24)
+        reply = post("/v1/chat/completions", messages=messages, max_tokens=24)
+        assert post("/props")["default_generation_settings"]["params"]["temperature"] == 0
     assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == (ours, "stop")
     other = ollama(tmp_path / "mine.Modelfile")("/api/chat", messages=messages)
     assert (other["message"]["content"], other["done_reason"]) == (ours, "stop")

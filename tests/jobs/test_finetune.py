@@ -101,7 +101,7 @@ def test_stock_peft_gives_the_answers_of_generate_and_chat(run, base, table, cli
     assert cli("generate", run, "--prompt", "three 7", "--precision", "fp32").out == first + "\n" == "six\n"
     second = stock_answer(peer, run / "best", [*turns, assistant(first), user("What is")])
     alone = stock_answer(peer, run / "best", [turns[0], user("What is")])
-    monkeypatch.setattr("sys.stdin", io.StringIO("three 7\n\nWhat is\n/reset\nWhat is\n/exit\nnever read\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("three 7\n\nWhat is\n/help\n/reset\nWhat is\n/exit\nnever read\n"))
     assert cli("chat", run, "--precision", "fp32", "--max-new-tokens", 8).out == f"{first}\n{second}\n{alone}\n"
     written = cli("generate", run / "checkpoint-50", "--input", table, "--json").out.splitlines()
     assert [(row["prompt"], row["text"]) for row in map(json.loads, written)] == ROWS

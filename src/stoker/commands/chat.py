@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -50,6 +51,9 @@ def run(settings: ChatSettings) -> None:
         if line == "/reset":
             messages.clear()
             console.say("A new conversation begins.")
+            continue
+        if re.fullmatch(r"/\w+", line):
+            console.say("The commands are /reset, for a new conversation, and /exit.")
             continue
         messages.append(turn(USER, line))
         prompt = _prompt_within(room, chat, messages)

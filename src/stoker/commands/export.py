@@ -36,7 +36,7 @@ def _to_folder(settings: ExportSettings, target: Path) -> None:
     from stoker.jobs.model_source import stored_model
 
     source = stored_model(settings.model)
-    _report(source, target, export_folder(source, target, settings.dtype))
+    _report(settings.model, target, export_folder(source, target, settings.dtype))
 
 
 def _to_gguf(settings: ExportSettings, target: Path) -> None:
@@ -49,6 +49,7 @@ def _to_gguf(settings: ExportSettings, target: Path) -> None:
     if kind_of(source) == "classifier":
         raise InputError(f"{settings.model} is an image classifier, which llama.cpp does not run. Export a FILE.onnx.")
     _report(settings.model, target, export_gguf(source, target, settings.dtype, settings.quantize))
+    console.say(f"For llama.cpp: llama-server -m {shlex.quote(str(target))}")
     console.say(f"For Ollama: ollama create NAME -f {shlex.quote(str(modelfile_beside(target)))}")
 
 
@@ -68,8 +69,8 @@ def _to_onnx(settings: ExportSettings, target: Path) -> None:
     _report(settings.model, target, export_onnx(source, target))
 
 
-def _report(source: Path | str, target: Path, difference: float | None) -> None:
+def _report(source: str, target: Path, difference: float | None) -> None:
     size = sum(file.stat().st_size for file in (target.iterdir() if target.is_dir() else [target]))
     console.say(f"Wrote the model in {source} to {target} ({console.byte_size(size)}).")
     if difference is not None:
-        console.say(f"Loaded again, its logits differ from the model's by {difference:.2%}.")
+        console.say(f"Loaded again, its logits differ from the model's by {difference:.2%}, which is rounding.")

@@ -8,7 +8,9 @@ import yaml
 
 from stoker.export.snippets import snippet
 from stoker.models.kinds import kind_of
+from stoker.models.language import read_state
 from stoker.runtime import console
+from stoker.runtime.adapter_folder import is_adapter
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
 from stoker.runtime.hub import downloaded_name
@@ -43,6 +45,8 @@ def model_card(title: str, folder: Path, stored: Path) -> str:
     ]
     if config:
         summary = _summary(run)
+        if is_adapter(stored):  # The run counted the adapter's too.
+            summary["parameters"] = sum(tensor.numel() for tensor in set(read_state(folder).values()))
         step = _step_of(stored.name, summary)
         facts = _facts(config, summary, step, hub_base or (base and _last_part(base)))
         parts += [_table(["", ""], facts), *_scores(config, summary, step), "## Settings", _settings(config, summary)]

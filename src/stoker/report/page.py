@@ -91,7 +91,7 @@ def _costs(history: RunHistory) -> dict[str, str]:
     summary = history.summary
     total = summary.get("total_steps")
     figures = {"steps": f"{history.step:,}" + (f" of {total:,}" if total and total != history.step else "")}
-    counts = {f"{unit} seen": history.last(f"train/{unit}") for unit in ("tokens", "images")}
+    counts = {"tokens trained on": history.last("train/tokens"), "images seen": history.last("train/images")}
     figures |= {name: _large(n) for name, n in (counts | {"parameters": summary.get("parameters")}).items() if n}
     return figures | {"time": duration(history.seconds)}
 

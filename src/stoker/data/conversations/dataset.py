@@ -140,8 +140,8 @@ def _read(files: Iterable[DataFile], parser: RowParser, reading: Reading, names:
     rows = list(parser.rows(read_records(files, reading), reading.bad_row))
     if not rows:
         raise InputError(
-            f"{', '.join(map(str, names))} has no rows that can be used. Give one on each line, such as "
-            '{"prompt": "A question", "completion": "Its answer"}.'
+            f"{', '.join(map(str, names))} has no rows that can be used. Give a table with a column of questions and "
+            'one of answers, or lines such as {"prompt": "A question", "completion": "Its answer"}.'
         )
     for line in parser.describe():
         reading.account.note(line)

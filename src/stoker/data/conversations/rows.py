@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -209,6 +209,11 @@ class _Keys:
             raise InputError(f"each of the fields {choices} may be the one to use. Name it with {flag}.")
         return self.take(found)
 
+    def take_by_last_word(self, words: Container[str]) -> str | None:
+        """The key that ends in one of `words`, as "Quiz Question" does, if there is only one."""
+        found = [name for name in self.unused if name.rpartition("_")[2] in words]
+        return self.take(found) if len(found) == 1 else None
+
     def take_named(self, name: str | None, flag: str, required: bool) -> str | None:
         if name is None:
             return None
@@ -232,7 +237,7 @@ def _find_layout(names: tuple[str, ...], columns: Columns, answers_needed: bool,
     for chosen, rejected in _SIDES:
         if response is None and {chosen, rejected} <= keys.unused.keys():
             return _Layout(turns, prompt, material, None, keys.take([chosen]), keys.take([rejected]), **shared)
-    if not answers_needed and (turns or (prompt := prompt or keys.take(_TEXTS))):
+    if not answers_needed and (turns or (prompt := prompt or keys.take(_TEXTS) or keys.take_by_last_word(PROMPTS))):
         return _Layout(turns, prompt, material, **shared)
     if turns is not None:
         return _Layout(turns, response=response or keys.take(RESPONSES), **shared)
@@ -246,6 +251,9 @@ def _find_layout(names: tuple[str, ...], columns: Columns, answers_needed: bool,
         response = response or keys.unused.popitem()[1]
     if response is not None:
         prompt = prompt or keys.take_only(_TEXTS, "--prompt-field")
+    if is_first:
+        prompt = prompt or keys.take_by_last_word(PROMPTS)
+        response = response or keys.take_by_last_word(RESPONSES)
     if prompt is None or response is None:
         raise InputError(_no_layout(names, prompt, response, answers_needed))
     return _Layout(None, prompt, material, response, **shared)
@@ -264,9 +272,7 @@ def _no_layout(keys: tuple[str, ...], prompt: str | None, response: str | None, 
     flags = " and ".join(flag for flag, key in missing.items() if key is None)
     what = " and ".join(part for part, key in (("the prompt", prompt), ("the answer", response)) if key is None)
     other = " For writing from keywords there is `stoker keywords`." if "keywords" in names else ""
-    return (
-        f"there is no telling which of the fields {_listed(keys)} holds {what}. Add it, or name it with {flags}.{other}"
-    )
+    return f"there is no telling which of the fields {_listed(keys)} holds {what}. Name the field with {flags}.{other}"
 
 
 def _listed(keys: tuple[str, ...]) -> str:

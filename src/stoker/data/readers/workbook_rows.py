@@ -27,7 +27,7 @@ def read_workbook_records(source: Source, reading: Reading) -> Iterator[Record]:
             raise no_header(source.path, sheets[name])
         for other in sheets:
             if other != name:
-                reading.account.leave_out("other sheets", f"{other} in {source.name}")
+                reading.account.leave_out("other sheets", f'"{other}" in {source.name}')
         note_title(header, sheets[name], source.path, reading)
         yield from records_below(header, sheets[name], source.path, reading)
     reading.advance(source.size)

@@ -85,6 +85,7 @@ def _add_framing(writer: gguf.GGUFWriter, tokenizer: Tokenizer, chat: ChatFormat
     writer.add_array("tokenizer.ggml.eos_token_ids", others)
     if chat:
         writer.add_chat_template(_whole_template(chat))
+        writer.add_sampling_temp(0.0)  # As in `stoker chat`, so that the answers are those that were scored.
 
 
 def _adds_start(tokenizer: Tokenizer, chat: ChatFormat | None, begins_text: bool) -> bool:

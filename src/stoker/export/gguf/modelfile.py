@@ -29,7 +29,7 @@ def modelfile(
 
 
 def _chat_lines(chat: ChatFormat, added_start: str) -> list[str]:
-    lines = []
+    lines = ["PARAMETER temperature 0"]
     if joints := _Joints.of(chat):
         lines.append(f'TEMPLATE """{joints.go_template(added_start)}"""')
     else:

@@ -15,6 +15,7 @@ from stoker.jobs.runner.plan import scoring_trainer
 from stoker.models.chat_scores import answer_scores
 from stoker.models.language import context_length, load_language_model, prepare_for_decoding
 from stoker.models.published.scoring import score_targets_only
+from stoker.runtime import console
 from stoker.runtime.device import autocast, choose_device, choose_precision
 
 BATCH_SIZE = 32
@@ -45,6 +46,8 @@ def evaluate(folder: Path, settings: ChatEvaluationSettings) -> dict[str, float]
     else:
         scores = scoring_trainer(model, precision).evaluate(loader) | {"count": int(examples.target_counts.sum())}
     max_scored = settings.max_scored or 0 if examples.is_pairs else settings.max_scored
+    if max_scored and max_scored < len(examples.rows):
+        console.say(f"Exact match, chrF and ended are from answers to {max_scored:,} of {len(examples.rows):,} rows.")
     with autocast(device, precision):
         written, _ = answer_scores(
             model,
