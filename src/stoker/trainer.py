@@ -28,6 +28,7 @@ from stoker.engine.arguments import (
     check_choice,
     check_loader,
     check_optimizers,
+    check_schedules,
     check_weight_format,
     check_whole_number,
     named_loaders,
@@ -228,6 +229,7 @@ class Trainer(Steps, CompatMixin):
         self.backend.check_batch_size(self.batch_size)
         feed = self._open_feed(endless=steps_per_epoch is not None, resumable=run_dir is not None)
         duration = Duration.of(epochs, steps_per_epoch, max_steps, None if steps_per_epoch else feed.steps_per_pass())
+        check_schedules(self.scheduler, duration.epochs, duration.total_steps)
         with _opened(run_dir, save_steps, self.world) as start:
             self.run_start = start
             self._refuse_restart(start)
@@ -300,6 +302,8 @@ class Trainer(Steps, CompatMixin):
         check_weight_format(self.backend)
         if self.on_nonfinite == "rollback" and not has_run:
             raise InputError('on_nonfinite="rollback" needs checkpoints to return to. Give fit a run_dir.')
+        if hasattr(self.unwrap_model(), "training_step") and not self.override("train_step"):
+            console.warn("training_step is not called. Give compile its loss, or move it to train_step(X, y).")
         overrides = (getattr(getattr(owner, "train_step", None), "__code__", None) for owner in (self, self.module))
         if self.grad_accumulation_steps > 1 and any(
             code and "grad_accumulation_steps" in code.co_names for code in overrides

@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+import torch.distributed as dist
 from rank_models import command, error_of, final_weights, rank, toy_on
 from rank_pair import Pair
 from toys import assert_identical, toy_batches
 
-from stoker import Callback
+from stoker import Callback, TrainingError
 from stoker.cli.launch import local_environment
 from stoker.runtime.world import join_world
 
@@ -124,6 +125,17 @@ def test_slow_work_on_rank_0_is_waited_for_but_a_silent_rank_is_given_up():
     assert prepared == "prepared"
     assert error.startswith("LostRankError: Rank 0 lost contact")
     assert f"silent for {TIMEOUT} seconds" in error
+
+
+def test_a_rank_that_dies_while_the_groups_are_made_is_explained(monkeypatch):
+    def reset(**options):
+        raise dist.DistNetworkError("Connection reset by peer")
+
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "new_group", reset)
+    monkeypatch.setattr("stoker.runtime.world._joined", None)
+    with pytest.raises(TrainingError, match=r"did not all meet.*reset by peer"):
+        join_world()
 
 
 UNSHARE = ["unshare", "--user", "--map-root-user", "--net"]

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR, StepLR
 import stoker
 from stoker import BaseLogger, Checkpoint, EarlyStopping, Evaluator, LambdaCallback, ReduceLROnPlateau, TerminateOnNaN
 from stoker.runtime.errors import InputError
+from stoker.runtime.run_folder import RunFolder
 
 
 @pytest.fixture(autouse=True)
@@ -93,6 +94,14 @@ def test_a_plateau_lowers_the_rate_for_good_also_across_a_resume(tmp_path, sched
     assert history.history["lr"] == pytest.approx([0.1] * 3 + [0.05] * 3 + [0.03] * 3)
 
 
+def test_a_run_records_an_early_stop_and_the_weights_that_it_ends_on(tmp_path):
+    fit(Scores(2, 1, 3), EarlyStopping("score", restore_best_weights=True), epochs=5, run_dir=tmp_path)
+    assert [(event["kind"], event["message"]) for event in RunFolder(tmp_path).events()] == [
+        ("stop", "Stopped early: score has not beaten 1."),
+        ("restore", "The final model has the weights with the best score, 1."),
+    ]
+
+
 def test_terminate_on_nan_ends_quietly_with_the_weights_from_before():
     data, trainer = batches(), small_trainer()
     data[2][0][0, 0] = math.nan
@@ -115,6 +124,15 @@ def test_only_the_latest_or_best_saves_are_kept_also_across_a_resume(tmp_path, m
 
     fit_with_a_crash(callbacks, tmp_path / "run", 11, epochs=4)
     assert names_in("saves") == kept
+
+
+def test_a_fixed_name_keeps_the_best_or_says_that_it_does_not(capsys):
+    callbacks = [Checkpoint("{epoch}.pt"), Checkpoint("best.pt", monitor="score", max_save_count=1)]
+    fit(Scores(5, 1, 2, math.nan), *callbacks, epochs=4)
+    torch.testing.assert_close(*(torch.load(name, weights_only=True) for name in ("best.pt", "2.pt")), atol=0, rtol=0)
+    assert not capsys.readouterr().err
+    fit(Scores(5), Checkpoint("last.pt", monitor="score"), epochs=1)
+    assert "max_save_count=1" in capsys.readouterr().err
 
 
 def test_pruning_deletes_nothing_but_its_own_outdated_files(tmp_path):

@@ -225,3 +225,35 @@ def test_a_shuffled_stream_comes_in_a_new_order_in_each_epoch_also_after_a_resum
         expected += [row["x"].item() for row in data]
     assert expected[:12] != expected[12:24]
     assert order() == expected[16:]
+
+
+@pytest.mark.parametrize(
+    ("name", "in_epochs", "in_updates"),
+    [
+        ("StepLR", (1, 0.5), (12, 0.5)),
+        ("ExponentialLR", (0.5,), (0.95,)),
+        ("MultiStepLR", ([1, 2],), ([12, 24],)),
+        ("CosineAnnealingLR", (3,), (36,)),
+    ],
+)
+def test_a_schedule_that_counts_epochs_is_warned_of(capsys, name, in_epochs, in_updates):
+    for arguments in (in_epochs, in_updates):
+        trainer = Trainer(two_layers())
+        optimizer = torch.optim.SGD(trainer.parameters(), 0.1)
+        trainer.compile(F.mse_loss, optimizer, getattr(torch.optim.lr_scheduler, name)(optimizer, *arguments))
+        trainer.fit(batches(1), epochs=3, verbose=0)
+        assert ("an epoch has 12" in capsys.readouterr().err) == (arguments is in_epochs)
+
+
+def test_what_comes_from_lightning_is_read_or_explained(capsys, tmp_path):
+    model = two_layers()
+    model.training_step = None
+    trainer = Trainer(model)
+    trainer.compile(F.mse_loss, torch.optim.SGD(model.parameters(), 0.1))
+    with pytest.raises(InputError, match="validation_data="):
+        trainer.fit(batches(4), DataLoader(X))
+    trainer.fit(batches(4), verbose=0)
+    assert "training_step is not called" in capsys.readouterr().err
+    torch.save({"epoch": 3, "state_dict": two_layers().state_dict()}, tmp_path / "old.ckpt")
+    trainer.load_weights(tmp_path / "old.ckpt")
+    torch.testing.assert_close(model.state_dict(), two_layers().state_dict())

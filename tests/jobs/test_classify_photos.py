@@ -81,13 +81,39 @@ def test_few_photos_get_a_head_on_features_that_are_computed_once(classify, cli,
     run = classify(photos, "--max-steps", 20)
 
     assert f"pretrained {backbone}" in classify.said
+    assert "--freeze-backbone --no-crop --no-flip" in classify.said
     assert "commonest class, a, scores 66.7%" in classify.said
     cli("inspect", run, "--step", 2)
     assert sum(seen) == 22
     best = read(run / "summary.json")["best_evaluation"]
-    scores = json.loads(cli("evaluate", run, photos, "--json").out)
+    evaluated = cli("evaluate", run, photos, "--json")
+    assert "trained from this data" in evaluated.err
+    assert "trained from this data" not in cli("evaluate", run, photos / "val").err
+    scores = json.loads(evaluated.out)
     assert (scores["balanced_acc"], best["balanced_acc"]) == (100, 100)
     assert scores["loss"] == pytest.approx(best["loss"], abs=1e-5)
+
+
+def test_features_go_on_where_they_were_interrupted(classify, photos, backbone, seen, monkeypatch):
+    monkeypatch.setattr(features, "_BATCH_SIZE", 4)
+    whole = classify(photos, "--max-steps", 3, run="whole")
+    seen.clear()
+    compute = features.Features._compute
+
+    def interrupted(self, rows):
+        if len(seen) == 3:
+            raise KeyboardInterrupt
+        return compute(self, rows)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(features.Features, "_compute", interrupted)
+        run = classify(photos, "--max-steps", 3, status=130)
+    with next((run / ".features").iterdir()).open("ab") as file:
+        file.write(b"half a batch")
+    classify(photos, "--max-steps", 3)
+    assert sum(seen) == 22
+    assert not (run / ".features").exists()
+    torch.testing.assert_close(weights(run / "final"), weights(whole / "final"), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("flags", [("--from-scratch",), SMALL, ("--input-size", 16), ("--model", "convnet")])

@@ -152,6 +152,9 @@ class EarlyStopping(PatientCallback):
     def on_train_end(self, logs: Logs) -> None:
         super().on_train_end(logs)
         self._restore_best()
+        if self.best_weights is not None and self.trainer.run_log:
+            message = f"The final model has the weights with the best {self.monitor}, {self.best:.5g}."
+            self.trainer.run_log.event("restore", message=message)
 
     def _restore_best(self) -> None:
         if self.best_weights is not None:
@@ -168,6 +171,8 @@ class EarlyStopping(PatientCallback):
         self.trainer.stop_training = True
         self.stopped_iteration = number - 1
         self._restore_best()
+        if self.trainer.run_log:
+            self.trainer.run_log.event("stop", message=f"Stopped early: {self.monitor} has not beaten {self.best:.5g}.")
         if self.verbose:
             restored = "" if self.best_weights is None else " The best weights are restored."
             say(f"Stopping early at {self.moment(number)}: {self.monitor} has not beaten {self.best:.5g}.{restored}")

@@ -1,10 +1,15 @@
 """`stoker evaluate`: finds the job whose model it was given, and prints that job's scores."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from stoker.commands import jobs
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
 from stoker.runtime.files import without_nan
+from stoker.runtime.run_folder import RunFolder
 
 _FLAGS_OF = {job: flags for job in jobs().values() if (flags := job.settings_class().evaluation)}
 
@@ -24,6 +29,8 @@ def run(settings: EvaluateSettings) -> None:
     owner = next(job for job in reversed(_FLAGS_OF) if _FLAGS_OF[job].claims(folder, settings))
     with varying_shapes():
         scores = question_scores(folder, settings) or owner.evaluate(folder, settings)
+    if _is_own_data(folder, settings.data):
+        console.say("The run was trained from this data. Unless it has a held-out split, the scores will flatter.")
     if settings.json:
         print(json.dumps(without_nan(scores), ensure_ascii=False))
         return
@@ -31,3 +38,14 @@ def run(settings: EvaluateSettings) -> None:
     width = max(map(len, numbers))
     for name, value in numbers.items():
         print(f"{name.replace('_', ' '):<{width}}  {value:{',' if isinstance(value, int) else '.4f'}}")
+
+
+def _is_own_data(folder: Path, data: Sequence[str]) -> bool:
+    from stoker.jobs.runner.opening import absolute
+
+    try:
+        config = RunFolder(folder.parent).config()
+    except (InputError, OSError):  # It is not part of a run.
+        return False
+    own = config.get("train_file") or config.get("data_path") or []
+    return not set(absolute(tuple(data))).isdisjoint([own] if isinstance(own, str) else own)

@@ -17,7 +17,7 @@ from stoker.compat.keras_callbacks import PeriodicCallback
 from stoker.compat.monitoring import Monitors
 from stoker.compat.weight_files import four_paths, read_file, write_file
 from stoker.run.writers.base import as_number
-from stoker.runtime.console import say
+from stoker.runtime.console import say, warn
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import PathLike
 
@@ -85,6 +85,8 @@ class Checkpoint(PeriodicCallback, StoredAttributes):
     def on_train_begin(self, logs: Logs) -> None:
         if self._needs_a_place:
             four_paths(*self._templates())
+            if self.monitor and not self.max_save_count and "{" not in "".join(map(str, self._templates())):
+                warn(f"Checkpoint writes over its last save, whatever {self.monitor} is. Give max_save_count=1.")
         if self.max_save_count_path and Path(self.max_save_count_path).exists():
             record = read_file(self.max_save_count_path)
             check_format_version(record.get("version"), RECORD_FORMAT_VERSION, self.max_save_count_path)
@@ -102,19 +104,32 @@ class Checkpoint(PeriodicCallback, StoredAttributes):
             self._save({**logs, "epoch": Final(), "step": Final()})
 
     def process(self, number: int, logs: Logs) -> None:
-        files = self._save({**logs, "epoch": self.trainer.epoch + 1, "step": self.trainer.steps_done})
+        fields = {**logs, "epoch": self.trainer.epoch + 1, "step": self.trainer.steps_done}
+        score = as_number(logs.get(self.monitor)) if self.monitor else None
+        if self._would_replace_better(fields, score):
+            return
+        files = self._save(fields)
         if self.max_save_count and self.trainer.world.is_main:
             if self.monitor and self.monitor not in logs:
                 raise not_logged(self, self.monitor, list(numbers_in(logs)))
-            score = as_number(logs[self.monitor]) if self.monitor else None
             self._saves = [save for save in self._saves if save[1] != files] + [(score, files)]
             self._prune(self.max_save_count)
 
     def _templates(self) -> list[PathLike | None]:
         return [self.save_dir, self.model_path, self.optimizer_path, self.scheduler_path, self.steps_params_path]
 
+    def _paths(self, fields: Mapping[str, Any]) -> list[Path | None]:
+        return four_paths(*(template and filled(template, fields) for template in self._templates()))
+
+    def _would_replace_better(self, fields: Mapping[str, Any], score: float | None) -> bool:
+        if not (self.monitor and self.max_save_count):
+            return False
+        files = [str(path) for path in self._paths(fields) if path]
+        earlier = (self._badness(old) for old, same in self._saves if same == files and self.monitor in fields)
+        return agreed(self, any(badness < self._badness(score) for badness in earlier))
+
     def _save(self, fields: Mapping[str, Any]) -> list[str]:
-        paths = four_paths(*(template and filled(template, fields) for template in self._templates()))
+        paths = self._paths(fields)
         # Training goes on from a save that has the optimizer, so that one needs the weights as they are.
         with nullcontext() if paths[1] else averaged_weights(self.trainer):
             self.trainer.save_to_checkpoint(*paths, self.mapping, trainable_only=self.trainable_only)

@@ -132,7 +132,8 @@ def read_weight_file(path: Any) -> Mapping[str, Any]:
     state = read_file(path)
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise InputError(f"{path} holds a {type(state).__name__}, not weights by name. Save a model's state_dict().")
-    return state
+    nested = state.get("state_dict")  # As in Lightning's checkpoints.
+    return nested if isinstance(nested, Mapping) else state
 
 
 def read_position(path: PathLike) -> dict[str, int]:

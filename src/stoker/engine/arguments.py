@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, MultiStepLR, ReduceLROnPlateau, StepLR
+from torch.utils.data import DataLoader
 
 from stoker.backends.base import Backend, needs_closure
 from stoker.backends.sharded import ShardedBackend
@@ -16,6 +17,9 @@ from stoker.runtime.errors import InputError
 
 _LOADER = "DataLoader(TensorDataset(torch.as_tensor(X), torch.as_tensor(y)), batch_size=32{})"
 _HALF_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_FEWEST_UPDATES_TO_TELL = 4
+_VANISHED = 1e-6
+"""No one means the rate to end below this share of its start."""
 
 
 def check_whole_number(name: str, value: Any) -> None:
@@ -41,6 +45,30 @@ def check_optimizers(optimizer: Any, scheduler: Any, clip_grad_norm: float | Non
         raise InputError(
             f"clip_grad_norm must be a positive number, or None or 0 for no clipping, not {clip_grad_norm}."
         )
+
+
+def check_schedules(scheduler: Any, epochs: int, total_steps: int | None) -> None:
+    """Warn of torch's schedulers where their numbers seem to be epochs, as they are in most other loops."""
+    if not total_steps or total_steps < _FEWEST_UPDATES_TO_TELL * epochs:
+        return
+    for each in as_list(scheduler):
+        if _counts_epochs(each, epochs, total_steps):
+            console.warn(
+                f"{type(each).__name__} seems to count epochs, but schedulers step once per update. "
+                f"Give its lengths in updates, of which an epoch has {total_steps // epochs:,}."
+            )
+
+
+def _counts_epochs(scheduler: Any, epochs: int, total_steps: int) -> bool:
+    match scheduler:
+        case StepLR() | ExponentialLR():
+            period = getattr(scheduler, "step_size", 1)
+            return period <= epochs and scheduler.gamma < _VANISHED ** (period / total_steps)
+        case MultiStepLR():
+            return 0 < max(scheduler.milestones, default=0) <= epochs
+        case CosineAnnealingLR():
+            return scheduler.T_max <= epochs
+    return False
 
 
 def check_backend(backend: Backend, optimizer: Any, mixed_precision: bool | str, *, takes_turns: bool) -> None:
@@ -81,6 +109,8 @@ def check_loader(name: str, loader: Any, criterion: Any, labels: Any = None) -> 
     if is_pair or is_table or has_labels:
         line = _LOADER.format(", shuffle=True" if name == "fit" else "")
         raise InputError(f"{name} takes a loader of batches, not arrays. Write {line}.")
+    if isinstance(labels, DataLoader):
+        raise InputError("fit's second argument is steps_per_epoch. Give a second loader as validation_data=.")
 
 
 def named_loaders(validation_data: Any, criterion: Any) -> dict[str, Any]:

@@ -21,6 +21,8 @@ def model_folder(model: PathLike) -> Path:
         copy_model(folder, whole)
         folder = whole
     if not (folder / CONFIG).is_file() and not is_adapter(folder):
+        if RunFolder(folder.parent).exists() and RunFolder(folder.parent).config()["job"] == "fit":
+            raise InputError(f"{folder} has the weights of a Trainer's own module. Load them with its load_weights.")
         raise InputError(f"{folder} has no {CONFIG}, so it is not a model. Give a run, a checkpoint or a model folder.")
     return folder
 

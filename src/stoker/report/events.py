@@ -97,6 +97,6 @@ def _describe(event: dict[str, Any], history: RunHistory) -> str:
             ways = [f"batches of {size}"] if (size := event.get("micro_batch_size")) else []
             ways += ["recomputed activations"] if event.get("activation_checkpointing") else []
             return f"Fitted into memory with {' and '.join(ways) or 'the batches as given'}."
-        case "failure":
+        case "failure" | "stop" | "restore":
             return str(event.get("message"))
     return ", ".join(f"{name} {value}" for name, value in event.items() if name not in ("kind", "step", "time"))

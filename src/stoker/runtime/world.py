@@ -210,19 +210,21 @@ def join_world(*, even_alone: bool = False) -> World:
     has_others = int(os.environ.get("WORLD_SIZE", "1")) > 1
     if not dist.is_available() or not (dist.is_initialized() or has_others or even_alone):
         return World()
-    if not dist.is_initialized():
-        _meet_or_explain()
-    if _joined is None or _joined[0] is not dist.group.WORLD:
-        _joined = dist.group.WORLD, World(dist.new_group(backend="gloo", timeout=timeout()))
+    if not dist.is_initialized() or _joined is None or _joined[0] is not dist.group.WORLD:
+        group = _meet_or_explain()
+        _joined = dist.group.WORLD, World(group)
         if dist.get_rank():  # The console reads it, and a group that the user started may have been given no RANK.
             os.environ.setdefault("RANK", str(dist.get_rank()))
     return _joined[1]
 
 
-def _meet_or_explain() -> None:
+def _meet_or_explain() -> Any:
+    """A gloo group of all ranks. The user may have started the default group already."""
     patience = timeout()
     try:
-        meet(patience)
+        if not dist.is_initialized():
+            meet(patience)
+        return dist.new_group(backend="gloo", timeout=patience)
     except ValueError as error:
         raise InputError(
             f"WORLD_SIZE is set, but the other ranks cannot be found ({error}). "

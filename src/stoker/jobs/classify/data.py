@@ -16,6 +16,7 @@ from stoker.data.images.layout import find_labelled_images
 from stoker.data.images.stored import CACHE_FOLDER, ImageSets
 from stoker.data.readers import Reading
 from stoker.jobs.classify import ClassifySettings
+from stoker.jobs.classify.features import drop_unfinished
 from stoker.jobs.classify.model import classifier_for, keep_origin
 from stoker.jobs.classify.recipe import with_model
 from stoker.jobs.options import Layer
@@ -37,6 +38,7 @@ class Prepared:
         if not self.is_stored:
             self.sets.save(folder)
             keep_origin(self.classifier, folder)
+        drop_unfinished(folder)
 
 
 def prepare(settings: ClassifySettings, workspace: Workspace) -> Prepared:

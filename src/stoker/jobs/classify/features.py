@@ -1,6 +1,7 @@
 """Training a head on features that the backbone computes once."""
 
 import hashlib
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,11 +19,13 @@ from stoker.data.loader import Draw, Integers
 from stoker.models.vision.frozen import FrozenModel
 from stoker.runtime import console
 from stoker.runtime.device import Precision, autocast
-from stoker.runtime.files import atomic_file
+from stoker.runtime.files import atomic_file, remove
 
 _BATCH_SIZE = 16
 _HEAD_PENALTY = 0.05
 _HEAD_ITERATIONS = 100
+_UNFINISHED = ".features"
+"""Beside a run's data, which is cleared if the run is stopped before it has begun."""
 
 
 class Features:
@@ -47,8 +50,9 @@ class Features:
             with suppress(OSError, ValueError, EOFError):
                 self._values = np.load(path, mmap_mode="r")
                 return
-            with atomic_file(path) as draft:
-                self._write(draft)
+            values = self._compute_all(folder.with_name(_UNFINISHED) / f"{path.stem}-{self.precision}")
+            with atomic_file(path) as draft, draft.open("wb") as file:
+                np.save(file, values)
         self._values = np.load(path, mmap_mode="r")
 
     def sample(self) -> float:
@@ -61,20 +65,32 @@ class Features:
         self._values = np.broadcast_to(first[:1], (len(indices), first.shape[1]))
         return seconds * len(indices) / len(first)
 
-    def _write(self, path: Path) -> None:
-        count = len(self.examples)
-        values = np.lib.format.open_memmap(path, "w+", np.float32, (count, self.frozen.head.in_features))
-        with console.progress(f"Computing the features of {count:,} images", count) as advance:
-            for indices in _batches(np.arange(count)):
-                values[indices] = self._compute(indices).numpy()
+    def _compute_all(self, path: Path) -> NDArray[np.float32]:
+        """Append each batch to `path`, after the whole ones that a stopped launch has left there."""
+        count, width = len(self.examples), self.frozen.head.in_features
+        row_bytes = 4 * width
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file, console.progress(f"Computing the features of {count:,} images", count) as advance:
+            done = file.tell() // row_bytes // _BATCH_SIZE * _BATCH_SIZE
+            file.truncate(done * row_bytes)
+            advance(done)
+            for indices in _batches(np.arange(done, count)):
+                file.write(self._compute(indices).float().numpy().tobytes())
+                file.flush()
+                os.fsync(file.fileno())
                 advance(len(indices))
-        values.flush()
+        return np.memmap(path, np.float32, "r", shape=(count, width))
 
     def _compute(self, indices: Integers) -> Tensor:
         device = self.frozen.head.weight.device
         pixels, _ = self.examples.fetch(Draw(indices, indices))
         with autocast(device, self.precision):
             return self.frozen.features(pixels.to(device)).cpu()
+
+
+def drop_unfinished(folder: Path) -> None:
+    """For when the run has begun, and so keeps the features in `folder`."""
+    remove(folder.with_name(_UNFINISHED))
 
 
 @dataclass(frozen=True)

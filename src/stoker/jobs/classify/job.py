@@ -24,6 +24,7 @@ from stoker.jobs.classify.evaluation import Validator, baseline_line
 from stoker.jobs.classify.features import FeatureExamples, Features, fit_head
 from stoker.jobs.classify.losses import ClassLoss, accuracy
 from stoker.jobs.classify.recipe import with_recipe
+from stoker.jobs.options import Layer
 from stoker.jobs.runner.job import Example, Job, Workspace
 from stoker.models.vision.batch_norm import allow_any_layout, allow_single_images
 from stoker.models.vision.classifier import Classifier
@@ -37,6 +38,7 @@ from stoker.runtime.errors import InputError
 _STEM_PIXELS = 500 * 32 * 32  # Enough to estimate how the pixels of a patch vary together.
 _MOST_PASSES_TO_TUNE = 15
 _MOST_PASSES = 100
+_SWITCHES = ("freeze_backbone", "head_first", "crop", "flip")
 
 
 def build(settings: ClassifySettings, workspace: Workspace) -> Job:
@@ -63,6 +65,7 @@ def build(settings: ClassifySettings, workspace: Workspace) -> Job:
     keeping = KeepData(partial(prepared.keep, workspace.data))
     callbacks: list[Callback] = [callback for callback in (keeping, averaging, curves) if callback]
     has_one_answer = not (augmentation.mixes or classifier.multi_label)
+    switches = [name for name in _SWITCHES if settings.layer_of(name) is Layer.RECIPE]
     return Job(
         settings=settings,
         build_model=partial(feeding.build_model, loss),
@@ -75,7 +78,7 @@ def build(settings: ClassifySettings, workspace: Workspace) -> Job:
             f"in {len(images.classes):,} classes ({some_of(images.classes)})"
         ),
         notes=[*sets.notes, *_notes_on_classes(settings, sets)],
-        announced=("n_layer", "n_head", "n_embd", "model", "input_size"),
+        announced=("n_layer", "n_head", "n_embd", "model", "input_size", *switches, "weight_decay"),
         starts_trained=bool(classifier.loaded),
         start_may_be_best=settings.head_first,
         most_passes=_MOST_PASSES_TO_TUNE if classifier.loaded and not settings.freeze_backbone else _MOST_PASSES,

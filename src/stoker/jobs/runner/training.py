@@ -187,7 +187,7 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
     if trainer.world.size > 1 and "batch_size" in untyped:  # As a flag, it would be for each rank.
         untyped[untyped.index("batch_size")] = "global_batch_size"
     values = {name: value for name in untyped if (value := getattr(settings, name)) is not None}
-    picked = [f"{flag_of(name)} {_as_typed(value)}" for name, value in values.items()]
+    picked = [_as_typed(flag_of(name), value) for name, value in values.items()]
     if picked:
         console.say("Picked: " + " ".join(picked))
     parameters = count_parameters(trainer.module.parameters())
@@ -203,8 +203,10 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
         console.warn(f"an update has no example for {idle} of the ranks. Take fewer, or a larger --global-batch-size.")
 
 
-def _as_typed(value: object) -> str:
-    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+def _as_typed(flag: str, value: object) -> str:
+    if isinstance(value, bool):
+        return flag if value else flag.replace("--", "--no-")
+    return " ".join(map(str, (flag, *value) if isinstance(value, tuple) else (flag, value)))
 
 
 def _identity(name: str, plan: Plan, *, follows_device: bool) -> Identity:
