@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stoker.jobs.runner.pacing import AIM, ending_seconds, evaluation_cost
 from stoker.jobs.runner.plan import Plan
-from stoker.jobs.runner.rehearsal import longest_batch, rehearse, seconds_per_update
+from stoker.jobs.runner.rehearsal import heaviest_draws, rehearse, seconds_per_update
 from stoker.jobs.runner.stretching import parse_changes
 from stoker.runtime import clock, console, memory
 from stoker.runtime.weights import count_parameters
@@ -23,9 +23,10 @@ def dry_run(plan: Plan, trainer: Trainer) -> None:
     job = plan.job
     starting = clock.elapsed()
     with memory.watching_peak(trainer.device) as peak:
-        batch = longest_batch(job, plan.batch.micro_batch_size)
-        for passes in (1, min(plan.batch.accumulation, 2)):  # The second time the optimizer has its state.
-            rehearse(trainer, [batch] * passes, trainer.step)
+        batches = [job.loader.examples.fetch(draw) for draw in heaviest_draws(job, plan.total_steps)]
+        rehearse(trainer, batches[:1], trainer.step)  # After this the optimizer has its state.
+        for batch in batches:
+            rehearse(trainer, [batch] * min(plan.batch.accumulation, 2), trainer.step)
         seconds = starting + _run_seconds(plan, trainer)
         if plan.settings.time_budget and plan.total_steps < plan.most_steps:
             seconds = AIM * clock.seconds_in(plan.settings.time_budget)  # The plan would be changed to fit.

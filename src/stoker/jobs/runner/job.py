@@ -109,7 +109,7 @@ class Job:
     size: ModelSize | None = None
     """Known before `build_model`, so that a model that can't fit is refused before it is allocated."""
     lengths: ArrayLike | None = None
-    """The tokens of each example, where they differ. Memory is measured on the longest."""
+    """The tokens of each example, where they differ. The split for memory must hold the longest."""
     most_passes: float = 8
     """Beyond so many passes over the data, more of a time budget would only go into overfitting."""
 

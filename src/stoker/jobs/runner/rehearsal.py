@@ -1,6 +1,6 @@
 """Runs the real model on real batches before training, to learn what an update costs. It leaves no trace."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count, islice
 from typing import Any
@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.data.loader import Draw
+from stoker.data.loader import Draw, SeekableLoader
 from stoker.engine.update import MicroStep, update
 from stoker.jobs.runner.job import Job
 from stoker.runtime import clock
 from stoker.runtime.modes import RunningStatistics, TrainingMode, uncompiled
 from stoker.runtime.randomness import forked_random
 from stoker.trainer import Trainer
+
+_MOST_DRAWS = 2000
 
 
 def rehearse(trainer: Trainer, batches: Sequence[Any], step: Callable[[], None] | None = None) -> None:
@@ -34,11 +36,21 @@ def longest_batch(job: Job, size: int) -> Any:
     return examples.fetch(Draw(indices, places))
 
 
+def heaviest_draws(job: Job, updates: int) -> list[Draw]:
+    """Of the micro-batches that so many updates really take, those with the most tokens when packed and when padded."""
+    draws = list(islice(_draws(job.loader, range(updates)), _MOST_DRAWS))
+    if job.lengths is None:
+        return draws[:1]
+    lengths = np.asarray(job.lengths)
+    return [
+        max(draws, key=lambda draw: lengths[draw.indices].sum()),
+        max(draws, key=lambda draw: lengths[draw.indices].max() * len(draw.indices)),
+    ]
+
+
 def seconds_per_update(job: Job, trainer: Trainer, seconds: float, *, steps_optimizer: bool = False) -> float:
     """Time the run's first micro-batches for about so many `seconds`. Only a dry run may step the optimizer."""
     loader = job.loader
-    per_update = min(loader.global_batch_size or loader.batch_size, len(loader.examples))
-    draws = (draw for number in count() for draw in loader.draws(*loader.span(number, per_update)))
     step_seconds = []
 
     def timed_step() -> None:
@@ -50,14 +62,22 @@ def seconds_per_update(job: Job, trainer: Trainer, seconds: float, *, steps_opti
 
     examples = 0
     start = clock.now()
-    for draw in islice(draws, 100):
+    for draw in islice(_draws(loader, count()), 100):
         rehearse(trainer, [loader.examples.fetch(draw)], timed_step if steps_optimizer else None)
         examples += len(draw.indices)
         if trainer.world.any(clock.now() - start >= seconds):
             break
     per_example = (clock.now() - start - sum(step_seconds)) / examples
-    own = per_example * per_update / trainer.world.size + float(np.mean(step_seconds or [0]))
+    own = per_example * _per_update(loader) / trainer.world.size + float(np.mean(step_seconds or [0]))
     return max(*trainer.world.gather(own), 1e-6)
+
+
+def _per_update(loader: SeekableLoader) -> int:
+    return min(loader.global_batch_size or loader.batch_size, len(loader.examples))
+
+
+def _draws(loader: SeekableLoader, updates: Iterable[int]) -> Iterator[Draw]:
+    return (draw for number in updates for draw in loader.draws(*loader.span(number, _per_update(loader))))
 
 
 @contextmanager
