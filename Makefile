@@ -44,6 +44,8 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/gpt2_update.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/startup.py $(DATA)/tinyshakespeare.txt
+	$(BIN)/python benchmarks/loop_overhead.py
+	$(BIN)/python benchmarks/scaling.py throughput $(DATA)/english_novels.txt
 
 # Proves a GPU or a Mac in under ten minutes, and writes runs/check-device.md.
 check-device: $(VENV)/.installed-check
