@@ -38,9 +38,10 @@ def longest_batch(job: Job, size: int) -> Any:
 
 def heaviest_draws(job: Job, updates: int) -> list[Draw]:
     """Of the micro-batches that so many updates really take, those with the most tokens when packed and when padded."""
-    draws = list(islice(_draws(job.loader, range(updates)), _MOST_DRAWS))
+    planned = _draws(job.loader, range(updates))
     if job.lengths is None:
-        return draws[:1]
+        return [next(planned)]
+    draws = list(islice(planned, _MOST_DRAWS))
     lengths = np.asarray(job.lengths)
     return [
         max(draws, key=lambda draw: lengths[draw.indices].sum()),
