@@ -15,6 +15,7 @@ from stoker.backends.choose import choose_backend
 from stoker.backends.sharded import build_once
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
+from stoker.optim.shards import whole
 from stoker.runtime.world import join_world
 
 pytestmark = pytest.mark.slow
@@ -196,6 +197,33 @@ def test_classify_scores_every_image_once(pair, flags_of, engine, tmp_path, cli)
     scores = json.loads(cli("evaluate", run / "final", tmp_path / "photos" / "val", "--json").out)
     assert scores["count"] == 5
     assert column(run, "eval/loss")[-1] == pytest.approx(scores["loss"], abs=1e-4)
+
+
+def exchanges_of(*arguments):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        command(*arguments)
+    return {event.name() for event in profile.profiler.kineto_results.events() if event.name().startswith("c10d::")}
+
+
+def test_fsdp_takes_no_coalesced_exchange_since_gloo_can_crash_after_one(pair, pretrain, flags_of, tmp_path):
+    options = ["--optimizer", "muon", "--max-steps", 2, "--output-dir", tmp_path / "run"]
+    for names in pair(exchanges_of, *pretrain, *flags_of("fsdp"), *options):
+        assert names
+        assert not [name for name in names if "coalesced" in name]
+
+
+def gathered_rows(rows):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh = init_device_mesh("cpu", (join_world().size,))
+    return whole(distribute_tensor(torch.arange(rows * 3.0).view(rows, 3), mesh, [Shard(0)]))
+
+
+@pytest.mark.parametrize("rows", [1, 4, 5])
+def test_empty_and_uneven_shards_gather_into_the_whole(pair, rows):
+    for gathered in pair(gathered_rows, rows):
+        assert torch.equal(gathered, torch.arange(rows * 3.0).view(rows, 3))
 
 
 def test_a_head_on_stored_features_learns_the_same_on_two_ranks(pair, tmp_path):
