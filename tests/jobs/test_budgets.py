@@ -13,6 +13,8 @@ from toys import rows_of
 from stoker.commands import COMMANDS, JobCommand
 from stoker.jobs.runner import budget
 from stoker.jobs.text.presets import largest_vocabulary, pick_for_budget
+from stoker.report.comparison import settings_table
+from stoker.report.history import RunHistory
 from stoker.runtime import clock
 
 
@@ -96,7 +98,8 @@ def test_a_budget_counts_across_launches(cli, toy, machine, tmp_path):
 
     machine.now = 5000
     machine.seconds = 2
-    cli("toy", "--output-dir", run)
+    assert re.search(r"4\d s of the time budget is left", cli("toy", "--output-dir", run).err)
+    assert settings_table([RunHistory(run)])["max_steps"] == [str(read(run, "summary")["step"])]
     assert 85 <= first + machine.now - 5000 <= 103
     cli("toy", "--config", run / "config.json", "--output-dir", tmp_path / "again")
     assert result_of(tmp_path / "again") == result_of(run)

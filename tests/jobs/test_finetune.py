@@ -87,7 +87,7 @@ def test_a_table_is_learnt_and_the_run_shows_its_targets_and_answers(run):
     log = (run / "log.txt").read_text()
     assert "[[Four<|im_end|>]]" in log
     assert logged(run, "eval/exact_match")[0] == 0
-    assert re.search(r"exact match +0\.0 +100\.0", log)
+    assert re.search(r"exact match +0\.0% +100\.0%", log)
     assert "  before    " in log and "expected  Four" in log and "after     Four" in log
     assert "config.json" not in {path.name for path in (run / "best").iterdir()}
     assert all("lora_" in name or "token" in name for name in load_file(run / "best" / "adapter_model.safetensors"))

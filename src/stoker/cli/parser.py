@@ -90,7 +90,7 @@ class Parser(argparse.ArgumentParser):
             return
         if name in self.settings.picked:
             text += " Usually picked for the model and the data."
-        if about.default not in (None, "", (), False):
+        elif about.default not in (None, "", (), False):
             text += f" Default: {' '.join(map(str, about.default)) if many else about.default}."
         if kind is bool:
             self._add_flag(name, about.aliases, action=argparse.BooleanOptionalAction, help=text)

@@ -36,7 +36,7 @@ def run(settings: EvaluateSettings) -> None:
         return
     numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
     width = max(map(len, numbers))
-    for name, value in numbers.items():
+    for name, value in numbers.items():  # Bare numbers, since scripts read this output.
         print(f"{name.replace('_', ' '):<{width}}  {value:{',' if isinstance(value, int) else '.4f'}}")
 
 

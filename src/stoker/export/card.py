@@ -116,10 +116,10 @@ def _scores(config: dict[str, Any], summary: dict[str, Any], step: int | None) -
         columns = {"Before training": summary["first_evaluation"]} | columns
     numbers = [name for name, value in columns["This model"].items() if isinstance(value, int | float)]
     names = [name for name in numbers if name not in ("step", "count")]
-    rows = [[_code(name), *(_number(scores.get(name)) for scores in columns.values())] for name in names]
+    rows = [[_code(name), *(_score(name, scores.get(name)) for scores in columns.values())] for name in names]
     scope = "On the run's validation data."
     if "chrf" in names and config["job"] == "finetune" and (most := config.get("max_scored")):
-        scope += f" `exact_match`, `chrf` and `ended` are percentages, from answers to at most {most:,} of its rows."
+        scope += f" `exact_match`, `chrf` and `ended` are from answers to at most {most:,} of its rows."
     return ["## Scores", scope, _table(["", *columns], rows)]
 
 
@@ -143,10 +143,8 @@ def _names(names: list[str]) -> str:
     return ", ".join(_code(str(name)) for name in names[:_MOST_NAMES]) + more
 
 
-def _number(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4f}"
-    return f"{value:,}" if isinstance(value, int) else ""
+def _score(name: str, value: Any) -> str:
+    return console.score(name, value) if isinstance(value, int | float) else ""
 
 
 def _code(text: str) -> str:

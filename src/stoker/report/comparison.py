@@ -20,7 +20,9 @@ def short_names(paths: Sequence[Path]) -> list[str]:
 def settings_table(histories: Sequence[RunHistory]) -> dict[str, list[str]]:
     """Each setting's value in each run: all the settings of one run, or only those in which several differ."""
     runs = [{"job": history.config["job"], **settings_in(history.config)} for history in histories]
-    for run in runs:
+    for run, history in zip(runs, histories, strict=True):
+        if run.get("time_budget"):
+            run["max_steps"] = history.summary.get("total_steps", run.get("max_steps"))  # The setting was only a cap.
         if run.get("max_steps", -1) != -1:
             run.pop("num_epochs", None)  # It had no effect.
     names = dict.fromkeys(name for run in runs for name in run if name != "output_dir")

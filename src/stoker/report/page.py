@@ -93,7 +93,7 @@ def _costs(history: RunHistory) -> dict[str, str]:
     figures = {"steps": f"{history.step:,}" + (f" of {total:,}" if total and total != history.step else "")}
     counts = {"tokens trained on": history.last("train/tokens"), "images seen": history.last("train/images")}
     figures |= {name: _large(n) for name, n in (counts | {"parameters": summary.get("parameters")}).items() if n}
-    return figures | {"time": duration(history.seconds)}
+    return figures | {"training time": duration(history.seconds)}
 
 
 def _large(count: float) -> str:

@@ -5,10 +5,7 @@ from typing import Any
 
 from stoker.report.events import label, number
 from stoker.report.history import RunHistory
-
-# As the commands log them. A program's own metrics may have the same names, and be fractions.
-_IN_PERCENT = {"acc1", "acc5", "balanced_acc", "f1", "f1_micro", "precision", "recall", "coverage"}
-_IN_PERCENT |= {"exact_match", "ended", "preference_accuracy"}
+from stoker.runtime import console
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,8 @@ def headline(history: RunHistory, evaluation: dict[str, Any]) -> list[Score]:
 
     def spelt(scores: dict[str, Any], name: str) -> str | None:
         value = scores.get(name)
-        if name in _IN_PERCENT and history.is_of_a_command and isinstance(value, int | float):
-            return f"{value:.1f}%"
+        if name in console.IN_PERCENT and history.is_of_a_command and isinstance(value, int | float):
+            return console.score(name, value)
         return number(value) if name in scores else None
 
     return [

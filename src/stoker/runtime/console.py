@@ -9,6 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PLAIN_PROGRESS_SECONDS = 10.0
+# As the commands log them. A program's own metrics may have the same names, and be fractions.
+IN_PERCENT = {"acc1", "acc5", "balanced_acc", "f1", "f1_micro", "precision", "recall", "coverage"}
+IN_PERCENT |= {"exact_match", "ended", "preference_accuracy"}
 
 _transcripts: list[list[str] | Path] = []
 _status_width = 0
@@ -129,10 +132,16 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
 
 
+def score(name: str, value: float) -> str:
+    """The value of a command's score: 1.2345, 87.5% or 1,000."""
+    if name in IN_PERCENT:
+        return f"{value:.1f}%"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+
+
 def scores(values: Mapping[str, float]) -> str:
-    """Scores on one line: loss 1.2345, count 1,000."""
-    shown = (f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in values.items())
-    return ", ".join(shown).replace("_", " ")
+    """A command's scores on one line: loss 1.2345, count 1,000."""
+    return ", ".join(f"{name} {score(name, value)}" for name, value in values.items()).replace("_", " ")
 
 
 def byte_size(count: float) -> str:

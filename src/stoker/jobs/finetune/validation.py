@@ -1,5 +1,6 @@
 """Answers "did it help?" during a run: scores and written answers, and at its end those from before beside the best."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -55,8 +56,7 @@ def _score_lines(evaluations: Mapping[str, Mapping[str, float]]) -> list[str]:
     lines = [" " * 22 + "".join(f"{name:>10}" for name in evaluations)]
     for name in evaluations["after"]:
         if name not in ("step", "count"):
-            digits = 3 if name in ("loss", "reward_margin") else 1
-            values = (f"{scores.get(name, float('nan')):>10.{digits}f}" for scores in evaluations.values())
+            values = (f"{console.score(name, scores.get(name, math.nan)):>10}" for scores in evaluations.values())
             lines.append(f"  {name.replace('_', ' '):<20}{''.join(values)}")
     return lines
 

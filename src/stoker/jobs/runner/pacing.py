@@ -149,6 +149,8 @@ class Pacer(Replay):
 
     def on_train_begin(self, logs: Logs) -> None:
         self.ending_seconds = ending_seconds(self.trainer)  # type: ignore[arg-type]
+        if self.spent_before:
+            console.say(f"{console.duration(max(self.budget - self.spent, 0))} of the time budget is left.")
         self._note_time()
         self.on_rollback(self.trainer.steps_done)
 
