@@ -86,3 +86,14 @@ def test_scores_are_percentages():
 def test_the_scored_rows_come_from_the_whole_file():
     chosen = scored_rows(range(1000), 40)
     assert len(set(chosen)) == 40 and min(chosen) < 200 and max(chosen) > 800
+
+
+def test_short_rows_are_written_in_larger_batches_with_the_same_answers(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(write_model(tmp_path))
+    chat = ChatFormat.load(tmp_path)
+    rows = [Conversation((user(f"What is {number}?"), assistant("six"))) for number in range(40)]
+    in_small_batches = write_answers(model, chat, rows, max_new_tokens=3, rows_at_once=8)
+    sizes = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    assert write_answers(model, chat, rows, max_new_tokens=3) == in_small_batches
+    assert max(sizes) == 40

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import logging
 import os
 import platform
 import sys
@@ -16,6 +17,8 @@ def tune_process() -> None:
     gc.set_threshold(200_000, 20, 20)  # Importing torch makes a million objects that are never garbage.
     tune_gpu_allocator()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # PEFT imports it in every run. On a CPU with bf16, it then advises to trust remote code that nothing here needs.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     if not os.isatty(2):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from torch import nn
 
@@ -16,7 +17,9 @@ from stoker.runtime import console
 from stoker.runtime.errors import naming
 
 # An answer may be this much longer than the longest expected one before it counts as never ending.
-_ROOM_FACTOR, _ROOM_TOKENS = 1.5, 32
+_ROOM_FACTOR, _ROOM_TOKENS = 1.5, 16
+# Every step of writing reads all the weights, so short rows go in larger batches, of about so many tokens.
+_FEWEST_ROWS, _BATCH_TOKENS = 32, 8192
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ def answer_scores(
     max_scored: int | None,
     *,
     max_new_tokens: int | None = None,
-    rows_at_once: int = 32,
+    rows_at_once: int | None = None,
 ) -> tuple[dict[str, float], list[Answer]]:
     """Write greedy answers to at most `max_scored` rows, and score them. Call it under the model's autocast."""
     chosen = scored_rows(rows, max_scored)
@@ -61,19 +64,26 @@ def scored_rows(rows: Sequence[Row], most: int | None) -> list[Row]:
     return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), most))]
 
 
+def room_for(longest_answer: int) -> int:
+    """How many tokens a model may write for each row."""
+    return int(_ROOM_FACTOR * longest_answer) + _ROOM_TOKENS
+
+
 def write_answers(
     model: nn.Module,
     chat: ChatFormat,
     rows: Sequence[Row],
     *,
     max_new_tokens: int | None = None,
-    rows_at_once: int = 32,
+    rows_at_once: int | None = None,
 ) -> list[Answer]:
     """The greedy answer to each row's last turn. For a pair, the chosen answer is the expected one."""
     if not rows:
         return []
     prompts, expected = zip(*(_question(chat, row) for row in rows), strict=True)
-    limit = max_new_tokens or int(_ROOM_FACTOR * max(map(len, expected))) + _ROOM_TOKENS
+    limit = max_new_tokens or room_for(max(map(len, expected)))
+    length = int(fmean(len(prompt.tokens) for prompt in prompts)) + limit
+    rows_at_once = rows_at_once or max(_FEWEST_ROWS, _BATCH_TOKENS // length)
     writer = Writer(model, chat.tokenizer, rows=rows_at_once, other_end_ids=chat.end_ids)
     # Prompts of a like length share a batch, which then has little padding.
     order = sorted(range(len(rows)), key=lambda index: len(prompts[index].tokens))

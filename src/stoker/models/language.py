@@ -319,7 +319,7 @@ def load_with_transformers(
         raise InputError(f"Cannot load the model in {folder}: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The weights in {folder} lack {missing[0]}. Give a folder with a whole language model.")
-    for layer in model.modules() if in_4bit else ():
+    for layer in model.modules():
         # On a CPU with bf16, bitsandbytes' first pass in eval mode repacks a layer for good, into a form that has no
         # backward pass and that transformers unpacks wrongly.
         if hasattr(layer, "support_avx512bf16_for_cpu"):

@@ -55,6 +55,6 @@ def evaluate(folder: Path, settings: ChatEvaluationSettings) -> dict[str, float]
             examples.rows,
             max_scored,
             max_new_tokens=settings.max_new_tokens,
-            rows_at_once=settings.batch_size or BATCH_SIZE,
+            rows_at_once=settings.batch_size,
         )
     return scores | written

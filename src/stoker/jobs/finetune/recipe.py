@@ -12,6 +12,7 @@ from stoker.data.conversations.messages import sides
 from stoker.jobs.finetune import FinetuneSettings
 from stoker.jobs.runner.budget import Budget
 from stoker.jobs.runner.job import Workspace
+from stoker.models.chat_scores import room_for
 from stoker.models.published.packing import Pack
 from stoker.runtime.weights import count_parameters
 
@@ -31,7 +32,7 @@ ACCELERATOR_TOKENS = 4096
 WRITTEN_TOKENS = 2000
 # Of a time budget, for each evaluation. A written token costs about the time of this many training FLOPs a weight.
 WRITING_SHARE = 0.03
-WRITING_FLOPS = 20
+WRITING_FLOPS = 12
 
 
 class Length(NamedTuple):
@@ -113,6 +114,7 @@ def _scored_rows(val: Examples | None, outline: Any, budget: Budget | None) -> i
     tokens = float(val.target_counts.mean())
     rows = max(8, round(WRITTEN_TOKENS / tokens))
     if budget is not None:
-        flops_per_row = WRITING_FLOPS * count_parameters(outline.parameters()) * tokens
+        # Before training, a model writes on far beyond a short answer.
+        flops_per_row = WRITING_FLOPS * count_parameters(outline.parameters()) * room_for(int(tokens))
         rows = min(rows, int(WRITING_SHARE * budget.flops() / flops_per_row))
     return min(rows, len(val))

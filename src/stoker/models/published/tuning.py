@@ -16,10 +16,6 @@ from stoker.models.published.scoring import score_targets_only
 def load_frozen(folder: Path, *, bf16: bool = False, in_4bit: bool = False, dropout: float | None = None) -> Any:
     """A base model to put an adapter on. It is always transformers' class: our GPT reads some weights directly."""
     model = load_with_transformers(folder, dropout, torch.bfloat16 if bf16 else torch.float32, in_4bit=in_4bit)
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            # The first evaluation would otherwise repack the weights for good, in a form that has no backward pass.
-            layer.support_avx512bf16_for_cpu = False
     return model.requires_grad_(False)
 
 
