@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from stoker.jobs.options import option
 from stoker.jobs.settings import ModelUseSettings
 from stoker.jobs.text import DecodingSettings, SystemTurnSettings
 from stoker.runtime import console
-from stoker.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from stoker.data.conversations.chat_format import ChatFormat
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 class ChatSettings(SystemTurnSettings, DecodingSettings, ModelUseSettings):
     """Talk with a model, a line for each turn. /reset starts a new conversation, and /exit or Ctrl-D leaves."""
 
+    require_keywords: bool = option(False, "A chat has no keywords.", flag=False)
+
 
 def run(settings: ChatSettings) -> None:
     """Answer each line of standard input on standard output."""
@@ -35,8 +37,6 @@ def run(settings: ChatSettings) -> None:
     from stoker.models.language import context_length, prepare_for_decoding
     from stoker.runtime.device import autocast, choose_device, choose_precision
 
-    if settings.require_keywords:
-        raise InputError("A chat has no keywords to require. Leave out --require-keywords.")
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
     writer, chat = load_chat(model_folder(settings.model), settings.system)
