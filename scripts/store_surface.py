@@ -148,7 +148,7 @@ def help_of(*command: str) -> str:
 def flags() -> Facts:
     for command in re.findall(r"^  (\w+)  ", help_of(), re.MULTILINE):
         for spellings, text in re.findall(r"^  (--.*?)(?:\n? {2,}(?!-)(.*))?$", help_of(command), re.MULTILINE):
-            default = re.search(r"Default: (.*)\.$", text)
+            default = re.search(r"(?:Default|Otherwise): (.*)\.$", text)
             names = re.findall(r"--[\w-]+", spellings)
             for flag in names:
                 yield f"stoker {command} {flag}", default and default[1]

@@ -77,7 +77,7 @@ def test_help_begins_with_a_few_flags_and_says_which_defaults_a_recipe_replaces(
     settings = COMMANDS[command].settings_class()
     assert all(f"--{name.replace('_', '-')}" in first for name in settings.main_flags)
     assert "--eps" not in first
-    assert "Peak learning rate. Usually picked for the model and the data. --" in rest
+    assert "Peak learning rate. Usually picked for the model and the data. Otherwise: " in rest
 
 
 def test_help_imports_no_torch():

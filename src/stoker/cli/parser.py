@@ -88,10 +88,12 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(_UNFLAGGED + name, metavar=about.positional, nargs="*" if many else "?", help=text)
         if not about.flag:
             return
-        if name in self.settings.picked:
+        is_picked = name in self.settings.picked
+        if is_picked:
             text += " Usually picked for the model and the data."
-        elif about.default not in (None, "", (), False):
-            text += f" Default: {' '.join(map(str, about.default)) if many else about.default}."
+        if about.default not in (None, "", (), False):
+            default = " ".join(map(str, about.default)) if many else about.default
+            text += f" {'Otherwise' if is_picked else 'Default'}: {default}."
         if kind is bool:
             self._add_flag(name, about.aliases, action=argparse.BooleanOptionalAction, help=text)
             return

@@ -76,7 +76,7 @@ class Settings:
     main_flags: ClassVar[tuple[str, ...]] = ()
     """The few settings that `--help` shows first."""
     picked: ClassVar[tuple[str, ...]] = ()
-    """Settings whose default a recipe usually replaces, so that showing it would mislead."""
+    """Settings whose default a recipe usually replaces, so that showing only that would mislead."""
 
     layers: Mapping[str, Layer] = field(default_factory=dict)
     """The layer of each value that is not a default."""
