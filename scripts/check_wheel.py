@@ -86,7 +86,8 @@ def main() -> None:
             run(python, "-c", f"import {MODULE_OF_EXTRA[extra]}")
             if extra in COMMAND_OF_EXTRA:
                 run(python.with_name("stoker"), *COMMAND_OF_EXTRA[extra].split())
-            run(python, "-m", "pip", "uninstall", "--yes", *(installed() - bare))
+            if added := installed() - bare:  # PEFT brings accelerate already.
+                run(python, "-m", "pip", "uninstall", "--yes", *added)
             print(f"ok: stoker[{extra}]")
 
 
