@@ -6,20 +6,24 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 DATA ?= ../shared/data
 
-.PHONY: demo test quick lint wheel bench check-device
+.PHONY: demo test test-long quick lint wheel bench check-device
 
 demo: $(VENV)/.installed
 	@$(BIN)/stoker demo
 
 # DeepSpeed looks for ninja on the PATH.
-test quick: export PATH := $(abspath $(BIN)):$(PATH)
+test test-long quick: export PATH := $(abspath $(BIN)):$(PATH)
 
 # The tests' models are too small to gain from threads, so two processes share the files.
-test quick: export OMP_NUM_THREADS := 1
+test test-long quick: export OMP_NUM_THREADS := 1
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) -m "not sweep"
+
+# Long sweeps, and whole jobs on real data.
+test-long: $(VENV)/.installed-dev
+	$(PYTEST) -m sweep
 
 # The loop and what it stands on, without the jobs.
 quick: $(VENV)/.installed-dev

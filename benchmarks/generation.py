@@ -10,8 +10,8 @@ from common import machine, spread
 from transformers import AutoModelForCausalLM
 
 from stoker.data.tokenizer import Tokenizer
-from stoker.models.decoding.options import DecodingOptions
-from stoker.models.decoding.writing import Prompt, Writer
+from stoker.generation.generator import Generator, Prompt
+from stoker.generation.options import DecodingOptions
 from stoker.models.language import load_language_model, prepare_for_decoding
 from stoker.runtime.device import HALF_DTYPES, autocast, choose_device, choose_precision
 from stoker.runtime.hub import local_folder
@@ -20,12 +20,12 @@ from stoker.runtime.hub import local_folder
 def with_stoker(options: argparse.Namespace, precision: str) -> Callable[[], str]:
     """What `stoker generate` does."""
     model = prepare_for_decoding(load_language_model(options.folder), options.device, precision)
-    writer = Writer(model, options.tokenizer)
+    generator = Generator(model, options.tokenizer)
 
     def write() -> str:
         with autocast(options.device, precision):
             decoding = DecodingOptions(max_new_tokens=options.tokens, temperature=0)
-            [output] = writer.write([Prompt(options.prompt)], decoding)
+            [output] = generator.generate([Prompt(options.prompt)], decoding)
         if output.ended:
             raise SystemExit("The model ended its text early. Give another --prompt, or fewer --tokens.")
         return output.text

@@ -20,8 +20,8 @@ from typing import Any
 from common import machine, spread
 
 from stoker.cli.process import tune_process
-from stoker.jobs.text.presets import MODEL_SIZES
 from stoker.models.gpt.config import GPTConfig
+from stoker.tasks.text.presets import MODEL_SIZES
 
 RATE = 5e-5
 Mark = Callable[[float], None]

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from common import spread
 
-from stoker.jobs.text.presets import flops_per_token, pick_for_budget
+from stoker.tasks.text.presets import flops_per_token, pick_for_budget
 
 WITHOUT_EACH_IDEA = ["--init random", "--betas 0.9 0.95 --momentum 0.9"]
 

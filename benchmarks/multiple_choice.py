@@ -14,12 +14,11 @@ import lm_eval
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from stoker.data.questions import read_questions
-from stoker.data.readers import Reading
+from stoker.data.readers import ReadOptions
 from stoker.data.tokenizer import Tokenizer
-from stoker.models.choice_scores import choice_scores
 from stoker.models.language import load_language_model
 from stoker.runtime.hub import local_folder
+from stoker.tasks.text.multiple_choice import choice_scores, read_questions
 
 
 def harness_scores(model, questions):
@@ -48,7 +47,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
 
-    questions = read_questions([options.file], Reading())[: options.questions]
+    questions = read_questions([options.file], ReadOptions())[: options.questions]
     folder = local_folder(options.model)
     ours = load_language_model(folder)
     tokenizer = Tokenizer.load(folder)

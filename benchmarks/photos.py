@@ -15,8 +15,8 @@ from pathlib import Path
 
 from common import machine, spread
 
-from stoker.jobs.classify.recipe import BACKBONE
 from stoker.runtime.hub import local_folder
+from stoker.tasks.classify.recipe import BACKBONE
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from common import machine, spread
 from race import logged, run_baseline, timed
 from race_plot import Curve, draw
 
-from stoker.jobs.text.presets import flops_per_token
+from stoker.tasks.text.presets import flops_per_token
 
 RELEASE = "8117865"
 SHAPES = {

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from common import machine, spread
 
-from stoker.report.history import RunHistory
-from stoker.report.page import render
+from stoker.reporting.history import RunHistory
+from stoker.reporting.page import render
 
 SPIKE_LOSS = 23.456
 

@@ -1,9 +1,9 @@
 """Print docs/flags.md from the settings classes: `python scripts/flag_reference.py > docs/flags.md`."""
 
 from stoker.commands import COMMANDS
-from stoker.jobs.options import flag_of
-from stoker.jobs.settings import TrainingSettings
-from stoker.jobs.text import TextJobSettings
+from stoker.options import flag_of
+from stoker.settings import TrainingSettings
+from stoker.tasks.text import TextJobSettings
 
 OPENING = """# Flags
 

@@ -122,8 +122,8 @@ def write_small_config(family: str, path: Path, options: dict[str, Any]) -> None
     changes = shrunk(AutoConfig.for_model(family)) | PARTICULAR.get(family, {}) | options
     path.write_text(json.dumps({"model_type": family} | changes))
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path))
-    if (size := sum(tensor.numel() for tensor in [*outline.parameters(), *outline.buffers()])) > MOST_WEIGHTS:
+        meta_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path))
+    if (size := sum(tensor.numel() for tensor in [*meta_model.parameters(), *meta_model.buffers()])) > MOST_WEIGHTS:
         raise ValueError(f"{size:,} weights are left")
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path), dtype=torch.float32)
     model(input_ids=torch.arange(2, 2 + BLOCK)[None], use_cache=False).logits.sum().backward()

@@ -9,8 +9,8 @@ from rank_models import assert_near, command, final_weights, train_tagger
 from toys import rows_of
 
 from stoker import GradientStats
-from stoker.jobs.text.model import TextModel
 from stoker.runtime.run_folder import RunFolder
+from stoker.tasks.text.model import TextModel
 
 pytestmark = pytest.mark.slow
 

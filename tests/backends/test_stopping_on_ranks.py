@@ -10,9 +10,9 @@ from toys import assert_identical
 
 from stoker import TrainingError
 from stoker.callbacks.progress import StepBar
-from stoker.data.windows import TokenWindows
 from stoker.runtime import clock
 from stoker.runtime.world import OtherRankError, join_world
+from stoker.tasks.pretrain.windows import TokenWindows
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,8 @@ import pytest
 
 from stoker.cli.main import COMMANDS
 from stoker.cli.parser import Parser
-from stoker.jobs.pretrain import PretrainSettings
 from stoker.runtime.errors import InputError
+from stoker.tasks.pretrain import PretrainSettings
 
 
 def read(*flags):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from stoker.commands.generate import GenerateSettings
-from stoker.data.keywords.prompt_format import PromptFormat
-from stoker.models.decoding.options import DecodingOptions
-from stoker.models.decoding.writing import write_text
+from stoker.generation.generator import generate_text
+from stoker.generation.keywords.prompt_format import PromptFormat
+from stoker.generation.options import DecodingOptions
 
 GREEDY = ("--temperature", 0, "--max-new-tokens", 10)
 
@@ -28,7 +28,7 @@ def rows_of(outcome):
 
 
 def test_plain_output_is_prompt_and_sequel_and_json_holds_the_sequel_only(cli, folder, model, characters):
-    [sequel] = write_text(model, characters, ["The cat"], DecodingOptions(temperature=0, max_new_tokens=10))
+    [sequel] = generate_text(model, characters, ["The cat"], DecodingOptions(temperature=0, max_new_tokens=10))
     arguments = ("generate", folder, "--prompt", "The cat", "--precision", "fp32", *GREEDY)
     assert cli(*arguments).out == f"The cat{sequel}\n"
     assert rows_of(cli(*arguments, "--json")) == [{"index": 0, "prompt": "The cat", "text": sequel, "ended": False}]

@@ -80,8 +80,8 @@ def test_remote_monitor_follows_no_redirect(serve, capsys):
 
 def test_mail_goes_to_every_receiver_after_each_epoch_and_at_the_end(serve):
     server, receivers = serve(Mail), ["a@example.org", "b@example.org"]
-    account = {"mail_host": server.address, "mail_user": "me", "mail_pwd": "word"}
-    history = fit(EmailCallback(mail_receivers=receivers, mail_subject="Trial", **account)).history
+    report = {"mail_host": server.address, "mail_user": "me", "mail_pwd": "word"}
+    history = fit(EmailCallback(mail_receivers=receivers, mail_subject="Trial", **report)).history
     assert [mail["Subject"] for mail in server.received] == [
         f"Trial | {end}" for end in ("Epoch 1", "Epoch 2", "Training finished")
     ]

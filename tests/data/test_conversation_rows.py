@@ -9,13 +9,13 @@ from chat_samples import WEATHER, assistant, call, stock_ids, stock_tokenizer, s
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.data.conversations.chat_format import ChatFormat
-from stoker.data.conversations.dataset import encode_split, read_split
-from stoker.data.conversations.messages import Conversation, sides
-from stoker.data.conversations.preview import marked
-from stoker.data.conversations.rows import Columns
-from stoker.data.conversations.split import hold_out
-from stoker.data.readers import Reading
+from stoker.data.chat.chat_format import ChatFormat
+from stoker.data.chat.dataset import encode_split, read_split
+from stoker.data.chat.messages import Conversation, sides
+from stoker.data.chat.preview import marked
+from stoker.data.chat.rows import Columns
+from stoker.data.chat.split import hold_out
+from stoker.data.readers import ReadOptions
 from stoker.runtime.errors import InputError
 from stoker.runtime.hub import local_folder
 
@@ -32,10 +32,10 @@ def chat(tmp_path_factory):
 def load(chat, tmp_path, write_rows):
     def load(rows, skip=False, prompt_field=None, response_field=None, val_inputs=(), val_fraction=0, **options):
         path = write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
-        reading = Reading(skip_bad_rows=skip)
+        read_options = ReadOptions(skip_bad_rows=skip)
         columns = Columns(prompt_field, response_field)
-        split = read_split([str(path)], reading, columns, val_inputs=val_inputs, val_fraction=val_fraction)
-        return encode_split(split, chat, reading, context=1024, **options)
+        split = read_split([str(path)], read_options, columns, val_inputs=val_inputs, val_fraction=val_fraction)
+        return encode_split(split, chat, read_options, context=1024, **options)
 
     return load
 
@@ -262,7 +262,9 @@ def test_training_loses_the_rows_that_a_validation_file_has(load, tmp_path, writ
 )
 def test_real_files_give_the_tokens_of_transformers(shared_data, tmp_path, name, rows):
     chat = ChatFormat.load(local_folder(SMOL, weights=False))
-    data = encode_split(read_split([str(shared_data / name)], Reading(), Columns()), chat, Reading(), context=8192)
+    data = encode_split(
+        read_split([str(shared_data / name)], ReadOptions(), Columns()), chat, ReadOptions(), context=8192
+    )
     assert len(data.train) + len(data.val) == rows
     data.chat.save(tmp_path)
     stock = stock_tokenizer(tmp_path)

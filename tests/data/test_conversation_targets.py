@@ -20,10 +20,10 @@ from chat_samples import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.data.conversations.chat_format import ChatFormat
-from stoker.data.conversations.examples import Examples
-from stoker.data.conversations.messages import Conversation, parse_messages
-from stoker.data.conversations.preview import marked
+from stoker.data.chat.chat_format import ChatFormat
+from stoker.data.chat.examples import ChatDataset
+from stoker.data.chat.messages import Conversation, parse_messages
+from stoker.data.chat.preview import marked
 from stoker.runtime.errors import InputError
 
 TURNS = [user("two and two?"), assistant("Four."), user("three and three?"), assistant("six")]
@@ -44,7 +44,7 @@ def folders(tmp_path_factory):
 def encode(chat, messages, tools=(), block_size=4096, **options):
     row = Conversation(tuple(parse_messages(messages, "messages")), tuple(tools), "rows.jsonl, line 1")
     chat = chat.extended_for([row])
-    return chat, Examples([row], chat, block_size, **options)
+    return chat, ChatDataset([row], chat, block_size, **options)
 
 
 def shown(chat, messages, **options):

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from image_samples import encoded, picture
 from PIL import Image, ImageOps, PngImagePlugin
 
-from stoker.data.images import decoding
-from stoker.data.images.decoding import BrokenImageError, decode_image
+from stoker.tasks.classify.images import decoding
+from stoker.tasks.classify.images.decoding import BrokenImageError, decode_image
 
 HEIC = Path(__file__).with_name("red_over_blue.heic")  # Stored on its side, as a phone held upright does.
 

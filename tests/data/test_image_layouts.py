@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 from image_samples import encoded, picture
 from pyarrow import parquet
 
-from stoker.data.images.columns import Fields
-from stoker.data.images.files import read_bytes
-from stoker.data.images.labels import merge_spellings
-from stoker.data.images.layout import find_labelled_images
-from stoker.data.readers import Reading
+from stoker.data.readers import ReadOptions
 from stoker.runtime.errors import InputError
+from stoker.tasks.classify.images.columns import Fields
+from stoker.tasks.classify.images.files import read_bytes
+from stoker.tasks.classify.images.labels import merge_spellings
+from stoker.tasks.classify.images.layout import find_labelled_images
 
 PICTURES = [encoded(picture(seed=seed, size=(2, 2))) for seed in range(12)]
 CLEAN = [(number, ("cat", "dog")[number % 2], ("train", "train", "val", "test")[number // 3]) for number in range(12)]
@@ -42,9 +42,9 @@ def images(*names):
 
 def read(path, *, fields=None, **flags):
     """The number, the labels and the split of each picture."""
-    reading = Reading(**flags)
-    files = merge_spellings(find_labelled_images(path, reading, fields or Fields()).files, reading.account)
-    read.notes = "\n".join(reading.account.lines())
+    read_options = ReadOptions(**flags)
+    files = merge_spellings(find_labelled_images(path, read_options, fields or Fields()).files, read_options.report)
+    read.notes = "\n".join(read_options.report.lines())
     return sorted((PICTURES.index(read_bytes(item.file)), "+".join(item.labels), item.split) for item in files)
 
 

@@ -10,16 +10,16 @@ import torch
 from image_samples import COLOURS, encoded, picture, write_classes
 from PIL import Image
 
-from stoker.data.images import cache, files
-from stoker.data.images.augmentation import Augmentation
-from stoker.data.images.columns import Fields
-from stoker.data.images.dataset import load_training_sets
-from stoker.data.images.examples import EvaluationExamples, TrainingExamples
-from stoker.data.images.layout import find_labelled_images
-from stoker.data.images.preprocessing import Preprocessing
 from stoker.data.loader import SeekableLoader
-from stoker.data.readers import Reading
+from stoker.data.readers import ReadOptions
+from stoker.models.vision.preprocessing import Preprocessing
 from stoker.runtime.errors import InputError
+from stoker.tasks.classify.images import cache, files
+from stoker.tasks.classify.images.augmentation import Augmentation
+from stoker.tasks.classify.images.columns import Fields
+from stoker.tasks.classify.images.dataset import load_training_sets
+from stoker.tasks.classify.images.examples import EvaluationExamples, TrainingExamples
+from stoker.tasks.classify.images.layout import find_labelled_images
 
 RAW = Preprocessing(16, 16, mean=(0, 0, 0), std=(1 / 255,) * 3)
 SPLIT = {"train/a": 3, "train/b": 3, "val/a": 1, "val/b": 2}
@@ -28,10 +28,10 @@ SPLIT = {"train/a": 3, "train/b": 3, "val/a": 1, "val/b": 2}
 @pytest.fixture
 def load(tmp_path):
     def load(path, preprocessing=RAW, **options):
-        reading = Reading()
-        found = find_labelled_images(path, reading, Fields())
-        sets = load_training_sets(found, preprocessing, tmp_path / "cache", reading.account, **options)
-        load.notes = "\n".join(reading.account.lines())
+        read_options = ReadOptions()
+        found = find_labelled_images(path, read_options, Fields())
+        sets = load_training_sets(found, preprocessing, tmp_path / "cache", read_options.report, **options)
+        load.notes = "\n".join(read_options.report.lines())
         return sets
 
     return load
@@ -48,7 +48,7 @@ def fingerprints(sets):
 
 def first_epoch(examples, batch_size, epoch=0, **options):
     size = len(examples)
-    draws = SeekableLoader(examples, batch_size, **options).draws(epoch * size, (epoch + 1) * size)
+    draws = SeekableLoader(examples, batch_size, **options).batch_indices(epoch * size, (epoch + 1) * size)
     return [torch.cat(parts) for parts in zip(*map(examples.fetch, draws), strict=True)]
 
 
@@ -280,7 +280,7 @@ def test_smoothed_targets_give_torchs_smoothed_loss(load, photos):
 
 def test_a_label_is_one_class_however_its_accent_is_stored(tmp_path):
     (tmp_path / "labels.csv").write_text("path,label\na.png,caf\u00e9\nb.png,cafe\u0301\n", encoding="utf-8")
-    found = find_labelled_images(tmp_path / "labels.csv", Reading(), Fields())
+    found = find_labelled_images(tmp_path / "labels.csv", ReadOptions(), Fields())
     assert [item.labels for item in found.files] == [("caf\u00e9",)] * 2
 
 

@@ -5,19 +5,19 @@ import csv
 import numpy as np
 import pytest
 
-from stoker.data.keywords.examples import KeywordExamples, LengthGroupedLoader
-from stoker.data.keywords.extraction import extract_keywords
-from stoker.data.keywords.matching import missing_keywords
-from stoker.data.keywords.prompt_format import PromptFormat
-from stoker.data.keywords.rows import KeywordRow, by_keyword_set, read_rows, split_keywords, split_rows
-from stoker.data.loader import Draw, SeekableLoader
-from stoker.data.readers import Reading
+from stoker.data.loader import BatchIndices, SeekableLoader
+from stoker.data.readers import ReadOptions
 from stoker.data.tokenizer import build_tokenizer
+from stoker.generation.keywords.matching import missing_keywords
+from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.runtime.errors import InputError
+from stoker.tasks.keywords.examples import KeywordExamples, LengthGroupedLoader
+from stoker.tasks.keywords.extraction import extract_keywords
+from stoker.tasks.keywords.rows import KeywordRow, by_keyword_set, read_rows, split_keywords, split_rows
 
 
-def draw(*indices, start=0):
-    return Draw(np.array(indices), np.arange(start, start + len(indices)))
+def batch_indices(*indices, start=0):
+    return BatchIndices(np.array(indices), np.arange(start, start + len(indices)))
 
 
 def shown(tokenizer, batch, row=0):
@@ -60,7 +60,7 @@ def test_keywords_that_differ_in_a_case_that_matters_are_two():
 def test_a_table_reads_like_json_lines(tmp_path):
     with (tmp_path / "rows.csv").open("w", newline="", encoding="gbk") as file:
         csv.writer(file).writerows([["id", "Keywords", "copy"], [1, "白色，上衣", "简约的白色上衣。"]])
-    [row] = read_rows([str(tmp_path / "rows.csv")], Reading("gbk"))
+    [row] = read_rows([str(tmp_path / "rows.csv")], ReadOptions("gbk"))
     assert (row.keywords, row.text) == (("白色", "上衣"), "简约的白色上衣。")
 
 
@@ -113,7 +113,7 @@ def test_no_keyword_set_is_on_both_sides_of_the_split():
 
 def test_targets_are_the_passage_and_its_end_token_but_not_the_padding(characters):
     rows = [KeywordRow(("cat", "red door"), "The cat"), KeywordRow(("dog",), "a")]
-    batch = KeywordExamples(rows, characters, PromptFormat(), 64).fetch(draw(0, 1))
+    batch = KeywordExamples(rows, characters, PromptFormat(), 64).fetch(batch_indices(0, 1))
     assert shown(characters, batch, 0) == ("¶ cat, red door =", " The cat¶")
     assert shown(characters, batch, 1) == ("¶ dog =", " a¶")
     assert batch["attention_mask"].sum(1).tolist() == [25, 9]
@@ -122,15 +122,15 @@ def test_targets_are_the_passage_and_its_end_token_but_not_the_padding(character
 def test_keyword_order_changes_between_passes_and_not_with_the_batch(characters):
     rows = [KeywordRow(("cat", "dog", "door"), "cat dog door"), KeywordRow(tuple("abcdefg"), "a")]
     examples = KeywordExamples(rows, characters, PromptFormat(), 64, shuffle_keywords=True)
-    alone = [shown(characters, examples.fetch(draw(0, start=start)))[0] for start in range(40)]
+    alone = [shown(characters, examples.fetch(batch_indices(0, start=start)))[0] for start in range(40)]
     assert len(set(alone)) == 6
-    assert alone == [shown(characters, examples.fetch(draw(0, 1, start=start)))[0] for start in range(40)]
+    assert alone == [shown(characters, examples.fetch(batch_indices(0, 1, start=start)))[0] for start in range(40)]
 
 
 def test_borrowed_keywords_are_other_rows_keywords_that_the_passage_holds(characters):
     rows = [KeywordRow(("cat",), "The cat sat by dogs and a door")] * 12 + [KeywordRow(("dog", "door", "far"), "a")]
     examples = KeywordExamples(rows, characters, PromptFormat(), 64, shuffle_keywords=True, extra_keywords=2)
-    batch = examples.fetch(draw(*range(12)))
+    batch = examples.fetch(batch_indices(*range(12)))
     sets = {frozenset(split_keywords(shown(characters, batch, row)[0].strip("¶="))) for row in range(12)}
     assert {frozenset(["cat"]), frozenset(["cat", "dog", "door"])} <= sets
     assert all({"cat"} <= keywords <= {"cat", "dog", "door"} for keywords in sets)
@@ -140,7 +140,7 @@ def test_a_word_in_another_case_that_matters_is_not_borrowed():
     rows = [KeywordRow(("cat",), "cat, us, 1.7")] * 12 + [KeywordRow(("US", "7"), "US 7")]
     tokenizer = build_tokenizer("char", lambda: ["cat, us, 1.7 US ="])
     batch = KeywordExamples(rows, tokenizer, PromptFormat(), 64, shuffle_keywords=True, extra_keywords=2).fetch(
-        draw(*range(12))
+        batch_indices(*range(12))
     )
     assert {shown(tokenizer, batch, row)[0] for row in range(12)} == {"¶ cat ="}
 
@@ -156,7 +156,7 @@ def test_a_word_in_another_case_that_matters_is_not_borrowed():
 )
 def test_a_long_row_is_cut_and_counted_and_keeps_targets(characters, keywords, text, expected):
     examples = KeywordExamples([KeywordRow(keywords, text), KeywordRow(("a",), "a")], characters, PromptFormat(), 24)
-    batch = examples.fetch(draw(0, 1))
+    batch = examples.fetch(batch_indices(0, 1))
     assert shown(characters, batch) == expected
     assert batch["input_ids"].shape[1] <= 24
     assert examples.cut == 1

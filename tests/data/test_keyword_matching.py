@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.data.keywords.bleu import corpus_bleu
-from stoker.data.keywords.matching import coverage, missing_keywords, spellings, split_words
+from stoker.generation.keywords.matching import coverage, missing_keywords, spellings, split_words
+from stoker.tasks.keywords.bleu import corpus_bleu
 
 
 def test_an_inflected_form_counts_and_a_fragment_of_another_word_does_not():

@@ -15,7 +15,7 @@ import pytest
 from pyarrow import feather
 from text_helpers import documents_of, jsonl, parquet_bytes, prepared, tarred, write_files, zipped
 
-from stoker.data.readers import Reading, TextField, find_data, find_held_out, read_records, streams
+from stoker.data.readers import ReadOptions, TextField, find_data, find_held_out, read_records, streams
 from stoker.runtime.errors import InputError
 
 WORDS = [
@@ -123,10 +123,13 @@ def as_download(draw, splits, folder):
 
 
 def splits_in(name):
-    reading = Reading()
-    data = find_data([name], [], reading)
-    sides = {"train": data.train, "val": data.val, "test": find_held_out([name], reading)}
-    return {side: list(map(TextField(reading).read, read_records(files, reading))) for side, files in sides.items()}
+    read_options = ReadOptions()
+    data = find_data([name], [], read_options)
+    sides = {"train": data.train, "val": data.val, "test": find_held_out([name], read_options)}
+    return {
+        side: list(map(TextField(read_options).read, read_records(files, read_options)))
+        for side, files in sides.items()
+    }
 
 
 @pytest.mark.slow
@@ -235,7 +238,7 @@ def test_memory_does_not_grow_with_the_number_of_rows(tmp_path, name):
         folder = write_files(tmp_path / str(count), {name: content[name]()})
         tracemalloc.start()
         try:
-            assert sum(1 for _ in read_records(find_held_out([folder], Reading()), Reading())) == count
+            assert sum(1 for _ in read_records(find_held_out([folder], ReadOptions()), ReadOptions())) == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.data.loader import Draw, SeekableLoader, Shuffle
+from stoker.data.loader import BatchIndices, SeekableLoader, Shuffle
 
 
 @pytest.mark.parametrize("size", [1, 7, 2**20 + 3])
@@ -32,14 +32,14 @@ def test_spans_are_those_of_walking_through_the_passes(size, window, origin):
 def test_an_update_has_the_same_examples_and_noise_however_it_is_dealt(batch_size, ranks):
     def seen(batch_size, ranks):
         loader = SeekableLoader(range(20), batch_size, shuffle=True, seed=5)
-        draws = [draw for rank in range(ranks) for draw in loader.draws(23, 35, rank, ranks)]
-        return sorted(pair for draw in draws for pair in zip(draw.indices, draw.uniform(1)[:, 0], strict=True))
+        draws = [batch for rank in range(ranks) for batch in loader.batch_indices(23, 35, rank, ranks)]
+        return sorted(pair for batch in draws for pair in zip(batch.indices, batch.uniform(1)[:, 0], strict=True))
 
     assert seen(batch_size, ranks) == seen(12, 1)
 
 
 def test_noise_is_uniform_and_independent_between_streams():
-    draw = Draw(np.arange(5000), np.arange(5000))
-    noise = np.hstack([draw.uniform(2), draw.uniform(2, stream=1)])
+    batch = BatchIndices(np.arange(5000), np.arange(5000))
+    noise = np.hstack([batch.uniform(2), batch.uniform(2, stream=1)])
     assert np.allclose(noise.mean(0), 0.5, atol=0.02)
     assert np.allclose(np.corrcoef(noise.T), np.eye(4), atol=0.05)

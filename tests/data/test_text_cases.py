@@ -14,11 +14,11 @@ import tokenizers
 from text_helpers import documents_of, jsonl, parquet_bytes, prepared, stored_ids, write_files, zipped
 
 from stoker.cli.parser import Parser
-from stoker.data.corpus import TextOptions, open_corpus
-from stoker.data.keywords.rows import read_rows
-from stoker.data.readers import Reading, find_held_out, read_records
-from stoker.jobs.pretrain import PretrainSettings
+from stoker.data.readers import ReadOptions, find_held_out, read_records
 from stoker.runtime.errors import InputError
+from stoker.tasks.keywords.rows import read_rows
+from stoker.tasks.pretrain import PretrainSettings
+from stoker.tasks.pretrain.corpus import TextOptions, open_corpus
 
 TRAIN = ["first to learn", "second to learn"]
 VAL = ["to validate on"]
@@ -60,7 +60,7 @@ def test_splits_are_kept_apart_in_a_folder_a_pattern_and_what_a_shell_makes_of_o
         assert (found.train, found.val) == (TRAIN, VAL)
         assert "(files of the test split)" in found.notes
     assert sorted(documents_of(*expanded, include=["*"])) == sorted(TRAIN + VAL + TEST)
-    scored = read_records(find_held_out([tmp_path], Reading()), Reading())
+    scored = read_records(find_held_out([tmp_path], ReadOptions()), ReadOptions())
     assert [record.fields["text"] for record in scored] == TEST
 
 

@@ -10,10 +10,10 @@ import pytest
 from filelock import FileLock
 from text_helpers import prose, stored_documents, stored_ids, word_tokenizer, write_jsonl
 
-from stoker.data.corpus import TextOptions, open_corpus, tokenize_for_evaluation
 from stoker.data.text import pieces, split, workers
 from stoker.data.tokenizer import Tokenizer, build_tokenizer
 from stoker.runtime.errors import InputError
+from stoker.tasks.pretrain.corpus import TextOptions, open_corpus, tokenize_for_evaluation
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from text_helpers import documents_of, parquet_bytes, write_jsonl
 
-from stoker.data.readers import Reading, TextField, csv_rows, fields, json_rows, streams
+from stoker.data.readers import ReadOptions, TextField, csv_rows, fields, json_rows, streams
 from stoker.data.records import read_records
 from stoker.runtime.errors import InputError
 
@@ -30,7 +30,7 @@ def table(delimiter=",", header=("id", "text"), texts=TEXTS):
 
 
 def texts_of(path, text_field=None, encoding=None):
-    field = TextField(Reading(text_field=text_field))
+    field = TextField(ReadOptions(text_field=text_field))
     return [field.read(record) for record in read_records([path], encoding, text_field)]
 
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from text_helpers import documents_of, prose, stored_ids, word_tokenizer, write_jsonl
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
-from stoker.data.corpus import TextOptions, open_corpus
 from stoker.data.text import encoders, pieces, vocabulary, workers
 from stoker.data.tokenizer import Tokenizer, build_tokenizer
 from stoker.runtime.errors import InputError
 from stoker.runtime.hub import local_folder
+from stoker.tasks.pretrain.corpus import TextOptions, open_corpus
 
 AWKWARD = [
     *" \n\t\r\x0b\x1c\x85\xa0\u3000\u0301\u200b'.,!-ab1中。🙂",

@@ -14,7 +14,7 @@ import pyarrow
 import tokenizers
 from pyarrow import parquet
 
-from stoker.data.corpus import TextOptions, open_corpus
+from stoker.tasks.pretrain.corpus import TextOptions, open_corpus
 
 WORDS = ["the", "of", "a", "it's", "whale", "Ahab", "café", "1851", "naïve", "中文", "said,", "long.", '"Call"', "me\n"]
 

@@ -6,14 +6,14 @@ import shutil
 
 import pytest
 import torch
-from published_samples import disturb, gradients, loss_alone, sample_rows, tiny_model
+from huggingface_samples import disturb, gradients, loss_alone, sample_rows, tiny_model
 
 from stoker.data.tokenizer import Tokenizer
 from stoker.models.gpt.config import GPTConfig
+from stoker.models.huggingface.adapters import adapter_weights, describe_adapter
+from stoker.models.huggingface.scoring import padded
+from stoker.models.huggingface.tuning import load_frozen, ready_for_rows, with_new_adapter, with_stored_adapter
 from stoker.models.language import describe_language_model, load_language_model, merge_adapter, new_language_model
-from stoker.models.published.adapters import adapter_weights, describe_adapter
-from stoker.models.published.scoring import padded
-from stoker.models.published.tuning import load_frozen, ready_for_rows, with_new_adapter, with_stored_adapter
 from stoker.runtime.adapter_folder import ADAPTER_WEIGHTS, BaseRecord, base_fingerprint
 from stoker.runtime.errors import InputError
 from stoker.runtime.weights import write_weights
@@ -189,7 +189,7 @@ def test_the_dpo_loss_and_its_update_equal_those_of_trl(tmp_path, characters):
     from datasets import Dataset
     from transformers import AutoTokenizer
 
-    from stoker.models.published.preferences import dpo_loss
+    from stoker.tasks.finetune.dpo import dpo_loss
 
     characters.save(tmp_path)
     reference = tiny_model("llama", vocab_size=characters.vocab_size)

@@ -5,12 +5,12 @@ import torch
 from chat_samples import assistant, stock_ids, stock_tokenizer, user, write_model, write_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from stoker.data.conversations.chat_format import ChatFormat
-from stoker.data.conversations.messages import Conversation
-from stoker.models.chat_scores import Answer, answer_scores, scored_rows, summarize, write_answers
-from stoker.models.decoding.options import DecodingOptions
-from stoker.models.decoding.prefix_cache import PrefixCache
-from stoker.models.decoding.writing import Prompt, Writer
+from stoker.data.chat.chat_format import ChatFormat
+from stoker.data.chat.messages import Conversation
+from stoker.generation.generator import Generator, Prompt
+from stoker.generation.options import DecodingOptions
+from stoker.generation.prefix_cache import PrefixCache
+from stoker.tasks.finetune.scores import Answer, answer_scores, scored_rows, summarize, write_answers
 
 SYSTEM = "Be brief, and say what two and two is. " * 2
 QUESTIONS = ["Hello", "What is three and three?", "two"]
@@ -55,21 +55,21 @@ def test_a_shared_beginning_is_read_once_where_that_changes_no_answer(tmp_path, 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape, **sizes, **options))
     prompts = [Prompt(tokens=tuple(chat.prompt_ids(Conversation((user(text),))))) for text in QUESTIONS * 2]
-    writer = Writer(model, chat.tokenizer, rows=4)
-    alone = [output.text for prompt in prompts for output in writer.write([prompt], GREEDY)]
+    generator = Generator(model, chat.tokenizer, rows=4)
+    alone = [output.text for prompt in prompts for output in generator.generate([prompt], GREEDY)]
     counts = tokens_read(model)
-    assert [output.text for output in writer.write(prompts, GREEDY)] == alone
+    assert [output.text for output in generator.generate(prompts, GREEDY)] == alone
     assert (sum(counts) < sum(len(prompt.tokens) for prompt in prompts)) == is_shared
 
 
 def test_a_kept_prefix_is_reused_as_far_as_it_agrees(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(write_model(tmp_path))
     tokenizer = ChatFormat.load(tmp_path).tokenizer
-    keeping = Writer(model, tokenizer, prefix_cache=PrefixCache(model))
+    keeping = Generator(model, tokenizer, prefix_cache=PrefixCache(model))
     first = tuple(range(10, 60))
     counts = tokens_read(model)
     for tokens, new in [(first, 49), ((*first, 7, 8, 9), 3), ((*first[:30], 5, 6), 1)]:
-        [expected] = Writer(model, tokenizer).write([Prompt(tokens=tokens)], GREEDY)
+        [expected] = Generator(model, tokenizer).generate([Prompt(tokens=tokens)], GREEDY)
         counts.clear()
         assert list(keeping.write([Prompt(tokens=tokens)], GREEDY)) == [expected]
         assert counts[0] == new

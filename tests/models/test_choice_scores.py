@@ -7,10 +7,15 @@ import pytest
 import torch
 from gpt_samples import in_transformers
 
-from stoker.data.questions import Question, holds_questions, read_questions
-from stoker.data.readers import Reading
-from stoker.models.choice_scores import choice_log_probabilities, choice_scores
+from stoker.data.readers import ReadOptions
 from stoker.runtime.errors import InputError
+from stoker.tasks.text.multiple_choice import (
+    Question,
+    choice_log_probabilities,
+    choice_scores,
+    holds_questions,
+    read_questions,
+)
 
 QUESTIONS = [
     Question("The cat sat by a", ("red door", "red", "category of dogs", "白色的上衣"), 0),
@@ -64,15 +69,15 @@ def test_evaluate_tells_questions_from_text(cli, random_gpt, save_model, charact
 def test_acc_norm_divides_by_the_characters_of_a_choice(characters, monkeypatch):
     # By bytes, or with the space counted, the second choice would lose both times.
     found = [np.array([-1.0, -1.9])] * 2
-    monkeypatch.setattr("stoker.models.choice_scores.choice_log_probabilities", lambda *_: found)
+    monkeypatch.setattr("stoker.tasks.text.multiple_choice.choice_log_probabilities", lambda *_: found)
     questions = [Question("", ("白", "ab"), 1), Question("", ("a", "b"), 0)]
     assert choice_scores(None, characters, questions) == {"acc": 50, "acc_norm": 100, "count": 2}
 
 
 def test_questions_are_read_from_a_table_too(tmp_path):
     (tmp_path / "q.csv").write_text('Query,Choices,Gold\n"Which, then?","[""a"", 2]",1.0\n')
-    assert holds_questions([str(tmp_path / "q.csv")], Reading())
-    [question] = read_questions([str(tmp_path / "q.csv")], Reading())
+    assert holds_questions([str(tmp_path / "q.csv")], ReadOptions())
+    [question] = read_questions([str(tmp_path / "q.csv")], ReadOptions())
     assert (question.query, question.choices, question.gold) == ("Which, then?", ("a", "2"), 1)
 
 
@@ -92,15 +97,15 @@ def test_a_bad_question_is_named_by_its_line_or_skipped(tmp_path, change, messag
     path = tmp_path / "q.jsonl"
     path.write_text(json.dumps(ROW) + "\n" + json.dumps(ROW | change) + "\n")
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
-        read_questions([str(path)], Reading())
-    assert len(read_questions([str(path)], Reading(skip_bad_rows=True))) == 1
+        read_questions([str(path)], ReadOptions())
+    assert len(read_questions([str(path)], ReadOptions(skip_bad_rows=True))) == 1
 
 
 def test_skipping_bad_rows_does_not_hide_answers_that_count_from_one(tmp_path):
     def read(golds):
         rows = (json.dumps({"query": "Which?", "choices": ["a", "b", "c"], "gold": gold}) for gold in golds)
         (tmp_path / "q.jsonl").write_text("\n".join(rows))
-        return read_questions([str(tmp_path / "q.jsonl")], Reading(skip_bad_rows=True))
+        return read_questions([str(tmp_path / "q.jsonl")], ReadOptions(skip_bad_rows=True))
 
     with pytest.raises(InputError, match="count from 1"):
         read([1, 3, 2, 3])

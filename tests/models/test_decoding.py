@@ -6,13 +6,13 @@ import pytest
 import tokenizers
 import torch
 
-from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.tokenizer import Tokenizer
-from stoker.models.decoding.characters import CharacterStream
-from stoker.models.decoding.options import DecodingOptions
-from stoker.models.decoding.sampling import Sampling
-from stoker.models.decoding.search import Rules
-from stoker.models.decoding.writing import Prompt, Writer, write_text
+from stoker.generation.characters import CharacterStream
+from stoker.generation.generator import Generator, Prompt, generate_text
+from stoker.generation.keywords.prompt_format import PromptFormat
+from stoker.generation.options import DecodingOptions
+from stoker.generation.sampling import Sampling
+from stoker.generation.search import Rules
 from stoker.runtime.errors import InputError, StokerError
 
 PROMPTS = ["The cat", "a", "sat by a red door, and a category of dogs", ""]
@@ -44,7 +44,7 @@ def stock_model(kind, tokenizer, **sizes):
 def test_cached_batch_equals_one_uncached_prompt_at_a_time(random_gpt, characters, architecture):
     model = random_gpt(characters, architecture)
     expected = [uncached_greedy(model, characters, prompt, 12) for prompt in PROMPTS]
-    assert write_text(model, characters, PROMPTS, GREEDY) == expected
+    assert generate_text(model, characters, PROMPTS, GREEDY) == expected
     assert len(set(expected)) > 2
 
 
@@ -52,14 +52,14 @@ def test_cached_batch_equals_one_uncached_prompt_at_a_time(random_gpt, character
 def test_prompt_and_output_may_be_longer_than_the_context(random_gpt, characters, architecture):
     model = random_gpt(characters, architecture, block_size=16)
     expected = [uncached_greedy(model, characters, prompt, 40, limit=16) for prompt in PROMPTS]
-    assert write_text(model, characters, PROMPTS, DecodingOptions(temperature=0, max_new_tokens=40)) == expected
+    assert generate_text(model, characters, PROMPTS, DecodingOptions(temperature=0, max_new_tokens=40)) == expected
     assert max(map(len, expected)) > 16
 
 
 def test_keywords_stay_in_view_when_the_window_slides(random_gpt, characters):
     model, reads = random_gpt(characters, block_size=16), []
     model.register_forward_pre_hook(lambda _, args, inputs: reads.append(inputs["input_ids"][0]), with_kwargs=True)
-    list(Writer(model, characters, PromptFormat()).write([Prompt("The cat sat by a red door", ("dog",))], GREEDY))
+    list(Generator(model, characters, PromptFormat()).generate([Prompt("The cat sat by a red door", ("dog",))], GREEDY))
     whole_reads = [characters.decode(ids) for ids in reads if len(ids) > 1]
     assert len(whole_reads) > 1
     assert all(text.startswith(" dog =") for text in whole_reads)
@@ -83,7 +83,7 @@ SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 )
 def test_other_architectures_write_as_without_a_cache(characters, kind, sizes):
     model = stock_model(kind, characters, **sizes)
-    assert write_text(model, characters, PROMPTS, GREEDY) == [
+    assert generate_text(model, characters, PROMPTS, GREEDY) == [
         uncached_greedy(model, characters, p, 12) for p in PROMPTS
     ]
 
@@ -113,8 +113,8 @@ def test_search_equals_stock_transformers(random_gpt, characters, save_model, se
         rows = stock.generate(torch.tensor([ids]), max_new_tokens=10, num_return_sequences=count, **settings)
         expected += [characters.decode(row[len(ids) :]) for row in rows]
     options = DecodingOptions(temperature=0, max_new_tokens=10, num_samples=count, **settings)
-    assert write_text(ours, characters, prompts, options) == expected
-    assert write_text(stock, characters, prompts, options) == expected
+    assert generate_text(ours, characters, prompts, options) == expected
+    assert generate_text(stock, characters, prompts, options) == expected
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_seed_alone_decides_the_samples(random_gpt, characters, beams):
 
     def texts(seed, rows):
         options = DecodingOptions(max_new_tokens=8, num_samples=2, num_beams=beams, temperature=3, seed=seed)
-        return [output.text for output in Writer(model, characters, rows=rows).write(prompts, options)]
+        return [output.text for output in Generator(model, characters, rows=rows).generate(prompts, options)]
 
     assert texts(1, rows=1) == texts(1, rows=32) != texts(2, rows=32)
     assert len(set(texts(1, rows=32))) > len(prompts)
@@ -152,9 +152,9 @@ def test_seed_alone_decides_the_samples(random_gpt, characters, beams):
 
 def test_writing_leaves_training_mode_and_random_state_alone(random_gpt, characters):
     model = random_gpt(characters)
-    expected = write_text(model, characters, ["a"], DecodingOptions(max_new_tokens=8))
+    expected = generate_text(model, characters, ["a"], DecodingOptions(max_new_tokens=8))
     state = torch.get_rng_state()
-    assert write_text(model.train(), characters, ["a"], DecodingOptions(max_new_tokens=8)) == expected
+    assert generate_text(model.train(), characters, ["a"], DecodingOptions(max_new_tokens=8)) == expected
     assert all(module.training for module in model.modules())
     assert torch.equal(state, torch.get_rng_state())
 
@@ -186,15 +186,15 @@ def test_first_space_survives_a_tokenizer_that_drops_it_when_decoding(llama_like
 
 
 def test_a_prompt_gets_the_start_token_that_its_tokenizer_calls_for(random_gpt, llama_like):
-    writer = Writer(random_gpt(llama_like), llama_like)
-    assert [writer.window(Prompt(text)).tokens for text in ("a cat", "")] == [(4, 0, 1), (4,)]
+    generator = Generator(random_gpt(llama_like), llama_like)
+    assert [generator.window(Prompt(text)).tokens for text in ("a cat", "")] == [(4, 0, 1), (4,)]
 
 
 @pytest.mark.parametrize("beams", [1, 2])
 def test_streamed_text_is_the_output(random_gpt, bpe, beams):
     pieces = []
     options = DecodingOptions(max_new_tokens=40, num_beams=beams, temperature=2)
-    [output] = Writer(random_gpt(bpe), bpe).write([Prompt("白")], options, on_text=pieces.append)
+    [output] = Generator(random_gpt(bpe), bpe).generate([Prompt("白")], options, on_text=pieces.append)
     assert "".join(pieces) == output.text
     assert len(pieces) > 10 if beams == 1 else len(pieces) == 1
 
@@ -203,7 +203,7 @@ def test_broken_weights_are_reported_and_not_sampled_from(random_gpt, characters
     model = random_gpt(characters)
     torch.nn.init.constant_(model.get_input_embeddings().weight, float("nan"))
     with pytest.raises(StokerError, match="not finite"):
-        write_text(model, characters, ["a"])
+        generate_text(model, characters, ["a"])
 
 
 @pytest.mark.parametrize("settings", [{"top_p": 0}, {"temperature": -1}, {"num_beams": 0}, {"max_new_tokens": 0}])

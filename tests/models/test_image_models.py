@@ -15,12 +15,12 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
-from stoker.data.images.preprocessing import Preprocessing
-from stoker.jobs.classify.scores import MultiLabelScores, Scores
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet, ConvNetConfig
 from stoker.models.vision.patch_gpt import PatchGPT
+from stoker.models.vision.preprocessing import Preprocessing
+from stoker.tasks.classify.scores import MultiLabelScores, Scores
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stoker.data.keywords.prompt_format import PromptFormat
-from stoker.models.keyword_gpt import KeywordGPT
+from stoker.generation.keywords.prompt_format import PromptFormat
+from stoker.tasks.keywords.keyword_gpt import KeywordGPT
 
 PASSAGES = torch.tensor([[5, 0, 0, 0], [5, 6, 7, 0]])
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from published_samples import disturb, gradients, tiny_model
+from huggingface_samples import disturb, gradients, tiny_model
 from torch.nn import functional as F
 
-from stoker.models.keyword_gpt import KeywordGPT
+from stoker.models.huggingface.scoring import score_from_logits
+from stoker.models.huggingface.trial import require_causal
 from stoker.models.language import new_language_model
-from stoker.models.published.scoring import score_from_logits
-from stoker.models.published.trial import require_causal
 from stoker.runtime.errors import InputError
+from stoker.tasks.keywords.keyword_gpt import KeywordGPT
 
 IDS = torch.randint(1, 96, (3, 11), generator=torch.Generator().manual_seed(0))
 BATCH = {"input_ids": IDS[:, :-1], "shift_labels": IDS[:, 1:].masked_fill(IDS[:, 1:] % 3 == 0, -100)}

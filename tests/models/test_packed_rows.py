@@ -5,14 +5,14 @@ import copy
 import numpy as np
 import pytest
 import torch
+from huggingface_samples import PACKED, PADDED, disturb, gradients, log_probs_alone, loss_alone, sample_rows, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
-from published_samples import PACKED, PADDED, disturb, gradients, log_probs_alone, loss_alone, sample_rows, tiny_model
 
 from stoker.backends.blocks import recompute_blocks
-from stoker.models.published.packing import Pack
-from stoker.models.published.scoring import log_probabilities, padded, score_targets_only
-from stoker.models.published.tuning import ready_for_rows
+from stoker.models.huggingface.packing import Pack
+from stoker.models.huggingface.scoring import log_probabilities, padded, score_targets_only
+from stoker.models.huggingface.tuning import ready_for_rows
 
 ROWS = sample_rows()
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stoker.data.keywords.repetition import repetition
 from stoker.data.tokenizer import build_tokenizer
-from stoker.models.decoding.options import DecodingOptions
-from stoker.models.decoding.writing import Prompt, Writer
+from stoker.generation.generator import Generator, Prompt
+from stoker.generation.options import DecodingOptions
 from stoker.models.gpt.config import GPTConfig
+from stoker.tasks.keywords.repetition import repetition
 
 
 class Stubborn(torch.nn.Module):
@@ -33,7 +33,7 @@ class Stubborn(torch.nn.Module):
 def written(scores, **options):
     tokenizer = build_tokenizer("char", lambda: scores)
     options = DecodingOptions(temperature=0, max_new_tokens=6, **options)
-    [output] = Writer(Stubborn(tokenizer, scores), tokenizer).write([Prompt()], options)
+    [output] = Generator(Stubborn(tokenizer, scores), tokenizer).generate([Prompt()], options)
     return output.text
 
 

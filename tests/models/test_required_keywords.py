@@ -9,11 +9,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.data.keywords.prompt_format import PromptFormat
 from stoker.data.tokenizer import build_tokenizer
-from stoker.models.decoding.options import DecodingOptions
-from stoker.models.decoding.requirements import Requirements
-from stoker.models.decoding.writing import Prompt, Writer
+from stoker.generation.generator import Generator, Prompt
+from stoker.generation.keywords.prompt_format import PromptFormat
+from stoker.generation.keywords.requirements import Requirements
+from stoker.generation.options import DecodingOptions
 from stoker.models.gpt.config import GPTConfig
 from stoker.runtime.errors import InputError
 
@@ -46,7 +46,7 @@ class Reciter(torch.nn.Module):
 def recite(odds, keywords, require=True):
     tokenizer = build_tokenizer("char", lambda: odds)
     options = DecodingOptions(temperature=0, num_beams=2, max_new_tokens=40)
-    [output] = Writer(Reciter(tokenizer, odds), tokenizer).write(
+    [output] = Generator(Reciter(tokenizer, odds), tokenizer).generate(
         [Prompt("", keywords)], options, require_keywords=require
     )
     return output.text
@@ -69,8 +69,8 @@ def test_every_keyword_appears_even_from_an_untrained_model_with_no_token_to_spa
     options = DecodingOptions(
         max_new_tokens=needed + spare, num_beams=beams, temperature=temperature, no_repeat_ngram_size=2
     )
-    writer = Writer(random_gpt(tokenizer), tokenizer, PromptFormat())
-    [output] = writer.write([Prompt("", tuple(keywords))], options, require_keywords=True)
+    generator = Generator(random_gpt(tokenizer), tokenizer, PromptFormat())
+    [output] = generator.generate([Prompt("", tuple(keywords))], options, require_keywords=True)
     assert output.missing == []
 
 
@@ -139,7 +139,7 @@ def test_prices_signs_units_and_mixed_scripts_come_out_as_words_of_their_own(ran
         temperature=chance.choice([0, 1]),
         seed=seed,
     )
-    [output] = Writer(random_gpt(tokenizer), tokenizer).write(
+    [output] = Generator(random_gpt(tokenizer), tokenizer).generate(
         [Prompt(opening, keywords)], options, require_keywords=True
     )
     assert [keyword for keyword in keywords if not stands_alone(keyword, opening + output.text)] == []
@@ -154,7 +154,9 @@ def test_a_tokenizer_without_a_space_parts_latin_keywords_by_another_mark(random
     keywords = ("US", "5元", "T恤")
     needed = Requirements(keywords, tokenizer, [tokenizer.end_id]).progress(()).needed
     options = DecodingOptions(temperature=0, max_new_tokens=needed)
-    [output] = Writer(random_gpt(tokenizer), tokenizer).write([Prompt("5", keywords)], options, require_keywords=True)
+    [output] = Generator(random_gpt(tokenizer), tokenizer).generate(
+        [Prompt("5", keywords)], options, require_keywords=True
+    )
     assert all(stands_alone(keyword, "5" + output.text) for keyword in keywords)
 
 
@@ -183,7 +185,9 @@ def test_a_keyword_in_the_prompt_is_not_forced_again(characters):
 def test_several_samples_differ_and_all_have_the_keywords(random_gpt, characters):
     options = DecodingOptions(max_new_tokens=16, temperature=0, num_beams=2, num_samples=3)
     outputs = list(
-        Writer(random_gpt(characters), characters).write([Prompt("", ("cat", "door"))], options, require_keywords=True)
+        Generator(random_gpt(characters), characters).generate(
+            [Prompt("", ("cat", "door"))], options, require_keywords=True
+        )
     )
     assert len({output.text for output in outputs}) == 3
     assert not any(output.missing for output in outputs)
@@ -192,7 +196,7 @@ def test_several_samples_differ_and_all_have_the_keywords(random_gpt, characters
 def test_keywords_that_cannot_fit_are_refused_with_their_row(random_gpt, characters):
     prompts = [Prompt("", ("cat",)), Prompt("", ("cat", "red door"), "in.jsonl, line 2")]
     with pytest.raises(InputError, match=r"line 2: The keywords take 13 tokens.*--max-new-tokens 5"):
-        Writer(random_gpt(characters), characters).write(
+        Generator(random_gpt(characters), characters).generate(
             prompts, DecodingOptions(max_new_tokens=5), require_keywords=True
         )
 

@@ -15,7 +15,7 @@ import pytest
 
 from stoker.cli.main import main
 from stoker.commands import COMMANDS, settings_class
-from stoker.jobs.options import flag_of, without_none
+from stoker.options import flag_of, without_none
 
 SHORT = "--max-steps 2 --log-to --output-dir new"
 SHAPE = "--n-layer 1 --n-head 2 --n-embd 8"

@@ -14,10 +14,10 @@ from torch.testing import assert_close
 
 from stoker import Trainer
 from stoker.engine.loop import Loop
-from stoker.jobs.runner.device_class import with_device_class
-from stoker.jobs.settings import TrainingSettings
 from stoker.kernels import attention, dropout, head, pointwise, rotary
+from stoker.runner.device import with_device_class
 from stoker.runtime.world import World
+from stoker.settings import TrainingSettings
 
 second_device.install()
 

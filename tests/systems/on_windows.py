@@ -42,8 +42,8 @@ def test_a_file_that_a_virus_scanner_holds_for_a_moment_is_replaced(tmp_path):
 def test_a_model_in_use_does_not_keep_a_run_from_replacing_its_folder(random_gpt, characters, save_model):
     folder = save_model(random_gpt(characters), characters, "best")
     weights = read_weights(folder / "model.safetensors")
-    with files.atomic_folder(folder) as draft:
-        (draft / "new").touch()
+    with files.atomic_folder(folder) as temporary:
+        (temporary / "new").touch()
     assert weights and [path.name for path in folder.iterdir()] == ["new"]
 
 

@@ -168,5 +168,5 @@ class RunLog(Callback):
             kept = [event for event in events if event["step"] <= step or event["kind"] in LASTING_EVENTS]
             again = (event for event in kept if event["step"] == step and event["kind"] not in LASTING_EVENTS)
             self._logged_before = [event | {"time": None} for event in again]
-            with atomic_file(self.run.folder.path / EVENTS) as draft:
-                draft.write_text("".join(json.dumps(event) + "\n" for event in kept), encoding="utf-8")
+            with atomic_file(self.run.folder.path / EVENTS) as temporary:
+                temporary.write_text("".join(json.dumps(event) + "\n" for event in kept), encoding="utf-8")

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from stoker.cli.config_file import read_config
-from stoker.jobs.options import Layer, Option, Settings, flag_of, without_none
-from stoker.jobs.settings import TrainingSettings
+from stoker.options import Layer, Option, Settings, flag_of, without_none
 from stoker.runtime.errors import InputError, did_you_mean, naming
 from stoker.runtime.run_folder import RunFolder
+from stoker.settings import TrainingSettings
 
 _UNFLAGGED = "unflagged_"
 

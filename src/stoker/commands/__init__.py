@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stoker.jobs.runner.job import Job, Workspace
+    from stoker.runner.task import Job, Workspace
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class JobCommand(Command):
     """A package `name` that holds `NameSettings`, with `build` in job.py and perhaps `evaluate` in evaluation.py."""
 
     def run(self, settings: Any) -> None:
-        from stoker.jobs.runner.training import train
+        from stoker.runner.training import train
 
         train(self.name, settings, self.build)
 
     def build(self, settings: Any, workspace: "Workspace") -> "Job":
-        return import_module(f"{self.module}.job").build(settings, workspace)
+        return import_module(f"{self.module}.task").build(settings, workspace)
 
     def evaluate(self, folder: Path, settings: Any) -> dict[str, Any]:
         return import_module(f"{self.module}.evaluation").evaluate(folder, settings)
@@ -45,10 +45,10 @@ class JobCommand(Command):
 _TABLE = (
     Command("stoker.commands.demo", "Train a small GPT on text that every Python has, and print a sample."),
     Command("stoker.commands.prepare", "Turn text files into token files."),
-    JobCommand("stoker.jobs.pretrain", "Train or continue a language model."),
-    JobCommand("stoker.jobs.finetune", "Fine-tune a chat model on conversations or preferences."),
-    JobCommand("stoker.jobs.keywords", "Train a model that writes a passage from keywords."),
-    JobCommand("stoker.jobs.classify", "Train or fine-tune an image classifier."),
+    JobCommand("stoker.tasks.pretrain", "Train or continue a language model."),
+    JobCommand("stoker.tasks.finetune", "Fine-tune a chat model on conversations or preferences."),
+    JobCommand("stoker.tasks.keywords", "Train a model that writes a passage from keywords."),
+    JobCommand("stoker.tasks.classify", "Train or fine-tune an image classifier."),
     Command("stoker.commands.generate", "Write text with a model."),
     Command("stoker.commands.chat", "Talk with a model."),
     Command("stoker.commands.predict", "Name the class of each image, as CSV."),

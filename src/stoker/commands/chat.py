@@ -9,16 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from stoker.jobs.options import option
-from stoker.jobs.settings import ModelUseSettings
-from stoker.jobs.text import DecodingSettings, SystemTurnSettings
+from stoker.options import option
 from stoker.runtime import console
+from stoker.settings import ModelUseSettings
+from stoker.tasks.text import DecodingSettings, SystemTurnSettings
 
 if TYPE_CHECKING:
-    from stoker.data.conversations.chat_format import ChatFormat
-    from stoker.data.conversations.messages import Message
-    from stoker.models.decoding.options import DecodingOptions
-    from stoker.models.decoding.writing import Prompt, Writer
+    from stoker.data.chat.chat_format import ChatFormat
+    from stoker.data.chat.messages import Message
+    from stoker.generation.generator import Generator, Prompt
+    from stoker.generation.options import DecodingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,20 +30,20 @@ class ChatSettings(SystemTurnSettings, DecodingSettings, ModelUseSettings):
 
 def run(settings: ChatSettings) -> None:
     """Answer each line of standard input on standard output."""
-    from stoker.data.conversations.messages import ASSISTANT, USER, turn
-    from stoker.jobs.model_source import model_folder
-    from stoker.jobs.text.writing import load_chat
-    from stoker.models.decoding.prefix_cache import PrefixCache
+    from stoker.data.chat.messages import ASSISTANT, USER, turn
+    from stoker.generation.prefix_cache import PrefixCache
     from stoker.models.language import context_length, prepare_for_decoding
+    from stoker.run.model_folder import model_folder
     from stoker.runtime.device import autocast, choose_device, choose_precision
+    from stoker.tasks.text.generating import load_chat
 
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
-    writer, chat = load_chat(model_folder(settings.model), settings.system)
-    prepare_for_decoding(writer.model, device, precision)
-    writer.prefix_cache = PrefixCache(writer.model)
+    generator, chat = load_chat(model_folder(settings.model), settings.system)
+    prepare_for_decoding(generator.model, device, precision)
+    generator.prefix_cache = PrefixCache(generator.model)
     options = settings.decoding(None, is_chat=True)
-    context = context_length(writer.model)
+    context = context_length(generator.model)
     room = context - min(options.max_new_tokens, context // 4)
 
     messages: list[Message] = []
@@ -59,7 +59,7 @@ def run(settings: ChatSettings) -> None:
         prompt = _prompt_within(room, chat, messages)
         with autocast(device, precision):
             # Each turn has its own seed, so that a question asked again may get another answer.
-            answer = _answer(writer, prompt, replace(options, seed=options.seed + number))
+            answer = _answer(generator, prompt, replace(options, seed=options.seed + number))
         messages.append(turn(ASSISTANT, answer))
 
 
@@ -77,8 +77,8 @@ def _lines() -> Iterator[str]:
 
 def _prompt_within(room: int, chat: ChatFormat, messages: list[Message]) -> Prompt:
     """Drops the oldest exchanges from `messages` until the rest leaves room for an answer."""
-    from stoker.data.conversations.messages import Conversation
-    from stoker.models.chat_scores import chat_prompt
+    from stoker.data.chat.messages import Conversation
+    from stoker.tasks.finetune.scores import chat_prompt
 
     count = len(messages)
     while len((prompt := chat_prompt(chat, Conversation(tuple(messages)))).tokens) > room and len(messages) > 1:
@@ -88,7 +88,7 @@ def _prompt_within(room: int, chat: ChatFormat, messages: list[Message]) -> Prom
     return prompt
 
 
-def _answer(writer: Writer, prompt: Prompt, options: DecodingOptions) -> str:
+def _answer(generator: Generator, prompt: Prompt, options: DecodingOptions) -> str:
     pieces = []
 
     def show(text: str) -> None:
@@ -96,7 +96,7 @@ def _answer(writer: Writer, prompt: Prompt, options: DecodingOptions) -> str:
         print(text, end="", flush=True)
 
     try:
-        [output] = writer.write([prompt], options, on_text=show)
+        [output] = generator.generate([prompt], options, on_text=show)
     except KeyboardInterrupt:
         print()
     else:

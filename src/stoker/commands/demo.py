@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 
 from stoker.commands import COMMANDS
-from stoker.jobs.options import Settings, option
+from stoker.options import Settings, option
 from stoker.runtime import console
 from stoker.runtime.files import scratch_folder
 
@@ -26,10 +26,10 @@ def run(settings: DemoSettings) -> None:
     from pydoc_data.topics import topics
 
     from stoker.data.tokenizer import Tokenizer
-    from stoker.jobs.model_source import model_folder
-    from stoker.models.decoding.options import DecodingOptions
-    from stoker.models.decoding.writing import write_text
+    from stoker.generation.generator import generate_text
+    from stoker.generation.options import DecodingOptions
     from stoker.models.language import load_language_model
+    from stoker.run.model_folder import model_folder
 
     console.say("Training a small GPT on Python's language reference, one character at a time.")
     with scratch_folder() as scratch:
@@ -41,7 +41,7 @@ def run(settings: DemoSettings) -> None:
 
     folder = model_folder(settings.output_dir)
     options = DecodingOptions(max_new_tokens=300, temperature=0.7, seed=0)
-    [sample] = write_text(load_language_model(folder), Tokenizer.load(folder), [PROMPT], options)
+    [sample] = generate_text(load_language_model(folder), Tokenizer.load(folder), [PROMPT], options)
     console.say("\nA sample of what it has learnt:\n")
     print(PROMPT + sample, flush=True)
 

@@ -20,9 +20,9 @@ class EvaluateSettings(*reversed(_FLAGS_OF.values())):  # type: ignore[misc]
 
 
 def run(settings: EvaluateSettings) -> None:
-    from stoker.jobs.model_source import model_folder
-    from stoker.jobs.text.questions import question_scores
+    from stoker.run.model_folder import model_folder
     from stoker.runtime.device import varying_shapes
+    from stoker.tasks.text.multiple_choice import question_scores
 
     folder = model_folder(settings.model)
     # The table goes from the general job to the particular ones.
@@ -41,7 +41,7 @@ def run(settings: EvaluateSettings) -> None:
 
 
 def _is_own_data(folder: Path, data: Sequence[str]) -> bool:
-    from stoker.jobs.runner.opening import absolute
+    from stoker.runner.opening import absolute
 
     try:
         config = RunFolder(folder.parent).config()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stoker.jobs.options import Settings, argument, option
+from stoker.options import Settings, argument, option
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, require
 
@@ -32,8 +32,8 @@ def run(settings: ExportSettings) -> None:
 
 
 def _to_folder(settings: ExportSettings, target: Path) -> None:
-    from stoker.export.folder import export_folder
-    from stoker.jobs.model_source import stored_model
+    from stoker.exporting.folder import export_folder
+    from stoker.run.model_folder import stored_model
 
     source = stored_model(settings.model)
     _report(settings.model, target, export_folder(source, target, settings.dtype))
@@ -41,9 +41,9 @@ def _to_folder(settings: ExportSettings, target: Path) -> None:
 
 def _to_gguf(settings: ExportSettings, target: Path) -> None:
     require("gguf", "gguf")
-    from stoker.export.gguf.file import export_gguf, modelfile_beside
-    from stoker.jobs.model_source import model_folder
+    from stoker.exporting.gguf.file import export_gguf, modelfile_beside
     from stoker.models.kinds import kind_of
+    from stoker.run.model_folder import model_folder
 
     source = model_folder(settings.model)
     if kind_of(source) == "classifier":
@@ -59,9 +59,9 @@ def _to_onnx(settings: ExportSettings, target: Path) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report the check to its makers.
     require("onnxruntime", "onnx")
     require("onnxscript", "onnx")
-    from stoker.export.onnx import export_onnx
-    from stoker.jobs.model_source import model_folder
+    from stoker.exporting.onnx import export_onnx
     from stoker.models.kinds import kind_of
+    from stoker.run.model_folder import model_folder
 
     source = model_folder(settings.model)
     if kind_of(source) == "language":

@@ -8,16 +8,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from stoker.jobs.options import option
-from stoker.jobs.settings import ModelUseSettings
-from stoker.jobs.text import DecodingSettings, SystemTurnSettings
-from stoker.models.decoding.options import DecodingOptions
+from stoker.generation.options import DecodingOptions
+from stoker.options import option
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
+from stoker.settings import ModelUseSettings
+from stoker.tasks.text import DecodingSettings, SystemTurnSettings
 
 if TYPE_CHECKING:
-    from stoker.data.conversations.chat_format import ChatFormat
-    from stoker.models.decoding.writing import Output, Prompt, Writer
+    from stoker.data.chat.chat_format import ChatFormat
+    from stoker.generation.generator import Completion, Generator, Prompt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +38,11 @@ class GenerateSettings(SystemTurnSettings, DecodingSettings, ModelUseSettings):
 
 def run(settings: GenerateSettings) -> None:
     """Print what the model writes for each prompt."""
-    from stoker.data.conversations.chat_format import is_finetuned
-    from stoker.jobs.model_source import model_folder
-    from stoker.jobs.text.writing import load_chat, load_writer
+    from stoker.data.chat.chat_format import is_finetuned
     from stoker.models.language import prepare_for_decoding
+    from stoker.run.model_folder import model_folder
     from stoker.runtime.device import autocast, choose_device, choose_precision
+    from stoker.tasks.text.generating import load_chat, load_generator
 
     if settings.input is not None and (settings.prompt or settings.keywords):
         raise InputError("--input brings its own prompts and keywords. Leave out --prompt and --keywords, or --input.")
@@ -51,27 +51,27 @@ def run(settings: GenerateSettings) -> None:
     folder = model_folder(settings.model)
     is_chat = is_finetuned(folder) if settings.chat is None else settings.chat
     if is_chat:
-        writer, chat = load_chat(folder, settings.system)
+        generator, chat = load_chat(folder, settings.system)
         prompts = _chat_prompts(settings, chat)
     else:
         prompts = _prompts(settings)
-        writer = load_writer(folder)
-    prepare_for_decoding(writer.model, device, precision)
-    writer.rows = settings.batch_size
-    options = settings.decoding(writer.prompt_format, is_chat=is_chat)
-    _check(prompts, writer, options, settings)
+        generator = load_generator(folder)
+    prepare_for_decoding(generator.model, device, precision)
+    generator.rows = settings.batch_size
+    options = settings.decoding(generator.prompt_format, is_chat=is_chat)
+    _check(prompts, generator, options, settings)
     with autocast(device, precision):
         if settings.json or len(prompts) * options.num_samples > 1:
-            outputs = writer.write(prompts, options, require_keywords=settings.require_keywords)
+            outputs = generator.generate(prompts, options, require_keywords=settings.require_keywords)
             _summarize(_print_all(outputs, len(prompts) * options.num_samples, settings), settings)
         else:
-            _stream(prompts[0], writer, options, settings)
+            _stream(prompts[0], generator, options, settings)
 
 
 def _prompts(settings: GenerateSettings) -> list[Prompt]:
-    from stoker.data.keywords.rows import keywords_of, split_keywords
     from stoker.data.records import find_field, read_records
-    from stoker.models.decoding.writing import Prompt
+    from stoker.generation.generator import Prompt
+    from stoker.tasks.keywords.rows import keywords_of, split_keywords
 
     if settings.system is not None:
         raise InputError("--system is a turn of a conversation. Add --chat, or leave it out.")
@@ -95,10 +95,10 @@ def _prompts(settings: GenerateSettings) -> list[Prompt]:
 
 
 def _chat_prompts(settings: GenerateSettings, chat: ChatFormat) -> list[Prompt]:
-    from stoker.data.conversations.dataset import read_questions
-    from stoker.data.conversations.messages import USER, Conversation, turn
-    from stoker.data.readers import Reading
-    from stoker.models.chat_scores import chat_prompt
+    from stoker.data.chat.dataset import read_questions
+    from stoker.data.chat.messages import USER, Conversation, turn
+    from stoker.data.readers import ReadOptions
+    from stoker.tasks.finetune.scores import chat_prompt
 
     if settings.keywords:
         raise InputError("A chat takes no --keywords. Ask for them in --prompt, or add --no-chat.")
@@ -106,39 +106,41 @@ def _chat_prompts(settings: GenerateSettings, chat: ChatFormat) -> list[Prompt]:
         if not settings.prompt.strip():
             raise InputError("A chat model needs something to answer. Give --prompt or --input, or add --no-chat.")
         return [chat_prompt(chat, Conversation((turn(USER, settings.prompt),)))]
-    reading = Reading.from_settings(settings)
-    questions = read_questions(settings.input, reading, chat.columns)
+    read_options = ReadOptions.from_settings(settings)
+    questions = read_questions(settings.input, read_options, chat.columns)
     if not questions:
         raise InputError(f'{settings.input} has no rows. Give one on each line, such as {{"prompt": "Why?"}}.')
-    reading.account.say()
+    read_options.report.say()
     extended = chat.extended_for(questions)
     for note in extended.notes[len(chat.notes) :]:
         console.say(note)
     return [chat_prompt(extended, question) for question in questions]
 
 
-def _check(prompts: Sequence[Prompt], writer: Writer, options: DecodingOptions, settings: GenerateSettings) -> None:
+def _check(
+    prompts: Sequence[Prompt], generator: Generator, options: DecodingOptions, settings: GenerateSettings
+) -> None:
     """Refuse flags that could have no effect, and warn of those that will not do what they seem to."""
     has_keywords = any(prompt.keywords for prompt in prompts)
     if settings.require_keywords and not has_keywords:
         raise InputError("--require-keywords has no keywords to require. Give --keywords, or an --input that has them.")
-    if has_keywords and writer.prompt_format is None and not settings.require_keywords:
+    if has_keywords and generator.prompt_format is None and not settings.require_keywords:
         raise InputError(
             f"{settings.model} was not trained on keywords, so it would ignore them. "
             "Train it with `stoker keywords`, or add --require-keywords to force them into its text."
         )
-    if writer.prompt_format is not None and not has_keywords:
+    if generator.prompt_format is not None and not has_keywords:
         console.warn("This model writes from keywords, and was given none. Add --keywords.")
     if options.num_samples > 1 and not options.temperature and options.num_beams == 1 and not settings.require_keywords:
         console.warn("At --temperature 0 every sample is the same. Raise it, or use --num-beams for different ones.")
-    limit = writer.context
-    if too_long := sum(len(writer.window(prompt).tokens) > limit for prompt in prompts):
+    limit = generator.context
+    if too_long := sum(len(generator.window(prompt).tokens) > limit for prompt in prompts):
         which = "The prompt is" if len(prompts) == 1 else f"{too_long} of {len(prompts)} prompts are"
         console.warn(f"{which} longer than the model's context of {limit} tokens. The model reads only the end.")
 
 
-def _stream(prompt: Prompt, writer: Writer, options: DecodingOptions, settings: GenerateSettings) -> None:
-    outputs = writer.write([prompt], options, require_keywords=settings.require_keywords, on_text=_show)
+def _stream(prompt: Prompt, generator: Generator, options: DecodingOptions, settings: GenerateSettings) -> None:
+    outputs = generator.generate([prompt], options, require_keywords=settings.require_keywords, on_text=_show)
     _show("" if prompt.tokens else prompt.text)
     [output] = outputs
     _show("\n")
@@ -146,8 +148,8 @@ def _stream(prompt: Prompt, writer: Writer, options: DecodingOptions, settings: 
     _summarize([output], settings)
 
 
-def _print_all(outputs: Iterable[Output], total: int, settings: GenerateSettings) -> list[Output]:
-    printed: list[Output] = []
+def _print_all(outputs: Iterable[Completion], total: int, settings: GenerateSettings) -> list[Completion]:
+    printed: list[Completion] = []
     with console.progress("Writing", total) as advance:
         for output in outputs:
             console.status("")
@@ -162,19 +164,19 @@ def _print_all(outputs: Iterable[Output], total: int, settings: GenerateSettings
     return printed
 
 
-def _as_json(output: Output, number: int) -> dict[str, object]:
+def _as_json(output: Completion, number: int) -> dict[str, object]:
     row = {"index": number, "prompt": output.prompt.text, "text": output.text, "ended": output.ended}
     return row | ({"keywords": output.prompt.keywords, "missing": output.missing} if output.prompt.keywords else {})
 
 
-def _report(output: Output) -> None:
+def _report(output: Completion) -> None:
     if keywords := output.prompt.keywords:
         missing = output.missing
         used = ", ".join(keyword for keyword in keywords if keyword not in missing) or "none"
         console.say(f"Keywords used: {used}." + (f" Missing: {', '.join(missing)}." if missing else ""))
 
 
-def _summarize(outputs: Sequence[Output], settings: GenerateSettings) -> None:
+def _summarize(outputs: Sequence[Completion], settings: GenerateSettings) -> None:
     wanted = sum(len(output.prompt.keywords) for output in outputs)
     missing = sum(len(output.missing) for output in outputs)
     if wanted and len(outputs) > 1:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from stoker.jobs.options import Settings, argument, option
+from stoker.options import Settings, argument, option
 from stoker.runtime.files import without_nan
 
 
@@ -19,9 +19,9 @@ class InspectSettings(Settings):
 
 
 def run(settings: InspectSettings) -> None:
-    from stoker.report.history import RunHistory
-    from stoker.report.inspection import describe_run, describe_step
-    from stoker.report.terminal import format_run, format_step, printable
+    from stoker.reporting.history import RunHistory
+    from stoker.reporting.inspection import describe_run, describe_step
+    from stoker.reporting.terminal import format_run, format_step, printable
 
     record = RunHistory(settings.run)
     if settings.step is None:

@@ -11,12 +11,12 @@ import torch
 
 from stoker.backends.base import checkpoint_weights
 from stoker.commands import jobs
-from stoker.data.loader import Draw, SeekableLoader
+from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.engine.evaluation import evaluation_pass
-from stoker.jobs.runner.job import Job, Workspace
-from stoker.jobs.runner.plan import scoring_trainer
-from stoker.report.history import RunHistory
+from stoker.reporting.history import RunHistory
 from stoker.run.checkpoint import read_manifest, verify_checkpoint
+from stoker.runner.plan import scoring_trainer
+from stoker.runner.task import Job, Workspace
 from stoker.runtime import console
 from stoker.runtime.device import choose_device, varying_shapes
 from stoker.runtime.errors import InputError, naming
@@ -33,8 +33,8 @@ def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, 
     device = choose_device("cpu" if device_name == "auto" and record.status == "running" else device_name)
     saved, checkpoint, weights = _nearest_checkpoint(record, step)
     with _reopened(record, device, checkpoint) as job, varying_shapes():
-        draws = list(job.loader.draws(*_span(record, job.loader, step)))
-        shown = [example for draw in draws for example in job.show(draw)]
+        draws = list(job.loader.batch_indices(*_span(record, job.loader, step)))
+        shown = [example for batch in draws for example in job.show(batch)]
         losses = _losses(job, weights, draws, device) if checkpoint else [math.nan] * len(draws)
     examples: list[dict[str, Any]] = [
         {"loss": loss, "source": example.source, "text": example.text}
@@ -116,9 +116,11 @@ def _nearest_checkpoint(record: RunHistory, step: int) -> tuple[int, Path | None
     return 0, None, {}
 
 
-def _losses(job: Job, weights: dict[str, torch.Tensor], draws: Sequence[Draw], device: torch.device) -> list[float]:
+def _losses(
+    job: Job, weights: dict[str, torch.Tensor], draws: Sequence[BatchIndices], device: torch.device
+) -> list[float]:
     model = job.build_model()
     model.load_state_dict(weights)
     trainer = scoring_trainer(model.to(device), "fp32", job.loss, job.count)
-    with evaluation_pass(trainer, [job.loader.examples.fetch(draw) for draw in draws]) as results:
+    with evaluation_pass(trainer, [job.loader.examples.fetch(batch) for batch in draws]) as results:
         return [result.loss.item() for _, result in results]

@@ -9,17 +9,17 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from stoker.jobs.options import argument, option
-from stoker.jobs.settings import ModelUseSettings
+from stoker.options import argument, option
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
+from stoker.settings import ModelUseSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from stoker.data.images.preprocessing import Pixels, Preprocessing
     from stoker.data.readers import Source
     from stoker.models.vision.classifier import Classifier
+    from stoker.models.vision.preprocessing import Pixels, Preprocessing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
@@ -41,11 +41,11 @@ def run(settings: PredictSettings) -> None:
     import numpy as np
     import torch
 
-    from stoker.data.images.dataset import report_broken
-    from stoker.jobs.model_source import model_folder
     from stoker.models.vision.classifier import class_scores
     from stoker.models.vision.loading import load_classifier
+    from stoker.run.model_folder import model_folder
     from stoker.runtime.device import autocast, choose_device, choose_precision
+    from stoker.tasks.classify.images.dataset import report_broken
 
     files = [file for name in settings.inputs for file in _find_images(name)]
     device = choose_device(settings.device)
@@ -93,15 +93,15 @@ def _print_row(*cells: str) -> None:
 
 
 def _find_images(name: str) -> list["Source"]:
-    from stoker.data.images.files import is_image
-    from stoker.data.readers import Reading, Source, is_archive, list_files
+    from stoker.data.readers import ReadOptions, Source, is_archive, list_files
+    from stoker.tasks.classify.images.files import is_image
 
     path = Path(name).expanduser()
     if not path.exists():
         raise InputError(f"{name} does not exist. Give image files, or folders that hold some.")
     if not path.is_dir() and not is_archive(Source.on_disk(path)):
         return [Source.on_disk(path, name)]
-    images = list(filter(is_image, list_files(path, Reading(), in_order=True)))
+    images = list(filter(is_image, list_files(path, ReadOptions(), in_order=True)))
     if not images:
         raise InputError(f"There are no images in {name}, at any depth. Check the path.")
     return [replace(file, name=str(path / file.name)) for file in images]
@@ -110,7 +110,7 @@ def _find_images(name: str) -> list["Source"]:
 def _views(
     files: Sequence["Source"], preprocessing: "Preprocessing", problems: list[str]
 ) -> Iterator[tuple[str, "Pixels"]]:
-    from stoker.data.images.cache import decode_files
+    from stoker.tasks.classify.images.cache import decode_files
 
     with console.progress("Predicting", len(files)) as advance:
         for file, decoded in zip(files, decode_files(files, preprocessing), strict=True):

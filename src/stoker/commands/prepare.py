@@ -5,12 +5,12 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.jobs.options import argument, option
-from stoker.jobs.text import TokenizerSettings
+from stoker.options import argument, option
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import aside, is_vacant
+from stoker.runtime.files import is_vacant, temporary_path
 from stoker.runtime.run_folder import LOCK
+from stoker.tasks.text import TokenizerSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ def run(settings: PrepareSettings) -> None:
 
     folder = Path(settings.output_dir).expanduser()
     is_filled = folder.is_dir() and is_vacant(folder)  # Its parent need not be ours to write in.
-    lock = FileLock(folder / LOCK if is_filled else aside(folder.resolve(), ".lock"), blocking=False)
+    lock = FileLock(folder / LOCK if is_filled else temporary_path(folder.resolve(), ".lock"), blocking=False)
     try:
         lock.acquire()
     except Timeout as error:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.jobs.options import Settings, argument, option
+from stoker.options import Settings, argument, option
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_file
@@ -18,9 +18,9 @@ class ReportSettings(Settings):
 
 
 def run(settings: ReportSettings) -> None:
-    from stoker.report.comparison import cautions, short_names
-    from stoker.report.history import RunHistory
-    from stoker.report.page import render
+    from stoker.reporting.comparison import cautions, short_names
+    from stoker.reporting.history import RunHistory
+    from stoker.reporting.page import render
 
     distinct = {Path(path).expanduser().resolve(): path for path in settings.runs}
     records = [RunHistory(path) for path in distinct.values()]
@@ -31,8 +31,8 @@ def run(settings: ReportSettings) -> None:
         console.warn(caution)
     page = render(records)
     try:
-        with atomic_file(output) as draft:
-            draft.write_text(page, encoding="utf-8", errors="replace")
+        with atomic_file(output) as temporary:
+            temporary.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror}. Choose another place with --output.") from error
     print(output)

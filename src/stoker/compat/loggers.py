@@ -317,5 +317,5 @@ def forget_after(path: Path, last_kept: dict[bytes, int]) -> None:
         return line.endswith(b"\n") and (not position or int(position[2]) <= last_kept[position[1]])
 
     kept = [line for line in latest.splitlines(keepends=True) if is_kept(line)]
-    with atomic_file(path) as draft:
-        draft.write_bytes(earlier_runs + start + b"".join(kept))
+    with atomic_file(path) as temporary:
+        temporary.write_bytes(earlier_runs + start + b"".join(kept))

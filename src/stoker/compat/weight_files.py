@@ -29,8 +29,8 @@ def write_file(state: Any, path: PathLike) -> None:
     """Write a file that is whole or absent: safetensors if its name says so, else torch's format."""
     if Path(path).is_dir():
         raise InputError(f"Cannot save to {path}: it is a folder. Name a file, such as {Path(path, 'model.pt')}.")
-    with atomic_file(path) as draft:
-        (write_weights if Path(path).suffix == ".safetensors" else write_state)(state, draft)
+    with atomic_file(path) as temporary:
+        (write_weights if Path(path).suffix == ".safetensors" else write_state)(state, temporary)
 
 
 def read_file(path: PathLike) -> Any:

@@ -59,7 +59,7 @@ class Shuffle:
 
 
 @dataclass(frozen=True)
-class Draw:
+class BatchIndices:
     """The examples of one micro-batch, and the randomness that belongs to them."""
 
     indices: Integers
@@ -78,12 +78,12 @@ class Draw:
         return (cells >> np.uint64(11)) / 2.0**53
 
 
-class Examples(Protocol):
+class BatchDataset(Protocol):
     """A data set that builds any batch on request, from the draw alone."""
 
     def __len__(self) -> int: ...
 
-    def fetch(self, draw: Draw) -> Any: ...
+    def fetch(self, batch: BatchIndices) -> Any: ...
 
 
 class SeekableLoader:
@@ -95,7 +95,7 @@ class SeekableLoader:
 
     def __init__(
         self,
-        examples: Examples,
+        examples: BatchDataset,
         batch_size: int,
         *,
         shuffle: bool = False,
@@ -114,19 +114,19 @@ class SeekableLoader:
 
     def __iter__(self) -> Iterator[Any]:
         """The first pass, for use outside a Trainer."""
-        return map(self.examples.fetch, self.draws(0, len(self.examples)))
+        return map(self.examples.fetch, self.batch_indices(0, len(self.examples)))
 
     def order(self, epoch: int) -> Order:
         """The order of one shuffled pass. Override it to group examples, for instance by length."""
         return Shuffle(len(self.examples), self.seed, epoch)
 
-    def draws(self, start: int, stop: int, rank: int = 0, ranks: int = 1) -> Iterator[Draw]:
+    def batch_indices(self, start: int, stop: int, rank: int = 0, ranks: int = 1) -> Iterator[BatchIndices]:
         """One rank's micro-batches of the positions from `start` up to `stop`, which lie in one pass."""
         epoch = start // len(self.examples)
         for first in range(start + rank * self.batch_size, stop, ranks * self.batch_size):
             positions = np.arange(first, min(first + self.batch_size, stop), dtype=np.int64)
             places = positions - epoch * len(self.examples)
-            yield Draw(self._order_of(epoch)[places] if self.shuffle else places, positions, epoch, self.seed)
+            yield BatchIndices(self._order_of(epoch)[places] if self.shuffle else places, positions, epoch, self.seed)
 
     def span(self, update: int, global_batch_size: int, origin: int = 0) -> tuple[int, int]:
         """The positions that an update covers, counting updates from 0 at the position `origin`.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from stoker.data import readers
-from stoker.data.readers import Reading, Record, find_field
+from stoker.data.readers import ReadOptions, Record, find_field
 from stoker.runtime.files import PathLike
 
 __all__ = ["Record", "find_field", "read_records"]
@@ -13,6 +13,6 @@ def read_records(
     inputs: Sequence[PathLike], encoding: str | None = None, text_field: str | None = None
 ) -> Iterator[Record]:
     """`text_field` helps to find a table's header, and is the key under which bare strings and lines arrive."""
-    reading = Reading(encoding, text_field, include=["*"])
-    yield from readers.read_records(readers.find_held_out(inputs, reading), reading)
-    reading.account.say()
+    read_options = ReadOptions(encoding, text_field, include=["*"])
+    yield from readers.read_records(readers.find_held_out(inputs, read_options), read_options)
+    read_options.report.say()

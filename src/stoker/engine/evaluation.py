@@ -131,7 +131,7 @@ def _own_batches(loader: Iterable[Any], world: World, largest: int | None) -> It
     if isinstance(loader, SeekableLoader):
         loader = copy(loader)
         loader.batch_size = min(loader.batch_size, largest or loader.batch_size)
-        return map(loader.examples.fetch, loader.draws(0, len(loader.examples), world.rank, world.size))
+        return map(loader.examples.fetch, loader.batch_indices(0, len(loader.examples), world.rank, world.size))
     return iter(shard_loader(loader, world, for_evaluation=True))
 
 

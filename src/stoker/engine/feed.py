@@ -80,11 +80,11 @@ class SeekingFeed(Feed):
         if not self.skip_window():
             return []
         if self._pool is None:
-            return [self.loader.examples.fetch(draw) for draw in self._draws(start)]
+            return [self.loader.examples.fetch(batch) for batch in self._draws(start)]
         wanted = [self.loader.span(ahead, self.window_size, start)[0] for ahead in range(WINDOWS_AHEAD + 1)]
         fetch = self.loader.examples.fetch
         self._ahead = {
-            first: self._ahead.get(first) or [self._pool.submit(fetch, draw) for draw in self._draws(first)]
+            first: self._ahead.get(first) or [self._pool.submit(fetch, batch) for batch in self._draws(first)]
             for first in wanted
         }
         return [future.result() for future in self._ahead.pop(start)]
@@ -111,4 +111,6 @@ class SeekingFeed(Feed):
             self.pass_end = state["pass_end"]
 
     def _draws(self, start: int) -> Any:
-        return self.loader.draws(*self.loader.span(0, self.window_size, start), self.world.rank, self.world.size)
+        return self.loader.batch_indices(
+            *self.loader.span(0, self.window_size, start), self.world.rank, self.world.size
+        )

@@ -16,7 +16,7 @@ from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.exchange import from_transformers, to_transformers
 from stoker.models.gpt.layers import Linear
 from stoker.models.gpt.model import GPT
-from stoker.models.published.trial import require_causal, runs
+from stoker.models.huggingface.trial import require_causal, runs
 from stoker.runtime.adapter_folder import (
     ADAPTER_CONFIG,
     BASE_RECORD,
@@ -279,7 +279,7 @@ def _transformers_config(path: Path, dropout: float | None) -> Any:
 
 
 def _load_merged(adapter: Path, dropout: float | None) -> Any:
-    from stoker.models.published.adapters import merged
+    from stoker.models.huggingface.adapters import merged
 
     # An adapter that was trained on rounded weights has learnt to make up for their rounding.
     is_rounded = BaseRecord.load(adapter).load_in_4bit

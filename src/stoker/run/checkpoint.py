@@ -10,7 +10,7 @@ from typing import Any
 from stoker.run.frozen import crc_in_name
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, TrainingError, check_format_version
-from stoker.runtime.files import aside, crc_of_file, publish_folder, read_json, remove, rename, sync
+from stoker.runtime.files import crc_of_file, publish_folder, read_json, remove, rename, sync, temporary_path
 from stoker.runtime.run_folder import MANIFEST, RunFolder
 from stoker.runtime.weights import WEIGHTS_FILE, frozen_file_of
 from stoker.runtime.world import World
@@ -25,16 +25,16 @@ class DamagedCheckpointError(InputError):
 
 def write_checkpoint(folder: Path, world: World, fill: Callable[[Path], None], facts: dict[str, Any]) -> None:
     """Have every rank `fill` a draft, then seal it as `folder`. `facts` go in the manifest."""
-    draft = aside(folder)
+    temporary = temporary_path(folder)
 
     def start() -> None:
-        remove(draft)
-        draft.mkdir()
+        remove(temporary)
+        temporary.mkdir()
 
     try:
         world.on_main(start)
-        world.together(lambda: fill(draft))
-        world.on_main(lambda: _seal(draft, folder, facts))
+        world.together(lambda: fill(temporary))
+        world.on_main(lambda: _seal(temporary, folder, facts))
     except OSError as error:
         raise TrainingError(
             f"Could not save {folder}: {error}. Earlier checkpoints are whole. Free some space or mend the "
@@ -42,7 +42,7 @@ def write_checkpoint(folder: Path, world: World, fill: Callable[[Path], None], f
         ) from error
     finally:
         if world.is_main:
-            remove(draft)
+            remove(temporary)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -98,21 +98,21 @@ def set_aside(checkpoint: Path, reason: str) -> Path:
     return rename(checkpoint, checkpoint.with_name(f"{name}.{taken}" if taken else name))
 
 
-def _seal(draft: Path, folder: Path, facts: dict[str, Any]) -> None:
-    paths = sorted(path for path in draft.rglob("*") if path.is_file())
+def _seal(temporary: Path, folder: Path, facts: dict[str, Any]) -> None:
+    paths = sorted(path for path in temporary.rglob("*") if path.is_file())
     with ThreadPoolExecutor(8) as pool:  # The checksums are taken while the disk is busy.
         synced = pool.map(sync, paths)
         crcs = pool.map(crc_of_file, paths)
         files = {
-            path.relative_to(draft).as_posix(): {"bytes": path.stat().st_size, "crc32": crc}
+            path.relative_to(temporary).as_posix(): {"bytes": path.stat().st_size, "crc32": crc}
             for path, crc, _ in zip(paths, crcs, synced, strict=True)
         }
-    if frozen := frozen_file_of(draft / WEIGHTS_FILE):
+    if frozen := frozen_file_of(temporary / WEIGHTS_FILE):
         files[f"../{frozen.name}"] = {"bytes": frozen.stat().st_size, "crc32": crc_in_name(frozen)}
     manifest = {"format_version": CHECKPOINT_FORMAT if frozen else 1, **facts, "files": files}
     text = json.dumps(manifest | {"crc32": _crc_of_json(manifest)}, indent=1)
-    (draft / MANIFEST).write_text(text, encoding="utf-8")
-    publish_folder(draft, folder)
+    (temporary / MANIFEST).write_text(text, encoding="utf-8")
+    publish_folder(temporary, folder)
 
 
 def _crc_of_json(content: dict[str, Any]) -> int:

@@ -167,10 +167,10 @@ class CheckpointingLoop(Loop):
         feed = self._mark.feed_state() if self._mark and self._mark.can_undo(self) else self.feed.state_dict()
         unfinished = self._unfinished and asdict(self._unfinished)
 
-        def fill(draft: Path) -> None:
+        def fill(temporary: Path) -> None:
             write_snapshot(
                 self,
-                draft,
+                temporary,
                 self.settings,
                 feed,
                 skip_steps=self.skip_steps,
@@ -178,7 +178,7 @@ class CheckpointingLoop(Loop):
                 unfinished=unfinished,
             )
             if self.world.is_main and self.settings.describe_model:
-                self.settings.describe_model(draft)
+                self.settings.describe_model(temporary)
 
         facts = {
             "step": progress.steps,

@@ -39,8 +39,8 @@ def _sound_file(run: RunFolder) -> Path | None:
 def _store(weights: Mapping[str, Tensor], run: RunFolder) -> Path:
     """The file is named for its checksum, so it never replaces another that a checkpoint still needs."""
     unnamed = run.path / ".frozen.safetensors"
-    with atomic_file(unnamed) as draft:
-        write_weights(weights, draft)
+    with atomic_file(unnamed) as temporary:
+        write_weights(weights, temporary)
     return rename(unnamed, run.path / f"frozen-{crc_of_file(unnamed):08x}.safetensors")
 
 

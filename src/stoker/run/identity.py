@@ -34,7 +34,7 @@ class Identity:
     job: str
     settings: Mapping[str, Any]
     fingerprints: Mapping[str, str]
-    harmless: frozenset[str] = frozenset()
+    may_change: frozenset[str] = frozenset()
     """The settings that may change, because the result does not depend on them."""
     before: Mapping[str, Any] = field(default_factory=dict)
     """What each setting was in effect for runs from before it existed; None for one that is not named."""
@@ -47,7 +47,7 @@ class Identity:
         for name, value in self.settings.items():
             old = json.dumps(had.get(name), default=str)
             new = json.dumps(value, default=str)
-            if old != new and name not in self.harmless:
+            if old != new and name not in self.may_change:
                 changes.append(f"  {name}: was {old}, is now {new}")
         for name, value in self.fingerprints.items():
             if stored["fingerprints"].get(name, value) != value:

@@ -40,12 +40,12 @@ class Run:
 
     def save_model(self, name: str, weights: Mapping[str, Tensor], model: nn.Module | None = None) -> None:
         """Write or replace the model folder `name`, such as best or final. Call it on rank 0."""
-        with atomic_folder(self.folder.path / name) as draft:
-            write_weights(weights, draft / WEIGHTS_FILE)
+        with atomic_folder(self.folder.path / name) as temporary:
+            write_weights(weights, temporary / WEIGHTS_FILE)
             if self.describe_model:
-                self.describe_model(draft)
+                self.describe_model(temporary)
             else:
-                describe_stock_model(model, weights, draft)
+                describe_stock_model(model, weights, temporary)
 
 
 def parse_steps(items: Sequence[int | str]) -> list[list[int]]:

@@ -200,8 +200,8 @@ def _locked(folder: RunFolder, *, owns_data: bool) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot write in {path}: {error.strerror}. Choose another folder.") from error
     try:
-        for draft in path.glob(".checkpoint-*.partial"):
-            console.warn(f"the save of {draft.stem[1:]} was cut off; its unfinished files are cleared.")
+        for temporary in path.glob(".checkpoint-*.partial"):
+            console.warn(f"the save of {temporary.stem[1:]} was cut off; its unfinished files are cleared.")
         clear_leftovers(path)
         if owns_data and not folder.exists():
             remove(path / names.DATA)

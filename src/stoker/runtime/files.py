@@ -90,7 +90,7 @@ def _remove_at_exit(folder: Path) -> None:
     remove(folder)
 
 
-def aside(path: Path, suffix: str = PARTIAL) -> Path:
+def temporary_path(path: Path, suffix: str = PARTIAL) -> Path:
     """The hidden neighbour under which `path` is written or retired."""
     path = path.absolute()
     return path.with_name(f".{path.name}{suffix}")
@@ -101,14 +101,14 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
     """Yield a name to write to; it becomes `path` only if the block ends well."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = aside(path)
+    temporary = temporary_path(path)
     try:
-        yield draft
-        sync(draft)
-        rename(draft, path)
+        yield temporary
+        sync(temporary)
+        rename(temporary, path)
         sync(path.parent)
     finally:
-        remove(draft)
+        remove(temporary)
 
 
 @contextmanager
@@ -117,14 +117,14 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
     path = Path(path).resolve()
     # An empty folder may be a mount point, or where a shell stands, so it is filled and not replaced.
     is_filled = path.is_dir() and is_vacant(path)
-    draft = path / _INNER_DRAFT if is_filled else aside(path)
-    remove(draft)
-    draft.mkdir(parents=True)
+    temporary = path / _INNER_DRAFT if is_filled else temporary_path(path)
+    remove(temporary)
+    temporary.mkdir(parents=True)
     try:
-        yield draft
-        (_move_up if is_filled else publish_folder)(draft, path)
+        yield temporary
+        (_move_up if is_filled else publish_folder)(temporary, path)
     finally:
-        remove(draft)
+        remove(temporary)
 
 
 def is_vacant(path: Path) -> bool:
@@ -134,34 +134,34 @@ def is_vacant(path: Path) -> bool:
     return all(entry.name.startswith(".stoker.") or entry.name == "lost+found" for entry in path.iterdir())
 
 
-def _move_up(draft: Path, path: Path) -> None:
-    for entry in draft.rglob("*"):
+def _move_up(temporary: Path, path: Path) -> None:
+    for entry in temporary.rglob("*"):
         sync(entry)
     # A folder is known by its JSON files, so they come last.
-    for entry in sorted(draft.iterdir(), key=lambda entry: entry.suffix == ".json"):
+    for entry in sorted(temporary.iterdir(), key=lambda entry: entry.suffix == ".json"):
         rename(entry, path / entry.name)
     sync(path)
 
 
-def publish_folder(draft: Path, path: Path) -> None:
+def publish_folder(temporary: Path, path: Path) -> None:
     """Sync a finished folder and rename it into place.
 
     Replacing takes two renames. `clear_leftovers` brings the old folder back if a kill fell between them.
     """
-    for entry in [*draft.rglob("*"), draft]:
+    for entry in [*temporary.rglob("*"), temporary]:
         sync(entry)
-    retired = aside(path, REPLACED)
+    retired = temporary_path(path, REPLACED)
     if path.exists():
         remove(retired)
         rename(path, retired)
-    rename(draft, path)
+    rename(temporary, path)
     sync(path.parent)
     remove(retired)
 
 
 def discard_folder(path: Path) -> None:
     """Delete a folder so that a kill never leaves half of it under its own name."""
-    doomed = aside(path)
+    doomed = temporary_path(path)
     remove(doomed)
     rename(path, doomed)
     remove(doomed)
@@ -175,8 +175,8 @@ def clear_leftovers(folder: Path) -> None:
             remove(retired)
         else:
             rename(retired, original)
-    for draft in folder.glob(f".*{PARTIAL}"):
-        remove(draft)
+    for temporary in folder.glob(f".*{PARTIAL}"):
+        remove(temporary)
 
 
 def without_nan(value: Any) -> Any:
@@ -191,8 +191,8 @@ def without_nan(value: Any) -> Any:
 def write_json(path: PathLike, content: Any) -> None:
     """Write readable JSON, atomically."""
     text = json.dumps(without_nan(content), indent=2, ensure_ascii=False, default=str)
-    with atomic_file(path) as draft:
-        draft.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+    with atomic_file(path) as temporary:
+        temporary.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
 
 def read_json(path: PathLike) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from stoker.data.readers.arrow_rows import class_names
 from stoker.data.readers.fields import Record, TextField, check_characters, find_field
 from stoker.data.readers.listing import list_files, open_archives
 from stoker.data.readers.names import TEST, TRAIN, VAL, find_splits, is_card, split_named
-from stoker.data.readers.reading import Account, Reading, some_of
+from stoker.data.readers.read_options import LoadReport, ReadOptions, some_of
 from stoker.data.readers.selection import Data, find_data, find_held_out
 from stoker.data.readers.streams import READ_ERRORS, Source
 from stoker.data.readers.tables import DataFile, is_table, read_records, read_table
@@ -15,10 +15,10 @@ __all__ = [
     "TEST",
     "TRAIN",
     "VAL",
-    "Account",
     "Data",
     "DataFile",
-    "Reading",
+    "LoadReport",
+    "ReadOptions",
     "Record",
     "Source",
     "TextField",

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import IO, cast
 
-from stoker.data.readers.reading import Reading
+from stoker.data.readers.read_options import ReadOptions
 from stoker.data.readers.streams import READ_ERRORS, Source, check_expansion, open_seekable, read_head
 from stoker.runtime.errors import InputError
 
@@ -36,10 +36,12 @@ def holds_archive(source: Source) -> bool:
         return _is_tar(source) or zipfile.is_zipfile(file)
 
 
-def list_members(archive: Source, reading: Reading, *, in_order: bool = False) -> list[Source]:
+def list_members(archive: Source, read_options: ReadOptions, *, in_order: bool = False) -> list[Source]:
     """The files in an archive, in its own order. It stays open for as long as any of them is kept."""
     try:
-        members = list(_tar_members(archive, reading, in_order) if _is_tar(archive) else _zip_members(archive, reading))
+        members = list(
+            _tar_members(archive, read_options, in_order) if _is_tar(archive) else _zip_members(archive, read_options)
+        )
     except (*READ_ERRORS, UnicodeError) as error:
         raise InputError(
             f"{archive.path} is not a whole tar or zip archive ({error}). Copy or download it again."
@@ -65,7 +67,7 @@ def _member_name(stored: bytes, fallback: str) -> str:
     return "/".join(part for part in name.replace("\\", "/").split("/") if part not in ("", ".", ".."))
 
 
-def _tar_members(source: Source, reading: Reading, in_order: bool) -> Iterator[Source]:
+def _tar_members(source: Source, read_options: ReadOptions, in_order: bool) -> Iterator[Source]:
     # A compressed stream seeks backwards by starting over. tarfile itself reads all but zstd.
     in_place = in_order and "zst" not in source.path.suffix.lower()
     file = source.open() if in_place else open_seekable(source)
@@ -81,11 +83,11 @@ def _tar_members(source: Source, reading: Reading, in_order: bool) -> Iterator[S
         check_expansion(source, unpacked)
     by_name = {posixpath.normpath(member.name): member for member in archive}
     for member in archive:
-        name = _member_name(member.name.encode(errors="surrogateescape"), reading.encoding or "utf-8")
+        name = _member_name(member.name.encode(errors="surrogateescape"), read_options.encoding or "utf-8")
         if (content := _behind_links(member, by_name)) and content.isfile():
             yield Source(name, source.path / name, content.size, source.stamp, partial(open_member, content))
         elif content is None:
-            reading.account.leave_out("links that lead out of their archive", name)
+            read_options.report.leave_out("links that lead out of their archive", name)
     # tarfile takes a missing or damaged header for the end, which would silently drop the remaining files.
     stream = cast(IO[bytes], archive.fileobj)
     stream.seek(archive.offset)
@@ -104,7 +106,7 @@ def _behind_links(member: tarfile.TarInfo, by_name: dict[str, tarfile.TarInfo]) 
     return None
 
 
-def _zip_members(source: Source, reading: Reading) -> Iterator[Source]:
+def _zip_members(source: Source, read_options: ReadOptions) -> Iterator[Source]:
     file = source.open()
     if isinstance(file, zipfile.ZipExtFile):  # A zip in a zip would be decompressed anew for each seek.
         file = _spooled(file)
@@ -115,7 +117,7 @@ def _zip_members(source: Source, reading: Reading) -> Iterator[Source]:
             raise InputError(f"{source.path} is protected by a password. Unpack it, and give the folder.")
         if not member.filename.endswith(("/", "\\")):
             stored = member.filename.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437", "replace")
-            name = _member_name(stored, "cp437" if reading.legacy else reading.encoding or "cp437")
+            name = _member_name(stored, "cp437" if read_options.legacy else read_options.encoding or "cp437")
             yield Source(name, source.path / name, member.file_size, str(member.CRC), partial(archive.open, member))
 
 

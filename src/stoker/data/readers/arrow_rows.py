@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from stoker.data.readers.fields import Record
-from stoker.data.readers.reading import Reading, plain_name
+from stoker.data.readers.read_options import ReadOptions, plain_name
 from stoker.data.readers.streams import BLOCK_BYTES, Source, open_seekable
 from stoker.runtime.errors import InputError
 
@@ -16,7 +16,7 @@ _BATCH_BYTES = 2**22
 _MAX_BATCH_ROWS = 1024
 
 
-def read_arrow_records(source: Source, reading: Reading, only: Collection[str] | None) -> Iterator[Record]:
+def read_arrow_records(source: Source, read_options: ReadOptions, only: Collection[str] | None) -> Iterator[Record]:
     """Each row. If the file has any of the columns in `only`, the others are left out."""
     number = 0
     wanted = {plain_name(name) for name in only or ()}
@@ -27,7 +27,7 @@ def read_arrow_records(source: Source, reading: Reading, only: Collection[str] |
             for fields in batch.to_pylist():
                 number += 1
                 yield Record(fields, source.path, number, f"row {number}")
-            reading.advance(source.size * share)
+            read_options.advance(source.size * share)
 
 
 def class_names(source: Source) -> dict[str, list[str]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from stoker.data.readers.fields import Record
 from stoker.data.readers.header import SAMPLE_ROWS, Row, find_header, no_header, note_title, records_below
-from stoker.data.readers.reading import Reading, plain_name
+from stoker.data.readers.read_options import ReadOptions, plain_name
 from stoker.data.readers.streams import MAX_RECORD_CHARACTERS, Source, marked_encoding, read_head, read_lines, too_long
 from stoker.runtime.errors import InputError
 
@@ -28,9 +28,9 @@ class _StrayQuoteError(_QuoteError):
     """Text follows a closing quote."""
 
 
-def read_csv_records(source: Source, reading: Reading, usual: str) -> Iterator[Record]:
+def read_csv_records(source: Source, read_options: ReadOptions, usual: str) -> Iterator[Record]:
     """Each row below the header. `usual` is the delimiter that the file's name promises."""
-    lines = _first_lines(source, reading.quietly())
+    lines = _first_lines(source, read_options.quietly())
     if not "".join(lines).strip(_DELIMITERS + ' \n"'):
         return
     delimiters = usual + _DELIMITERS
@@ -40,35 +40,35 @@ def read_csv_records(source: Source, reading: Reading, usual: str) -> Iterator[R
     samples = {delimiter: _sample(lines, delimiter) for delimiter in (*delimiters, _NO_DELIMITER)}
     if not samples[_NO_DELIMITER]:
         return
-    delimiter, header = _find_table(source.path, samples, reading)
-    note_title(header, samples[delimiter], source.path, reading)
+    delimiter, header = _find_table(source.path, samples, read_options)
+    note_title(header, samples[delimiter], source.path, read_options)
     dialect: dict[str, Any] = {"delimiter": delimiter}
     # As typed by hand, in "id, text".
     dialect["skipinitialspace"] = len(header[1]) > 1 and all(cell.startswith(" ") for cell in header[1][1:])
-    if "\t" in (delimiter, usual) and not _uses_quotes(source, reading.quietly(), header, dialect):
+    if "\t" in (delimiter, usual) and not _uses_quotes(source, read_options.quietly(), header, dialect):
         dialect["quoting"] = csv.QUOTE_NONE
-    rows = _rows(source.path, read_lines(source, reading), header[0], dialect, reading.bad_row)
+    rows = _rows(source.path, read_lines(source, read_options), header[0], dialect, read_options.bad_row)
     remedy = f"; a cell that holds {delimiter!r} or a line break needs double quotes around it"
-    yield from records_below(header, rows, source.path, reading, remedy)
+    yield from records_below(header, rows, source.path, read_options, remedy)
 
 
-def is_saved_sheet(source: Source, reading: Reading) -> bool:
+def is_saved_sheet(source: Source, read_options: ReadOptions) -> bool:
     """Whether a text file is a table with tabs, as Excel's "Unicode Text" and "Tab delimited" are."""
     head = read_head(source)
-    if reading.legacy or source.suffix != ".txt" or b"\t" not in head:
+    if read_options.legacy or source.suffix != ".txt" or b"\t" not in head:
         return False
-    rows = _sample(_first_lines(source, reading.quietly()), "\t")
-    header = find_header(rows, reading)
+    rows = _sample(_first_lines(source, read_options.quietly()), "\t")
+    header = find_header(rows, read_options)
     if header is None or len(header[1]) < 2 or any(len(cells) != len(header[1]) for _, cells in rows[1:-1]):
         return False
-    return marked_encoding(head) == "utf-16-le" or bool(reading.wanted & set(map(plain_name, header[1])))
+    return marked_encoding(head) == "utf-16-le" or bool(read_options.wanted & set(map(plain_name, header[1])))
 
 
-def _first_lines(source: Source, reading: Reading) -> list[str]:
+def _first_lines(source: Source, read_options: ReadOptions) -> list[str]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_CHARACTERS))
     lines = []
     size = 0
-    for line in read_lines(source, reading):
+    for line in read_lines(source, read_options):
         lines.append(line[:_SAMPLE_CHARACTERS])
         size += len(line)
         if size > _SAMPLE_CHARACTERS:
@@ -82,20 +82,20 @@ def _sample(lines: list[str], delimiter: str) -> list[Row]:
     return list(islice(rows, SAMPLE_ROWS))
 
 
-def _find_table(path: Path, samples: dict[str, list[Row]], reading: Reading) -> tuple[str, Row]:
+def _find_table(path: Path, samples: dict[str, list[Row]], read_options: ReadOptions) -> tuple[str, Row]:
     """The delimiter under which there is a header that the rows fit.
 
     Each is tried, since the libraries that detect dialects are misled by titles and by prose.
     """
     merits = {}
     for delimiter, rows in samples.items():
-        header = find_header(rows, reading)
+        header = find_header(rows, read_options)
         # A single column has no delimiter, so commas in it are text.
         if header and (len(header[1]) == 1) == (delimiter == _NO_DELIMITER):
             fitting = [len(cells) == len(header[1]) for line, cells in rows if line >= header[0]]
-            is_named = bool(reading.wanted & set(map(plain_name, header[1])))
+            is_named = bool(read_options.wanted & set(map(plain_name, header[1])))
             if is_named or delimiter != _NO_DELIMITER or not set(header[1][0]) & set(_DELIMITERS):
-                rows_explained = 0 if reading.legacy else sum(fitting)
+                rows_explained = 0 if read_options.legacy else sum(fitting)
                 merits[delimiter] = (is_named, len(header[1]) > 1, sum(fitting) / len(fitting), rows_explained), header
     if not merits:
         raise no_header(path, samples[_NO_DELIMITER])
@@ -140,11 +140,11 @@ def _rows(
         size = 0
 
 
-def _uses_quotes(source: Source, reading: Reading, header: Row, dialect: dict[str, Any]) -> bool:
+def _uses_quotes(source: Source, read_options: ReadOptions, header: Row, dialect: dict[str, Any]) -> bool:
     """Spreadsheets quote TSV cells, and most programs don't. Only the whole file can tell which wrote it."""
 
     def rows(**options: Any) -> Iterator[Row]:
-        return _rows(source.path, read_lines(source, reading), header[0], dialect | options, _refuse)
+        return _rows(source.path, read_lines(source, read_options), header[0], dialect | options, _refuse)
 
     joined = None
     with suppress(_QuoteError):
@@ -154,7 +154,7 @@ def _uses_quotes(source: Source, reading: Reading, header: Row, dialect: dict[st
                     joined = line
         except _StrayQuoteError:
             return False
-        if joined is None or reading.legacy:
+        if joined is None or read_options.legacy:
             return True
     lines_fit = all(len(cells) == len(header[1]) for _, cells in rows(quoting=csv.QUOTE_NONE))
     if lines_fit and joined:

@@ -8,7 +8,7 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
-from stoker.data.readers.reading import TEXT, Reading, plain_name
+from stoker.data.readers.read_options import TEXT, ReadOptions, plain_name
 from stoker.data.readers.streams import MAX_RECORD_CHARACTERS, too_long
 from stoker.runtime.errors import InputError, did_you_mean
 
@@ -62,9 +62,9 @@ def check_characters(record: Record, value: Any) -> None:
 class TextField:
     """Reads the text of each record: the named field, else the one called text, else a file's only field of prose."""
 
-    def __init__(self, reading: Reading, *, besides: Collection[str] = ()) -> None:
+    def __init__(self, read_options: ReadOptions, *, besides: Collection[str] = ()) -> None:
         """`besides` names fields that are known to hold something else."""
-        self._reading = reading
+        self._read_options = read_options
         self._besides = {plain_name(other) for other in besides}
         self._first: Record | None = None
         self._key = TEXT
@@ -73,7 +73,7 @@ class TextField:
 
     def looking_ahead(self, records: Iterable[Record]) -> Iterable[Record]:
         """The same records. Where bad rows are skipped, a file's first row may be one, so later ones are consulted."""
-        return self._look_ahead(records) if self._reading.skip_bad_rows else records
+        return self._look_ahead(records) if self._read_options.skip_bad_rows else records
 
     def _look_ahead(self, records: Iterable[Record]) -> Iterator[Record]:
         for _, rows in groupby(records, lambda record: record.path):
@@ -85,25 +85,25 @@ class TextField:
         """The record's text, which is empty if the field is blank or null. None for a bad row that is skipped."""
         if self._first is None or (record.path is not self._first.path and record.path != self._first.path):
             self._first = record
-            named = self._reading.text_field or find_field(record, TEXT) or self._seen_ahead
+            named = self._read_options.text_field or find_field(record, TEXT) or self._seen_ahead
             self._key = named or self._only_prose(record)
-            self._is_inferred = not self._reading.text_field and plain_name(self._key) != TEXT
+            self._is_inferred = not self._read_options.text_field and plain_name(self._key) != TEXT
             if self._is_inferred:
-                self._reading.account.note(f"Text: the field {self._key!r}; --text-field names another.")
+                self._read_options.report.note(f"Text: the field {self._key!r}; --text-field names another.")
             elif not record.is_bare:
-                self._reading.account.note(f"Text: the field {self._key!r}.")
+                self._read_options.report.note(f"Text: the field {self._key!r}.")
         if self._is_inferred and find_field(record, TEXT):
             raise _lacks(self._first, TEXT)  # The choice was made from a faulty row.
         try:
             return _text_in(record, self._key)
         except InputError as error:
-            self._reading.bad_row(error)
+            self._read_options.bad_row(error)
         return None
 
     def _only_prose(self, record: Record) -> str:
         keys = [key for key in record.fields if plain_name(key) not in self._besides]
         prose = [key for key in keys if _could_be_prose(key, record.fields[key])] if len(keys) > 1 else keys
-        if len(prose) == 1 and not self._reading.legacy:
+        if len(prose) == 1 and not self._read_options.legacy:
             # A title beside a list of paragraphs, or a system prompt beside its turns, is not plainly the text.
             lists = [key for key in keys if key not in prose and isinstance(record.fields[key], list)]
             length = _longest_string(record.fields[prose[0]])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from stoker.data.readers.fields import Record
-from stoker.data.readers.reading import Reading, plain_name
+from stoker.data.readers.read_options import ReadOptions, plain_name
 from stoker.runtime.errors import InputError
 
 SAMPLE_ROWS = 60
@@ -25,20 +25,20 @@ _TEXT_COLUMNS = re.compile(
 )
 
 
-def find_header(rows: Sequence[Row], reading: Reading) -> Row | None:
+def find_header(rows: Sequence[Row], read_options: ReadOptions) -> Row | None:
     """The row that names the columns. No row is passed over on the way to it that could be a row of the table."""
     filled = Counter(_filled(cells) for _, cells in rows)
     needed = min(2, max(filled, key=lambda count: (filled[count], count), default=0))
     full = next((row for row in rows if _filled(row[1]) >= needed or _lacks_only_first(row[1])), None)
     first = full if full and _reads_as_names(full[1]) else None
     for number, (line, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
-        if reading.wanted & set(map(plain_name, cells)):
-            if _is_data(cells, rows[number + 1 :], reading):
+        if read_options.wanted & set(map(plain_name, cells)):
+            if _is_data(cells, rows[number + 1 :], read_options):
                 return first if first and first[0] < line else None
-            if all(_is_title(above, cells, reading) for _, above in rows[:number]):
+            if all(_is_title(above, cells, read_options) for _, above in rows[:number]):
                 return line, cells
             break
-    if first and len(first[1]) == 1 and not (reading.legacy or _TEXT_COLUMNS.fullmatch(plain_name(first[1][0]))):
+    if first and len(first[1]) == 1 and not (read_options.legacy or _TEXT_COLUMNS.fullmatch(plain_name(first[1][0]))):
         return None
     return first
 
@@ -53,7 +53,9 @@ def no_header(path: Path, rows: Sequence[Row]) -> InputError:
     )
 
 
-def records_below(header: Row, rows: Iterable[Row], path: Path, reading: Reading, remedy: str = "") -> Iterator[Record]:
+def records_below(
+    header: Row, rows: Iterable[Row], path: Path, read_options: ReadOptions, remedy: str = ""
+) -> Iterator[Record]:
     """The rows that follow the header, which may be among them."""
     header_line, header_cells = header
     names = _field_names(header_cells)
@@ -62,33 +64,33 @@ def records_below(header: Row, rows: Iterable[Row], path: Path, reading: Reading
             continue
         if len(cells) != len(names) and (len(cells) < len(names) or any(map(str.strip, cells[len(names) :]))):
             problem = f"the header has {len(names)} cells and this row has {len(cells)}"
-            reading.bad_row(InputError(f"{path}, line {line}: {problem}. Mend the row{remedy}."))
+            read_options.bad_row(InputError(f"{path}, line {line}: {problem}. Mend the row{remedy}."))
         else:
             yield Record(dict(zip(names, cells, strict=False)), path, line)
 
 
-def note_title(header: Row, rows: Sequence[Row], path: Path, reading: Reading) -> None:
+def note_title(header: Row, rows: Sequence[Row], path: Path, read_options: ReadOptions) -> None:
     """Say so if anything stands above the header."""
     if rows[0][0] < header[0]:
-        reading.account.note("Left out the title above the header in", str(path))
+        read_options.report.note("Left out the title above the header in", str(path))
 
 
-def _is_data(cells: list[str], below: Sequence[Row], reading: Reading) -> bool:
+def _is_data(cells: list[str], below: Sequence[Row], read_options: ReadOptions) -> bool:
     """Whether a row that has a wanted name shows that this is only a value: it is numbered, or the value recurs."""
-    if reading.legacy or reading.text_field or len(cells) == 1:
+    if read_options.legacy or read_options.text_field or len(cells) == 1:
         return False
-    named = {place for place, cell in enumerate(cells) if plain_name(cell) in reading.wanted}
+    named = {place for place, cell in enumerate(cells) if plain_name(cell) in read_options.wanted}
     others = [row for _, row in below if len(row) == len(cells) and row != cells]
     recurs = any(all(row[place] == cells[place] for place in named) for row in others)
     is_worded = any(" " in cell.strip() for cell in cells)
     return bool(_NUMBER.fullmatch(cells[0].strip())) or (recurs and is_worded)
 
 
-def _is_title(cells: list[str], header: list[str], reading: Reading) -> bool:
+def _is_title(cells: list[str], header: list[str], read_options: ReadOptions) -> bool:
     """Whether a row above `header` shows by its shape that it is no part of the table."""
     if _filled(cells) < min(2, len(header)) and not _lacks_only_first(cells):
         return True
-    if reading.legacy:
+    if read_options.legacy:
         return len(cells) != len(header) or len(cells) == 1 or not all(cell.strip().isidentifier() for cell in cells)
     if not _reads_as_names(header, sentences=True):
         return False

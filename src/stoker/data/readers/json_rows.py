@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from stoker.data.readers.fields import Record
-from stoker.data.readers.reading import TEXT, Reading, plain_name
+from stoker.data.readers.read_options import TEXT, ReadOptions, plain_name
 from stoker.data.readers.streams import MAX_RECORD_CHARACTERS, Source, read_row_text, too_long
 from stoker.runtime.errors import InputError
 
@@ -25,46 +25,46 @@ class _BadRowError(InputError):
     """A row is at fault, and the next may be sound."""
 
 
-def read_json_records(source: Source, reading: Reading) -> Iterator[Record]:
+def read_json_records(source: Source, read_options: ReadOptions) -> Iterator[Record]:
     """Each object or string of a file that holds a run of them, arrays of them, or one object around an array."""
-    scanner = _Scanner(source, reading)
-    if not reading.legacy and (wrapped := _wrapped_list(source, reading.quietly())):
-        reading.account.note(f"Rows: the list {wrapped!r} in", source.name)
+    scanner = _Scanner(source, read_options)
+    if not read_options.legacy and (wrapped := _wrapped_list(source, read_options.quietly())):
+        read_options.report.note(f"Rows: the list {wrapped!r} in", source.name)
         for key in scanner.members():
             if key == wrapped:
-                yield from _array(scanner, reading)
+                yield from _array(scanner, read_options)
                 return
             scanner.pass_value()
     while start := scanner.peek():
         if start == "[":
-            yield from _array(scanner, reading)
+            yield from _array(scanner, read_options)
             continue
         try:
             yield scanner.record()
         except _BadRowError as error:
-            reading.bad_row(error)
+            read_options.bad_row(error)
             scanner.pass_line()
 
 
-def _array(scanner: "_Scanner", reading: Reading) -> Iterator[Record]:
+def _array(scanner: "_Scanner", read_options: ReadOptions) -> Iterator[Record]:
     for number in scanner.items():
         try:
             yield scanner.record(number)
         except _BadRowError as error:
             scanner.pass_value()  # Fails again where the syntax is broken, since the next item cannot be found then.
-            reading.bad_row(error)
+            read_options.bad_row(error)
 
 
-def _wrapped_list(source: Source, reading: Reading) -> str | None:
+def _wrapped_list(source: Source, read_options: ReadOptions) -> str | None:
     """The key of the rows, if the file is one object like {"version": 2, "data": [...]} and no record itself."""
-    scanner = _Scanner(source, reading)
+    scanner = _Scanner(source, read_options)
     if scanner.peek() != "{":
         return None
     lists = []
     has_prose = False
     try:
         for key in scanner.members():
-            if plain_name(key) in reading.wanted:
+            if plain_name(key) in read_options.wanted:
                 return None
             value = scanner.pass_value()
             has_prose |= isinstance(value, str) and " " in value
@@ -83,10 +83,10 @@ def _wrapped_list(source: Source, reading: Reading) -> str | None:
 class _Scanner:
     """Parses one value at a time from a window that slides over the text."""
 
-    def __init__(self, source: Source, reading: Reading) -> None:
+    def __init__(self, source: Source, read_options: ReadOptions) -> None:
         self._path = source.path
-        self._blocks = read_row_text(source, reading)
-        self._text_field = reading.text_field or TEXT
+        self._blocks = read_row_text(source, read_options)
+        self._text_field = read_options.text_field or TEXT
         self._window = ""
         self._at = 0
         self._line = 1

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.data.readers.archives import holds_archive, is_archive, list_members
-from stoker.data.readers.reading import Account, Reading
+from stoker.data.readers.read_options import LoadReport, ReadOptions
 from stoker.data.readers.streams import Source, read_head
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.runtime.files import PathLike
@@ -51,52 +51,56 @@ def expand(name: PathLike) -> list[Path]:
     raise InputError(f"{name} does not exist. Check the path.{did_you_mean(path.name, neighbours)}")
 
 
-def list_files(path: Path, reading: Reading, *, in_order: bool = False, gitignore: bool = False) -> list[Source]:
+def list_files(
+    path: Path, read_options: ReadOptions, *, in_order: bool = False, gitignore: bool = False
+) -> list[Source]:
     """The files of a folder in sorted order, those of an archive in its own, or else the file itself.
 
     `in_order` promises to read them front to back, which saves unpacking a compressed tar.
     """
     if path.is_dir():
-        files = _walk(path, "", frozenset(), [] if gitignore else None, reading)
-        return choose(files, reading)
+        files = _walk(path, "", frozenset(), [] if gitignore else None, read_options)
+        return choose(files, read_options)
     source = Source.on_disk(path)
     if not path.is_file() or not holds_archive(source):
         return [source]
-    return list_archive(source, reading, in_order=in_order, gitignore=gitignore)
+    return list_archive(source, read_options, in_order=in_order, gitignore=gitignore)
 
 
-def list_archive(source: Source, reading: Reading, *, in_order: bool = False, gitignore: bool = False) -> list[Source]:
+def list_archive(
+    source: Source, read_options: ReadOptions, *, in_order: bool = False, gitignore: bool = False
+) -> list[Source]:
     """The files of a zip or a tar, whatever it is called."""
-    members = list_members(source, reading, in_order=in_order)
-    return choose(_visible(members, reading.account, gitignore), reading)
+    members = list_members(source, read_options, in_order=in_order)
+    return choose(_visible(members, read_options.report, gitignore), read_options)
 
 
-def open_archives(files: Iterable[Source], reading: Reading, *, gitignore: bool = False) -> list[Source]:
+def open_archives(files: Iterable[Source], read_options: ReadOptions, *, gitignore: bool = False) -> list[Source]:
     """The files with each archive among them replaced by its members. Archives in those stay closed."""
     opened = []
     for file in files:
         if is_archive(file):
-            members = _visible(list_members(file, reading), reading.account, gitignore)
-            opened += choose((replace(member, name=f"{file.name}/{member.name}") for member in members), reading)
+            members = _visible(list_members(file, read_options), read_options.report, gitignore)
+            opened += choose((replace(member, name=f"{file.name}/{member.name}") for member in members), read_options)
         else:
             opened.append(file)
     return opened
 
 
-def choose(files: Iterable[Source], reading: Reading) -> list[Source]:
+def choose(files: Iterable[Source], read_options: ReadOptions) -> list[Source]:
     """Those of the files that --include and --exclude let through."""
-    if not reading.include and not reading.exclude:
+    if not read_options.include and not read_options.exclude:
         return list(files)
-    is_included = _matcher(reading.include or ["*"])
-    is_excluded = _matcher(reading.exclude)
+    is_included = _matcher(read_options.include or ["*"])
+    is_excluded = _matcher(read_options.exclude)
     chosen = []
     for file in files:
         if is_excluded(file):
-            reading.account.leave_out("files that --exclude names", file.name)
+            read_options.report.leave_out("files that --exclude names", file.name)
         elif is_included(file) or is_archive(file):  # Its members are chosen when it is opened.
             chosen.append(file)
         else:
-            reading.account.leave_out("files that --include does not name", file.name)
+            read_options.report.leave_out("files that --include does not name", file.name)
     return chosen
 
 
@@ -136,7 +140,7 @@ def _matcher(globs: Sequence[str]) -> Callable[[Source], bool]:
 
 
 def _walk(
-    folder: Path, prefix: str, ancestors: frozenset[Path], ignores: Ignores | None, reading: Reading
+    folder: Path, prefix: str, ancestors: frozenset[Path], ignores: Ignores | None, read_options: ReadOptions
 ) -> Iterator[Source]:
     """Follows links, which data sets are often made of, but never in a circle."""
     real = folder.resolve()
@@ -155,24 +159,24 @@ def _walk(
         if _OUR_DRAFT.fullmatch(entry.name) or (is_folder and is_our_output(path)):
             continue
         if _HIDDEN.fullmatch(entry.name):
-            reading.account.leave_out(HIDDEN, name)
+            read_options.report.leave_out(HIDDEN, name)
         elif ignores and _is_ignored(name, ignores):
-            reading.account.leave_out(IGNORED, name)
+            read_options.report.leave_out(IGNORED, name)
         elif is_folder:
-            yield from _walk(path, name, ancestors | {real}, ignores, reading)
+            yield from _walk(path, name, ancestors | {real}, ignores, read_options)
         elif entry.is_file(follow_symlinks=False) or path.is_file() or not path.exists():
             yield Source.on_disk(path, name)  # A dead link is reported. A pipe would block, and is passed over.
 
 
-def _visible(members: Sequence[Source], account: Account, gitignore: bool) -> Iterator[Source]:
+def _visible(members: Sequence[Source], report: LoadReport, gitignore: bool) -> Iterator[Source]:
     rules = [member for member in members if gitignore and member.path.name == _GITIGNORE]
     rules.sort(key=lambda member: len(member.name))
     ignores = [(member.name.removesuffix(_GITIGNORE), _ignore_rules(member)) for member in rules]
     for member in {member.name: member for member in members}.values():  # A later member replaces its namesake.
         if any(map(_HIDDEN.fullmatch, member.name.split("/"))):
-            account.leave_out(HIDDEN, member.name)
+            report.leave_out(HIDDEN, member.name)
         elif _is_ignored(member.name, ignores):
-            account.leave_out(IGNORED, member.name)
+            report.leave_out(IGNORED, member.name)
         else:
             yield member
 

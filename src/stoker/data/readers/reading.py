@@ -16,7 +16,7 @@ _FLAGS = ("encoding", "text_field", "include", "exclude", "skip_bad_rows")
 _NAMES_SHOWN = 3
 
 
-class Account:
+class LoadReport:
     """What a person needs to know of how their data was understood."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Account:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The flags of the same names, and what the job that reads is looking for."""
 
     encoding: str | None = None
@@ -66,7 +66,7 @@ class Reading:
     """Other fields than the text that the job knows by name."""
     legacy: bool = False
     """Choose files, headers and encodings as 0.1.0 did, for the sake of data that it began to train on."""
-    account: Account = field(default_factory=Account, compare=False)
+    report: LoadReport = field(default_factory=LoadReport, compare=False)
     advance: Callable[[float], None] = lambda amount: None
     """Told how many more bytes of a file have been read."""
 
@@ -95,13 +95,13 @@ class Reading:
 
     def quietly(self) -> Self:
         """For a look at a file that is going to be read again."""
-        return replace(self, account=Account(), advance=lambda amount: None)
+        return replace(self, report=LoadReport(), advance=lambda amount: None)
 
     def bad_row(self, error: InputError) -> None:
         """Stop at a row that cannot be used, or count it if such rows are skipped."""
         if not self.skip_bad_rows:
             raise InputError(f"{error} --skip-bad-rows leaves out such rows.") from error
-        self.account.leave_out(BAD_ROWS, str(error).partition(": ")[0])
+        self.report.leave_out(BAD_ROWS, str(error).partition(": ")[0])
 
 
 def plain_name(name: str) -> str:

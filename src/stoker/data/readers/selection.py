@@ -11,7 +11,7 @@ from pathlib import Path
 from stoker.data.readers.downloads import sort_download
 from stoker.data.readers.listing import IGNORED, choose, expand, is_our_output, list_files
 from stoker.data.readers.names import TEST, TRAIN, VAL, is_card, is_code, split_named, splits_among_names
-from stoker.data.readers.reading import Reading, some_of
+from stoker.data.readers.read_options import ReadOptions, some_of
 from stoker.data.readers.split_column import OTHER, divide_by_column
 from stoker.data.readers.streams import Source
 from stoker.data.readers.tables import DataFile, format_of
@@ -33,7 +33,7 @@ class Data:
 def find_data(
     train: Sequence[PathLike],
     val: Sequence[PathLike],
-    reading: Reading,
+    read_options: ReadOptions,
     *,
     own_val: bool = True,
     besides: Sequence[DataFile] = (),
@@ -42,85 +42,91 @@ def find_data(
 
     Without `own_val`, a validation split among `train` is left out. `besides` are files that validate elsewhere.
     """
-    if reading.legacy:
-        return Data(_as_first_released(train, reading), _as_first_released(val, reading))
+    if read_options.legacy:
+        return Data(_as_first_released(train, read_options), _as_first_released(val, read_options))
     paths = [Path(name).expanduser() for name in train]
-    data = Data(val=_held_out(val, reading, (VAL, TEST), set(map(os.path.realpath, paths))))
+    data = Data(val=_held_out(val, read_options, (VAL, TEST), set(map(os.path.realpath, paths))))
     taken = set(map(_identity, [*data.val, *besides]))
     if val and all(file.is_named for file in data.val) and taken == set(map(os.path.realpath, paths)):
         # Nothing else is left to train on, so this is meant: it shows whether a model can learn its data at all.
         console.warn("the validation data is the training data, so its scores say nothing about new data.")
         taken.clear()
-    splits = [None] * len(paths) if reading.takes_names_whole else splits_among_names(paths)
+    splits = [None] * len(paths) if read_options.takes_names_whole else splits_among_names(paths)
     if any(splits):
-        reading.account.note("Splits: by the names of the inputs. To train on all of them, add --include '*'.")
+        read_options.report.note("Splits: by the names of the inputs. To train on all of them, add --include '*'.")
     for name, split_of_name in zip(train, splits, strict=True):
-        for file in _with_clear_splits(_untaken(_find(name, reading), taken), name, reading):
+        for file in _with_clear_splits(_untaken(_find(name, read_options), taken), name, read_options):
             split = file.split or split_of_name
             if split in (TRAIN, None):
                 data.train.append(file)
             elif split == VAL and own_val and not val:
                 data.val.append(file)
             else:
-                _leave_out(file, f"of the {_SPLIT_WORDS[split]} split", reading)
+                _leave_out(file, f"of the {_SPLIT_WORDS[split]} split", read_options)
     if not data.train:
         if data.val and val:
-            reading.account.note(f"Validation has {_listed(data.val)}, and no file is on both sides.")
+            read_options.report.note(f"Validation has {_listed(data.val)}, and no file is on both sides.")
         elif data.val:
-            reading.account.note(f"There is no training split, and validation has {_listed(data.val)}.")
-        raise _nothing_in(train, "to train on", reading)
-    reading.account.note(f"Training: {_listed(data.train)}")
+            read_options.report.note(f"There is no training split, and validation has {_listed(data.val)}.")
+        raise _nothing_in(train, "to train on", read_options)
+    read_options.report.note(f"Training: {_listed(data.train)}")
     if data.val:
-        reading.account.note(f"Validation: {_listed(data.val)}")
+        read_options.report.note(f"Validation: {_listed(data.val)}")
     for file in data.train:
         if not (file.is_named or file.split or is_code(file.source)) and split_named(file.source.path.name) == TEST:
-            reading.account.note("Named like a test split, but trained on for lack of a counterpart", file.source.name)
+            read_options.report.note(
+                "Named like a test split, but trained on for lack of a counterpart", file.source.name
+            )
     return data
 
 
-def find_held_out(names: Sequence[PathLike], reading: Reading, order: Sequence[str] = (TEST, VAL)) -> list[DataFile]:
+def find_held_out(
+    names: Sequence[PathLike], read_options: ReadOptions, order: Sequence[str] = (TEST, VAL)
+) -> list[DataFile]:
     """What to score a model on: of data that has splits, the first in `order` that is there."""
-    files = _held_out(names, reading, order, set())
+    files = _held_out(names, read_options, order, set())
     if not all(file.is_named and not file.rows_with for file in files):
-        reading.account.note(f"Read: {_listed(files)}")
+        read_options.report.note(f"Read: {_listed(files)}")
     return files
 
 
-def _held_out(names: Sequence[PathLike], reading: Reading, order: Sequence[str], spared: set[str]) -> list[DataFile]:
+def _held_out(
+    names: Sequence[PathLike], read_options: ReadOptions, order: Sequence[str], spared: set[str]
+) -> list[DataFile]:
     """`spared` are files that a folder or a pattern does not bring along."""
     held = []
     taken: set[str] = set()
     for name in names:
-        files = [file for file in _find(name, reading) if file.is_named or _identity(file) not in spared]
+        files = [file for file in _find(name, read_options) if file.is_named or _identity(file) not in spared]
         chosen = next((split for split in order if any(file.split == split for file in files)), None)
         for file in _untaken(files, taken):
             if chosen in (None, file.split):
                 held.append(file)
             elif os.path.realpath(Path(name).expanduser()) not in spared:
-                _leave_out(file, f"outside the {_SPLIT_WORDS[chosen]} split", reading)
+                _leave_out(file, f"outside the {_SPLIT_WORDS[chosen]} split", read_options)
     if names and not held:
-        raise _nothing_in(names, "to read", reading)
+        raise _nothing_in(names, "to read", read_options)
     return held
 
 
-def _find(name: PathLike, reading: Reading) -> list[DataFile]:
+def _find(name: PathLike, read_options: ReadOptions) -> list[DataFile]:
     """The data that one name stands for."""
-    sources = _list(name, reading, gitignore=True)
+    sources = _list(name, read_options, gitignore=True)
     if _is_single(sources, name):
-        named = DataFile(sources[0], format_of(sources[0], reading, named=True) or "text", is_named=True)
-        return [named] if reading.takes_names_whole else divide_by_column([named], reading)
-    if IGNORED in reading.account.counts and all(is_card(source.name) for source in sources):
+        named = DataFile(sources[0], format_of(sources[0], read_options, named=True) or "text", is_named=True)
+        return [named] if read_options.takes_names_whole else divide_by_column([named], read_options)
+    if IGNORED in read_options.report.counts and all(is_card(source.name) for source in sources):
         # A project's data folder is often ignored whole, which then says nothing about the files in it.
-        reading.account.forget(IGNORED)
-        sources = _list(name, reading.quietly(), gitignore=False)
-    return divide_by_column(sort_download(sources, reading), reading)
+        read_options.report.forget(IGNORED)
+        sources = _list(name, read_options.quietly(), gitignore=False)
+    return divide_by_column(sort_download(sources, read_options), read_options)
 
 
 def _is_single(sources: Sequence[Source], name: PathLike) -> bool:
     return len(sources) == 1 and sources[0].path == Path(name).expanduser()
 
 
-def _list(name: PathLike, reading: Reading, *, gitignore: bool) -> list[Source]:
+def _list(name: PathLike, read_options: ReadOptions, *, gitignore: bool) -> list[Source]:
     path = Path(name).expanduser()
     if is_our_output(path):
         raise InputError(f"{name} holds a run or prepared tokens. Give the text itself here.")
@@ -128,14 +134,14 @@ def _list(name: PathLike, reading: Reading, *, gitignore: bool) -> list[Source]:
     if matches == [path]:
         if path.exists() and not path.is_dir() and not path.is_file():
             raise InputError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
-        return sorted(list_files(path, reading, gitignore=gitignore), key=lambda source: source.name.split("/"))
+        return sorted(list_files(path, read_options, gitignore=gitignore), key=lambda source: source.name.split("/"))
     top = len(list(takewhile(lambda part: glob.escape(part) == part, path.parts)))
     sources: dict[Path, Source] = {}
     for match in matches:
-        found = list_files(match, reading, gitignore=gitignore) if match.is_dir() else [Source.on_disk(match)]
+        found = list_files(match, read_options, gitignore=gitignore) if match.is_dir() else [Source.on_disk(match)]
         named = (replace(source, name="/".join(source.path.parts[top:])) for source in found if source.path.is_file())
         sources |= {source.path: source for source in named}
-    return choose(sources.values(), reading)
+    return choose(sources.values(), read_options)
 
 
 def _identity(file: DataFile, real_folder: Callable[[Path], str] = os.path.realpath) -> str:
@@ -156,10 +162,10 @@ def _untaken(files: Iterable[DataFile], taken: set[str]) -> list[DataFile]:
     return new
 
 
-def _with_clear_splits(files: list[DataFile], name: PathLike, reading: Reading) -> list[DataFile]:
+def _with_clear_splits(files: list[DataFile], name: PathLike, read_options: ReadOptions) -> list[DataFile]:
     """Beside splits, a file of their kind could be more training data, or all of the splits in one."""
     splits = {file.split for file in files}
-    if reading.include or not {TRAIN, None} < splits:
+    if read_options.include or not {TRAIN, None} < splits:
         return files
     kinds = {file.source.suffix for file in files if file.split}
     outside = [file.source for file in files if file.split is None]
@@ -169,25 +175,25 @@ def _with_clear_splits(files: list[DataFile], name: PathLike, reading: Reading) 
             "the other splits. Choose among the files with --exclude or --include; --include '*' trains on these too."
         )
     for source in outside:
-        reading.account.leave_out("files outside the splits", source.name)
+        read_options.report.leave_out("files outside the splits", source.name)
     return [file for file in files if file.split]
 
 
-def _leave_out(file: DataFile, where: str, reading: Reading) -> None:
+def _leave_out(file: DataFile, where: str, read_options: ReadOptions) -> None:
     if file.rows_with:
-        reading.account.note(f"Left out the rows {where} in", file.source.name)
+        read_options.report.note(f"Left out the rows {where} in", file.source.name)
     else:
-        reading.account.leave_out(f"files {where}", file.source.name)
+        read_options.report.leave_out(f"files {where}", file.source.name)
 
 
-def _as_first_released(names: Sequence[PathLike], reading: Reading) -> list[DataFile]:
+def _as_first_released(names: Sequence[PathLike], read_options: ReadOptions) -> list[DataFile]:
     """Every file that 0.1.0 could read."""
     files = []
     for name in names:
-        sources = _list(name, reading, gitignore=False)
+        sources = _list(name, read_options, gitignore=False)
         for source in sources:
             if not source.path.suffix.lower().startswith(".zst") and os.path.lexists(source.path):
-                kind = format_of(source, reading, named=_is_single(sources, name))
+                kind = format_of(source, read_options, named=_is_single(sources, name))
                 if kind and kind not in ("arrow", "workbook"):
                     files.append(DataFile(source, kind))
     return _untaken(files, set())
@@ -200,9 +206,9 @@ def _listed(files: Sequence[DataFile]) -> str:
     return f"{some_of(names)} ({console.byte_size(sum(file.source.size for file in files))})"
 
 
-def _nothing_in(names: Sequence[PathLike], purpose: str, reading: Reading) -> InputError:
-    account = "".join(f"\n  {line}" for line in reading.account.lines())
+def _nothing_in(names: Sequence[PathLike], purpose: str, read_options: ReadOptions) -> InputError:
+    report = "".join(f"\n  {line}" for line in read_options.report.lines())
     return InputError(
         f"There are no text files {purpose} in {', '.join(map(str, names)) or 'the input'}. Give plain text, JSON, "
-        f"CSV, TSV, Parquet, Arrow or a workbook. To read a file that was left out, name it.{account}"
+        f"CSV, TSV, Parquet, Arrow or a workbook. To read a file that was left out, name it.{report}"
     )

@@ -18,7 +18,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, Self
 
-from stoker.data.readers.reading import Reading
+from stoker.data.readers.read_options import ReadOptions
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
@@ -151,11 +151,11 @@ def looks_binary(head: bytes, encoding: str | None) -> bool:
     return len(_CONTROL.findall(text)) > len(text) / 50 or ("\0" in text and "\ufffd" in text[:-1])
 
 
-def read_text(source: Source, reading: Reading, errors: str = "strict") -> Iterator[str]:
+def read_text(source: Source, read_options: ReadOptions, errors: str = "strict") -> Iterator[str]:
     """A file's text in blocks, with no byte-order mark and with every line end as a line feed."""
-    with closing(read_blocks(source, BLOCK_BYTES, reading.advance)) as blocks:
+    with closing(read_blocks(source, BLOCK_BYTES, read_options.advance)) as blocks:
         block = next(blocks, b"")
-        encoding = marked_encoding(block) or _unmarked_encoding(source, reading)
+        encoding = marked_encoding(block) or _unmarked_encoding(source, read_options)
         decoder = codecs.getincrementaldecoder(encoding)(errors)
         line_ends = io.IncrementalNewlineDecoder(None, translate=True)
         offset = 0
@@ -173,20 +173,20 @@ def read_text(source: Source, reading: Reading, errors: str = "strict") -> Itera
             block = next(blocks, b"")
 
 
-def read_row_text(source: Source, reading: Reading) -> Iterator[str]:
+def read_row_text(source: Source, read_options: ReadOptions) -> Iterator[str]:
     """Where bad rows are skipped, bad bytes pass as halves of characters, and spoil only the row that they are in."""
-    return read_text(source, reading, "surrogateescape" if reading.skip_bad_rows else "strict")
+    return read_text(source, read_options, "surrogateescape" if read_options.skip_bad_rows else "strict")
 
 
-def read_lines(source: Source, reading: Reading) -> Iterator[str]:
+def read_lines(source: Source, read_options: ReadOptions) -> Iterator[str]:
     """A file's lines with their ends. One longer than a record may be is refused."""
-    return chain.from_iterable(_blocks_of_lines(source, reading))
+    return chain.from_iterable(_blocks_of_lines(source, read_options))
 
 
-def _blocks_of_lines(source: Source, reading: Reading) -> Iterator[list[str]]:
+def _blocks_of_lines(source: Source, read_options: ReadOptions) -> Iterator[list[str]]:
     unfinished: list[str] = []
     number = 1
-    for block in read_row_text(source, reading):
+    for block in read_row_text(source, read_options):
         *lines, rest = block.split("\n")
         if lines:
             lines[0] = "".join([*unfinished, lines[0]])
@@ -214,13 +214,13 @@ def _with_byte_order(encoding: str) -> str:
     return f"{name}-le" if name in ("utf-16", "utf-32") else encoding
 
 
-def _unmarked_encoding(source: Source, reading: Reading) -> str:
+def _unmarked_encoding(source: Source, read_options: ReadOptions) -> str:
     """UTF-8, unless --encoding names another and the file is not UTF-8."""
-    if reading.encoding is None:
+    if read_options.encoding is None:
         return "utf-8"
-    if codecs.lookup(reading.encoding).name.startswith("utf") or not _is_utf8(source, reading.legacy):
-        return _with_byte_order(reading.encoding)
-    reading.account.note(f"Read as UTF-8, which they are, and not as {reading.encoding}", source.name)
+    if codecs.lookup(read_options.encoding).name.startswith("utf") or not _is_utf8(source, read_options.legacy):
+        return _with_byte_order(read_options.encoding)
+    read_options.report.note(f"Read as UTF-8, which they are, and not as {read_options.encoding}", source.name)
     return "utf-8"
 
 

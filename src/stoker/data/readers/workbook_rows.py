@@ -6,16 +6,16 @@ from typing import Any
 
 from stoker.data.readers.fields import Record
 from stoker.data.readers.header import SAMPLE_ROWS, Row, find_header, no_header, note_title, records_below
-from stoker.data.readers.reading import Reading, plain_name
+from stoker.data.readers.read_options import ReadOptions, plain_name
 from stoker.data.readers.streams import Source, check_expansion, open_seekable
 from stoker.runtime.errors import InputError
 
 
-def read_workbook_records(source: Source, reading: Reading) -> Iterator[Record]:
+def read_workbook_records(source: Source, read_options: ReadOptions) -> Iterator[Record]:
     """The rows of the one visible sheet that has a column which the job looks for, or of the only one."""
     sheets = _read_sheets(source)
-    headers = {name: find_header(rows[:SAMPLE_ROWS], reading) for name, rows in sheets.items()}
-    named = [name for name, row in headers.items() if row and reading.wanted & set(map(plain_name, row[1]))]
+    headers = {name: find_header(rows[:SAMPLE_ROWS], read_options) for name, rows in sheets.items()}
+    named = [name for name, row in headers.items() if row and read_options.wanted & set(map(plain_name, row[1]))]
     if len(named or sheets) > 1:
         raise InputError(
             f"{source.path} has several sheets that could hold the data: {named or list(sheets)}. Name a column that "
@@ -27,10 +27,10 @@ def read_workbook_records(source: Source, reading: Reading) -> Iterator[Record]:
             raise no_header(source.path, sheets[name])
         for other in sheets:
             if other != name:
-                reading.account.leave_out("other sheets", f'"{other}" in {source.name}')
-        note_title(header, sheets[name], source.path, reading)
-        yield from records_below(header, sheets[name], source.path, reading)
-    reading.advance(source.size)
+                read_options.report.leave_out("other sheets", f'"{other}" in {source.name}')
+        note_title(header, sheets[name], source.path, read_options)
+        yield from records_below(header, sheets[name], source.path, read_options)
+    read_options.advance(source.size)
 
 
 def _read_sheets(source: Source) -> dict[str, list[Row]]:

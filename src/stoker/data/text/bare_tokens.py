@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from stoker.data.text.options import TextOptions
+from stoker.data.text.token_file import INDEX_ROW, TokenFile, fingerprint_of, map_array, read_checked
 from stoker.data.text.vocabulary import character_tokenizer, number_tokenizer
-from stoker.data.token_file import INDEX_ROW, TokenFile, fingerprint_of, map_array, read_checked
 from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
@@ -63,7 +63,7 @@ def open_bare(paths: Sequence[Path], tokenizer: Tokenizer, workspace: Path) -> T
         return TokenFile(arrays[0], fingerprint, tokenizer, names)
     joined = workspace / f"joined-{fingerprint}.bin"
     if not joined.exists():
-        with atomic_file(joined) as draft, draft.open("wb") as file:
+        with atomic_file(joined) as temporary, temporary.open("wb") as file:
             file.writelines(ids.tobytes() for ids in chunks())
     lengths = np.array([len(array) for array in arrays])
     index = np.zeros(len(paths), INDEX_ROW)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from stoker.data.readers import DataFile, Reading, TextField
+from stoker.data.readers import DataFile, ReadOptions, TextField
 from stoker.data.readers.csv_rows import is_saved_sheet
-from stoker.data.readers.reading import BLANK, TEXT
+from stoker.data.readers.read_options import BLANK, TEXT
 from stoker.data.readers.streams import read_text
 from stoker.data.readers.tables import read_file
 
@@ -42,11 +42,13 @@ class Piece:
 class Documents:
     """The documents of some files: each record of a table or of JSON, and each plain text file as a whole."""
 
-    def __init__(self, files: Sequence[DataFile], reading: Reading, markers: re.Pattern[str] | None = None) -> None:
+    def __init__(
+        self, files: Sequence[DataFile], read_options: ReadOptions, markers: re.Pattern[str] | None = None
+    ) -> None:
         """`markers` matches the text that is to become special tokens, which no cut divides."""
         self.files = files
         self.markers = markers
-        self._reading = reading
+        self._read_options = read_options
 
     def path(self, piece: Piece) -> Path:
         """The file that a piece is from."""
@@ -65,11 +67,13 @@ class Documents:
 
     def _read(self) -> Iterator[Piece]:
         for number, file in enumerate(self.files):
-            if file.format == "text" and not (self._reading.text_field and is_saved_sheet(file.source, self._reading)):
-                pieces = _pieces(read_text(file.source, self._reading), number, 1, self.markers, plain=True)
+            if file.format == "text" and not (
+                self._read_options.text_field and is_saved_sheet(file.source, self._read_options)
+            ):
+                pieces = _pieces(read_text(file.source, self._read_options), number, 1, self.markers, plain=True)
                 first = next(pieces)
                 if first.last and not first.text.strip():
-                    self._reading.account.leave_out(BLANK, str(file.source.path))
+                    self._read_options.report.leave_out(BLANK, str(file.source.path))
                 else:
                     yield first
                     yield from pieces
@@ -77,13 +81,15 @@ class Documents:
                 yield from self._records(file, number)
 
     def _records(self, file: DataFile, number: int) -> Iterator[Piece]:
-        field = TextField(self._reading)
-        for record in field.looking_ahead(read_file(file, self._reading, only=[self._reading.text_field or TEXT])):
+        field = TextField(self._read_options)
+        for record in field.looking_ahead(
+            read_file(file, self._read_options, only=[self._read_options.text_field or TEXT])
+        ):
             text = field.read(record)
             if text is None:
                 continue
             if not text or text.isspace():
-                self._reading.account.leave_out(BLANK, record.place)
+                self._read_options.report.leave_out(BLANK, record.place)
             elif len(text) <= PIECE_CHARACTERS:
                 yield Piece(text, "", number, record.line, plain=False, last=True)
             else:

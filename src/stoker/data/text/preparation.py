@@ -9,19 +9,19 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from stoker.data.readers import Data, DataFile, Reading, find_data
+from stoker.data.readers import Data, DataFile, ReadOptions, find_data
 from stoker.data.readers.downloads import BINARY
 from stoker.data.readers.listing import HIDDEN
-from stoker.data.readers.reading import BLANK, some_of
+from stoker.data.readers.read_options import BLANK, some_of
 from stoker.data.text.options import TextOptions
 from stoker.data.text.pieces import Documents
-from stoker.data.text.prepared import META, PREPARED_FORMAT, SIDES, SOURCES, Prepared, is_prepared
+from stoker.data.text.prepared import META, PREPARED_FORMAT, SIDES, SOURCES, PreparedCorpus, is_prepared
 from stoker.data.text.reuse import describe_sources, file_changes, option_changes, size_of
 from stoker.data.text.special_tokens import MarkerCount, marker_pattern
 from stoker.data.text.split import choose_split, write_split
 from stoker.data.text.staging import Staged
+from stoker.data.text.token_file import TokenWriter
 from stoker.data.text.tokenizer_files import END
-from stoker.data.token_file import TokenWriter
 from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
@@ -31,26 +31,26 @@ from stoker.runtime.run_folder import RunFolder
 
 def prepare(
     train: Sequence[str], val: Sequence[str], options: TextOptions, folder: Path, tokenizer: Tokenizer | None = None
-) -> Prepared:
+) -> PreparedCorpus:
     """Fill `folder`, unless it already holds exactly this. A given `tokenizer` stands in for the option."""
     return prepare_found(partial(find_data, train, val, own_val=options.val_fraction != 0), options, folder, tokenizer)
 
 
 def prepare_found(
-    find: Callable[[Reading], Data], options: TextOptions, folder: Path, tokenizer: Tokenizer | None = None
-) -> Prepared:
+    find: Callable[[ReadOptions], Data], options: TextOptions, folder: Path, tokenizer: Tokenizer | None = None
+) -> PreparedCorpus:
     """`prepare` for the files that `find` chooses."""
     if is_prepared(folder):
-        return _reuse(Prepared(folder), find, options, tokenizer)
-    reading = Reading.from_settings(options)
-    data = find(reading)
+        return _reuse(PreparedCorpus(folder), find, options, tokenizer)
+    read_options = ReadOptions.from_settings(options)
+    data = find(read_options)
     if not is_vacant(folder):
         raise InputError(f"{folder} already holds something else, and nothing was changed. Choose a new --output-dir.")
-    preparation = _Preparation(data, reading, options)
+    preparation = _Preparation(data, read_options, options)
     tokenizer = tokenizer or make_tokenizer(data, options)
-    with atomic_folder(folder) as draft:
-        preparation.write(draft, tokenizer)
-    prepared = Prepared(folder, tokenizer)
+    with atomic_folder(folder) as temporary:
+        preparation.write(temporary, tokenizer)
+    prepared = PreparedCorpus(folder, tokenizer)
     preparation.summarize(prepared.meta)
     return prepared
 
@@ -60,8 +60,8 @@ def make_tokenizer(data: Data, options: TextOptions) -> Tokenizer:
     markers = marker_pattern([END]) if options.special_tokens == "parse" else None
 
     def texts(files: Sequence[DataFile]) -> Iterator[str]:
-        with console.progress("Reading", size_of(files)) as advance:
-            for piece in Documents(files, Reading.from_settings(options, advance=advance), markers).pieces():
+        with console.progress("ReadOptions", size_of(files)) as advance:
+            for piece in Documents(files, ReadOptions.from_settings(options, advance=advance), markers).pieces():
                 yield from piece.text.split(END) if markers else [piece.text]
 
     train = partial(texts, data.train)
@@ -70,8 +70,8 @@ def make_tokenizer(data: Data, options: TextOptions) -> Tokenizer:
 
 
 def _reuse(
-    prepared: Prepared, find: Callable[[Reading], Data], options: TextOptions, tokenizer: Tokenizer | None
-) -> Prepared:
+    prepared: PreparedCorpus, find: Callable[[ReadOptions], Data], options: TextOptions, tokenizer: Tokenizer | None
+) -> PreparedCorpus:
     if changes := option_changes(prepared, options, tokenizer) + _file_changes(prepared, find, options):
         listed = "".join(f"\n  {change}" for change in changes[:10]) + "\n  ..." * (len(changes) > 10)
         run = next((folder for folder in prepared.folder.parents[:2] if RunFolder(folder).exists()), None)
@@ -84,13 +84,13 @@ def _reuse(
     return prepared
 
 
-def _file_changes(prepared: Prepared, find: Callable[[Reading], Data], options: TextOptions) -> list[str]:
+def _file_changes(prepared: PreparedCorpus, find: Callable[[ReadOptions], Data], options: TextOptions) -> list[str]:
     """0.1.0 took every file that it could read. Its folders stay valid for the command that made them."""
     is_old = "notes" not in prepared.meta and not options.include and not options.exclude
-    if not is_old or file_changes(prepared, find(Reading.from_settings(options, legacy=True))):
-        return file_changes(prepared, find(Reading.from_settings(options)))
+    if not is_old or file_changes(prepared, find(ReadOptions.from_settings(options, legacy=True))):
+        return file_changes(prepared, find(ReadOptions.from_settings(options)))
     with suppress(InputError):
-        if not file_changes(prepared, find(Reading.from_settings(options))):
+        if not file_changes(prepared, find(ReadOptions.from_settings(options))):
             return []
     console.warn(
         f"{prepared.folder} was prepared by stoker 0.1.0, which took every file that it could read, test splits too. "
@@ -102,9 +102,9 @@ def _file_changes(prepared: Prepared, find: Callable[[Reading], Data], options: 
 class _Preparation:
     """The work of filling one folder."""
 
-    def __init__(self, data: Data, reading: Reading, options: TextOptions) -> None:
+    def __init__(self, data: Data, read_options: ReadOptions, options: TextOptions) -> None:
         self._files = {"train": data.train, "val": data.val}
-        self._reading = reading
+        self._read_options = read_options
         self._options = options
         self._started = time.monotonic()
         self._text_bytes = 0
@@ -123,9 +123,11 @@ class _Preparation:
             counts = self._write_side("train", folder, tokenizer, markers, self._options.val_fraction)
             if held := counts["val"]["tokens"]:
                 share = held / (held + counts["train"]["tokens"])
-                self._reading.account.note(f"Validation: {share:.1%} of the tokens, held out from the training files.")
+                self._read_options.report.note(
+                    f"Validation: {share:.1%} of the tokens, held out from the training files."
+                )
         if line := markers.describe(self._options.special_tokens):
-            self._reading.account.note(line)
+            self._read_options.report.note(line)
         write_json(folder / SOURCES, sources)
         write_json(folder / META, self._meta(tokenizer) | counts)
 
@@ -147,13 +149,13 @@ class _Preparation:
         for file, source in zip(self._files["train"], sources["train"], strict=True):
             if source["fingerprint"] in held and not file.rows_with:
                 line = "Warning: validation will look too good unless --exclude leaves out its copy"
-                self._reading.account.note(line, source["path"])
+                self._read_options.report.note(line, source["path"])
 
     def _stage(self, side: str, folder: Path, tokenizer: Tokenizer, markers: MarkerCount) -> Staged:
         files = self._files[side]
         parsed = markers.pattern if self._options.special_tokens == "parse" else None
         with console.progress("Tokenizing", size_of(files)) as advance:
-            documents = Documents(files, replace(self._reading, advance=advance), parsed)
+            documents = Documents(files, replace(self._read_options, advance=advance), parsed)
             staged = Staged(folder / f"{side}.bin", documents, tokenizer, markers, self._options.start_token)
             staged.write()
         if not staged.token_count:
@@ -202,7 +204,7 @@ class _Preparation:
 
     def _meta(self, tokenizer: Tokenizer) -> dict[str, Any]:
         spec = self._options.tokenizer
-        left_out = self._reading.account.counts
+        left_out = self._read_options.report.counts
         kind = spec if is_named(spec) else "char" if tokenizer.is_character_level else "bpe"
         return {
             "format_version": PREPARED_FORMAT,
@@ -218,7 +220,7 @@ class _Preparation:
             "text_bytes": self._text_bytes,
             "unknown_tokens": self._unknown_count,
             "skipped": {"hidden": left_out[HIDDEN], "binary": left_out[BINARY], "blank": left_out[BLANK]},
-            "notes": self._reading.account.lines(),
+            "notes": self._read_options.report.lines(),
         }
 
 

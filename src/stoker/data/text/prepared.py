@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stoker.data.token_file import INDEX_ROW, TokenFile, fingerprint_of, map_array, read_checked
+from stoker.data.text.token_file import INDEX_ROW, TokenFile, fingerprint_of, map_array, read_checked
 from stoker.data.tokenizer import Tokenizer
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import read_json
@@ -32,7 +32,7 @@ def _is_ours(meta: Path) -> bool:
     return "format_version" in read_json(meta)
 
 
-class Prepared:
+class PreparedCorpus:
     """A folder that `stoker prepare` wrote."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from stoker.data.readers import READ_ERRORS, Data, DataFile
 from stoker.data.readers.streams import BLOCK_BYTES, unreadable
 from stoker.data.text.options import TextOptions
-from stoker.data.text.prepared import ALWAYS_CHECKED_BYTES, Prepared
+from stoker.data.text.prepared import ALWAYS_CHECKED_BYTES, PreparedCorpus
 from stoker.data.tokenizer import Tokenizer, is_named
 from stoker.runtime import console
 
@@ -38,7 +38,7 @@ def describe_sources(files: Sequence[DataFile], earlier: Sequence[Source] = ()) 
     return sources
 
 
-def option_changes(prepared: Prepared, options: TextOptions, tokenizer: Tokenizer | None) -> list[str]:
+def option_changes(prepared: PreparedCorpus, options: TextOptions, tokenizer: Tokenizer | None) -> list[str]:
     """A line for each option that differs from those that the folder was prepared with."""
     stated = prepared.meta["options"]
     found = []
@@ -61,7 +61,7 @@ def option_changes(prepared: Prepared, options: TextOptions, tokenizer: Tokenize
     return found
 
 
-def file_changes(prepared: Prepared, data: Data) -> list[str]:
+def file_changes(prepared: PreparedCorpus, data: Data) -> list[str]:
     """A line for each way in which the files differ from those that the folder was prepared from."""
     sides = ((prepared.sources["train"], data.train), (prepared.sources["val"], data.val))
     return [line for before, files in sides for line in _file_changes(before, describe_sources(files, before))]
@@ -79,7 +79,7 @@ def _fingerprint(file: DataFile, advance: Callable[[float], None]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _same_tokenizer(prepared: Prepared, spec: str | None, tokenizer: Tokenizer | None) -> bool:
+def _same_tokenizer(prepared: PreparedCorpus, spec: str | None, tokenizer: Tokenizer | None) -> bool:
     stated, asked_before = prepared.meta["tokenizer"], prepared.meta["options"].get("tokenizer")
     if tokenizer is None and spec is not None and is_named(spec):
         if spec == asked_before and not Path(spec).exists():

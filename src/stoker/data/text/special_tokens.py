@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from stoker.data.readers import Reading, some_of
+from stoker.data.readers import ReadOptions, some_of
 from stoker.data.tokenizer import Tokenizer
 
 
@@ -40,11 +40,13 @@ class MarkerCount:
         )
 
 
-def with_special_tokens(tokenizer: Tokenizer, texts: Iterable[str], choice: str | None, reading: Reading) -> Tokenizer:
+def with_special_tokens(
+    tokenizer: Tokenizer, texts: Iterable[str], choice: str | None, read_options: ReadOptions
+) -> Tokenizer:
     """The tokenizer that reads as --special-tokens says. Those that the texts spell are noted in the account."""
     markers = MarkerCount(tokenizer)
     for text in texts:
         markers.add(text, "")
     if line := markers.describe(choice):
-        reading.account.note(line)
+        read_options.report.note(line)
     return tokenizer.parsing() if choice == "parse" else tokenizer

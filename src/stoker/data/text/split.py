@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.data.text.staging import BUCKETS, LONG_DOCUMENT_TOKENS, Staged
-from stoker.data.token_file import INDEX_ROW, TokenWriter
+from stoker.data.text.token_file import INDEX_ROW, TokenWriter
 from stoker.data.tokenizer import Tokenizer
 
 DEFAULT_FRACTION = 0.05

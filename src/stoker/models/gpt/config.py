@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stoker.models.gpt.layouts import LAYOUTS, Layout
+from stoker.models.gpt.architectures import LAYOUTS, Architecture
 from stoker.runtime.errors import InputError
 
 _QUANTIZATION_BLOCK = 32
@@ -62,7 +62,7 @@ class GPTConfig:
         )
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> Architecture:
         """What `architecture` stands for."""
         return LAYOUTS[self.architecture]
 

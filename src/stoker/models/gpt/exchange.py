@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stoker.models.gpt.architectures import LAYOUTS
 from stoker.models.gpt.config import GPTConfig
-from stoker.models.gpt.layouts import LAYOUTS
 
 # The only values of these options that our layouts compute. They are transformers' defaults too.
 _GPT2_FIXED = {

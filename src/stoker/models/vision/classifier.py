@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoker.data.images.preprocessing import Preprocessing
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.vision.convnet import ConvNet, ConvNetConfig
 from stoker.models.vision.patch_gpt import PatchGPT
+from stoker.models.vision.preprocessing import Preprocessing
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import read_json, write_json
 from stoker.runtime.weights import WEIGHTS_FILE, read_weights

@@ -16,9 +16,9 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassi
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 from transformers.utils import logging
 
-from stoker.data.images.files import some_of
-from stoker.data.images.preprocessing import PROCESSOR_FILE, Preprocessing
+from stoker.data.readers import some_of
 from stoker.models.vision.classifier import MULTI_LABEL, Classifier
+from stoker.models.vision.preprocessing import PROCESSOR_FILE, Preprocessing
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json

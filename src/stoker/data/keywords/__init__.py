@@ -1,1 +1,0 @@
-"""Passages with keywords: reading, extraction, prompts, batches and scores."""

@@ -1,0 +1,93 @@
+"""Where an export goes. Its files take their names only when all is well, and never those of something else."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import PARTIAL, is_vacant, remove, rename, sync
+from stoker.runtime.signals import OTHER_SIGNALS
+
+_DRAFT = f".stoker.exporting{PARTIAL}"
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder whose files go into `path`, which must be new or empty."""
+    if not os.path.lexists(path):
+        with new_files(path) as temporary:
+            (temporary / path.name).mkdir()
+            yield temporary / path.name
+        return
+    if not path.is_dir() or not is_vacant(path):
+        raise InputError(f"{path} already holds something, which export would replace. Choose a new or empty folder.")
+    # The files are moved in, because a mount point or a shell's folder must not be replaced.
+    with _draft(path / _DRAFT, last="config.json") as temporary:
+        yield temporary
+
+
+@contextmanager
+def new_files(path: Path, *beside: Path) -> Iterator[Path]:
+    """Yield a folder in which to write `path` and its companions, under their own names."""
+    _refuse_taken([path, *beside])
+    with _draft(path.with_name(f".{path.name}{PARTIAL}"), last=path.name) as temporary:
+        yield temporary
+
+
+@contextmanager
+def _draft(temporary: Path, last: str) -> Iterator[Path]:
+    """On success the draft's files move up one level. The one that makes the others a model is moved `last`."""
+    made = [folder for folder in temporary.parents if not folder.exists()]
+    moved: list[Path] = []
+    try:
+        _make(temporary)
+        with _ending_on_signals():
+            yield temporary
+        for entry in temporary.rglob("*"):
+            sync(entry)
+        files = sorted(temporary.iterdir(), key=lambda file: file.name == last)
+        _refuse_taken([temporary.with_name(file.name) for file in files])
+        for file in files:
+            moved.append(rename(file, temporary.with_name(file.name)))
+        temporary.rmdir()
+        sync(temporary.parent)
+    except BaseException:
+        with suppress(OSError):  # The first error is the one to report.
+            for path in (*moved, temporary):
+                remove(path)
+            for folder in made:
+                folder.rmdir()
+        raise
+
+
+@contextmanager
+def _ending_on_signals() -> Iterator[None]:
+    """Being told to end raises, as Ctrl-C does, so that the draft is removed."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGTERM, *OTHER_SIGNALS] if is_main else []
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in fatal:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _make(temporary: Path) -> None:
+    try:
+        remove(temporary)  # That of an export that was killed.
+        temporary.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot write in {temporary.parent}: {error.strerror}. Choose another place.") from error
+
+
+def _refuse_taken(paths: list[Path]) -> None:
+    for path in paths:
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists, and export replaces nothing. Remove it, or choose another name.")

@@ -1,0 +1,140 @@
+"""Writes a language model as one GGUF file, with a Modelfile beside it."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+from torch import Tensor
+
+from stoker.data.chat.chat_format import ChatFormat
+from stoker.data.chat.messages import Conversation
+from stoker.data.chat.template import EXCHANGE
+from stoker.data.tokenizer import Tokenizer
+from stoker.exporting.checking import centred, compare, probe_ids, token_scores
+from stoker.exporting.destination import new_files
+from stoker.exporting.gguf.modelfile import modelfile
+from stoker.exporting.gguf.network import Network, architecture_of
+from stoker.exporting.gguf.replay import Replay
+from stoker.exporting.gguf.vocabulary import Vocabulary
+from stoker.generation.context_settings import ContextSettings
+from stoker.generation.keywords.prompt_format import PromptFormat
+from stoker.models.language import end_ids, load_language_model, vocabulary_size
+from stoker.runtime import console
+from stoker.runtime.adapter_folder import base_folder, is_adapter
+
+_TYPES = gguf.GGMLQuantizationType
+_FORMATS = {
+    "fp32": (_TYPES.F32, gguf.LlamaFileType.ALL_F32),
+    "bf16": (_TYPES.BF16, gguf.LlamaFileType.MOSTLY_BF16),
+    "fp16": (_TYPES.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "q8_0": (_TYPES.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+}
+_Q8_BLOCK = gguf.GGML_QUANT_SIZES[_TYPES.Q8_0][0]
+
+
+def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | None) -> float:
+    """Write the model in the folder `source`, and return how far the file's logits are from its own."""
+    architecture = architecture_of(base_folder(source) if is_adapter(source) else source)
+    tokenizer = Tokenizer.load(source)
+    vocabulary = Vocabulary.of(tokenizer)
+    keywords = PromptFormat.load(source)
+    chat = ChatFormat.load(source) if tokenizer.config.get("chat_template") and not keywords else None
+    adds_start = _adds_start(tokenizer, chat, (keywords or ContextSettings.load(source)).start_token)
+    dtype = dtype or ("fp16" if quantize else "fp32")
+    recipe = modelfile_beside(path)
+    with new_files(path, recipe) as temporary:
+        network = Network(load_language_model(source, dropout=0.0))
+        size = min(tokenizer.vocab_size, vocabulary_size(network.model))
+        ids = probe_ids(size, network.context)
+        expected = centred(token_scores(network.model, ids)[:, :size])
+
+        writer = gguf.GGUFWriter(temporary / path.name, architecture)
+        writer.add_name(path.stem)
+        writer.add_file_type(_FORMATS[quantize or dtype][1])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        network.describe(writer)
+        vocabulary.describe(writer, size)
+        ends = chat.end_ids if chat else end_ids(network.model)
+        _add_framing(writer, tokenizer, chat, [end for end in sorted(ends) if end < size])
+        writer.add_add_bos_token(adds_start)
+        _add_tensors(writer, network, size, dtype, quantize)
+        _finish(writer)
+
+        text = modelfile(path.name, tokenizer, chat, keywords, adds_start=adds_start)
+        (temporary / recipe.name).write_text(text, encoding="utf-8", newline="\n")
+        return compare(centred(Replay(temporary / path.name).logits(ids[0])), expected, quantize or dtype)
+
+
+def modelfile_beside(path: Path) -> Path:
+    return path.with_suffix(".Modelfile")
+
+
+def _add_framing(writer: gguf.GGUFWriter, tokenizer: Tokenizer, chat: ChatFormat | None, ends: list[int]) -> None:
+    """The tokens that begin and end a text, and the template."""
+    named_start = (index for index, token in tokenizer.tokens.items() if token == tokenizer.config.get("bos_token"))
+    writer.add_bos_token_id([*tokenizer.opening_ids, *named_start, tokenizer.end_id][0])
+    writer.add_eos_token_id(tokenizer.end_id)
+    writer.add_add_eos_token(False)
+    # llama.cpp has room for two more ends, besides those that it knows by their spelling. Ollama reads a list.
+    others = [end for end in ends if end != tokenizer.end_id]
+    if chat:
+        others.sort(key=lambda end: end not in chat.marker_ids)
+    for add, end in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
+        add(end)
+    writer.add_array("tokenizer.ggml.eos_token_ids", others)
+    if chat:
+        writer.add_chat_template(_whole_template(chat))
+        writer.add_sampling_temp(0.0)  # As in `stoker chat`, so that the answers are those that were scored.
+
+
+def _adds_start(tokenizer: Tokenizer, chat: ChatFormat | None, begins_text: bool) -> bool:
+    """Whether llama.cpp is to put a start token before each prompt. It drops the one that a template writes."""
+    opening = list(tokenizer.opening_ids)
+    return bool(opening) and (chat.prompt_ids(Conversation(EXCHANGE[:1]))[:1] == opening if chat else begins_text)
+
+
+def _whole_template(chat: ChatFormat) -> str:
+    """The template, with what stoker gives it from outside: llama.cpp has no other place for a system prompt."""
+    lines = []
+    if "bos_token" in chat.template.source and "bos_token" not in chat.template.tokens:
+        lines.append("{%- set bos_token = '' %}")
+    if chat.system:
+        lines += [
+            "{%- if not messages or messages[0]['role'] != 'system' %}",
+            f"{{%- set messages = [{{'role': 'system', 'content': {_jinja_string(chat.system)}}}] + messages %}}",
+            "{%- endif %}",
+        ]
+    return "\n".join([*lines, chat.template.source])
+
+
+def _jinja_string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _add_tensors(writer: gguf.GGUFWriter, network: Network, vocab_size: int, dtype: str, quantize: str | None) -> None:
+    unfit = 0
+    for name, tensor in network.tensors(vocab_size):
+        number_format = _format_of(name, tensor, quantize or dtype)
+        if number_format == "q8_0" and tensor.shape[1] % _Q8_BLOCK:
+            number_format = dtype
+            unfit += 1
+        kind = _FORMATS[number_format][0]
+        with np.errstate(over="ignore"):  # The check tells of weights that are too large.
+            writer.add_tensor(name, gguf.quantize(tensor.contiguous().numpy(), kind), raw_dtype=kind)
+    if unfit:
+        console.warn(f"{unfit} matrices stay in {dtype}, because q8_0 needs a width that is a multiple of {_Q8_BLOCK}.")
+
+
+def _format_of(name: str, tensor: Tensor, wanted: str) -> str:
+    """llama.cpp needs in fp32 what it adds or multiplies element by element."""
+    return "fp32" if tensor.dim() == 1 or name == "position_embd.weight" else wanted
+
+
+def _finish(writer: gguf.GGUFWriter) -> None:
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()

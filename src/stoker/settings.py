@@ -1,0 +1,235 @@
+"""The settings that several commands share. Nothing here imports torch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+from stoker.options import Layer, Settings, argument, flag_of, option
+from stoker.runtime.errors import InputError, naming
+from stoker.runtime.run_folder import CONFIG
+
+_OF_LAUNCH = {"harmless": True, "inherited": False}
+_RECORDED = {"harmless": True, "flag": False}
+"""What a run finds out by itself. It is in config.json, so that giving that to `--config` replays the run."""
+_COUNT = {"at_least": 1, "at_most": 1e9}
+_FACTOR = {"at_least": 0, "at_most": 1e30}
+"""More overflows fp32 inside the optimizer."""
+_LENGTH = ("max_steps", "num_epochs", "time_budget", "decay_steps")
+
+
+class BatchPlan(NamedTuple):
+    """The examples of one update on all ranks together, and how each rank splits its share."""
+
+    examples_per_update: int
+    micro_batch_size: int
+    accumulation: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceSettings(Settings):
+    """Where to compute."""
+
+    device: str = option("auto", "auto, cpu, cuda, cuda:N or mps.", **_OF_LAUNCH)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "Number format; auto takes the fastest that the device has in hardware."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelUseSettings(DeviceSettings):
+    """Using a trained model."""
+
+    model: str = argument("", "MODEL", "A run folder (its best model), checkpoint, model folder or Hugging Face name.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileSettings(Settings):
+    """Choosing files and rows. A change in what they choose shows in the data's fingerprint."""
+
+    include: tuple[str, ...] = option(
+        (), "Of a folder or archive, read only what matches these globs.", may_change=True
+    )
+    exclude: tuple[str, ...] = option(
+        (), "Of a folder or archive, leave out what matches these globs.", may_change=True
+    )
+    skip_bad_rows: bool = option(False, "Leave out and count rows that can't be read.", may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFileSettings(FileSettings):
+    """Reading text."""
+
+    encoding: str | None = option(None, "Encoding of files that are not UTF-8 or UTF-16, such as gbk or cp1252.")
+    text_field: str | None = option(None, "The field or column that holds the text; found by name if unset.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSettings(TextFileSettings, ModelUseSettings):
+    """Scoring a model. A job adds its own flags in a subclass."""
+
+    model_file: ClassVar[str | None] = None
+    """The file by which a model folder is known as this job's. None takes the folders that no other job claims."""
+
+    data: tuple[str, ...] = argument((), "DATA", "Whatever the model's training command reads.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "fp32", "Number format; auto takes the fastest, which can move a loss by a few tenths of a percent."
+    )
+    batch_size: int | None = option(None, "Examples per batch.", aliases=("eval_batch_size",), at_least=1)
+    json: bool = option(False, "Print the scores as JSON.")
+
+    @classmethod
+    def claims(cls, folder: Path, settings: Any) -> bool:
+        """Whether this job is the one to score the model in a folder on the data in `settings`."""
+        return cls.model_file is None or (folder / cls.model_file).exists()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(DeviceSettings):
+    """Training. Presets and automatic choices replace the defaults shown here."""
+
+    evaluation: ClassVar[type[EvaluationSettings] | None] = None
+    """The flags with which `stoker evaluate` scores this job's models, if it can."""
+    checks_its_data: ClassVar[bool] = False
+    """Whether the job tells if `workspace.data` came from other inputs, so that a fresh start can be offered it."""
+    main_flags: ClassVar[tuple[str, ...]] = ("output_dir", "time_budget", "dry_run", "nproc")
+    picked: ClassVar[tuple[str, ...]] = (
+        *("num_epochs", "max_steps", "batch_size", "gradient_accumulation", "block_size"),
+        *("optimizer", "learning_rate", "scheduler", "weight_decay", "betas"),
+    )
+
+    output_dir: str = option("", "The run folder. The same command again continues it.", required=True, **_OF_LAUNCH)
+    num_epochs: int = option(1, "Passes over the data.", aliases=("epochs",), at_least=1)
+    max_steps: int = option(-1, "Number of updates; wins over epochs. -1 means unset.", at_least=-1)
+    batch_size: int = option(
+        8, "Examples per device and micro-batch. If unset, the ranks share the recipe's.", **_COUNT, may_change=True
+    )
+    gradient_accumulation: int = option(
+        1, "Micro-batches per update.", aliases=("accum_iter",), **_COUNT, may_change=True
+    )
+    global_batch_size: int | None = option(None, "Examples per update; accumulation is derived.", **_COUNT)
+    optimizer: Literal["adamw", "muon", "sgd"] = option("adamw", "muon is Muon on hidden matrices, AdamW on the rest.")
+    learning_rate: float = option(5e-4, "Peak learning rate.", aliases=("lr",), **_FACTOR)
+    min_lr: float = option(0.0, "The rate that the schedule ends on.", at_least=0)
+    warmup_steps: int | None = option(None, "Updates of rising rate; 5% of the run if unset.", at_least=0)
+    scheduler: str = option(
+        "warmupcosine",
+        "constantlr, warmupconstant, warmuplinear, warmupcosine, warmupcosinewithhardrestarts or warmupstabledecay.",
+    )
+    decay_steps: int | None = option(
+        None, "Length of warmupstabledecay's decay. A fork that is given no other length ends after it.", at_least=1
+    )
+    weight_decay: float = option(0.01, "Decay of matrices; biases and norms have none.", **_FACTOR)
+    betas: tuple[float, float] = option((0.9, 0.95), "AdamW's two decay rates.", at_least=0, at_most=0.999999)
+    momentum: float | None = option(
+        None, "Muon's or SGD's momentum; the first of --betas if unset.", at_least=0, at_most=0.999999
+    )
+    eps: float = option(1e-8, "AdamW's epsilon.", **_FACTOR)
+    max_grad_norm: float = option(1.0, "Clip each update's gradient to this norm; 0 is off.", at_least=0)
+    dropout: float | None = option(None, "Dropout rate; the model's own if unset.", at_least=0, at_most=0.99)
+    seed: int = option(
+        0, "Seed of the weights, the data order and all other randomness.", at_least=0, at_most=2**32 - 1
+    )
+    deterministic: bool = option(
+        False, "Take only kernels that give the same bits every time; slower on a GPU.", may_change=True
+    )
+    patience: int | None = option(None, "Stop after this many evaluations without improvement.", at_least=1)
+    on_nonfinite: Literal["stop", "skip", "rollback"] = option(
+        "stop", "What to do when a loss or gradient is NaN or infinite.", may_change=True
+    )
+    skip_steps: tuple[str, ...] = option(
+        (), "Updates to leave out, each N or A-B. Step numbers and the schedule go on."
+    )
+    fork: str | None = option(None, "Start from this checkpoint or run; settings may differ from its.", **_OF_LAUNCH)
+
+    time_budget: str | None = option(
+        None, "Finish within this time, such as 5m, with the best model that it allows.", is_duration=True
+    )
+    time_limit: str | None = option(
+        None, "Save and exit within this time, such as 2h. The same command continues.", is_duration=True, **_OF_LAUNCH
+    )
+    max_memory_gb: float | None = option(
+        None,
+        "Split updates to stay under this, for each process or GPU; what is free if unset.",
+        at_least=0.001,
+        at_most=1e6,
+        may_change=True,
+    )
+    plan_changes: tuple[str, ...] = option((), "Under a budget: each STEP:TOTAL_STEPS:EVAL_STEPS.", **_RECORDED)
+    micro_batch_size: int | None = option(None, "What fits in memory, if less than the batch.", **_COUNT, **_RECORDED)
+    device_tflops: float | None = option(None, "The accelerator's class of speed.", at_least=0.001, **_RECORDED)
+    device_memory_gb: float | None = option(None, "Its class of memory.", at_least=0.001, **_RECORDED)
+
+    eval_steps: int | None = option(None, "Updates between evaluations; 0 for only the last.", at_least=0)
+    eval_batch_size: int | None = option(None, "Examples per evaluation batch.", at_least=1, may_change=True)
+    logging_steps: int = option(10, "Updates between logged rows; fewer in a short run.", at_least=1, may_change=True)
+    log_to: tuple[Literal["tensorboard", "csv", "wandb"], ...] = option(
+        ("tensorboard",), "Logs to write besides metrics.jsonl.", may_change=True
+    )
+    monitors: tuple[str, ...] = option((), "Monitors to run, by name.", may_change=True)
+    gradient_stats_steps: int = option(0, "Updates between per-block gradient figures.", at_least=0, may_change=True)
+    save_steps: int = option(0, "Updates between checkpoints; 0 is off.", at_least=0, may_change=True)
+    save_minutes: float = option(10.0, "Minutes between checkpoints; 0 is off.", at_least=0, may_change=True)
+    save_each_epoch: bool = option(False, "After each epoch, save a checkpoint and model_epochN/.", may_change=True)
+    keep_checkpoints: int = option(
+        3, "How many of the newest checkpoints to keep; 0 is all.", at_least=0, may_change=True
+    )
+    dry_run: bool = option(False, "Show what the run would do and cost, and write nothing.", **_OF_LAUNCH)
+
+    compile: bool | None = option(None, "Use torch.compile; if unset, on GPUs for long runs.", **_OF_LAUNCH)
+    activation_checkpointing: bool = option(False, "Recompute activations to save memory.", may_change=True)
+    num_workers: int = option(0, "Threads that prepare batches ahead of training.", at_least=0, may_change=True)
+    nproc: int = option(1, "Processes to train with on this machine.", at_least=1, **_OF_LAUNCH)
+    backend: Literal["auto", "ddp", "fsdp", "accelerate", "deepspeed"] = option(
+        "auto", "The engine for several processes; auto is ddp.", **_OF_LAUNCH
+    )
+    deepspeed_config: str | None = option(None, "DeepSpeed's JSON config; implies --backend deepspeed.", **_OF_LAUNCH)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.backend in ("fsdp", "deepspeed") or self.deepspeed_config is not None
+
+    @classmethod
+    def values_before(cls) -> dict[str, Any]:
+        """For each setting, the value in effect in a run that was stored without it."""
+        options = cls.options().items()
+        return {name: about.default if about.before is ... else about.before for name, about in options}
+
+    def with_stored(self, config: Mapping[str, Any]) -> Self:
+        """These settings over a run's config.json, so that no later preset or default can change a run under way."""
+        stored = self.values_before() | dict(config)
+        options = self.options()
+        for name, about in options.items():
+            if self.fork and about.names_model and self.is_given(name) and getattr(self, name) != stored[name]:
+                raise InputError(f"A fork keeps its parent's model, so {flag_of(name)} cannot change. Leave it out.")
+        inherited = {name: stored[name] for name, about in options.items() if about.inherited}
+        with naming(CONFIG):
+            return self.with_layer(Layer.STORED, self.parse(inherited))
+
+    def overruled(self, layer: Layer, values: Mapping[str, Any]) -> set[str]:
+        """Steps win over epochs, and a global batch size over its factors, unless those come from a higher layer."""
+        factors = [name for name in ("batch_size", "gradient_accumulation") if self.layer_of(name) > layer]
+        if layer is Layer.STORED:
+            # The run's own command, given again, keeps its update on any number of ranks.
+            factors = [name for name in factors if getattr(self, name) != values[name]]
+        if layer is Layer.FILE and factors == ["batch_size"] and "gradient_accumulation" not in values:
+            factors = []  # The file asks for a size of update, and the flag only splits it.
+        names = {"global_batch_size"} if factors else set()
+        if self.layer_of("num_epochs") > layer:
+            names.add("max_steps")
+        changed = {name for name in values if self.layer_of(name) > layer and getattr(self, name) != values[name]}
+        if "batch_size" in changed:
+            names.add("micro_batch_size")
+        if changed.intersection(_LENGTH):
+            names.add("plan_changes")
+        elif layer is Layer.FILE and values.get("plan_changes"):
+            names.add("time_budget")  # A replay asks no clock.
+        return names
+
+    def batch_plan(self, ranks: int) -> BatchPlan:
+        """A batch that the user gave is for each rank. A picked one is shared, so that ranks change no result."""
+        batches = self.gradient_accumulation * (ranks if self.is_given("batch_size") else 1)
+        per_update = self.global_batch_size or self.batch_size * batches
+        micro_batch = min(self.batch_size, math.ceil(per_update / ranks))
+        return BatchPlan(per_update, micro_batch, accumulation=math.ceil(per_update / (micro_batch * ranks)))

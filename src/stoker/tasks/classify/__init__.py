@@ -1,0 +1,94 @@
+"""`stoker classify`: train or fine-tune an image classifier. Its flags are here, and need no torch."""
+
+from dataclasses import dataclass
+
+from stoker.options import Settings, option
+from stoker.settings import EvaluationSettings, FileSettings, TrainingSettings
+
+SHAPE_SETTINGS = ("n_layer", "n_head", "n_embd", "patch_size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelSettings(Settings):
+    """Reading a table of labels."""
+
+    image_field: str | None = option(None, "A table's column of images, paths or ids; found by itself if unset.")
+    label_field: str | None = option(
+        None, "A table's column of labels, or its one-hot columns as a,b,c. For folders, their level: 1, 2, ..."
+    )
+    label_separator: str | None = option(None, "What stands between several labels in one cell, such as ';'.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageEvaluationSettings(LabelSettings, EvaluationSettings):
+    """Scoring a classifier."""
+
+    model_file = "preprocessor_config.json"
+
+    skip_bad_files: bool = option(False, "Leave out images that cannot be read.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifySettings(LabelSettings, FileSettings, TrainingSettings):
+    """Train or fine-tune an image classifier."""
+
+    evaluation = ImageEvaluationSettings
+    checks_its_data = True
+    main_flags = (*TrainingSettings.main_flags, "model", "from_scratch", "label_field")
+
+    data_path: str = option(
+        "",
+        "A folder or archive of class folders, or of images with a table of labels; or that table.",
+        positional="IMAGES",
+        required=True,
+        may_change=True,
+        is_path=True,
+    )
+    val_fraction: float | None = option(
+        None,
+        "Share of each class held out when the data has no validation split; 0 for no validation.",
+        at_least=0,
+        at_most=0.9,
+    )
+    skip_bad_files: bool = option(False, "Leave out images that can't be read, instead of stopping.", may_change=True)
+    encoding: str | None = option(
+        None, "Encoding of a table, or of the names in an archive, if not UTF-8.", may_change=True
+    )
+    balance: bool | None = option(None, "Make up for uneven classes; on when they are.", before=False)
+    random_labels: float = option(0.0, "Share of the training labels to replace at random.", at_least=0, at_most=1)
+
+    model: str = option(
+        "convnet",
+        "convnet, gpt2, or a Hugging Face name, model folder or run to fine-tune. "
+        "If unset, few or large images get a pretrained backbone.",
+        names_model=True,
+    )
+    input_size: int | None = option(
+        None,
+        "Edge of the square that the model sees; the model's own, or picked for the data.",
+        at_least=8,
+        at_most=2048,
+    )
+    from_scratch: bool = option(
+        True, "Given, it keeps convnet for any data. --no-from-scratch takes a pretrained backbone, or gpt2's blocks."
+    )
+    n_layer: int | None = option(None, "Blocks of gpt2: 4 from scratch, else all that are stored.", at_least=1)
+    n_head: int | None = option(None, "Attention heads of a new gpt2; 4 if unset.", at_least=1)
+    n_embd: int | None = option(None, "Width of a new gpt2, or of a new convnet's last stage.", at_least=1)
+    patch_size: int | None = option(None, "Edge of gpt2's patches; an eighth of the input if unset.", at_least=1)
+    freeze_backbone: bool = option(False, "Train only the head; for gpt2, only the layers around the blocks.")
+    head_first: bool = option(False, "Fit the head before tuning; best/ stays that model until validation gains.")
+    layer_decay: float = option(1.0, "Factor on the rate for each block below the head.", at_least=0, at_most=1)
+    ema: bool = option(False, "Evaluate and save a moving average of the weights.")
+    ema_decay: float = option(0.999, "The average's decay per update, once warmed up.", at_least=0, at_most=1)
+
+    crop: bool = option(True, "Train on random crops.")
+    flip: bool = option(True, "Train on mirror images too. Turn it off for text, digits and signs.")
+    mixup: float = option(0.0, "Alpha of mixup, such as 0.8; 0 is off.", at_least=0)
+    cutmix: float = option(0.0, "Alpha of cutmix, such as 1; 0 is off.", at_least=0)
+    smoothing: float = option(0.1, "Label smoothing of the training loss.", at_least=0, at_most=0.99)
+
+    @property
+    def augments(self) -> bool:
+        """Whether an image looks different each time that it is trained on."""
+        return self.crop or self.flip or self.mixup > 0 or self.cutmix > 0

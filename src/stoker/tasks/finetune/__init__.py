@@ -1,0 +1,86 @@
+"""`stoker finetune`: a chat model, tuned on conversations or pairs. Its flags are here, and need no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from stoker.options import option
+from stoker.settings import FileSettings, TrainingSettings
+from stoker.tasks.text import SystemTurnSettings, WritingEvaluationSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversationFileSettings(SystemTurnSettings):
+    """Reading conversations."""
+
+    prompt_field: str | None = option(None, "The column that holds the user's turn; found by name if unset.")
+    response_field: str | None = option(None, "The column that holds the answer; found by name if unset.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatEvaluationSettings(ConversationFileSettings, WritingEvaluationSettings):
+    """Scoring a chat model."""
+
+    model_file = "chat.json"
+
+    @classmethod
+    def claims(cls, folder: Path, settings: Any) -> bool:
+        """Any language model can be scored on conversations, and a chat model also on plain text."""
+        from stoker.data.chat.dataset import first_record
+        from stoker.data.chat.rows import holds_conversations
+        from stoker.data.readers import ReadOptions
+
+        if settings.prompt_field or settings.response_field or settings.system is not None:
+            return True
+        record = None if settings.text_field else first_record(settings.data, ReadOptions.from_settings(settings))
+        if record is None:
+            return False
+        is_chat_model = super().claims(folder, settings)
+        return holds_conversations(record) or (is_chat_model and len(record.fields) > 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneSettings(ConversationFileSettings, FileSettings, TrainingSettings):
+    """Fine-tune a chat model on conversations, a table of prompts and answers, or chosen and rejected answers (DPO).
+
+    The rate, the length and the size of an update are picked for the model and the data.
+    """
+
+    evaluation = ChatEvaluationSettings
+    main_flags = (*TrainingSettings.main_flags, "model", "system", "prompt_field", "response_field", "val_file")
+
+    train_file: tuple[str, ...] = option(
+        (), "The training data.", positional="DATA", required=True, may_change=True, is_path=True
+    )
+    val_file: tuple[str, ...] = option(
+        (), "Validation data; split off the training data if unset.", may_change=True, is_path=True
+    )
+    val_fraction: float | None = option(
+        None, "Share held out for validation; if unset, a tenth and at most 256 rows.", at_least=0, at_most=0.9
+    )
+    encoding: str | None = option(None, "Encoding of files that are not UTF-8 or UTF-16, such as gbk or cp1252.")
+    model: str | None = option(
+        None,
+        "A Hugging Face name, a model folder or a run; a small instruct model if unset.",
+        aliases=("pretrained_model",),
+        names_model=True,
+    )
+    lora_rank: int = option(16, "Rank of the LoRA adapter; 0 trains every weight.", at_least=0, names_model=True)
+    lora_alpha: float = option(16.0, "The adapter is scaled by this over its rank.", at_least=1e-6, names_model=True)
+    lora_targets: tuple[str, ...] = option(
+        (), "Layers to adapt, such as q_proj; every linear layer of the blocks if unset.", names_model=True
+    )
+    load_in_4bit: bool = option(False, "Keep the frozen weights in 4 bits (QLoRA).", names_model=True)
+    chat_template: str | None = option(
+        None, "A Jinja file to use in place of the model's own template.", may_change=True, is_path=True
+    )
+    train_on: Literal["assistant", "last", "all"] = option(
+        "assistant", "Which turns are targets: the assistant's, only its last, or all."
+    )
+    block_size: int | None = option(
+        None, "Rows are cut off at this many tokens; the model's context, up to 4,096, if unset.", at_least=2
+    )
+    dpo_beta: float = option(0.1, "For pairs: more keeps the model closer to its start.", at_least=1e-6)
+    max_scored: int | None = option(
+        None, "Validation rows that get a written answer; 0 for none. Picked by their length if unset.", at_least=0
+    )

@@ -1,0 +1,45 @@
+"""`stoker pretrain`: next-token prediction on a corpus. Its flags are here, and need no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stoker.options import Layer, option
+from stoker.settings import EvaluationSettings
+from stoker.tasks.text import SpecialTokenSettings, TextJobSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageEvaluationSettings(SpecialTokenSettings, EvaluationSettings):
+    """Scoring a language model."""
+
+    block_size: int | None = option(
+        None, "Tokens per window; if unset, the run's, or else the model's context up to 2,048.", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(TextJobSettings):
+    """Train a language model on text files, a prepared folder or a .bin of token ids.
+
+    Without a preset or a model, the model and the recipe are picked for the data and the device.
+    """
+
+    evaluation = LanguageEvaluationSettings
+    checks_its_data = True
+    picked = (*TextJobSettings.picked, "momentum", "n_inner", "init")
+    main_flags = (*TextJobSettings.main_flags, "preset", "pretrained_model", "architecture", "val_file")
+
+    weights: tuple[float, ...] = option(
+        (), "One for each input: its share of the training tokens. Each input is then validated apart.", at_least=0
+    )
+    init: Literal["random", "text"] = option(
+        "random",
+        "How a new model's embedding and head start: at random, or as word vectors from the text.",
+        names_model=True,
+    )
+
+    def overruled(self, layer: Layer, values: Mapping[str, Any]) -> set[str]:
+        """A fork onto its own inputs does not take over the weights of its parent's."""
+        has_own_inputs = layer is Layer.STORED and self.fork and self.is_given("train_file")
+        return super().overruled(layer, values) | ({"weights"} if has_own_inputs else set())

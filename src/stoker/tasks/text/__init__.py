@@ -1,0 +1,143 @@
+"""What the text jobs share. Their flags are here, and need no torch."""
+
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Literal
+
+from stoker.generation.options import DecodingOptions
+from stoker.options import Settings, option
+from stoker.settings import EvaluationSettings, TextFileSettings, TrainingSettings
+
+if TYPE_CHECKING:
+    from stoker.generation.keywords.prompt_format import PromptFormat
+
+DEFAULT_BEAMS = 5
+CHAT_TOKENS = 512
+# Required keywords already lengthen a text. At 1, words that say nothing are added after them.
+REQUIRED_LENGTH_PENALTY = 0.8
+# A frequency penalty falls on longer texts, so beams would otherwise escape it by ending early.
+LENGTH_FOR_PENALTY = 0.3
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpecialTokenSettings(Settings):
+    """Text that spells a special token."""
+
+    special_tokens: Literal["parse", "text"] | None = option(
+        None, "Whether text such as <|endoftext|> becomes that token; text, with a warning, if unset."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(SpecialTokenSettings, TextFileSettings):
+    """Turning text into tokens."""
+
+    tokenizer: str | None = option(None, "char, bpe, a Hugging Face name or a folder; picked for the data if unset.")
+    vocab_size: int | None = option(None, "Size of a trained BPE vocabulary.", at_least=1)
+    val_fraction: float | None = option(
+        None, "Share held out for validation when no validation data is given; 0 for none.", at_least=0, at_most=0.9
+    )
+    start_token: bool = option(True, "Begin text with the tokenizer's start token, if it has one.", before=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextJobSettings(TokenizerSettings, TrainingSettings):
+    """Training a language model."""
+
+    train_file: tuple[str, ...] = option(
+        (), "The training data.", positional="DATA", required=True, may_change=True, is_path=True
+    )
+    val_file: tuple[str, ...] = option(
+        (), "Validation data; split off the training data if unset.", may_change=True, is_path=True
+    )
+    preset: str | None = option(None, "A model and recipe by name: nano, tiny, small and more.", names_model=True)
+    model_size: Literal["gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"] | None = option(
+        None, "A GPT-2 of this size, with the classic recipe.", names_model=True
+    )
+    from_scratch: bool = option(True, "Start from random weights; --no-from-scratch takes the published ones.")
+    pretrained_model: str | None = option(
+        None, "Fine-tune this run, model folder or Hugging Face name.", names_model=True
+    )
+    model_config: str | None = option(None, "Build a new model from this config.json.", names_model=True)
+    architecture: Literal["gpt2", "modern", "llama"] | None = option(
+        None, "The layout of a new model; llama.cpp and Ollama run llama and gpt2."
+    )
+    n_layer: int | None = option(None, "Number of blocks.", at_least=1)
+    n_head: int | None = option(None, "Attention heads in each block.", at_least=1)
+    n_embd: int | None = option(None, "Width of the model.", at_least=1)
+    n_inner: int | None = option(
+        None, "Width of the feed-forward layers; follows the model's if unset.", at_least=1, names_model=True
+    )
+    block_size: int = option(128, "Tokens in one example.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingSettings(Settings):
+    """Choosing tokens."""
+
+    max_new_tokens: int | None = option(
+        None, f"Longest output; 200, in a chat {CHAT_TOKENS}, or what the data needs.", at_least=1
+    )
+    temperature: float | None = option(
+        None, "0 is greedy; if unset, 0.8 when sampling, and 0 with beams or in a chat.", at_least=0
+    )
+    top_k: int | None = option(None, "Sample among this many likeliest tokens; 0 is all.", at_least=0)
+    top_p: float | None = option(
+        None, "Sample among the fewest tokens that hold this probability.", at_least=1e-9, at_most=1
+    )
+    num_beams: int | None = option(
+        None, f"Width of the beam search; {DEFAULT_BEAMS} with keywords unless a sampling flag is given.", at_least=1
+    )
+    length_penalty: float | None = option(None, "More makes beams favour longer text.", at_least=-10, at_most=10)
+    no_repeat_ngram_size: int | None = option(None, "Never repeat a run of this many tokens; 0 is off.", at_least=0)
+    frequency_penalty: float | None = option(
+        None, "Take this off a token's log-probability for each recent use; 0 is off.", at_least=0, at_most=100
+    )
+    require_keywords: bool = option(False, "Guarantee every keyword, by constrained beam search.")
+    seed: int | None = option(None, "Seed of the sampling.", at_least=0)
+
+    def decoding(self, prompt_format: "PromptFormat | None", *, is_chat: bool = False) -> DecodingOptions:
+        """Return the options that these flags ask for, filled in with what suits the model."""
+        names = {item.name for item in fields(DecodingOptions)}
+        chosen = {name: value for name, value in self.values().items() if name in names and value is not None}
+        names_sampling = chosen.keys() & {"temperature", "top_k", "top_p"}
+        wants_variety = names_sampling or (chosen.get("num_samples", 1) > 1 and not self.num_beams)
+        wants_beams = self.require_keywords or (prompt_format is not None and not wants_variety)
+        defaults = DecodingOptions(num_beams=self.num_beams or (DEFAULT_BEAMS if wants_beams else 1))
+        if (wants_beams or defaults.num_beams > 1) and not names_sampling:
+            defaults = replace(defaults, temperature=0)
+        if is_chat:
+            # The answers that a user gets are then those that were scored.
+            temperature = defaults.temperature if wants_variety else 0
+            defaults = replace(defaults, max_new_tokens=CHAT_TOKENS, temperature=temperature)
+        if self.require_keywords:
+            defaults = replace(defaults, length_penalty=REQUIRED_LENGTH_PENALTY)
+        if prompt_format is not None:
+            defaults = replace(
+                defaults,
+                max_new_tokens=prompt_format.max_new_tokens,
+                no_repeat_ngram_size=prompt_format.no_repeat_ngram_size,
+                frequency_penalty=prompt_format.frequency_penalty,
+            )
+        if not self.require_keywords:
+            penalty = chosen.get("frequency_penalty", defaults.frequency_penalty)
+            defaults = replace(defaults, length_penalty=1 + LENGTH_FOR_PENALTY * min(penalty, 1))
+        return replace(defaults, **chosen)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WritingEvaluationSettings(DecodingSettings, EvaluationSettings):
+    """Scoring what a model writes."""
+
+    max_scored: int | None = option(
+        None,
+        "Write for only this many rows, or score this many keyword sets, from all over the data; 0 writes nothing.",
+        aliases=("max_sets",),
+        at_least=0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SystemTurnSettings(Settings):
+    """Talking to a chat model."""
+
+    system: str | None = option(None, "The system turn of conversations that have none. A tuned model remembers it.")

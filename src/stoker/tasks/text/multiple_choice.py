@@ -1,0 +1,206 @@
+"""Multiple-choice questions: rows of `query`, `choices` and `gold`, scored as lm-evaluation-harness scores them."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from stoker.data.readers import ReadOptions, Record, check_characters, find_field, find_held_out, is_table, read_records
+from stoker.data.tokenizer import Tokenizer
+from stoker.models.huggingface.scoring import padded, score_targets_only
+from stoker.models.kinds import kind_of
+from stoker.models.language import context_length, load_language_model
+from stoker.runtime import console
+from stoker.runtime.device import autocast, choose_device, choose_precision
+from stoker.runtime.errors import InputError, StokerError
+from stoker.settings import EvaluationSettings
+
+_FIELDS = ("query", "choices", "gold")
+_WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,9})([.,]0*)?\s*")
+
+
+class _OnePastTheLastError(InputError):
+    """A `gold` that would be the last choice, if it counted from 1."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """`gold` is the index of the right choice."""
+
+    query: str
+    choices: tuple[str, ...]
+    gold: int
+    place: str = ""
+
+    def rows(self, tokenizer: Tokenizer, context: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each choice, its tokens after the query's, and which of them are its own.
+
+        They are cut as lm-evaluation-harness cuts them, so that scores compare: a choice has the tokens of the whole
+        text beyond the query's count, and a row that outgrows the context loses its beginning.
+        """
+        query, *wholes = tokenizer.encode_batch([self.query.rstrip(), *(f"{self.query} {c}" for c in self.choices)])
+        opening = [*tokenizer.opening_ids, *query] or [tokenizer.end_id]
+        rows = []
+        for choice, whole in zip(self.choices, wholes, strict=True):
+            own = whole[len(query) :]
+            if not 0 < len(own) <= context:
+                raise InputError(
+                    f"{self.place}: the choice {choice!r:.60} has {len(own):,} tokens, and this model can score "
+                    f"1 to {context:,}. Change it."
+                )
+            ids = np.array([*opening, *own][-context - 1 :])
+            rows.append((ids, np.arange(len(ids)) >= len(ids) - len(own)))
+        return rows
+
+
+def holds_questions(names: Sequence[str], read_options: ReadOptions) -> bool:
+    """Whether the first row has choices, and so is meant as a question. Data that cannot be read is none."""
+    if read_options.text_field:
+        return False
+    read_options = replace(read_options.quietly(), columns=_FIELDS)
+    with suppress(InputError):
+        tables = [file for file in find_held_out(names, read_options) if is_table(file.source)]
+        for record in read_records(tables[:1], read_options):
+            is_whole = all(find_field(record, name) for name in _FIELDS)
+            return is_whole or bool(find_field(record, "choices") and not find_field(record, "text"))
+    return False
+
+
+def read_questions(names: Sequence[str], read_options: ReadOptions) -> list[Question]:
+    """The questions in some files or folders."""
+    read_options = replace(read_options, columns=_FIELDS)
+    questions = []
+    one_past = []
+    for record in read_records(find_held_out(names, read_options), read_options):
+        try:
+            questions.append(_question(record))
+        except InputError as error:
+            read_options.bad_row(error)
+            if isinstance(error, _OnePastTheLastError):
+                one_past.append(record.place)
+    if len(one_past) > 1 and all(question.gold for question in questions):
+        raise InputError(
+            f'"gold" seems to count from 1: it is never 0, and is one past the last choice in {len(one_past):,} rows '
+            f"({one_past[0]} is the first). Skipping those would leave the others wrong, so subtract 1 in every row."
+        )
+    if not questions:
+        raise InputError(f"{', '.join(names)} has no usable question. Give rows of query, choices and gold.")
+    return questions
+
+
+def _question(record: Record) -> Question:
+    query, choices, gold = (_value(record, name) for name in _FIELDS)
+    if not isinstance(query, str):
+        raise InputError(f'{record.place}: "query" must be text, not {query!r:.60}. Put it in quotes.')
+    choices = _choices(record, choices)
+    check_characters(record, [query, *choices])
+    number = _WHOLE_NUMBER.fullmatch(str(gold))
+    if not number or int(number[1]) >= len(choices):
+        kind = _OnePastTheLastError if number and int(number[1]) == len(choices) else InputError
+        raise kind(
+            f'{record.place}: "gold" must be the index of the right choice, from 0 to {len(choices) - 1}, '
+            f"not {gold!r:.60}. Change it."
+        )
+    return Question(query, choices, int(number[1]), record.place)
+
+
+def _value(record: Record, name: str) -> Any:
+    key = find_field(record, name)
+    if key is None:
+        raise InputError(f'{record.place}: the row has no "{name}". A question needs query, choices and gold.')
+    return record.fields[key]
+
+
+def _choices(record: Record, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):  # A table's cell.
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not isinstance(value, list) or len(value) < 2 or any(type(item) not in (str, int, float) for item in value):
+        raise InputError(
+            f'{record.place}: "choices" must be a list of two or more texts, such as ["yes", "no"], not {value!r:.60}.'
+        )
+    if not all(str(item).strip() for item in value):
+        raise InputError(f"{record.place}: one of the choices is empty. Fill it in, or remove it.")
+    return tuple(map(str, value))
+
+
+Row = tuple[np.ndarray, np.ndarray]
+
+_TOKENS_AT_ONCE = 1024
+
+
+def choice_scores(
+    model: nn.Module, tokenizer: Tokenizer, questions: Sequence[Question], batch_size: int | None = None
+) -> dict[str, float]:
+    """In percent: how often the right choice is the likeliest (`acc`), and the likeliest per character."""
+    found = choice_log_probabilities(model, tokenizer, questions, batch_size)
+    right = right_per_character = 0
+    for question, scores in zip(questions, found, strict=True):
+        right += int(scores.argmax() == question.gold)
+        right_per_character += int((scores / [len(choice) for choice in question.choices]).argmax() == question.gold)
+    count = len(questions)
+    return {"acc": 100 * right / count, "acc_norm": 100 * right_per_character / count, "count": count}
+
+
+@torch.no_grad()
+def choice_log_probabilities(
+    model: nn.Module, tokenizer: Tokenizer, questions: Sequence[Question], batch_size: int | None = None
+) -> list[np.ndarray]:
+    """Those of each question's choices. Where the model takes packed rows, a query is computed once for them all."""
+    context = context_length(model)
+    rows = [question.rows(tokenizer, context) for question in questions]
+    packs = bool(score_targets_only(model).packs)
+    device = next(model.parameters()).device
+    found: dict[int, np.ndarray] = {}
+    with console.progress("Scoring", len(questions)) as advance:
+        for batch in _batches(rows, packs, batch_size):
+            inputs = padded([row for index in batch for row in rows[index]])
+            scores = model(**{name: tensor.to(device) for name, tensor in inputs.items()}, by_row=True).log_probs
+            if scores.isnan().any():
+                raise StokerError("The model's scores are not finite. Try --precision fp32, or an earlier checkpoint.")
+            parts = scores.cpu().double().split([len(rows[index]) for index in batch])
+            found |= {index: part.numpy() for index, part in zip(batch, parts, strict=True)}
+            advance(len(batch))
+    return [found[index] for index in range(len(questions))]
+
+
+def _batches(rows: list[list[Row]], packs: bool, batch_size: int | None) -> Iterator[list[int]]:
+    """Whole questions, of similar lengths so that rows that are not packed need little padding."""
+    batch: list[int] = []
+    tokens = 0
+    for index in sorted(range(len(rows)), key=lambda index: max(len(ids) for ids, _ in rows[index])):
+        if packs:
+            cost = len(rows[index][0][0]) + sum(int(is_own.sum()) for _, is_own in rows[index][1:])
+        else:
+            cost = sum(len(ids) for ids, _ in rows[index])
+        is_full = len(batch) == batch_size if batch_size else tokens + cost > _TOKENS_AT_ONCE
+        if batch and is_full:
+            yield batch
+            batch = []
+            tokens = 0
+        batch.append(index)
+        tokens += cost
+    yield batch
+
+
+def question_scores(folder: Path, settings: EvaluationSettings) -> dict[str, float] | None:
+    """None unless the data is questions."""
+    read_options = ReadOptions.from_settings(settings)
+    if kind_of(folder) == "classifier" or not holds_questions(settings.data, read_options):
+        return None
+    device = choose_device(settings.device)
+    precision = choose_precision(settings.precision, device)
+    questions = read_questions(settings.data, read_options)
+    for line in read_options.report.lines():
+        console.say(line)
+    tokenizer = Tokenizer.load(folder)
+    model = load_language_model(folder).to(device)
+    with autocast(device, precision):
+        return choice_scores(model, tokenizer, questions, settings.batch_size)
