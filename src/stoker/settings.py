@@ -10,8 +10,8 @@ from stoker.options import Layer, Settings, argument, flag_of, option
 from stoker.runtime.errors import InputError, naming
 from stoker.runtime.run_folder import CONFIG
 
-_OF_LAUNCH = {"harmless": True, "inherited": False}
-_RECORDED = {"harmless": True, "flag": False}
+_OF_LAUNCH = {"may_change": True, "inherited": False}
+_RECORDED = {"may_change": True, "flag": False}
 """What a run finds out by itself. It is in config.json, so that giving that to `--config` replays the run."""
 _COUNT = {"at_least": 1, "at_most": 1e9}
 _FACTOR = {"at_least": 0, "at_most": 1e30}
