@@ -45,7 +45,7 @@ from stoker.engine.prediction import predict_all
 from stoker.engine.replaying_feed import ReplayingFeed
 from stoker.engine.self_check import SelfCheck
 from stoker.engine.state import Duration, FitState
-from stoker.engine.update import Steps
+from stoker.engine.update import MicroStep, Steps, dry_update
 from stoker.run.checkpointing import CheckpointingLoop
 from stoker.run.identity import Identity, identify_fit
 from stoker.run.recorder import Recorder
@@ -53,11 +53,12 @@ from stoker.run.run import Run
 from stoker.run.snapshot import Snapshot
 from stoker.run.start import Start, open_run
 from stoker.run.time_limit import TimeLimit
-from stoker.runtime import console
+from stoker.runtime import clock, console
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
-from stoker.runtime.modes import evaluating
+from stoker.runtime.modes import RunningStatistics, TrainingMode, evaluating, uncompiled
+from stoker.runtime.randomness import forked_random
 from stoker.runtime.signals import Interrupted, OutOfTime, StopSignals
 from stoker.runtime.weights import WEIGHTS_FILE, read_weights
 from stoker.runtime.world import World
@@ -279,6 +280,50 @@ class Trainer(Steps, CompatMixin):
         module = partial(self.backend.inference_module(), **kwargs)
         with evaluating(self.module):
             return self.objective.forward(module, inputs[0] if len(inputs) == 1 else inputs)
+
+    def dry_step(self, batches: Sequence[Any], *, step_optimizer: bool = False) -> float:
+        """Run one update's forward and backward passes, to measure time or memory. All ranks must call this.
+
+        No callback is called, and gradients, modes, running statistics and random generators are left as they were.
+
+        Args:
+            batches: This rank's micro-batches of the update.
+            step_optimizer: Also step the optimizers and schedulers. That does change the weights.
+
+        Returns:
+            The seconds that the optimizers' step took, or 0.0 without one.
+
+        Example:
+            >>> trainer.dry_step([next(iter(loader))])
+        """
+        backend = self.backend
+        modes = [(module, module.training) for module in backend.module.modules()]
+        statistics = RunningStatistics(backend.module)
+        loss_scale = backend.state_dict()
+        callbacks, self.callbacks = self.callbacks, CallbackList()
+        TrainingMode(backend.module)
+        try:
+            with forked_random(), uncompiled():
+                window = self.self_check.plan(batches)
+                if not (window and window.parts):
+                    return 0.0
+                is_finite = dry_update(window, self)
+                began = clock.now()
+                if step_optimizer and is_finite:
+                    self.step()
+                    if self.device.type != "cpu":
+                        torch.accelerator.synchronize()
+                backend.update_loss_scale(overflowed=False)
+                return clock.now() - began if step_optimizer and is_finite else 0.0
+        finally:
+            self.callbacks = callbacks
+            self.last_micro_step = MicroStep()
+            self.metrics.reset()
+            backend.clear_gradients()
+            backend.load_state_dict(loss_scale)
+            statistics.put_back()
+            for module, was_training in modes:
+                module.training = was_training
 
     if not TYPE_CHECKING:
 

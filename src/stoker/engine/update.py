@@ -63,6 +63,14 @@ def update(window: Window, steps: "Steps", statistics: RunningStatistics, logs: 
     return Outcome(totals, applied=not nonfinite, nonfinite=None if scale_was_too_high else nonfinite)
 
 
+def dry_update(window: Window, steps: "Steps") -> bool:
+    """Take the gradient of an update without applying it. Returns whether it is finite."""
+    logs = means(_accumulate(window, steps))
+    steps.grad_norm = logs["grad_norm"]
+    steps.step_closure = _Closure(window, steps, logs["loss"])
+    return not _first_nonfinite(logs)
+
+
 def _accumulate(window: Window, steps: "Steps", *, is_repeat: bool = False) -> Totals:
     """Take the window's gradient. Returns its loss, its metrics and the gradient's norm, over all ranks."""
     backend = steps.backend
