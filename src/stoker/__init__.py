@@ -34,7 +34,7 @@ _HOMES = {
     "tasks.keywords.keyword_gpt": ["KeywordGPT"],
     "optim.schedules": ["get_scheduler"],
     "run.run": ["Run"],
-    "runtime.errors": ["InputError", "NonFiniteError", "TrainingError"],
+    "runtime.errors": ["InputError", "NonFiniteError", "StokerWarning", "TrainingError"],
     "runtime.randomness": ["seed_everything"],
     "trainer": ["Trainer"],
 }

@@ -125,6 +125,18 @@ class Settings:
         """Whether the value was chosen for this run, now or at its start, so that no recipe changes it."""
         return self.layer_of(name) > Layer.RECIPE
 
+    def is_passed(self, name: str) -> bool:
+        """Whether this very command or call gave the value, and not the run that it resumes or forks."""
+        return self.layer_of(name) > Layer.STORED
+
+    def is_picked(self, name: str) -> bool:
+        """Whether a recipe chose the value."""
+        return self.layer_of(name) is Layer.RECIPE
+
+    def is_inherited(self, name: str) -> bool:
+        """Whether the value is that of the run that is resumed or forked."""
+        return self.layer_of(name) is Layer.STORED
+
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.options()}
 

@@ -164,7 +164,7 @@ class TrainingSettings(DeviceSettings):
     eval_steps: int | None = option(None, "Updates between evaluations; 0 for only the last.", at_least=0)
     eval_batch_size: int | None = option(None, "Examples per evaluation batch.", at_least=1, may_change=True)
     logging_steps: int = option(10, "Updates between logged rows; fewer in a short run.", at_least=1, may_change=True)
-    log_to: tuple[Literal["tensorboard", "csv", "wandb"], ...] = option(
+    log_to: tuple[Literal["tensorboard", "csv", "wandb", "mlflow"], ...] = option(
         ("tensorboard",), "Logs to write besides metrics.jsonl.", may_change=True
     )
     monitors: tuple[str, ...] = option((), "Monitors to run, by name.", may_change=True)

@@ -34,7 +34,8 @@ def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     """Run one command and return its exit status."""
     clock.begin()
     try:
-        _dispatch(list(arguments), owns_process)
+        with console.printing_warnings():
+            _dispatch(list(arguments), owns_process)
     except StokerError as error:
         if not _is_told_elsewhere(error):
             _tell(str(error))

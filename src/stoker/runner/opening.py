@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stoker.optim.schedules import schedule_name
-from stoker.options import Layer, flag_of
+from stoker.options import flag_of
 from stoker.run.start import Start
 from stoker.runner.task import Job
 from stoker.runtime import console
@@ -50,7 +50,7 @@ def settings_for(typed: TrainingSettings, start: Start, device: torch.device) ->
 
 
 def _warn_of_inherited_rate(settings: TrainingSettings, before: str) -> None:
-    if settings.layer_of("learning_rate") is Layer.STORED:
+    if settings.is_inherited("learning_rate"):
         console.warn(
             f"the fork keeps the rate of {settings.learning_rate:g} and the betas that its parent had for {before}. "
             f"Give --lr and --betas that suit {settings.optimizer}."
@@ -61,7 +61,7 @@ def goes_by_own_data(settings: TrainingSettings, start: Start) -> bool:
     """Whether the run's copy of its data will do: no other is named, or what it was made from has gone."""
     if not start.has_own_config:
         return False
-    typed = {name: about for name, about in settings.options().items() if settings.layer_of(name) > Layer.STORED}
+    typed = {name: about for name, about in settings.options().items() if settings.is_passed(name)}
     if not start.checkpoint and any(name not in TrainingSettings.options() for name in typed):
         return False  # It starts afresh, so these flags may ask for other data.
     paths = {name: absolute(getattr(settings, name)) for name, about in typed.items() if about.is_path}

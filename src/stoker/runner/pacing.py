@@ -6,7 +6,6 @@ from typing import Any
 
 from stoker.callbacks.base import Callback, Logs
 from stoker.callbacks.validation import Validation
-from stoker.options import Layer
 from stoker.run.run import Run
 from stoker.runner.first_evaluation import FirstEvaluation
 from stoker.runner.plan import WARMUP_SHARE, Plan
@@ -65,7 +64,7 @@ def plan_for_budget(plan: Plan, trainer: Trainer) -> Plan:
     warmup = settings.warmup_steps
     if plan.job.settings.warmup_steps is None:
         warmup = int(total * WARMUP_SHARE)
-    elif settings.layer_of("warmup_steps") is Layer.RECIPE:
+    elif settings.is_picked("warmup_steps"):
         warmup = min(warmup or 0, total // 4)
     change = Change(first_step, total, interval)
     settings = replace(settings, plan_changes=(str(change),), warmup_steps=warmup)

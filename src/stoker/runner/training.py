@@ -15,7 +15,7 @@ from stoker.callbacks.progress import StepBar
 from stoker.callbacks.spikes import Spikes
 from stoker.callbacks.throughput import Throughput
 from stoker.callbacks.validation import Validation
-from stoker.options import Layer, flag_of
+from stoker.options import flag_of
 from stoker.run.identity import Identity, model_fingerprint
 from stoker.run.run import Run
 from stoker.run.start import Start, open_run
@@ -182,7 +182,7 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
     for line in plan.notes:
         console.say(line)
     console.say(f"Data: {plan.job.description}.")
-    untyped = [name for name in (*plan.job.announced, *_ANNOUNCED) if settings.layer_of(name) < Layer.FILE]
+    untyped = [name for name in (*plan.job.announced, *_ANNOUNCED) if not settings.is_passed(name)]
     if trainer.world.size > 1 and "batch_size" in untyped:  # As a flag, it would be for each rank.
         untyped[untyped.index("batch_size")] = "global_batch_size"
     values = {name: value for name in untyped if (value := getattr(settings, name)) is not None}

@@ -1,12 +1,16 @@
 """Everything that stoker tells a person goes through here: to standard error, from one rank, and into the run's log."""
 
+import inspect
 import os
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from stoker.runtime.errors import StokerWarning
 
 PLAIN_PROGRESS_SECONDS = 10.0
 # As the commands log them. A program's own metrics may have the same names, and be fractions.
@@ -16,6 +20,7 @@ IN_PERCENT |= {"exact_match", "ended", "preference_accuracy"}
 _transcripts: list[list[str] | Path] = []
 _status_width = 0
 _is_chosen: bool | None = None
+_prints_warnings = False
 
 
 def is_main_process() -> bool:
@@ -54,8 +59,33 @@ def say(text: str, *, every_rank: bool = False) -> None:
 
 
 def warn(text: str) -> None:
-    """Print something that the user should act on or know the limits of."""
-    say(f"Warning: {text}")
+    """Tell of something that the user should act on: as a `StokerWarning`, or on the command line as a plain line."""
+    if _prints_warnings:
+        say(f"Warning: {text}")
+        return
+    if is_main_process():
+        record(f"Warning: {text}")
+    if _speaks():
+        status("")
+        warnings.warn(text, StokerWarning, stacklevel=_level_of_caller())
+
+
+@contextmanager
+def printing_warnings() -> Iterator[None]:
+    """Within the block, `warn` prints."""
+    global _prints_warnings
+    before, _prints_warnings = _prints_warnings, True
+    try:
+        yield
+    finally:
+        _prints_warnings = before
+
+
+def _level_of_caller() -> int:
+    """The stack level, seen from `warn`, of the user's line that called stoker."""
+    modules = [frame.frame.f_globals.get("__name__", "") for frame in inspect.stack(context=0)[1:]]
+    inside = (name.partition(".")[0] in ("stoker", "contextlib") for name in modules)
+    return next((level for level, is_ours in enumerate(inside, start=1) if not is_ours), 1)
 
 
 def status(text: str) -> None:

@@ -14,17 +14,32 @@ class StokerError(Exception):
 
 
 class InputError(StokerError, ValueError):
-    """Bad input or usage. The message names the place, the cause and the remedy."""
+    """Bad input or usage. The message names the place, the cause and the remedy.
+
+    Example:
+        >>> try:
+        ...     stoker.finetune("rows.csv", output_dir="runs/a")
+        ... except stoker.InputError as error:
+        ...     print(error)
+    """
 
     exit_status = 2
 
 
 class TrainingError(StokerError, RuntimeError):
-    """Training began and could not go on."""
+    """Training began and could not go on. A run with a folder continues from its last checkpoint."""
 
 
 class NonFiniteError(TrainingError, FloatingPointError):
     """A loss or gradient was NaN or infinite. No update was made from it."""
+
+
+class StokerWarning(UserWarning):
+    """Something that stoker cannot put right by itself, and that does not make a result wrong.
+
+    Example:
+        >>> warnings.simplefilter("error", stoker.StokerWarning)
+    """
 
 
 class MissingPackageError(InputError, ImportError):

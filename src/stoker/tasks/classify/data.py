@@ -9,7 +9,6 @@ from pathlib import Path
 
 from stoker.data.readers import ReadOptions
 from stoker.models.vision.classifier import Classifier
-from stoker.options import Layer
 from stoker.runner.task import Workspace
 from stoker.runtime.files import remove
 from stoker.tasks.classify import ClassifySettings
@@ -62,7 +61,7 @@ def fingerprints(sets: ImageSets) -> dict[str, str]:
 
 
 def _stored_sets(settings: ClassifySettings, workspace: Workspace) -> ImageSets | None:
-    chooses_anew = any(settings.layer_of(name) > Layer.STORED for name in ("include", "exclude"))
+    chooses_anew = any(settings.is_passed(name) for name in ("include", "exclude"))
     if not workspace.is_reopened or (chooses_anew and Path(settings.data_path).expanduser().exists()):
         return None
     sets = ImageSets.load(workspace.data)

@@ -7,7 +7,6 @@ from typing import Any
 from stoker.data.readers import TRAIN
 from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet
-from stoker.options import Layer
 from stoker.runner.budget import Budget
 from stoker.runner.task import Workspace
 from stoker.runtime import console
@@ -102,7 +101,7 @@ def with_recipe(settings: ClassifySettings, classifier: Classifier, sets: ImageS
 def _recipe(settings: ClassifySettings, classifier: Classifier, images: int) -> tuple[dict[str, Any], int]:
     """Defaults, and the number of updates below which the epochs are raised."""
     is_convnet = isinstance(classifier.model, ConvNet)
-    if settings.layer_of("model") is Layer.RECIPE and settings.freeze_backbone and not settings.augments:
+    if settings.is_picked("model") and settings.freeze_backbone and not settings.augments:
         return _head_recipe(settings, images), _FEWEST_UPDATES_OF_HEAD
     if classifier.loaded:
         recipe = {"batch_size": 32, "num_epochs": 3, "weight_decay": 0.05, "betas": (0.9, 0.999)}

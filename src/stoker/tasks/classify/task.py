@@ -18,7 +18,6 @@ from stoker.models.vision.batch_norm import allow_any_layout, allow_single_image
 from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet
 from stoker.models.vision.frozen import FrozenModel
-from stoker.options import Layer
 from stoker.run.writers import TensorboardWriter
 from stoker.runner.task import Example, Job, Workspace
 from stoker.runtime import console
@@ -65,7 +64,7 @@ def build(settings: ClassifySettings, workspace: Workspace) -> Job:
     keeping = KeepData(partial(prepared.keep, workspace.data))
     callbacks: list[Callback] = [callback for callback in (keeping, averaging, curves) if callback]
     has_one_answer = not (augmentation.mixes or classifier.multi_label)
-    switches = [name for name in _SWITCHES if settings.layer_of(name) is Layer.RECIPE]
+    switches = [name for name in _SWITCHES if settings.is_picked(name)]
     return Job(
         settings=settings,
         build_model=partial(feeding.build_model, loss),

@@ -16,7 +16,6 @@ from stoker.data.chat.stored_rows import read_rows, write_rows
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.data.readers import ReadOptions
 from stoker.models.language import context_length
-from stoker.options import Layer
 from stoker.runner.task import Example, Job, Workspace
 from stoker.runtime import console
 from stoker.runtime.device import autocast, choose_precision, varying_shapes
@@ -89,7 +88,7 @@ def build(settings: FinetuneSettings, workspace: Workspace) -> Job:
 def _load(model: ChatModel, context: int, workspace: Workspace) -> ChatData:
     settings = model.settings
     # A checkpoint holds the template in full, should the file be gone.
-    is_stored = workspace.origin is not None and settings.layer_of("chat_template") <= Layer.STORED
+    is_stored = workspace.origin is not None and not settings.is_passed("chat_template")
     chat = ChatFormat.load(
         model.folder,
         template_file=None if is_stored else settings.chat_template,
@@ -111,7 +110,7 @@ def _load(model: ChatModel, context: int, workspace: Workspace) -> ChatData:
     )
     if not workspace.fingerprints and not copy.exists():
         write_rows(rows, copy)
-    if settings.layer_of("dpo_beta") > Layer.STORED and not data.train.is_pairs:
+    if settings.is_passed("dpo_beta") and not data.train.is_pairs:
         raise InputError('--dpo-beta is for rows with a "chosen" and a "rejected" answer, and these have none.')
     return data
 

@@ -15,7 +15,6 @@ from stoker.data.tokenizer import Tokenizer
 from stoker.generation.context_settings import ContextSettings
 from stoker.models.gpt.cooccurrence import start_from_text
 from stoker.models.gpt.model import GPT
-from stoker.options import Layer
 from stoker.runner.task import Example, Job, Workspace
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
@@ -35,7 +34,7 @@ _SIZE_OF_RUN = ("preset", "model_size", "model_config", "n_layer", "n_embd", "ma
 
 def build(settings: PretrainSettings, workspace: Workspace) -> Job:
     model = TextModel.choose(settings, workspace.origin)
-    if model.pretrained and settings.layer_of("init") is Layer.FLAG:
+    if model.pretrained and settings.is_passed("init") and settings.init != "random":
         raise InputError("--init is for a new model, and this one is pretrained. Leave it out.")
     inputs = [[name] for name in settings.train_file] if settings.weights else [settings.train_file]
     if not settings.is_given("tokenizer") and not workspace.is_reopened and any(map(holds_tokens, inputs)):
