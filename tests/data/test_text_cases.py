@@ -15,7 +15,7 @@ from text_helpers import documents_of, jsonl, parquet_bytes, prepared, stored_id
 
 from stoker.cli.parser import Parser
 from stoker.data.readers import ReadOptions, find_held_out, read_records
-from stoker.runtime.errors import InputError
+from stoker.runtime.errors import InputError, StokerWarning
 from stoker.tasks.keywords.rows import read_rows
 from stoker.tasks.pretrain import PretrainSettings
 from stoker.tasks.pretrain.corpus import TextOptions, open_corpus
@@ -58,7 +58,7 @@ def test_splits_are_kept_apart_in_a_folder_a_pattern_and_what_a_shell_makes_of_o
     for inputs in ([tmp_path], [tmp_path / "**" / "*.parquet"], expanded):
         found = prepared(*inputs)
         assert (found.train, found.val) == (TRAIN, VAL)
-        assert "(files of the test split)" in found.notes
+        assert "Test split, kept out of training and validation" in found.notes
     assert sorted(documents_of(*expanded, include=["*"])) == sorted(TRAIN + VAL + TEST)
     scored = read_records(find_held_out([tmp_path], ReadOptions()), ReadOptions())
     assert [record.fields["text"] for record in scored] == TEST
@@ -104,7 +104,7 @@ def test_a_column_that_names_each_rows_split_is_followed(tmp_path):
     for name in (tmp_path, table):
         found = prepared(name)
         assert (found.train, found.val) == (TRAIN, VAL)
-        assert "Left out the rows of the test split in: all.csv" in found.notes
+        assert "kept out of training and validation: the test rows of all.csv" in found.notes
         assert "Warning" not in found.notes
     assert len(documents_of(table, include=["*"])) == 5
 
@@ -115,16 +115,18 @@ def test_no_file_is_on_both_sides(tmp_path):
     found = prepared(corpus, val=[corpus / "held.txt"])
     assert (found.train, found.val) == (["one", "two"], ["three"])
     write_files(corpus, {"copy.txt": "three"})
-    assert f"its copy: {corpus / 'copy.txt'}" in prepared(corpus, val=[corpus / "held.txt"]).notes
+    found = prepared(corpus, val=[corpus / "held.txt"])
+    assert found.train == ["one", "two"]
+    assert "Left out copy.txt (copies of validation or test files)" in found.notes
     with pytest.raises(InputError, match="no file is on both sides"):
         prepared(corpus, val=[corpus])
 
 
-def test_the_only_file_may_be_named_for_both_sides_and_is_warned_of(tmp_path, capsys):
+def test_the_only_file_may_be_named_for_both_sides_and_is_warned_of(tmp_path):
     text = write_files(tmp_path / "corpus", {"a.txt": "one"}) / "a.txt"
-    found = prepared(text, val=[text])
+    with pytest.warns(StokerWarning, match="the held-out data is the training data"):
+        found = prepared(text, val=[text])
     assert (found.train, found.val) == (["one"], ["one"])
-    assert "the validation data is the training data" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("manifest", ['{"name": "demo", "license": "MIT"}', '{"name": "demo", "version": "1.0.0"}'])

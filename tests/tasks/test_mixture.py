@@ -82,7 +82,7 @@ def test_each_source_has_its_validation_loss_and_the_run_keeps_the_account(cli, 
     said = cli(*command, "--output-dir", run).err
 
     kept = json.loads((run / "summary.json").read_text())["data"]
-    assert "[code] Left out test.jsonl (files of the test split)" in kept
+    assert "[code] Test split, kept out of training and validation: test.jsonl" in kept
     # 80 windows are drawn, 60 of them from the 19 that code has.
     assert "[code] 75.0% of the mixture, from 320 tokens: each is seen 3.2 times." in kept
     assert all(line in text for line in kept for text in (planned, said, (run / "log.txt").read_text()))

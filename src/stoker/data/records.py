@@ -13,6 +13,6 @@ def read_records(
     inputs: Sequence[PathLike], encoding: str | None = None, text_field: str | None = None
 ) -> Iterator[Record]:
     """`text_field` helps to find a table's header, and is the key under which bare strings and lines arrive."""
-    read_options = ReadOptions(encoding, text_field, include=["*"])
+    read_options = ReadOptions(encoding, text_field, include=["*"], flags=["--encoding"])
     yield from readers.read_records(readers.find_held_out(inputs, read_options), read_options)
     read_options.report.say()

@@ -2,7 +2,16 @@
 
 from stoker.data.readers.archives import is_archive
 from stoker.data.readers.arrow_rows import class_names
-from stoker.data.readers.fields import Record, TextField, check_characters, find_field
+from stoker.data.readers.fields import (
+    Record,
+    TextField,
+    check_characters,
+    content_fields,
+    find_field,
+    is_missing,
+    peek_rows,
+)
+from stoker.data.readers.json_rows import json_in_cell
 from stoker.data.readers.listing import list_files, open_archives
 from stoker.data.readers.names import TEST, TRAIN, VAL, find_splits, is_card, split_named
 from stoker.data.readers.read_options import LoadReport, ReadOptions, some_of
@@ -24,15 +33,19 @@ __all__ = [
     "TextField",
     "check_characters",
     "class_names",
+    "content_fields",
     "find_data",
     "find_field",
     "find_held_out",
     "find_splits",
     "is_archive",
     "is_card",
+    "is_missing",
     "is_table",
+    "json_in_cell",
     "list_files",
     "open_archives",
+    "peek_rows",
     "read_records",
     "read_table",
     "some_of",

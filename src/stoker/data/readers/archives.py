@@ -117,7 +117,7 @@ def _zip_members(source: Source, read_options: ReadOptions) -> Iterator[Source]:
             raise InputError(f"{source.path} is protected by a password. Unpack it, and give the folder.")
         if not member.filename.endswith(("/", "\\")):
             stored = member.filename.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437", "replace")
-            name = _member_name(stored, "cp437" if read_options.legacy else read_options.encoding or "cp437")
+            name = _member_name(stored, read_options.encoding or "cp437")
             yield Source(name, source.path / name, member.file_size, str(member.CRC), partial(archive.open, member))
 
 

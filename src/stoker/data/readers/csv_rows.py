@@ -55,7 +55,7 @@ def read_csv_records(source: Source, read_options: ReadOptions, usual: str) -> I
 def is_saved_sheet(source: Source, read_options: ReadOptions) -> bool:
     """Whether a text file is a table with tabs, as Excel's "Unicode Text" and "Tab delimited" are."""
     head = read_head(source)
-    if read_options.legacy or source.suffix != ".txt" or b"\t" not in head:
+    if source.suffix != ".txt" or b"\t" not in head:
         return False
     rows = _sample(_first_lines(source, read_options.quietly()), "\t")
     header = find_header(rows, read_options)
@@ -95,10 +95,9 @@ def _find_table(path: Path, samples: dict[str, list[Row]], read_options: ReadOpt
             fitting = [len(cells) == len(header[1]) for line, cells in rows if line >= header[0]]
             is_named = bool(read_options.wanted & set(map(plain_name, header[1])))
             if is_named or delimiter != _NO_DELIMITER or not set(header[1][0]) & set(_DELIMITERS):
-                rows_explained = 0 if read_options.legacy else sum(fitting)
-                merits[delimiter] = (is_named, len(header[1]) > 1, sum(fitting) / len(fitting), rows_explained), header
+                merits[delimiter] = (is_named, len(header[1]) > 1, sum(fitting) / len(fitting), sum(fitting)), header
     if not merits:
-        raise no_header(path, samples[_NO_DELIMITER])
+        raise no_header(path, samples[_NO_DELIMITER], read_options)
     best = max(merits, key=lambda delimiter: merits[delimiter][0])
     return best, merits[best][1]
 
@@ -154,7 +153,7 @@ def _uses_quotes(source: Source, read_options: ReadOptions, header: Row, dialect
                     joined = line
         except _StrayQuoteError:
             return False
-        if joined is None or read_options.legacy:
+        if joined is None:
             return True
     lines_fit = all(len(cells) == len(header[1]) for _, cells in rows(quoting=csv.QUOTE_NONE))
     if lines_fit and joined:

@@ -15,6 +15,12 @@ Row = tuple[int, list[str]]
 """The line on which a row starts, and its cells."""
 
 _MAX_TITLE_ROWS = 20
+_EXAMPLE_HEADERS = {
+    "--text-field": "text",
+    "--prompt-field": "question,answer",
+    "--label-field": "path,label",
+    "--query-field": "query,document",
+}
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
 _SENTENCE = re.compile(r".{41,}|(\S+\s+){4,}.*|.{6,}[.!?]|.*[。！？，\n].*", re.DOTALL)
 # Nothing but its name tells the header of a single column from its first row.
@@ -35,21 +41,22 @@ def find_header(rows: Sequence[Row], read_options: ReadOptions) -> Row | None:
         if read_options.wanted & set(map(plain_name, cells)):
             if _is_data(cells, rows[number + 1 :], read_options):
                 return first if first and first[0] < line else None
-            if all(_is_title(above, cells, read_options) for _, above in rows[:number]):
+            if all(_is_title(above, cells) for _, above in rows[:number]):
                 return line, cells
             break
-    if first and len(first[1]) == 1 and not (read_options.legacy or _TEXT_COLUMNS.fullmatch(plain_name(first[1][0]))):
+    if first and len(first[1]) == 1 and not _TEXT_COLUMNS.fullmatch(plain_name(first[1][0])):
         return None
     return first
 
 
-def no_header(path: Path, rows: Sequence[Row]) -> InputError:
+def no_header(path: Path, rows: Sequence[Row], read_options: ReadOptions) -> InputError:
     """The refusal of a table in which `find_header` finds none."""
     line, cells = rows[0]
+    flag = read_options.column_flag
     return InputError(
         f"{path}, line {line}: found no header row with the names of the columns; the first row is {cells!r:.100}. "
-        "If that is the header, name its column with --text-field. Otherwise add one, or save the file as .txt to "
-        "read it as plain text."
+        f"Add one above it, such as: {_EXAMPLE_HEADERS[flag]}."
+        + read_options.advice(f"If that row is the header, name one of its columns with {flag}.")
     )
 
 
@@ -77,7 +84,7 @@ def note_title(header: Row, rows: Sequence[Row], path: Path, read_options: ReadO
 
 def _is_data(cells: list[str], below: Sequence[Row], read_options: ReadOptions) -> bool:
     """Whether a row that has a wanted name shows that this is only a value: it is numbered, or the value recurs."""
-    if read_options.legacy or read_options.text_field or len(cells) == 1:
+    if read_options.named or len(cells) == 1:
         return False
     named = {place for place, cell in enumerate(cells) if plain_name(cell) in read_options.wanted}
     others = [row for _, row in below if len(row) == len(cells) and row != cells]
@@ -86,12 +93,10 @@ def _is_data(cells: list[str], below: Sequence[Row], read_options: ReadOptions) 
     return bool(_NUMBER.fullmatch(cells[0].strip())) or (recurs and is_worded)
 
 
-def _is_title(cells: list[str], header: list[str], read_options: ReadOptions) -> bool:
+def _is_title(cells: list[str], header: list[str]) -> bool:
     """Whether a row above `header` shows by its shape that it is no part of the table."""
     if _filled(cells) < min(2, len(header)) and not _lacks_only_first(cells):
         return True
-    if read_options.legacy:
-        return len(cells) != len(header) or len(cells) == 1 or not all(cell.strip().isidentifier() for cell in cells)
     if not _reads_as_names(header, sentences=True):
         return False
     if len(cells) == 1 or _width(cells) != _width(header):

@@ -1,4 +1,8 @@
-"""Streams JSON Lines and JSON arrays. The content decides which it is, since extensions are often wrong."""
+"""Streams JSON Lines and JSON arrays. The content decides which it is, since extensions are often wrong.
+
+The standard library parses each row. ijson is not used, because it refuses the NaN that Python writes, turns half of
+a character into "?", and knows no line numbers.
+"""
 
 import json
 import re
@@ -13,66 +17,88 @@ from stoker.runtime.errors import InputError
 
 MAX_NESTING = 100
 
+_TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
 _ROW_LISTS = ("data", "rows", "records", "examples")
-_SPACE = re.compile("[ \t\n\ufeff]*")  # Files joined with cat keep their byte-order marks.
+_NOT_SPACE = re.compile("[^ \t\n\ufeff]")  # Files joined with cat keep their byte-order marks.
+_NEXT_ITEM = re.compile("[^ \t\n,:]")
 _NEXT_ROW = re.compile(r"\n(?=[^\s}\]])")  # The lines of a row that spans several are indented.
-_LONGEST_LITERAL = len("-Infinity") + len(r"\ud83d\ude00")
+_LONGEST_LITERAL = 32
 _CONTAINERS = frozenset([dict, list])
-_DECODER = json.JSONDecoder()
+_decode = json.JSONDecoder().raw_decode
 
 
-class _BadRowError(InputError):
-    """A row is at fault, and the next may be sound."""
+class _InvalidJsonError(InputError):
+    """One value is at fault, and the next line may be valid."""
 
 
 def read_json_records(source: Source, read_options: ReadOptions) -> Iterator[Record]:
     """Each object or string of a file that holds a run of them, arrays of them, or one object around an array."""
-    scanner = _Scanner(source, read_options)
-    if not read_options.legacy and (wrapped := _wrapped_list(source, read_options.quietly())):
+    for value, line, item in _values(source, read_options):
+        is_bare = isinstance(value, str)
+        fields = {read_options.text_field or TEXT: value} if is_bare else value
+        record = Record(fields, source.path, line, f"line {line} (item {item})" if item else None, is_bare)
+        if not isinstance(fields, dict):
+            problem = f"{value!r:.60} is not an object or a string. Mend or remove the row."
+            read_options.bad_row(InputError(f"{record.place}: {problem}"))
+        elif not _CONTAINERS.isdisjoint(map(type, fields.values())) and _is_too_deep(fields):
+            read_options.bad_row(InputError(f"{record.place}: {_TOO_DEEP}"))
+        else:
+            yield record
+
+
+def json_in_cell(text: str) -> Any:
+    """The value that a table's cell spells as JSON, or else the text itself. Nesting beyond the limit is refused."""
+    try:
+        value = json.loads(text)
+    except RecursionError as error:
+        raise InputError(_TOO_DEEP) from error
+    except ValueError:
+        return text
+    if isinstance(value, dict | list) and _is_too_deep(value):
+        raise InputError(_TOO_DEEP)
+    return value
+
+
+def _values(source: Source, read_options: ReadOptions) -> Iterator[tuple[Any, int, int | None]]:
+    """Each row with its line, and its number if it is in an array."""
+    text = _JsonText(source, read_options)
+    if wrapped := _wrapped_list(source, read_options.quietly()):
         read_options.report.note(f"Rows: the list {wrapped!r} in", source.name)
-        for key in scanner.members():
+        for key in text.keys():  # noqa: SIM118
             if key == wrapped:
-                yield from _array(scanner, read_options)
+                yield from text.items()
                 return
-            scanner.pass_value()
-    while start := scanner.peek():
+            text.first_item()
+    while start := text.seek(_NOT_SPACE):
         if start == "[":
-            yield from _array(scanner, read_options)
+            yield from text.items()
             continue
+        line = text.line
         try:
-            yield scanner.record()
-        except _BadRowError as error:
+            yield text.take(), line, None
+        except _InvalidJsonError as error:
             read_options.bad_row(error)
-            scanner.pass_line()
-
-
-def _array(scanner: "_Scanner", read_options: ReadOptions) -> Iterator[Record]:
-    for number in scanner.items():
-        try:
-            yield scanner.record(number)
-        except _BadRowError as error:
-            scanner.pass_value()  # Fails again where the syntax is broken, since the next item cannot be found then.
-            read_options.bad_row(error)
+            text.seek(_NEXT_ROW)
 
 
 def _wrapped_list(source: Source, read_options: ReadOptions) -> str | None:
     """The key of the rows, if the file is one object like {"version": 2, "data": [...]} and no record itself."""
-    scanner = _Scanner(source, read_options)
-    if scanner.peek() != "{":
+    text = _JsonText(source, read_options)
+    if text.seek(_NOT_SPACE) != "{":
         return None
     lists = []
     has_prose = False
     try:
-        for key in scanner.members():
+        for key in text.keys():  # noqa: SIM118
             if plain_name(key) in read_options.wanted:
                 return None
-            value = scanner.pass_value()
-            has_prose |= isinstance(value, str) and " " in value
-            if isinstance(value, list) and value and isinstance(value[0], dict | str if key in _ROW_LISTS else dict):
+            is_list, value = text.first_item()
+            has_prose |= not is_list and isinstance(value, str) and " " in value
+            if is_list and isinstance(value, dict | str if key in _ROW_LISTS else dict):
                 lists.append(key)
-    except _BadRowError:
+    except _InvalidJsonError:
         return None  # Reading it as a record will name the fault.
-    if scanner.peek():
+    if text.seek(_NOT_SPACE):
         return None
     lists = [key for key in lists if key in _ROW_LISTS] or ([] if has_prose else lists)
     if len(lists) > 1:
@@ -80,155 +106,106 @@ def _wrapped_list(source: Source, read_options: ReadOptions) -> str | None:
     return lists[0] if lists else None
 
 
-class _Scanner:
-    """Parses one value at a time from a window that slides over the text."""
+class _JsonText:
+    """A buffer over a file's text, from which `json` parses one value at a time."""
 
     def __init__(self, source: Source, read_options: ReadOptions) -> None:
+        self.line = 1
         self._path = source.path
         self._blocks = read_row_text(source, read_options)
-        self._text_field = read_options.text_field or TEXT
-        self._window = ""
+        self._buffer = ""
         self._at = 0
-        self._line = 1
 
-    def peek(self) -> str:
-        """The next character that is not white space; empty at the end of the file."""
-        while True:
-            space = _SPACE.match(self._window, self._at)
-            self._move_to(space.end() if space else self._at)
-            if self._at < len(self._window) or not self._widen():
-                return self._window[self._at : self._at + 1]
+    def seek(self, pattern: re.Pattern[str]) -> str:
+        """Move to the next character that matches, and return it. Empty at the end of the file."""
+        while not (found := pattern.search(self._buffer, self._at)):
+            self._move_to(max(self._at, len(self._buffer) - 1))
+            if not self._read_more():
+                self._move_to(len(self._buffer))
+                return ""
+        self._move_to(found.start())
+        return found[0]
 
-    def items(self, closer: str = "]") -> Iterator[int]:
-        """Stop before each item of the array that starts here, for the caller to take it."""
-        self._at += 1
-        for number in count(1):
-            if self.peek() == closer:
-                break
-            if not self.peek():
-                raise self._invalid("the file ends inside a list, so it may be cut short")
-            yield number
-            if self.peek() == ",":
-                self._at += 1
-            elif self.peek() not in (closer, ""):
-                raise self._invalid(f"expecting a comma after item {number}")
-        self._at += 1
-
-    def members(self) -> Iterator[str]:
-        """Stop before each value of the object that starts here."""
-        self.peek()
-        for _ in self.items("}"):
-            key = self.pass_value()
-            if not isinstance(key, str) or self.peek() != ":":
-                raise self._invalid("expecting a name and a colon")
-            self._at += 1
-            self.peek()
-            yield key
-
-    def pass_value(self) -> Any:
-        """Move past a value and return it. Of an array, which may be of any length, only the first item is kept."""
-        if self.peek() != "[":
-            return self._take()
-        first: list[Any] = []
-        for _ in self.items():
-            item = self._take()
-            first = first or [item]
-        return first
-
-    def pass_line(self) -> None:
-        """Move to the next line on which a row can start."""
-        while not (found := _NEXT_ROW.search(self._window, self._at)):
-            self._move_to(max(self._at, len(self._window) - 1))
-            if not self._widen():
-                self._move_to(len(self._window))
-                return
-        self._move_to(found.end())
-
-    def record(self, item: int | None = None) -> Record:
-        """The value that starts here, which may be the `item`th of an array."""
-        position = f"line {self._line} (item {item})" if item else None
-        record = Record({}, self._path, self._line, position)
-        value, end = self._parse(record)
-        if not isinstance(value, dict | str):
-            raise _BadRowError(f"{record.place}: {value!r:.60} is not an object or a string. Mend or remove the row.")
-        record.fields = value if isinstance(value, dict) else {self._text_field: value}
-        record.is_bare = isinstance(value, str)
-        if not _CONTAINERS.isdisjoint(map(type, record.fields.values())) and _is_too_deep(record.fields):
-            raise _too_deep(record)
-        self._move_to(end)
-        return record
-
-    def _take(self) -> Any:
-        if len(self._window) - self._at < _LONGEST_LITERAL:
-            self._widen()  # A number that the window cuts in two would pass for a whole one.
-        value, end = self._parse(Record({}, self._path, self._line))
-        self._move_to(end)
-        return value
-
-    def _invalid(self, cause: str, place: str | None = None) -> InputError:
-        place = place or f"{self._path}, line {self._line}"
-        return _BadRowError(f"{place}: not valid JSON: {cause}. Mend or remove the row.")
-
-    def _parse(self, record: Record) -> tuple[Any, int]:
+    def take(self) -> Any:
+        """Parse the value that starts here."""
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._window, self._at)
+                value, end = _decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
-                ran_out = error.msg.startswith("Unterminated") or error.pos >= len(self._window) - _LONGEST_LITERAL
-                if ran_out and len(self._window) - self._at > MAX_RECORD_CHARACTERS:
-                    raise too_long(record.place) from error
-                if not (ran_out and self._widen()):
-                    raise self._invalid(self._describe(error), record.place) from error
+                is_cut = error.msg.startswith("Unterminated") or error.pos >= len(self._buffer) - _LONGEST_LITERAL
+                if not (is_cut and self._read_more()):
+                    near = self._buffer[max(self._at, error.pos - 25) : error.pos + 15]
+                    raise self._invalid(f"{error.msg.lower().removesuffix(' at')} near {near!r}") from error
             except RecursionError as error:
-                raise _too_deep(record) from error
+                raise _InvalidJsonError(f"{self._path}, line {self.line}: {_TOO_DEEP}") from error
             except ValueError as error:
-                raise self._invalid("a number has too many digits", record.place) from error
+                raise self._invalid("a number has too many digits") from error
             else:
-                if end - self._at > MAX_RECORD_CHARACTERS:
-                    raise too_long(record.place)
-                return value, end
+                # A number that the buffer's end cuts in two would pass for a whole one.
+                if end < len(self._buffer) - _LONGEST_LITERAL or not self._read_more():
+                    self._move_to(end)
+                    return value
 
-    def _describe(self, error: json.JSONDecodeError) -> str:
-        before = self._window[self._at : error.pos].rstrip()
-        cause = error.msg.lower().removesuffix(" at").removesuffix(" starting")
-        if self._window[error.pos : error.pos + 1] == "\n":
-            cause = "the line ends inside a string"
-        near = self._window[max(self._at, error.pos - 25) : error.pos + 15]
-        later = before.count("\n")
-        return f"{cause}{f' in line {self._line + later},' if later else ''} near {near!r}"
+    def items(self) -> Iterator[tuple[Any, int, int]]:
+        """Each item of the array that starts here, with its line and its number."""
+        for number in self._until("]"):
+            line = self.line
+            yield self.take(), line, number
+
+    def keys(self) -> Iterator[str]:
+        """Each key of the object that starts here. The caller takes its value."""
+        for _ in self._until("}"):
+            key = str(self.take())
+            self.seek(_NEXT_ITEM)
+            yield key
+
+    def first_item(self) -> tuple[bool, Any]:
+        """Move past a value. Returns whether it is an array, which may be of any length, and it or its first item."""
+        if self.seek(_NOT_SPACE) != "[":
+            return False, self.take()
+        firsts = [value for value, _, number in self.items() if number == 1]
+        return True, firsts[0] if firsts else None
+
+    def _until(self, closer: str) -> Iterator[int]:
+        self.seek(_NOT_SPACE)
+        self._at += 1
+        for number in count(1):
+            following = self.seek(_NEXT_ITEM)
+            if following == closer:
+                break
+            if not following:
+                raise self._invalid(f"the file ends before a closing {closer}, so it may be cut short")
+            yield number
+        self._at += 1
+
+    def _invalid(self, cause: str) -> InputError:
+        return _InvalidJsonError(f"{self._path}, line {self.line}: not valid JSON: {cause}. Mend or remove the row.")
 
     def _move_to(self, position: int) -> None:
-        self._line += self._window.count("\n", self._at, position)
+        self.line += self._buffer.count("\n", self._at, position)
         self._at = position
 
-    def _widen(self) -> bool:
-        """Read at least as much again as is unparsed, so that a long record costs linear time."""
-        unparsed = len(self._window) - self._at
-        added = 0
-        wanted = max(1, min(unparsed, MAX_RECORD_CHARACTERS + 1 - unparsed))
-        parts = [self._window[self._at :]]
+    def _read_more(self) -> bool:
+        """At least double what is unparsed, so that a long record costs linear time."""
+        parts = [self._buffer[self._at :]]
+        size = unparsed = len(parts[0])
+        if unparsed > MAX_RECORD_CHARACTERS:
+            raise too_long(f"{self._path}, line {self.line}")
         for block in self._blocks:
             parts.append(block)
-            added += len(block)
-            if added >= wanted:
+            size += len(block)
+            if size > min(2 * unparsed, MAX_RECORD_CHARACTERS):
                 break
-        if added:
-            self._window = "".join(parts)
-            self._at = 0
-        return added > 0
+        if size > unparsed:
+            self._buffer, self._at = "".join(parts), 0
+        return size > unparsed
 
 
-def _is_too_deep(fields: dict[str, Any]) -> bool:
-    level: list[Any] = [fields]
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
     for _ in range(MAX_NESTING):
         members = (parent.values() if isinstance(parent, dict) else parent for parent in level)
         level = [child for children in members for child in children if isinstance(child, dict | list)]
         if not level:
             return False
     return True
-
-
-def _too_deep(record: Record) -> InputError:
-    return _BadRowError(
-        f"{record.place}: the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
-    )

@@ -1,8 +1,10 @@
-"""How files are to be read, and the account of what was taken from them and what was left out."""
+"""How files are to be read, and the report of what was taken from them and what was left out."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from stoker.runtime import console
@@ -13,7 +15,9 @@ BAD_ROWS = "rows that cannot be read"
 BLANK = "blank documents"
 
 _FLAGS = ("encoding", "text_field", "include", "exclude", "skip_bad_rows")
+_COLUMN_FLAGS = ("--text-field", "--prompt-field", "--label-field", "--query-field")
 _NAMES_SHOWN = 3
+_FIELDS_SHOWN = 40
 
 
 class LoadReport:
@@ -24,6 +28,7 @@ class LoadReport:
         """How much was left out for each reason."""
         self._notes: dict[str, dict[str, None]] = {}
         self._first_names: dict[str, list[str]] = {}
+        self._unused_fields: dict[str, None] = {}
 
     def note(self, line: str, name: str | None = None) -> None:
         """Keep a line, once. The names of the files that it holds for are listed behind it."""
@@ -34,6 +39,10 @@ class LoadReport:
         self.counts[reason] += 1
         if self.counts[reason] <= _NAMES_SHOWN:
             self._first_names.setdefault(reason, []).append(name)
+
+    def leave_out_fields(self, names: Iterable[str]) -> None:
+        """Name fields or columns that are not used. One line lists them all, each once."""
+        self._unused_fields.update(dict.fromkeys(names))
 
     def forget(self, reason: str) -> None:
         """Take back what was left out for this reason."""
@@ -47,6 +56,8 @@ class LoadReport:
     def lines(self) -> list[str]:
         """The notes, then a line for each reason."""
         lines = [f"{line}: {some_of(list(names))}" if names else line for line, names in self._notes.items()]
+        if self._unused_fields:
+            lines.append(f"Left out the field{'s' * (len(self._unused_fields) > 1)} {quoted(self._unused_fields)}.")
         for reason, count in self.counts.items():
             names = some_of(self._first_names[reason], count)
             lines.append(f"Left out {names} ({reason})" if count == 1 else f"Left out {count:,} {reason}: {names}")
@@ -55,7 +66,7 @@ class LoadReport:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The flags of the same names, and what the job that reads is looking for."""
+    """The flags of the same names, and what the task that reads is looking for."""
 
     encoding: str | None = None
     text_field: str | None = None
@@ -63,9 +74,12 @@ class ReadOptions:
     exclude: Sequence[str] = ()
     skip_bad_rows: bool = False
     columns: Sequence[str] = ()
-    """Other fields than the text that the job knows by name."""
+    """Other fields than the text that the task knows by name."""
+    named_columns: Sequence[str] = ()
+    """The columns that the user has named, with any flag."""
+    flags: Collection[str] = tuple(f"--{name.replace('_', '-')}" for name in _FLAGS)
+    """The flags of the command in use, which are the only ones that a message may advise."""
     legacy: bool = False
-    """Choose files, headers and encodings as 0.1.0 did, for the sake of data that it began to train on."""
     report: LoadReport = field(default_factory=LoadReport, compare=False)
     advance: Callable[[float], None] = lambda amount: None
     """Told how many more bytes of a file have been read."""
@@ -80,13 +94,28 @@ class ReadOptions:
 
     @classmethod
     def from_settings(cls, settings: object, **others: Any) -> Self:
-        """Those of the flags that a command's settings have."""
-        return cls(**{name: value for name in _FLAGS if (value := getattr(settings, name, None))} | others)
+        """The options that a command's settings have."""
+        given = vars(settings)
+        options = {name: given[name] for name in _FLAGS if given.get(name)}
+        options["named_columns"] = [value for name, value in given.items() if name.endswith("_field") and value]
+        options["flags"] = frozenset(f"--{name.replace('_', '-')}" for name in given)
+        return cls(**options | others)
+
+    @cached_property
+    def named(self) -> set[str]:
+        """The plain names of the columns that the user has asked for. Commas may separate several."""
+        typed = filter(None, (self.text_field, *self.named_columns))
+        return {plain_name(name) for names in typed for name in (names, *names.split(","))}
+
+    @cached_property
+    def wanted(self) -> set[str]:
+        """The plain names of all the fields that the task looks for."""
+        return self.named | {plain_name(name) for name in (self.text_field or TEXT, *self.columns)}
 
     @property
-    def wanted(self) -> set[str]:
-        """The plain names of the fields that the job looks for."""
-        return {plain_name(name) for name in (self.text_field or TEXT, *(() if self.legacy else self.columns))}
+    def column_flag(self) -> str:
+        """The flag with which this command names its main column."""
+        return next((flag for flag in _COLUMN_FLAGS if flag in self.flags), _COLUMN_FLAGS[0])
 
     @property
     def takes_names_whole(self) -> bool:
@@ -97,10 +126,14 @@ class ReadOptions:
         """For a look at a file that is going to be read again."""
         return replace(self, report=LoadReport(), advance=lambda amount: None)
 
+    def advice(self, sentence: str) -> str:
+        """The sentence with a space before it, or nothing if it names a flag that the command lacks."""
+        return f" {sentence}" if all(flag in self.flags for flag in re.findall(r"--[a-z-]+", sentence)) else ""
+
     def bad_row(self, error: InputError) -> None:
         """Stop at a row that cannot be used, or count it if such rows are skipped."""
         if not self.skip_bad_rows:
-            raise InputError(f"{error} --skip-bad-rows leaves out such rows.") from error
+            raise InputError(str(error) + self.advice("--skip-bad-rows leaves out such rows.")) from error
         self.report.leave_out(BAD_ROWS, str(error).partition(": ")[0])
 
 
@@ -114,3 +147,9 @@ def some_of(names: Sequence[object], count: int | None = None) -> str:
     more = (count or len(names)) - _NAMES_SHOWN
     listed = ", ".join(map(str, names[:_NAMES_SHOWN]))
     return f"{listed} and {more:,} more" if more > 0 else listed
+
+
+def quoted(keys: Iterable[str]) -> str:
+    """The names of some fields, for a message."""
+    names = [f"{key!r:.60}" for key in keys]
+    return ", ".join([*names[:_FIELDS_SHOWN], "..."] if len(names) > _FIELDS_SHOWN else names) or "(none)"

@@ -13,7 +13,7 @@ from stoker.data.readers.listing import IGNORED, choose, expand, is_our_output, 
 from stoker.data.readers.names import TEST, TRAIN, VAL, is_card, is_code, split_named, splits_among_names
 from stoker.data.readers.read_options import ReadOptions, some_of
 from stoker.data.readers.split_column import OTHER, divide_by_column
-from stoker.data.readers.streams import Source
+from stoker.data.readers.streams import Source, file_digest
 from stoker.data.readers.tables import DataFile, format_of
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
@@ -24,10 +24,13 @@ _SPLIT_WORDS: dict[str | None, str] = {TRAIN: "training", VAL: "validation", TES
 
 @dataclass
 class Data:
-    """The files to train on, and those that are set aside for validation."""
+    """The files to train on, and those that are kept from training."""
 
     train: list[DataFile] = field(default_factory=list)
     val: list[DataFile] = field(default_factory=list)
+    """Empty if validation is to be held out of training."""
+    test: list[DataFile] = field(default_factory=list)
+    """To score once, when training has ended. Nothing may be chosen by them, and they may lack labels."""
 
 
 def find_data(
@@ -42,14 +45,10 @@ def find_data(
 
     Without `own_val`, a validation split among `train` is left out. `besides` are files that validate elsewhere.
     """
-    if read_options.legacy:
-        return Data(_as_first_released(train, read_options), _as_first_released(val, read_options))
     paths = [Path(name).expanduser() for name in train]
     data = Data(val=_held_out(val, read_options, (VAL, TEST), set(map(os.path.realpath, paths))))
     taken = set(map(_identity, [*data.val, *besides]))
     if val and all(file.is_named for file in data.val) and taken == set(map(os.path.realpath, paths)):
-        # Nothing else is left to train on, so this is meant: it shows whether a model can learn its data at all.
-        console.warn("the validation data is the training data, so its scores say nothing about new data.")
         taken.clear()
     splits = [None] * len(paths) if read_options.takes_names_whole else splits_among_names(paths)
     if any(splits):
@@ -61,9 +60,14 @@ def find_data(
                 data.train.append(file)
             elif split == VAL and own_val and not val:
                 data.val.append(file)
+            elif split == TEST:
+                data.test.append(file)
             else:
                 _leave_out(file, f"of the {_SPLIT_WORDS[split]} split", read_options)
+    _leave_out_copies(data, besides, read_options)
     if not data.train:
+        for file in data.test:
+            _leave_out(file, "of the test split", read_options)
         if data.val and val:
             read_options.report.note(f"Validation has {_listed(data.val)}, and no file is on both sides.")
         elif data.val:
@@ -72,6 +76,8 @@ def find_data(
     read_options.report.note(f"Training: {_listed(data.train)}")
     if data.val:
         read_options.report.note(f"Validation: {_listed(data.val)}")
+    if data.test:
+        read_options.report.note(f"Test split, kept out of training and validation: {_listed(data.test)}")
     for file in data.train:
         if not (file.is_named or file.split or is_code(file.source)) and split_named(file.source.path.name) == TEST:
             read_options.report.note(
@@ -98,7 +104,13 @@ def _held_out(
     taken: set[str] = set()
     for name in names:
         files = [file for file in _find(name, read_options) if file.is_named or _identity(file) not in spared]
-        chosen = next((split for split in order if any(file.split == split for file in files)), None)
+        splits = {file.split for file in files}
+        chosen = next((split for split in order if split in splits), None)
+        if order[0] == VAL and chosen == TEST and TRAIN in splits:
+            raise InputError(
+                f"{name} has a training and a test split, but none for validation, and the best model is never chosen "
+                "on a test split. Leave out --val-file to have validation data held out of training."
+            )
         for file in _untaken(files, taken):
             if chosen in (None, file.split):
                 held.append(file)
@@ -107,6 +119,22 @@ def _held_out(
     if names and not held:
         raise _nothing_in(names, "to read", read_options)
     return held
+
+
+def _leave_out_copies(data: Data, besides: Sequence[DataFile], read_options: ReadOptions) -> None:
+    """Training on a copy of a validation or test file would flatter its scores."""
+    held = [file.source for file in (*data.val, *besides, *data.test) if not file.rows_with]
+    sizes = {source.size for source in held} & {file.source.size for file in data.train}
+    contents = {file_digest(source) for source in held if source.size in sizes}
+    copies = {file for file in data.train if file.source.size in sizes and file_digest(file.source) in contents}
+    if copies and len(copies) == len(data.train):
+        # With nothing else to train on, this is meant: it shows whether a model can learn its data at all.
+        console.warn("the held-out data is the training data, so its scores say nothing about new data.")
+        return
+    for file in data.train:
+        if file in copies:
+            read_options.report.leave_out("copies of validation or test files", file.source.name)
+    data.train = [file for file in data.train if file not in copies]
 
 
 def _find(name: PathLike, read_options: ReadOptions) -> list[DataFile]:
@@ -184,19 +212,6 @@ def _leave_out(file: DataFile, where: str, read_options: ReadOptions) -> None:
         read_options.report.note(f"Left out the rows {where} in", file.source.name)
     else:
         read_options.report.leave_out(f"files {where}", file.source.name)
-
-
-def _as_first_released(names: Sequence[PathLike], read_options: ReadOptions) -> list[DataFile]:
-    """Every file that 0.1.0 could read."""
-    files = []
-    for name in names:
-        sources = _list(name, read_options, gitignore=False)
-        for source in sources:
-            if not source.path.suffix.lower().startswith(".zst") and os.path.lexists(source.path):
-                kind = format_of(source, read_options, named=_is_single(sources, name))
-                if kind and kind not in ("arrow", "workbook"):
-                    files.append(DataFile(source, kind))
-    return _untaken(files, set())
 
 
 def _listed(files: Sequence[DataFile]) -> str:

@@ -25,9 +25,8 @@ def divide_by_column(files: Sequence[DataFile], read_options: ReadOptions) -> li
     ]
     if len({part.split for own in parts for part in own} - {OTHER}) < 2:
         return list(files)
-    read_options.report.note(
-        f"Splits: by the column {_COLUMN!r}. To take all rows, name the file and add --include '*'."
-    )
+    advice = read_options.advice("To take all rows, name the file and add --include '*'.")
+    read_options.report.note(f"Splits: by the column {_COLUMN!r}.{advice}")
     return [part for file, own in zip(files, parts, strict=True) for part in own or [file]]
 
 

@@ -1,6 +1,7 @@
 """A file as a stream of bytes or of text, wherever it lies and whatever its compression, encoding and line ends."""
 
 import codecs
+import hashlib
 import io
 import lzma
 import math
@@ -14,7 +15,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -103,10 +104,10 @@ def read_blocks(
     except InputError:
         raise
     except Exception as error:  # Each decompressor has error classes of its own.
-        raise unreadable(source, error) from error
+        raise _unreadable(source, error) from error
 
 
-def unreadable(source: Source, error: Exception) -> InputError:
+def _unreadable(source: Source, error: Exception) -> InputError:
     """The refusal of a file whose bytes cannot be had."""
     if isinstance(error, OSError) and error.strerror:
         return InputError(f"Cannot read {source.path}: {error.strerror}. Check the path and its permissions.")
@@ -117,6 +118,19 @@ def read_head(source: Source, size: int = HEAD_BYTES) -> bytes:
     """The start of a file's content."""
     with closing(read_blocks(source, size)) as blocks:
         return next(blocks, b"")
+
+
+def file_digest(source: Source, advance: Callable[[float], None] = lambda amount: None) -> str:
+    """A hash of a file's bytes as they are stored."""
+    digest = hashlib.sha256()
+    try:
+        with source.open() as stream:
+            while block := stream.read(BLOCK_BYTES):
+                digest.update(block)
+                advance(len(block))
+    except READ_ERRORS as error:
+        raise _unreadable(source, error) from error
+    return digest.hexdigest()[:16]
 
 
 def open_seekable(source: Source) -> IO[bytes]:
@@ -218,18 +232,16 @@ def _unmarked_encoding(source: Source, read_options: ReadOptions) -> str:
     """UTF-8, unless --encoding names another and the file is not UTF-8."""
     if read_options.encoding is None:
         return "utf-8"
-    if codecs.lookup(read_options.encoding).name.startswith("utf") or not _is_utf8(source, read_options.legacy):
+    if codecs.lookup(read_options.encoding).name.startswith("utf") or not _is_utf8(source):
         return _with_byte_order(read_options.encoding)
     read_options.report.note(f"Read as UTF-8, which they are, and not as {read_options.encoding}", source.name)
     return "utf-8"
 
 
-def _is_utf8(source: Source, legacy: bool) -> bool:
-    """Whether a file decodes, and to more than ASCII. 0.1.0 asked for eight such characters in the first block."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    texts = map(decoder.decode, islice(read_blocks(source, BLOCK_BYTES), 1 if legacy else None))
+def _is_utf8(source: Source) -> bool:
+    """Whether a file decodes, and to more than ASCII."""
     try:
-        return sum(len(text) - len(text.encode("ascii", "ignore")) for text in texts) >= (8 if legacy else 1)
+        return False in set(map(str.isascii, codecs.iterdecode(read_blocks(source, BLOCK_BYTES), "utf-8")))
     except UnicodeDecodeError:
         return False
 

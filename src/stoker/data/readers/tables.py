@@ -51,7 +51,7 @@ def format_of(source: Source, read_options: ReadOptions, *, named: bool) -> Form
     """None for a binary file that was not asked for by name."""
     head = read_head(source)
     by_name = _FORMATS.get(source.suffix)
-    if _LFS_POINTER.match(head) and not read_options.legacy and (by_name or named or source.suffix == ".txt"):
+    if _LFS_POINTER.match(head) and (by_name or named or source.suffix == ".txt"):
         raise InputError(f"{source.path} is a Git LFS pointer, not the file itself. Fetch it with: git lfs pull")
     if head.startswith(b"PAR1\x15"):
         return "parquet"

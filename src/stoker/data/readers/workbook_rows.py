@@ -24,7 +24,7 @@ def read_workbook_records(source: Source, read_options: ReadOptions) -> Iterator
     for name in named or sheets:
         header = headers[name]
         if header is None:
-            raise no_header(source.path, sheets[name])
+            raise no_header(source.path, sheets[name], read_options)
         for other in sheets:
             if other != name:
                 read_options.report.leave_out("other sheets", f'"{other}" in {source.name}')

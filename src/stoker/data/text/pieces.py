@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from stoker.data.readers import DataFile, ReadOptions, TextField
+from stoker.data.readers import DataFile, ReadOptions, TextField, peek_rows
 from stoker.data.readers.csv_rows import is_saved_sheet
-from stoker.data.readers.read_options import BLANK, TEXT
+from stoker.data.readers.read_options import BLANK
 from stoker.data.readers.streams import read_text
 from stoker.data.readers.tables import read_file
 
@@ -81,10 +81,12 @@ class Documents:
                 yield from self._records(file, number)
 
     def _records(self, file: DataFile, number: int) -> Iterator[Piece]:
-        field = TextField(self._read_options)
-        for record in field.looking_ahead(
-            read_file(file, self._read_options, only=[self._read_options.text_field or TEXT])
-        ):
+        field = TextField(self._read_options, besides=file.rows_with[:1] if file.rows_with else ())
+        only = None
+        if file.format in ("parquet", "arrow"):  # Once the text's columns are known, the others need not be read.
+            only = field.choose(peek_rows(read_file(file, self._read_options.quietly()))[0])
+        records = read_file(file, self._read_options, only)
+        for record in records if only else field.looking_ahead(records):
             text = field.read(record)
             if text is None:
                 continue

@@ -1,13 +1,12 @@
 """Decides whether a prepared folder holds what is being asked for, by content and not by path."""
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from stoker.data.readers import READ_ERRORS, Data, DataFile
-from stoker.data.readers.streams import BLOCK_BYTES, unreadable
+from stoker.data.readers import Data, DataFile
+from stoker.data.readers.streams import file_digest
 from stoker.data.text.options import TextOptions
 from stoker.data.text.prepared import ALWAYS_CHECKED_BYTES, PreparedCorpus
 from stoker.data.tokenizer import Tokenizer, is_named
@@ -33,7 +32,7 @@ def describe_sources(files: Sequence[DataFile], earlier: Sequence[Source] = ()) 
         for file in files:
             modified = int(file.source.stamp.partition("-")[0])  # Of a zip's member, its checksum.
             source = {"path": str(file.source.path), "bytes": file.source.size, "modified": modified}
-            fingerprint = known.get(_stamp(source)) or _fingerprint(file, advance)
+            fingerprint = known.get(_stamp(source)) or file_digest(file.source, advance)
             sources.append(source | {"format": file.format, "fingerprint": fingerprint})
     return sources
 
@@ -65,18 +64,6 @@ def file_changes(prepared: PreparedCorpus, data: Data) -> list[str]:
     """A line for each way in which the files differ from those that the folder was prepared from."""
     sides = ((prepared.sources["train"], data.train), (prepared.sources["val"], data.val))
     return [line for before, files in sides for line in _file_changes(before, describe_sources(files, before))]
-
-
-def _fingerprint(file: DataFile, advance: Callable[[float], None]) -> str:
-    digest = hashlib.sha256()
-    try:
-        with file.source.open() as stream:
-            while block := stream.read(BLOCK_BYTES):
-                digest.update(block)
-                advance(len(block))
-    except READ_ERRORS as error:
-        raise unreadable(file.source, error) from error
-    return digest.hexdigest()[:16]
 
 
 def _same_tokenizer(prepared: PreparedCorpus, spec: str | None, tokenizer: Tokenizer | None) -> bool:
