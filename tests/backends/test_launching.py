@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -17,7 +18,7 @@ from rank_pair import Pair
 from toys import assert_identical, toy_batches
 
 from stoker import Callback, TrainingError
-from stoker.cli.launch import local_environment
+from stoker.runner.launch import launch, local_environment
 from stoker.runtime.world import join_world
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and tools")]
@@ -58,13 +59,16 @@ def unbroken(pair, pretrain, tmp_path_factory):
     return final_weights(run)
 
 
-@pytest.mark.parametrize("mishap", ["ctrl-c", "rank killed", "launcher killed"])
+@pytest.mark.parametrize(
+    "mishap", ["ctrl-c", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("rank killed", "launcher killed"))]
+)
 def test_nproc_ends_all_ranks_with_a_message_and_loses_nothing(pair, pretrain, unbroken, tmp_path, mishap):
     run, log = tmp_path / "run", tmp_path / "log"
     arguments = [*pretrain, *LONG, "--output-dir", run]
     with started([sys.executable, "-m", "stoker", *arguments, "--nproc", 2], log) as launcher:
         wait_for_a_checkpoint(run, launcher, log)
         ranks = [rank_of(launcher, number) for number in (0, 1)]
+        sockets = [each for member in (launcher, *ranks) for each in member.net_connections()]
         victim = ranks[1] if mishap == "rank killed" else launcher
         victim.send_signal(signal.SIGINT if mishap == "ctrl-c" else signal.SIGKILL)
         status = launcher.wait(120)
@@ -80,10 +84,33 @@ def test_nproc_ends_all_ranks_with_a_message_and_loses_nothing(pair, pretrain, u
     assert [log.read_text().count(message) for message in messages] == [1] * len(messages), log.read_text()
     assert "Traceback" not in log.read_text()
     assert status == expected_status
+    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     assert "Resuming" in pair(command, *arguments)[0]
     assert_identical(final_weights(run), unbroken)
 
 
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_launching_from_python_leaves_the_caller_as_it_was(capfd, monkeypatch, in_thread):
+    def state():
+        return dict(os.environ), [signal.getsignal(number) for number in signal.valid_signals()]
+
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    before = state()
+    with ThreadPoolExecutor(1) as pool:
+        status = pool.submit(launch, ["pretrian"], 2).result() if in_thread else launch(["pretrian"], 2)
+    assert status == 2
+    assert capfd.readouterr().err.count("Unknown command") == 1
+    assert state() == before
+
+
+def test_a_rank_whose_launcher_died_before_it_started_does_not_run():
+    with subprocess.Popen(["true"]) as gone:
+        environment = os.environ | {"RANK": "0", "STOKER_LAUNCHER": str(gone.pid)}
+    rank = subprocess.run([sys.executable, "-m", "stoker", "--version"], env=environment, capture_output=True)
+    assert (rank.returncode, rank.stdout) == (-signal.SIGTERM, b"")
+
+
+@pytest.mark.sweep
 def test_bad_input_under_nproc_exits_2_with_one_message(pretrain, tmp_path):
     arguments = [*pretrain, "--train-file", tmp_path / "absent.txt", "--output-dir", tmp_path / "run", "--nproc", 2]
     with started([sys.executable, "-m", "stoker", *arguments], tmp_path / "log") as launcher:
@@ -116,6 +143,7 @@ def outwait_then_freeze():
     return prepared, error_of(toy_on("ddp").fit, toy_batches(*[[1]] * 6), verbose=0, callbacks=Freeze())
 
 
+@pytest.mark.sweep
 def test_slow_work_on_rank_0_is_waited_for_but_a_silent_rank_is_given_up():
     impatient = Pair(STOKER_TIMEOUT_SECONDS=str(TIMEOUT))
     try:
@@ -161,6 +189,7 @@ def two_hosts(first, second):
     return [*UNSHARE, "sh", "-c", script]
 
 
+@pytest.mark.sweep
 def test_torchrun_on_two_hosts_restarts_after_a_kill_and_ends_on_the_unbroken_weights(pretrain, unbroken, tmp_path):
     if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
         pytest.skip(f"network namespaces need {missing[0]}")

@@ -20,7 +20,10 @@ def meet(timeout: timedelta) -> None:
     """Start torch's default process group: NCCL for tensors on GPUs, gloo for the rest."""
     store: Any
     rank, size = 0, int(os.environ.get("WORLD_SIZE", "1"))
-    if size > 1:
+    if size > 1 and "STOKER_STORE" in os.environ:  # Started by --nproc.
+        store, rank = dist.FileStore(os.environ["STOKER_STORE"], size), int(os.environ["RANK"])
+        store.set_timeout(timeout)
+    elif size > 1:
         store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
         store = dist.PrefixStore(_attempt(store, rank, size, timeout), store)
         _share_threads()
