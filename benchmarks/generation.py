@@ -22,7 +22,7 @@ def with_stoker(options: argparse.Namespace, precision: str) -> Callable[[], str
     model = prepare_for_decoding(load_language_model(options.folder), options.device, precision)
     generator = Generator(model, options.tokenizer)
 
-    def write() -> str:
+    def generate() -> str:
         with autocast(options.device, precision):
             decoding = DecodingOptions(max_new_tokens=options.tokens, temperature=0)
             [output] = generator.generate([Prompt(options.prompt)], decoding)
@@ -30,7 +30,7 @@ def with_stoker(options: argparse.Namespace, precision: str) -> Callable[[], str
             raise SystemExit("The model ended its text early. Give another --prompt, or fewer --tokens.")
         return output.text
 
-    return write
+    return generate
 
 
 def with_transformers(options: argparse.Namespace, precision: str) -> Callable[[], str]:
@@ -38,12 +38,12 @@ def with_transformers(options: argparse.Namespace, precision: str) -> Callable[[
     model.to(options.device)
     length = {"min_new_tokens": options.tokens, "max_new_tokens": options.tokens}
 
-    def write() -> str:
+    def generate() -> str:
         ids = torch.tensor([options.tokenizer.encode(options.prompt)], device=options.device)
-        written = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **length)
-        return options.tokenizer.decode(written[0, ids.shape[1] :].tolist())
+        generated = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **length)
+        return options.tokenizer.decode(generated[0, ids.shape[1] :].tolist())
 
-    return write
+    return generate
 
 
 def main() -> None:
@@ -58,25 +58,25 @@ def main() -> None:
     options.folder = local_folder(options.model)
     options.tokenizer = Tokenizer.load(options.folder)
 
-    writers = {
+    decoders = {
         f"{name} {precision}": build(options, precision)
         for precision in dict.fromkeys(("fp32", choose_precision(options.precision, options.device)))
         for name, build in (("transformers", with_transformers), ("stoker", with_stoker))
     }
-    texts = {name: write() for name, write in writers.items()}  # This is the warm-up too.
-    rates: dict[str, list[float]] = {name: [] for name in writers}
+    texts = {name: generate() for name, generate in decoders.items()}  # This is the warm-up too.
+    speeds: dict[str, list[float]] = {name: [] for name in decoders}
     for _ in range(options.repeats):
-        for name, write in writers.items():
+        for name, generate in decoders.items():
             start = time.perf_counter()
-            write()
-            rates[name].append(options.tokens / (time.perf_counter() - start))
+            generate()
+            speeds[name].append(options.tokens / (time.perf_counter() - start))
 
     print(f"{machine()}\n{options.model} on {options.device}, {options.tokens} new tokens\n")
     print("| Decoder | Tokens/s | Against the first | Same text |\n|---|---|---|---|")
-    first = next(iter(writers))
-    for name, found in rates.items():
+    first = next(iter(decoders))
+    for name, found in speeds.items():
         same = "yes" if texts[name] == texts[first] else "no"
-        print(f"| {name} | {spread(found, 1)} | {median(found) / median(rates[first]):.2f} | {same} |")
+        print(f"| {name} | {spread(found, 1)} | {median(found) / median(speeds[first]):.2f} | {same} |")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from stoker.cli.process import tune_process
 from stoker.models.gpt.config import GPTConfig
 from stoker.tasks.text.presets import MODEL_SIZES
 
-RATE = 5e-5
+LEARNING_RATE = 5e-5
 Mark = Callable[[float], None]
 """Called with the loss after each update."""
 
@@ -52,7 +52,7 @@ def our_model(options: argparse.Namespace) -> Any:
 def stock_model(options: argparse.Namespace) -> Any:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    from stoker.models.gpt.exchange import to_transformers
+    from stoker.models.gpt.config import to_transformers
 
     model = GPT2LMHeadModel(GPT2Config(**to_transformers(shape(options)), use_cache=False))
     model.transformer.load_state_dict(our_model(options).transformer.state_dict())
@@ -78,7 +78,7 @@ def with_stoker(options: argparse.Namespace, bf16: bool, compiled: bool, mark: M
     if compiled:
         model.compile()
     trainer = Trainer(model)
-    optimizer = build_optimizer(model, "adamw", learning_rate=RATE)
+    optimizer = build_optimizer(model, "adamw", learning_rate=LEARNING_RATE)
     trainer.compile(None, optimizer, clip_grad_norm=1.0, mixed_precision=bf16 and "bf16")
     callback = LambdaCallback(on_batch_end=lambda *_: mark(trainer.loss.item()))
     trainer.fit(loader(options), callbacks=[callback], verbose=0)
@@ -97,7 +97,7 @@ def with_trainer(options: argparse.Namespace, bf16: bool, compiled: bool, mark: 
             folder,
             per_device_train_batch_size=options.batch,
             num_train_epochs=1,
-            learning_rate=RATE,
+            learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
             train_sampling_strategy="sequential",
             logging_steps=1,
@@ -126,7 +126,7 @@ def with_lightning(options: argparse.Namespace, bf16: bool, compiled: bool, mark
             mark(outputs["loss"].item())
 
         def configure_optimizers(self) -> Any:
-            return torch.optim.AdamW(self.parameters(), RATE, weight_decay=0, fused=True)
+            return torch.optim.AdamW(self.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
 
         def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
             # Lightning's own clipping refuses a fused optimizer under mixed precision.

@@ -183,7 +183,7 @@ def faults(folder: Path, held_out: str) -> list[str]:
 
 
 def try_family(family: str, folder: Path, **options: Any) -> Result:
-    """Train, score and write with one family, in an empty folder."""
+    """Train, score and generate with one family, in an empty folder."""
     config = folder / "config.json"
     try:
         write_small_config(family, config, options)

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from stoker.kernels import attention, head, matmul, pointwise, rotary
-from stoker.kernels.dropout import dropout, keep_mask
+from stoker.kernels.pointwise import dropout, keep_mask
 
 
 def leaves(*shapes):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from stoker.kernels import attention, feed_forward, head, matmul, native, pointwise, rotary
+from stoker.kernels import attention, head, matmul, native, pointwise, rotary
 from stoker.kernels.native import build
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
@@ -143,7 +143,7 @@ def test_only_a_step_of_a_few_rows_is_left_to_dot_products(kernels, calls):
 
 def test_squared_relu_layers(kernels, calls):
     inputs = leaves((3, 15, 20), (70, 20), (20, 70), (3, 15, 20))
-    assert_twins(kernels, feed_forward.squared_relu_layers, lambda x, a, b, r: r + (x @ a.T).relu() ** 2 @ b.T, inputs)
+    assert_twins(kernels, pointwise.squared_relu_layers, lambda x, a, b, r: r + (x @ a.T).relu() ** 2 @ b.T, inputs)
     assert calls == ["product"] * 6 * (kernels.dtype == BF16)
 
 
@@ -263,9 +263,9 @@ def test_the_same_bits_every_time_although_threads_take_work_as_they_come(kernel
 @pytest.mark.parametrize("architecture", ["gpt2", "modern"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_weight_that_is_not_finite_shows_in_the_loss_or_the_gradient(kernels, architecture, value):
-    sound, ids = model_and_ids(architecture)
-    for name, _ in sound.named_parameters():
-        model = copy.deepcopy(sound)
+    valid, ids = model_and_ids(architecture)
+    for name, _ in valid.named_parameters():
+        model = copy.deepcopy(valid)
         model.get_parameter(name).data[0] = value
         loss, gradient = loss_and_gradient(kernels, model, ids.index_fill(1, torch.tensor(0), 0))
         assert not (loss + gradient.norm()).isfinite(), name

@@ -10,10 +10,16 @@ from huggingface_samples import disturb, gradients, loss_alone, sample_rows, tin
 
 from stoker.data.tokenizer import Tokenizer
 from stoker.models.gpt.config import GPTConfig
-from stoker.models.huggingface.adapters import adapter_weights, describe_adapter
+from stoker.models.huggingface.adapters import adapter_weights, add_lora, describe_adapter, load_adapter
 from stoker.models.huggingface.scoring import padded
-from stoker.models.huggingface.tuning import load_frozen, ready_for_rows, with_new_adapter, with_stored_adapter
-from stoker.models.language import describe_language_model, load_language_model, merge_adapter, new_language_model
+from stoker.models.huggingface.tuning import ready_for_rows
+from stoker.models.language import (
+    describe_language_model,
+    load_frozen,
+    load_language_model,
+    merge_adapter,
+    new_language_model,
+)
 from stoker.runtime.adapter_folder import ADAPTER_WEIGHTS, BaseRecord, base_fingerprint
 from stoker.runtime.errors import InputError
 from stoker.runtime.weights import write_weights
@@ -27,6 +33,16 @@ IDS = torch.tensor(ROWS[0][0])[None]
 def saved_base(folder, family="llama", **options):
     tiny_model(family, **options).save_pretrained(folder / "base")
     return folder / "base"
+
+
+def with_new_adapter(model, *options, **more):
+    add_lora(model, *options, **more)
+    return ready_for_rows(model)
+
+
+def with_stored_adapter(model, folder):
+    load_adapter(model, folder, trainable=True)
+    return ready_for_rows(model)
 
 
 def saved_adapter(model, base, in_4bit=False):
@@ -91,7 +107,7 @@ def test_frozen_weights_in_bf16_give_nearly_the_update_of_fp32(tmp_path):
         assert (gradient - expected[name]).norm() < 0.05 * expected[name].norm(), name
 
 
-def test_our_own_layout_as_a_base_does_not_bypass_its_adapters(tmp_path):
+def test_our_own_architecture_as_a_base_does_not_bypass_its_adapters(tmp_path):
     ours = disturb(new_language_model(GPTConfig("modern", 96, 64, n_layer=1, n_head=2, n_embd=16)))
     (base := tmp_path / "base").mkdir()
     write_weights(ours.state_dict(), base / "model.safetensors")

@@ -11,8 +11,7 @@ from stoker.generation.characters import CharacterStream
 from stoker.generation.generator import Generator, Prompt, generate_text
 from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.generation.options import DecodingOptions
-from stoker.generation.sampling import Sampling
-from stoker.generation.search import Rules
+from stoker.generation.search import Rules, Sampling
 from stoker.runtime.errors import InputError, StokerError
 
 PROMPTS = ["The cat", "a", "sat by a red door, and a category of dogs", ""]
@@ -81,7 +80,7 @@ SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
         ("mamba", {"hidden_size": 32, "num_hidden_layers": 1}),
     ],
 )
-def test_other_architectures_write_as_without_a_cache(characters, kind, sizes):
+def test_other_architectures_generate_as_without_a_cache(characters, kind, sizes):
     model = stock_model(kind, characters, **sizes)
     assert generate_text(model, characters, PROMPTS, GREEDY) == [
         uncached_greedy(model, characters, p, 12) for p in PROMPTS
@@ -150,7 +149,62 @@ def test_seed_alone_decides_the_samples(random_gpt, characters, beams):
     assert len(set(texts(1, rows=32))) > len(prompts)
 
 
-def test_writing_leaves_training_mode_and_random_state_alone(random_gpt, characters):
+@pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 5, "frequency_penalty": 1.0}, {"num_beams": 3, "frequency_penalty": 1.0}]
+)
+def test_a_completion_has_its_ids_and_the_models_own_log_probabilities(random_gpt, characters, settings):
+    model, ends = random_gpt(characters), frozenset(characters.encode("aeo"))
+    options = DecodingOptions(max_new_tokens=5, temperature=5, num_samples=4, **settings)
+    completions = list(Generator(model, characters, other_end_ids=ends).generate([*map(Prompt, PROMPTS[:3])], options))
+    for completion in completions:
+        prompt, new = characters.encode(completion.prompt.text), completion.token_ids
+        logprobs = model(input_ids=torch.tensor([[*prompt, *new]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        assert completion.logprobs == pytest.approx(logprobs[range(len(new)), new].tolist(), abs=1e-4)
+        assert completion.prompt_tokens == len(prompt)
+        if new[-1] in {*ends, characters.end_id}:
+            assert (completion.finish_reason, completion.text) == ("stop", characters.decode(new[:-1]))
+        else:
+            assert (completion.finish_reason, completion.text, len(new)) == ("length", characters.decode(new), 5)
+    assert {completion.ended for completion in completions} == {False, True}
+
+
+class OnDevice(torch.Tensor):
+    """Counts the calls at which the host would wait for a GPU. All that is computed from one is one too."""
+
+    waits = 0
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        if function.__name__ in ("tolist", "item", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__"):
+            OnDevice.waits += 1
+            return result.as_subclass(torch.Tensor) if isinstance(result, torch.Tensor) else result
+        return result
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0},
+        {"top_k": 9, "top_p": 0.9, "frequency_penalty": 1, "no_repeat_ngram_size": 2},
+        {"num_beams": 3},
+    ],
+)
+def test_a_step_waits_for_the_device_once_for_the_whole_batch(random_gpt, characters, monkeypatch, settings):
+    model, steps = random_gpt(characters), []
+
+    def move_logits(module, args, output):
+        steps.append(len(output.logits))
+        output.logits = output.logits.as_subclass(OnDevice)
+
+    model.register_forward_hook(move_logits)
+    monkeypatch.setattr(OnDevice, "waits", 0)
+    generate_text(model, characters, PROMPTS, DecodingOptions(max_new_tokens=6, **settings))
+    assert steps[0] == len(PROMPTS)
+    assert OnDevice.waits == len(steps)
+
+
+def test_generating_leaves_training_mode_and_random_state_alone(random_gpt, characters):
     model = random_gpt(characters)
     expected = generate_text(model, characters, ["a"], DecodingOptions(max_new_tokens=8))
     state = torch.get_rng_state()

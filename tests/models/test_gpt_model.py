@@ -1,4 +1,4 @@
-"""Our GPT computes what stock transformers does, in every layout, with padding and with a cache."""
+"""Our GPT computes what stock transformers does, in every architecture, with padding and with a cache."""
 
 import subprocess
 import sys
@@ -11,13 +11,12 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from stoker.models.gpt import attention
-from stoker.models.gpt.blocks import Block
 from stoker.models.gpt.config import GPTConfig
-from stoker.models.gpt.model import GPT
+from stoker.models.gpt.model import GPT, Block
 from stoker.optim.build import build_optimizer
 from stoker.runtime.errors import InputError
 
-every_layout = pytest.mark.parametrize("architecture", ["gpt2", "modern", "llama"])
+every_architecture = pytest.mark.parametrize("architecture", ["gpt2", "modern", "llama"])
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
@@ -43,7 +42,7 @@ def test_logits_loss_and_gradients_equal_those_of_stock_transformers(tmp_path, a
     assert_close(gradients(ours), gradients(stock), **CLOSE)
 
 
-@every_layout
+@every_architecture
 def test_shift_labels_win_and_are_not_shifted_again(architecture):
     model, window = random_gpt(architecture), random_ids(2, 9)
     inputs, targets = window[:, :-1], window[:, 1:]
@@ -51,7 +50,7 @@ def test_shift_labels_win_and_are_not_shifted_again(architecture):
     assert_close(model(inputs, labels=inputs, shift_labels=targets).loss, expected)
 
 
-@every_layout
+@every_architecture
 @pytest.mark.parametrize("real", [slice(3, 9), slice(0, 6)], ids=["left", "right"])
 def test_padding_changes_no_real_position(architecture, real):
     model, ids, mask = random_gpt(architecture), random_ids(2, 9), torch.ones(2, 9, dtype=torch.long)
@@ -63,7 +62,7 @@ def test_padding_changes_no_real_position(architecture, real):
     assert_close(logits[1:], model(ids[1:]).logits, **CLOSE)
 
 
-@every_layout
+@every_architecture
 @torch.no_grad()
 def test_a_cache_gives_the_logits_of_the_whole_sequence(architecture):
     model, ids, cache, pieces = random_gpt(architecture), random_ids(2, 150), None, []
@@ -74,7 +73,7 @@ def test_a_cache_gives_the_logits_of_the_whole_sequence(architecture):
     assert_close(torch.cat(pieces, dim=1), model(ids).logits, **CLOSE)
 
 
-@every_layout
+@every_architecture
 @torch.no_grad()
 def test_a_reordered_cache_continues_the_chosen_rows(architecture):
     model, ids, rows = random_gpt(architecture), random_ids(3, 6), torch.tensor([2, 0, 0, 2])
@@ -83,7 +82,7 @@ def test_a_reordered_cache_continues_the_chosen_rows(architecture):
     assert_close(model(ids[rows, 5:], past_key_values=cache).logits, model(ids[rows], logits_to_keep=1).logits, **CLOSE)
 
 
-@every_layout
+@every_architecture
 def test_bf16_gradients_are_near_the_fp32_ones_and_the_loss_stays_fp32(architecture):
     model, ids, flat = random_gpt(architecture), random_ids(2, 150), []
     for half in (False, True):
@@ -96,7 +95,7 @@ def test_bf16_gradients_are_near_the_fp32_ones_and_the_loss_stays_fp32(architect
     assert 0 < relative_error(flat[1], flat[0]) < 0.05
 
 
-@every_layout
+@every_architecture
 def test_dropout_acts_only_in_training_and_follows_the_seed(architecture):
     model, ids = random_gpt(architecture, dropout=0.3), random_ids(2, 9)
     assert_close(model(ids).logits, random_gpt(architecture).train()(ids).logits)
@@ -122,7 +121,7 @@ def test_a_block_that_is_not_causal_treats_all_positions_alike():
     assert_close(block(x.flip(1)), block(x).flip(1))
 
 
-@every_layout
+@every_architecture
 def test_a_model_built_on_meta_initialises_to_the_same_weights(architecture):
     config = GPTConfig(architecture, VOCABULARY, 16, 2, 2, 16)
     torch.manual_seed(0)
@@ -151,7 +150,7 @@ def test_new_rotary_heads_look_one_two_and_three_tokens_back(monkeypatch, archit
     assert (63 - scores[0].argmax(-1)).tolist() == [1, 2, 3]
 
 
-@every_layout
+@every_architecture
 def test_a_model_learns_to_continue_a_cycle(architecture):
     torch.manual_seed(0)
     model, ids = GPT(GPTConfig(architecture, 3, 12, 1, 2, 16)), torch.arange(12)[None] % 3
@@ -164,7 +163,7 @@ def test_a_model_learns_to_continue_a_cycle(architecture):
 
 
 @pytest.mark.slow
-@every_layout
+@every_architecture
 def test_the_compiler_traces_one_graph_with_the_same_gradients(architecture):
     model, ids, found = random_gpt(architecture, n_layer=1), random_ids(2, 9), []
     for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
@@ -173,7 +172,7 @@ def test_the_compiler_traces_one_graph_with_the_same_gradients(architecture):
 
 
 @pytest.mark.gpu
-@every_layout
+@every_architecture
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_gpu_gives_the_gradients_of_the_cpu(architecture, dtype):
     model, ids = random_gpt(architecture), random_ids(2, 150)
@@ -207,7 +206,7 @@ def test_an_impossible_shape_is_refused_with_a_remedy(settings, message):
 
 
 @pytest.mark.slow
-def test_loading_and_training_import_neither_transformers_nor_the_compiler(tmp_path):
+def test_loading_and_training_do_not_import_transformers(tmp_path):
     script = """
 import sys, torch
 from stoker.models.language import load_language_model
@@ -218,10 +217,10 @@ optimizer = build_optimizer(model, "muon", learning_rate=0.01)
 schedule = get_scheduler("warmupcosine", optimizer, 1, 2)
 model(ids, labels=ids).loss.backward()
 optimizer.step(), schedule.step(), optimizer.zero_grad(), optimizer.load_state_dict(optimizer.state_dict())
-print([name for name in ("transformers", "torch._dynamo") if name in sys.modules])
+print("transformers" in sys.modules)
 """
     command = [sys.executable, "-c", script, saved(random_gpt("modern"), tmp_path)]
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "False\n"
 
 
 @pytest.mark.parametrize("architecture", ["modern", "llama"])

@@ -8,7 +8,7 @@ from gpt_samples import in_transformers, random_gpt, random_ids, relative_error,
 from torch.testing import assert_close
 
 from stoker.kernels import matmul
-from stoker.models.gpt.exchange import from_transformers
+from stoker.models.gpt.config import from_transformers
 from stoker.models.gpt.model import GPT
 from stoker.models.language import (
     context_length,
@@ -40,7 +40,7 @@ def edit_config(folder, **changes):
 @pytest.mark.hub
 @pytest.mark.slow
 @torch.no_grad()
-def test_published_gpt2_gives_the_logits_of_transformers(monkeypatch):
+def test_hugging_faces_gpt2_gives_the_logits_of_transformers(monkeypatch):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     monkeypatch.setattr(matmul, "PREFER_ONEDNN", True)  # On no processor may the choice of library show.

@@ -60,7 +60,7 @@ def test_the_trials_leave_no_trace(tmp_path):
     assert all(module.training for module in model.modules())
 
 
-def test_a_shortcut_that_would_change_the_loss_is_not_taken():
+def test_a_fast_path_that_would_change_the_loss_is_not_taken():
     stock = tiny_model("llama")
     # Each position's logits take in those before it, so the head needs them all.
     stock.lm_head.register_forward_hook(lambda layer, args, output: output.cumsum(1))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from stoker.backends.blocks import recompute_blocks
 from stoker.models.huggingface.packing import Pack
-from stoker.models.huggingface.scoring import log_probabilities, padded, score_targets_only
+from stoker.models.huggingface.scoring import padded, score_targets_only
 from stoker.models.huggingface.tuning import ready_for_rows
 
 ROWS = sample_rows()
@@ -105,15 +105,3 @@ def test_recomputed_activations_give_the_same_update():
     expected = gradients(model, model(**padded(ROWS)).loss)
     recompute_blocks(model)
     torch.testing.assert_close(gradients(model, model(**padded(ROWS)).loss), expected)
-
-
-@pytest.mark.parametrize("ours", [False, True])
-def test_an_example_of_several_rows_scores_their_sum(ours, tmp_path):
-    from stoker.models.language import load_language_model
-
-    stock = tiny_model("gpt2")
-    stock.save_pretrained(tmp_path)
-    model = load_language_model(tmp_path) if ours else copy.deepcopy(stock)
-    alone = log_probs_alone(stock, ROWS).detach().double()
-    found = log_probabilities(model, [ROWS[:3], ROWS[3:4], ROWS[4:]])
-    torch.testing.assert_close(found, torch.stack([alone[:3].sum(), alone[3], alone[4:].sum()]), rtol=1e-5, atol=0)

@@ -116,7 +116,7 @@ def test_a_text_is_scored_after_its_start_token_as_transformers_would(cli, base,
 
 
 @pytest.mark.slow
-def test_what_was_learnt_after_the_start_token_is_scored_and_written(cli, base, write_rows, tmp_path):
+def test_what_was_learnt_after_the_start_token_is_scored_and_generated(cli, base, write_rows, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": "a bad pig."}] * 60)
     run = tmp_path / "run"
     recipe = [*NEW_MODEL, *BRIEFLY, "--max-steps", 100, "--lr", 0.01, "--block-size", 32, "--val-fraction", 0]
@@ -198,7 +198,7 @@ def test_a_run_s_model_or_data_gives_the_run_s_window(cli, base, noise, tmp_path
     assert (before["block_size"], before["loss"]) == (16, pytest.approx(rows_of(run)[0]["eval/loss"], rel=1e-5))
 
 
-def test_a_new_model_writes_within_the_window_that_it_was_trained_on(cli, noise, tmp_path):
+def test_a_new_model_generates_within_the_window_that_it_was_trained_on(cli, noise, tmp_path):
     config = edit(tmp_path / "gpt2.json", model_type="gpt2", n_layer=1, n_head=2, n_embd=16)
     cli("pretrain", noise, "--model-config", config, "--tokenizer", "char", *BRIEFLY, "--output-dir", tmp_path / "run")
     said = cli("generate", tmp_path / "run", "--prompt", "a" * 17, "--max-new-tokens", 1).err

@@ -55,7 +55,7 @@ def test_presets_are_valid_settings_in_order_of_size():
 
 
 @given(st.integers(0, 10**12), st.integers(2, 200_000), st.sampled_from([None, 1e12, 3e14]))
-def test_more_text_never_picks_a_smaller_model_and_a_long_run_never_passes_five_times(tokens, vocab_size, rate):
+def test_more_text_never_picks_a_smaller_model_and_a_long_run_never_reaches_five_epochs(tokens, vocab_size, rate):
     picked, with_more = (
         pick_for_accelerator(count, vocab_size, rate, 16e9) if rate else pick_for_cpu(count, vocab_size)
         for count in (tokens, 10 * tokens)
@@ -181,15 +181,15 @@ def test_starting_from_the_text_needs_a_head_of_its_own(cli, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_settings_that_would_have_no_effect_are_refused_and_an_inherited_rate_is_told(cli, tmp_path):
+def test_settings_that_would_have_no_effect_are_refused_and_an_inherited_learning_rate_is_told(cli, tmp_path):
     resolved(cli, tmp_path)
     run, other = tmp_path / "run", ("--max-steps", 3, "--output-dir", tmp_path / "other")
     tuning = (tmp_path / "text.txt", "--pretrained-model", run, *other)
     assert "--init cannot change" in cli("pretrain", "--fork", run, "--init", "random", *other, status=2).err
-    assert "--init is for a new model" in cli("pretrain", *tuning, "--init", "random", status=2).err
+    assert "--init is for a new model" in cli("pretrain", *tuning, "--init", "text", status=2).err
     assert "--betas instead" in cli("pretrain", *tuning, "--momentum", 0.5, status=2).err
     said = cli("pretrain", "--fork", run, "--optimizer", "adamw", *other).err
-    assert "keeps the rate" in said and "--init text --betas 0.5 0.99" in said
+    assert "fork keeps the" in said and "--init text --betas 0.5 0.99" in said
 
 
 def test_a_run_stored_without_these_settings_does_not_gain_them(cli, tmp_path):

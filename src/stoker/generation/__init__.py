@@ -1,1 +1,1 @@
-"""Writing text with a causal language model: sampling, beams and required keywords."""
+"""Generating text with a causal language model: sampling, beams and required keywords."""

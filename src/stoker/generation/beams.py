@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stoker.generation.keywords.requirements import Progress, Requirements
-from stoker.generation.search import Rules, Tokens, ban, keep_likeliest
+from stoker.generation.keywords.requirements import KeywordProgress, Requirements
+from stoker.generation.search import Output, Rules, Steps, Tokens, ban, keep_likeliest, penalize, require_finite
 from stoker.runtime.errors import InputError
 
 # What one token of a keyword is worth, in log-probability, when texts at different stages compete for spare places.
@@ -25,8 +25,11 @@ class Hypothesis:
     """A text in the making."""
 
     tokens: Tokens
+    logprobs: tuple[float, ...]
+    """The model's own, for each token."""
     log_probability: float
-    progress: Progress
+    """Their sum, less any penalties."""
+    progress: KeywordProgress
     parent: int = 0
     luck: float = 0.0
     """Noise that a temperature adds. It counts for a place in the beam at this step, and for nothing after."""
@@ -41,7 +44,7 @@ class Hypothesis:
 
 
 class BeamSearch:
-    """Writes the `count` best outputs of one prompt."""
+    """Finds the `count` best outputs of one prompt."""
 
     def __init__(
         self, rules: Rules, generator: torch.Generator, requirements: Requirements | None = None, count: int = 1
@@ -50,7 +53,7 @@ class BeamSearch:
         self._rules, self._options, self._generator = rules, options, generator
         self._requirements, self._count = requirements, count
         self._beams = max(options.num_beams, count)
-        self._alive = [Hypothesis((), 0.0, self._progress(()))]
+        self._alive = [Hypothesis((), (), 0.0, self._progress(()))]
         self._finished: list[Hypothesis] = []
         self._unfinished = self._alive
         needed = self._alive[0].progress.needed
@@ -61,11 +64,11 @@ class BeamSearch:
             )
         self.width = 2 * self._beams + needed if needed else self._beams
 
-    def step(self, logits: Tensor) -> list[tuple[int, int]]:
-        log_probabilities = logits.log_softmax(-1)
-        for row, alive in zip(log_probabilities, self._alive, strict=True):
-            self._rules.penalize(row, alive.tokens)
-        candidates = sorted(self._candidates(log_probabilities), key=lambda candidate: -candidate.rank)
+    def step(self, logits: Tensor) -> Steps:
+        """Take the logits of the beam's rows, which must be on the host."""
+        logprobs = logits.log_softmax(-1)
+        require_finite(logprobs[:, 0].tolist())
+        candidates = sorted(self._candidates(logprobs), key=lambda candidate: -candidate.rank)
         self._alive = self._select(candidates)
         self._unfinished = [alive for alive in self._alive if not alive.progress.needed] or self._unfinished
         if self._alive and len(self._alive[0].tokens) == self._options.max_new_tokens:
@@ -74,30 +77,36 @@ class BeamSearch:
             return []
         return [] if self._is_settled() else [(alive.parent, alive.tokens[-1]) for alive in self._alive]
 
-    def results(self) -> list[tuple[Tokens, bool]]:
+    def results(self) -> list[Output]:
         best = (self._finished + [text for text in self._unfinished if text not in self._finished])[: self._count]
-        return [(text.tokens[:-1], True) if self._has_ended(text) else (text.tokens, False) for text in best]
+        return [Output(text.tokens, text.logprobs, "stop" if self._has_ended(text) else "length") for text in best]
 
-    def _candidates(self, log_probabilities: Tensor) -> Iterator[Hypothesis]:
+    def _candidates(self, logprobs: Tensor) -> Iterator[Hypothesis]:
         """Yield the ways to add a token that can still fit every keyword in the tokens left."""
-        luck = self._luck(log_probabilities)
-        steps = sorted(self._likely_steps(log_probabilities, luck) | self._keyword_steps(log_probabilities))
+        scores = logprobs
+        if penalty := self._options.frequency_penalty:
+            scores = penalize(scores, [self._rules.recent_words(alive.tokens) for alive in self._alive], penalty)
+        luck = self._luck(scores)
+        steps = sorted(self._likely_steps(scores, luck) | self._keyword_steps(scores))
         rows, columns = (list(part) for part in zip(*steps, strict=True))
-        gains, lucks = log_probabilities[rows, columns].tolist(), luck[rows, columns].tolist()
-        for (row, token), gain, chance in zip(steps, gains, lucks, strict=True):
+        values = [table[rows, columns].tolist() for table in (logprobs, scores, luck)]
+        for (row, token), logprob, gain, chance in zip(steps, *values, strict=True):
             parent = self._alive[row]
             tokens = (*parent.tokens, token)
             is_end = token in self._rules.end_ids
             progress = parent.progress if is_end else self._progress(tokens)
             if progress.needed <= (0 if is_end else self._options.max_new_tokens - len(tokens)):
-                yield Hypothesis(tokens, parent.log_probability + gain, progress, row, chance)
+                yield Hypothesis(
+                    tokens, (*parent.logprobs, logprob), parent.log_probability + gain, progress, row, chance
+                )
 
-    def _likely_steps(self, log_probabilities: Tensor, luck: Tensor) -> set[tuple[int, int]]:
+    def _likely_steps(self, scores: Tensor, luck: Tensor) -> set[tuple[int, int]]:
         """Return the best (row, token) pairs of the whole beam, and under requirements those of each row too."""
-        scores = log_probabilities.clone()
-        for row, alive in zip(scores, self._alive, strict=True):
-            early_ends = list(self._rules.end_ids) if alive.progress.needed else []
-            ban(row, self._rules.repeating_tokens(alive.tokens) + early_ends)
+        ends = list(self._rules.end_ids)
+        banned = [
+            self._rules.repeating_tokens(text.tokens) + (ends if text.progress.needed else []) for text in self._alive
+        ]
+        scores = ban(scores, banned)
         if self._options.temperature:
             scores = keep_likeliest(scores, self._options) + luck
         enough = self._beams * (1 + len(self._rules.end_ids))  # So that a full beam goes on even if every row may end.
@@ -111,21 +120,21 @@ class BeamSearch:
         own_best = 2 if self._requirements else 0
         return {(row, token) for at, (_, place, row, token) in enumerate(ranked) if at < enough or place < own_best}
 
-    def _keyword_steps(self, log_probabilities: Tensor) -> set[tuple[int, int]]:
+    def _keyword_steps(self, scores: Tensor) -> set[tuple[int, int]]:
         """Return the pairs that work towards a keyword, however unlikely the model finds them."""
         steps = set()
         for row, alive in enumerate(self._alive):
             if offered := [token for group in alive.progress.choices for token in group]:
-                score = dict(zip(offered, log_probabilities[row, offered].tolist(), strict=True))
+                score = dict(zip(offered, scores[row, offered].tolist(), strict=True))
                 steps |= {(row, max(group, key=score.__getitem__)) for group in alive.progress.choices}
         return steps
 
-    def _luck(self, log_probabilities: Tensor) -> Tensor:
+    def _luck(self, scores: Tensor) -> Tensor:
         """Return Gumbel noise: taking the best of scores plus this is sampling at the temperature."""
         if not self._options.temperature:
-            return log_probabilities.new_zeros(()).expand_as(log_probabilities)
-        uniform = torch.rand(log_probabilities.shape, generator=self._generator).clamp(min=1e-20)
-        return (-uniform.log()).log().mul(-self._options.temperature).to(log_probabilities.device)
+            return scores.new_zeros(()).expand_as(scores)
+        uniform = torch.rand(scores.shape, generator=self._generator).clamp(min=1e-20)
+        return (-uniform.log()).log().mul(-self._options.temperature)
 
     def _select(self, candidates: list[Hypothesis]) -> list[Hypothesis]:
         """Keep the best candidate at each distance from done, the best of the rest, and a free search's own."""
@@ -139,7 +148,7 @@ class BeamSearch:
             if leaders.setdefault(candidate.progress.needed, candidate) is not candidate:
                 others.append(candidate)
         kept = [*leaders.values(), *others[: self._beams - 1]]
-        # The reward hurries keywords in. Without these, a quarter of the texts lose to one that a free search writes.
+        # The reward hurries keywords in. Without these, a quarter of the texts lose to one that a free search finds.
         likeliest = sorted([*leaders.values(), *others], key=lambda candidate: -candidate.free_rank)[: self._beams]
         return kept + [candidate for candidate in likeliest if candidate not in kept]
 
@@ -163,5 +172,5 @@ class BeamSearch:
     def _has_ended(self, text: Hypothesis) -> bool:
         return bool(text.tokens) and text.tokens[-1] in self._rules.end_ids
 
-    def _progress(self, tokens: Tokens) -> Progress:
-        return self._requirements.progress(tokens) if self._requirements else Progress(0)
+    def _progress(self, tokens: Tokens) -> KeywordProgress:
+        return self._requirements.progress(tokens) if self._requirements else KeywordProgress(0)

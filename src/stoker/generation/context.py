@@ -1,4 +1,7 @@
-"""Rows of tokens that grow one at a time, with the model's cache of keys and values kept in step."""
+"""Runs a model on rows that grow by one token at a time, with its KV cache kept in step.
+
+A cache and padded batches are exact for some models only, so `fast_paths_of` tries both before they are used.
+"""
 
 import inspect
 from collections.abc import Sequence
@@ -9,6 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from stoker.generation.prefix_cache import PrefixCache
+from stoker.generation.search import Steps
+from stoker.models.gpt.model import GPT
+from stoker.models.huggingface.trial import in_fp32, is_rounding, on_trial, trial_rows
+from stoker.runtime import console
 
 # When a row outgrows the model's context, this share of it is kept and read again. Sliding by a single token would
 # move every position, and so cost a whole context's work for each new token.
@@ -16,18 +23,18 @@ KEPT_SHARE = 0.75
 
 
 @dataclass(frozen=True)
-class Window:
+class ContextWindow:
     """The tokens of one row that the model sees. The first `pinned` of them stay when the window slides."""
 
     tokens: tuple[int, ...]
     pinned: int = 0
 
-    def last(self, size: int) -> "Window":
+    def last(self, size: int) -> "ContextWindow":
         """Return the window cut to at most `size` tokens, by dropping the oldest that are not pinned."""
         if len(self.tokens) <= size:
             return self
         pinned = min(self.pinned, size - 1)
-        return Window(self.tokens[:pinned] + self.tokens[pinned - size :], pinned)
+        return ContextWindow(self.tokens[:pinned] + self.tokens[pinned - size :], pinned)
 
 
 @dataclass(frozen=True)
@@ -41,27 +48,27 @@ class FastPaths:
 
 
 class Context:
-    """A batch of rows being written. What a row sees depends on that row alone, never on its neighbours."""
+    """A batch of rows being generated. What a row sees depends on that row alone, never on its neighbours."""
 
     def __init__(
         self,
         model: nn.Module,
-        windows: Sequence[Window],
+        windows: Sequence[ContextWindow],
         limit: int,
-        shortcuts: FastPaths,
+        fast_paths: FastPaths,
         prefix_cache: PrefixCache | None = None,
     ) -> None:
         self._model = model
         self._limit = limit
         self._device = next(model.parameters()).device
         self._accepted = inspect.signature(model.forward).parameters
-        self._padded = shortcuts.padding
-        self._is_cached = shortcuts.cache
+        self._padded = fast_paths.padding
+        self._is_cached = fast_paths.cache
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
         self._windows = [window.last(limit) for window in windows]
         self._cache: Any = None
         self._width = 0
-        self._prefix_cache = prefix_cache if shortcuts.padding and shortcuts.cache else None
+        self._prefix_cache = prefix_cache if fast_paths.padding and fast_paths.cache else None
         self._shared = 0
         """How many tokens all rows begin with and were read once. Padding stands after them."""
 
@@ -94,7 +101,7 @@ class Context:
         logits: Tensor = output.logits[:, -1].float()
         return logits
 
-    def advance(self, steps: Sequence[tuple[int, int]]) -> None:
+    def advance(self, steps: Steps) -> None:
         """Make the rows anew, one for each (parent row, next token). A parent may be used twice or not at all."""
         parents = [parent for parent, _ in steps]
         unchanged = parents == list(range(len(self._windows)))
@@ -109,6 +116,51 @@ class Context:
         if self._prefix_cache is not None:
             self._shared, self._cache = self._prefix_cache.begin([window.tokens for window in self._windows])
 
-    def _grow(self, window: Window, token: int) -> Window:
-        grown = Window((*window.tokens, token), window.pinned)
+    def _grow(self, window: ContextWindow, token: int) -> ContextWindow:
+        grown = ContextWindow((*window.tokens, token), window.pinned)
         return grown if len(grown.tokens) <= self._limit else grown.last(max(1, int(self._limit * KEPT_SHARE)))
+
+
+_FASTEST_FIRST = [FastPaths(cache=True, padding=True), FastPaths(cache=True), FastPaths(padding=True)]
+_LIMIT = 16
+# Quantised layers round differently for one row than for several.
+_SLACK_WHEN_QUANTISED = 200
+
+
+def fast_paths_of(model: Any) -> FastPaths:
+    """The fast paths that are exact for a model. They are tried once, so call this before the model is sharded."""
+    if isinstance(model, GPT):
+        return _FASTEST_FIRST[0]
+    if not hasattr(model, "decoding_fast_paths"):
+        # Rounding can tip a router to another expert, but not on every draw of tokens.
+        exact = (each for each in _FASTEST_FIRST if any(_is_exact(model, each, seed) for seed in range(2)))
+        model.decoding_fast_paths = next(exact, FastPaths())
+        if not model.decoding_fast_paths.cache:
+            console.record("This model generates without a cache, which would change its logits.")
+    return model.decoding_fast_paths
+
+
+def _is_exact(model: Any, fast_paths: FastPaths, seed: int) -> bool:
+    """Two rows are read, swap places as beams do, and grow by a token twice. Each must score as it does alone."""
+    first, second, _ = trial_rows(model, seed).tolist()
+    padding_id = getattr(model.config, "pad_token_id", None)
+    if isinstance(padding_id, int) and 0 <= padding_id < len(model.get_input_embeddings().weight):
+        first[1] = padding_id  # It may be an ordinary token to this tokenizer, and some families count it otherwise.
+    rows = [first + second[4:], second[::-1][: 5 if fast_paths.padding else None] + first[4:]]
+    try:
+        with on_trial(model), in_fp32(model):
+            context = Context(model, [ContextWindow(tuple(row[:-2])) for row in rows], _LIMIT, fast_paths)
+            context.next_logits()
+            context.advance([(1, rows[1][-2]), (0, rows[0][-2])])
+            context.next_logits()
+            context.advance([(0, rows[1][-1]), (1, rows[0][-1])])
+            found = context.next_logits()
+            expected = torch.stack([_last_logits(model, row, found.device) for row in reversed(rows)])
+    except Exception:  # A family that cannot take a fast path fails in a way of its own.
+        return False
+    slack = 1 if all(weight.is_floating_point() for weight in model.parameters()) else _SLACK_WHEN_QUANTISED
+    return is_rounding(torch.where(found == expected, 0, found - expected) / slack, expected)
+
+
+def _last_logits(model: Any, row: list[int], device: torch.device) -> Tensor:
+    return model(input_ids=torch.tensor([row], device=device), use_cache=False).logits[0, -1].float()

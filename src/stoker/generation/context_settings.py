@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class ContextSettings:
-    """What scoring and writing follow. The defaults are for a model that `stoker pretrain` did not make."""
+    """What scoring and generation follow. The defaults are for a model that `stoker pretrain` did not make."""
 
     block_size: int | None = None
     start_token: bool = True

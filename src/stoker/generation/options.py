@@ -23,7 +23,7 @@ class DecodingOptions:
     length_penalty: float = 1.0
     """Beams are ranked by log-probability over length to this power, so more favours longer text."""
     no_repeat_ngram_size: int = 0
-    """Never write the same run of this many tokens twice; 0 is off."""
+    """Never repeat an n-gram of this many tokens; 0 is off."""
     frequency_penalty: float = 0.0
     """Taken off a token's log-probability for each recent use of it. Punctuation is free."""
     seed: int = 0

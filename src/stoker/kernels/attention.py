@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.kernels.dropout import keep_mask
 from stoker.kernels.matmul import eager_on_cpu
 from stoker.kernels.native import Kernels
+from stoker.kernels.pointwise import keep_mask
 
 _QUERY_BLOCK = 128
 # Attention weights grow with the square of the length. Those over more keys than this are computed again, not kept.

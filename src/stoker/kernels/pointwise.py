@@ -1,13 +1,16 @@
-"""Norms and activations with hand-written gradients, for the CPU, where autograd's take several passes more."""
+"""Norms, activations and dropout for the CPU, where torch's own go over memory several times more."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.kernels.matmul import compute_dtype, eager_on_cpu
-from stoker.kernels.native import LANES, Kernels, kernels_for
+from stoker.kernels.matmul import compute_dtype, eager_on_cpu, linear, multiplier, weight_gradient
+from stoker.kernels.native import LANES, Ending, Kernels, kernels_for
 
 
 def rms_norm(x: Tensor, eps: float) -> Tensor:
@@ -105,3 +108,53 @@ class _NativeGelu(torch.autograd.Function):
         grad_x = torch.empty_like(x)
         ctx.kernels.call("gelu_backward", grad.contiguous(), x, grad_x, x.numel())
         return grad_x, None
+
+
+def squared_relu_layers(x: Tensor, first: Tensor, last: Tensor, residual: Tensor | None = None) -> Tensor:
+    """`residual + relu(x @ first.T) ** 2 @ last.T`. In C, the products on either side of the activation compute it."""
+    if residual is not None and (kernels := multiplier(x, first, last, residual)):
+        return _NativeLayers.apply(x, first, last, residual, kernels)
+    return linear(squared_relu(linear(x, first)), last, residual=residual)
+
+
+class _NativeLayers(torch.autograd.Function):
+    """Keeps only the activation's result, from which its slope follows."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, first: Tensor, last: Tensor, residual: Tensor, kernels: Kernels) -> Tensor:
+        hidden = kernels.product(x.flatten(0, -2), first.T, ending=Ending.SQUARED_RELU)
+        ctx.save_for_backward(x, first, last, hidden)
+        ctx.kernels = kernels
+        return kernels.product(hidden, last.T, residual.dtype, other=residual).view(residual.shape)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, first, last, hidden = ctx.saved_tensors
+        rows, kernels = grad.flatten(0, -2), ctx.kernels
+        for_x, for_first, for_last = ctx.needs_input_grad[:3]
+        grad_last = weight_gradient(kernels, rows, hidden, last) if for_last else None
+        grad_hidden = kernels.product(rows, last, other=hidden, ending=Ending.TIMES_SLOPE)
+        grad_first = weight_gradient(kernels, grad_hidden, x.flatten(0, -2), first) if for_first else None
+        grad_x = kernels.product(grad_hidden, first, x.dtype).view(x.shape) if for_x else None
+        return grad_x, grad_first, grad_last, grad, None
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """`F.dropout` in training mode. On a CPU its mask costs a tenth of torch's, which draws a double per element."""
+    if rate == 0:
+        return x
+    if not eager_on_cpu(x):
+        return F.dropout(x, rate)
+    return (x * keep_mask(x.shape, rate)).div_(1 - rate)
+
+
+def keep_mask(shape: Sequence[int], rate: float) -> Tensor:
+    """Bytes that are 0 with probability `rate` (to the nearest 1/65536) and otherwise 1.
+
+    The seed comes from torch's generator, so whatever saves and restores that one covers these masks too.
+    """
+    size = math.prod(shape)
+    seed = int(torch.randint(2**62, ()))
+    draws = np.random.SFC64(seed).random_raw(math.ceil(size / 4)).view(np.uint16)[:size]
+    return torch.from_numpy((draws >= min(round(rate * 65536), 65535)).view(np.uint8)).view(*shape)

@@ -12,8 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from stoker.models.gpt.config import GPTConfig
-from stoker.models.gpt.exchange import from_transformers, to_transformers
+from stoker.models.gpt.config import GPTConfig, from_transformers, to_transformers
 from stoker.models.gpt.layers import Linear
 from stoker.models.gpt.model import GPT
 from stoker.models.huggingface.trial import require_causal, runs
@@ -59,6 +58,12 @@ def load_language_model(name_or_folder: PathLike, dropout: float | None = None) 
     model.load_state_dict(_fitted(whole.state_dict() if whole else read_state(folder), model, folder), assign=True)
     _keep_generation_settings(model, folder)
     return model.eval()
+
+
+def load_frozen(folder: Path, *, bf16: bool = False, in_4bit: bool = False, dropout: float | None = None) -> Any:
+    """A base model to put an adapter on. It is always transformers' class: our GPT reads some weights directly."""
+    model = load_with_transformers(folder, dropout, torch.bfloat16 if bf16 else torch.float32, in_4bit=in_4bit)
+    return model.requires_grad_(False)
 
 
 def merge_adapter(adapter: Path, target: Path) -> None:
@@ -228,7 +233,7 @@ def _read_pickled(path: Path) -> dict[str, Tensor]:
 def _fitted(stored: dict[str, Tensor], model: GPT, folder: Path) -> dict[str, Tensor]:
     """The stored weights under the model's names, once it is clear that they are this model's."""
     wanted = model.state_dict()
-    prefix = f"{model.config.layout.trunk_name}."  # The published GPT-2 files leave it out.
+    prefix = f"{model.config.traits.trunk_name}."  # The published GPT-2 files leave it out.
     state = {
         name if name.startswith((prefix, "lm_head.")) else prefix + name: tensor
         for name, tensor in stored.items()

@@ -46,7 +46,7 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def choose_precision(name: str, device: torch.device) -> Precision:
-    """The named precision, or for "auto" the fastest that is sound on the device."""
+    """The named precision, or for "auto" the fastest that is accurate on the device."""
     match name:
         case "auto":
             return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" else "fp32"

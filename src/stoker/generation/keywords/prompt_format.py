@@ -40,9 +40,9 @@ class PromptFormat:
 
     @classmethod
     def for_tokenizer(cls, tokenizer: Tokenizer, *, spaced: bool, start_token: bool = False) -> "PromptFormat":
-        """Choose marks that the tokenizer can write."""
+        """Choose marks that the tokenizer can encode."""
         space = " " if spaced and not tokenizer.unknown_characters(" ") else ""
-        marks = _first_writable(tokenizer, _SEPARATORS), _first_writable(tokenizer, _CLOSERS)
+        marks = _first_encodable(tokenizer, _SEPARATORS), _first_encodable(tokenizer, _CLOSERS)
         return cls(space, *marks, start_token=start_token and bool(tokenizer.opening_ids))
 
     @classmethod
@@ -81,13 +81,13 @@ class PromptFormat:
         return tokenizer.encode(self.space + text) if text else []
 
 
-def _can_write(tokenizer: Tokenizer, text: str) -> bool:
+def _can_encode(tokenizer: Tokenizer, text: str) -> bool:
     return not tokenizer.unknown_characters(text) and any(tokenizer.encode_quietly([text]))
 
 
-def _first_writable(tokenizer: Tokenizer, marks: str) -> str:
+def _first_encodable(tokenizer: Tokenizer, marks: str) -> str:
     for mark in marks:
-        if _can_write(tokenizer, mark):
+        if _can_encode(tokenizer, mark):
             return mark
     raise InputError(
         f"The tokenizer has none of the marks {marks!r}, and one is needed to set keywords apart. "

@@ -19,7 +19,7 @@ _BREAKS = " ，、。;\n"
 
 
 @dataclass(frozen=True)
-class Progress:
+class KeywordProgress:
     """The state of one text."""
 
     needed: int
@@ -63,7 +63,7 @@ class Requirements:
         self._keywords = {keyword: SpeltKeyword(keyword, tokenizer) for keyword in keywords}
         self._holders = _holders(list(self._keywords))
 
-    def progress(self, tokens: Tokens) -> Progress:
+    def progress(self, tokens: Tokens) -> KeywordProgress:
         """Return the state of the text that these new tokens make."""
         text = self._text(tokens)
         lacking = missing_keywords(self._keywords, text)
@@ -79,7 +79,7 @@ class Requirements:
             if rests := self._rests(spelt, tokens, lacking):
                 choices += [tuple(rest[0] for rest in rests), min(rests, key=len)[:1]]
                 saved = max(saved, len(spelt.shortest) - min(map(len, rests)))
-        return Progress(sum(len(spelt.shortest) for spelt in missing) - saved, tuple(choices))
+        return KeywordProgress(sum(len(spelt.shortest) for spelt in missing) - saved, tuple(choices))
 
     def _rests(self, spelt: SpeltKeyword, tokens: Tokens, lacking: Sequence[str]) -> list[Tokens]:
         """Return the ways to finish the keyword from where the tokens have got to, at the cost of no other."""
@@ -101,7 +101,7 @@ class Requirements:
 
 
 def can_spell(keyword: str, tokenizer: Tokenizer) -> bool:
-    """Tell whether a model with this tokenizer can write the keyword."""
+    """Tell whether a model with this tokenizer can encode the keyword."""
     return bool(_spell(keyword, tokenizer))
 
 

@@ -1,1 +1,1 @@
-"""stoker's own GPT, in the layouts that transformers also loads."""
+"""stoker's own GPT, in the architectures that transformers also loads."""

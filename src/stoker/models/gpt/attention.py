@@ -1,4 +1,4 @@
-"""Self-attention in its two forms: GPT-2's, and the rotary one, whose initial weights are our own."""
+"""Self-attention and its KV cache. It has two forms: GPT-2's, and a rotary one with initial weights of our own."""
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +9,53 @@ from stoker.kernels.native import Kernels, kernels_for
 from stoker.kernels.pointwise import rms_norm
 from stoker.kernels.rotary import frequencies, pair_up, rotate
 from stoker.models.gpt.config import GPTConfig
-from stoker.models.gpt.kv_cache import LayerCache
 from stoker.models.gpt.layers import INIT_STD, Conv1D, Linear, residual_std, stream_scale
 from stoker.optim.shards import placed_like
+
+_GROWTH = 128
+
+
+class LayerCache:
+    """One layer's keys and values, in buffers with room to spare so that a new position copies nothing old."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._buffer: Tensor | None = None  # (key or value, batch, heads, capacity, features)
+
+    def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Add new positions, and return the keys and values of all."""
+        batch, heads, added, features = key.shape
+        start, stop = self.length, self.length + added
+        if self._buffer is None or stop > self._buffer.shape[3]:
+            larger = key.new_empty(2, batch, heads, stop + _GROWTH, features)
+            if self._buffer is not None:
+                larger[:, :, :, :start] = self._buffer[:, :, :, :start]
+            self._buffer = larger
+        self._buffer[0, :, :, start:stop], self._buffer[1, :, :, start:stop] = key, value
+        self.length = stop
+        return self._buffer[0, :, :, :stop], self._buffer[1, :, :, :stop]
+
+    def select(self, indices: Tensor) -> None:
+        """Keep these rows of the batch, in this order."""
+        if self._buffer is not None:
+            self._buffer = self._buffer.index_select(1, indices.to(self._buffer.device))
+
+
+class KVCache:
+    """A `LayerCache` per block. Its methods have transformers' names, so that one decoder serves both."""
+
+    def __init__(self, layers: int) -> None:
+        self.layers = [LayerCache() for _ in range(layers)]
+
+    def get_seq_length(self) -> int:
+        """How many positions it holds."""
+        return self.layers[0].length
+
+    def reorder_cache(self, indices: Tensor) -> None:
+        """Keep these rows of the batch, in this order. A row may be repeated or left out."""
+        for layer in self.layers:
+            layer.select(indices)
+
 
 _AIM_STRENGTH = 2.0
 _AIM_STRENGTH_WITHOUT_NORM = 1.4  # About what a norm leaves of the other.
@@ -57,7 +101,7 @@ class Attention(nn.Module):
         is_plain = self.causal and mask is None and cache is None and not dropout
         if is_plain and (rotation is None or len(rotation) == 1) and (kernels := self.kernels(x)):
             parts = self.project_together(x).unflatten(-1, (3, config.n_head, -1))
-            return attend_natively(kernels, parts, rotation, config.norm_eps if config.layout.extra_norms else 0.0)
+            return attend_natively(kernels, parts, rotation, config.norm_eps if config.traits.extra_norms else 0.0)
         query, key, value = (part.transpose(1, 2) for part in self.project_in(x, rotation))
         if cache is not None:
             key, value = cache.extend(key, value)
@@ -97,7 +141,7 @@ class RotaryAttention(Attention):
 
     def __init__(self, config: GPTConfig, copies: bool) -> None:
         super().__init__(config)
-        strength = _AIM_STRENGTH if config.layout.extra_norms else _AIM_STRENGTH_WITHOUT_NORM
+        strength = _AIM_STRENGTH if config.traits.extra_norms else _AIM_STRENGTH_WITHOUT_NORM
         self.q_proj = AimedProjection(config, queries=True, strength=0.0 if copies else strength)
         self.k_proj = AimedProjection(config, queries=False, strength=0.0 if copies else strength)
         self.v_proj = ValueProjection(config, copies, scale=1.0)
@@ -112,7 +156,7 @@ class RotaryAttention(Attention):
         weight = pair_up(torch.cat((q.weight, k.weight)), 2 * heads)
         bias = None if q.bias is None or k.bias is None else pair_up(torch.cat((q.bias, k.bias)), 2 * heads)
         both = linear(x, weight, bias).unflatten(-1, (2 * heads, -1))
-        if self.config.layout.extra_norms:
+        if self.config.traits.extra_norms:
             both = rms_norm(both, self.config.norm_eps)
         query, key = rotate(both, rotation).unflatten(2, (2, heads)).to(value.dtype).unbind(2)
         return query, key, value
@@ -148,7 +192,7 @@ class AimedProjection(Linear):
             return
         distances = torch.arange(1, self.config.n_head + 1, device=self.bias.device) * self.queries
         turns = frequencies(self.config.head_width, self.config.rotary_base, self.bias.device)
-        phases = -self.config.layout.rotation * distances[:, None] * turns
+        phases = -self.config.traits.rotation * distances[:, None] * turns
         aim = self.strength * torch.cat((phases.cos(), phases.sin()), dim=1).flatten()
         self.bias.copy_(placed_like(self.bias, aim))
 

@@ -20,7 +20,7 @@ def residual_std(config: GPTConfig) -> float:
 
 def embedding_std(config: GPTConfig) -> float:
     """The size at which the token embedding starts."""
-    if config.tied or not config.layout.rotation:
+    if config.tied or not config.traits.rotation:
         return INIT_STD
     # Blocks normalise what they read, so this size only sets how fast the learning rate turns the rows.
     # Each row of a large vocabulary is seen seldom, and has to turn faster.
@@ -29,7 +29,7 @@ def embedding_std(config: GPTConfig) -> float:
 
 def stream_scale(config: GPTConfig) -> float:
     """The size of the residual stream where it begins, which a new attention's output should match."""
-    return 1.0 if config.layout.extra_norms else embedding_std(config)
+    return 1.0 if config.traits.extra_norms else embedding_std(config)
 
 
 class Weights(nn.Module):
@@ -40,7 +40,7 @@ class Weights(nn.Module):
         self.std = std
         self.weight = nn.Parameter(torch.empty(rows, columns))
         self.bias = nn.Parameter(torch.empty(bias_size)) if bias_size else None
-        if not self.weight.is_meta:  # Drawing on the meta device would import torch's compiler, for nothing.
+        if not self.weight.is_meta:  # Drawing there would import torch's compiler, which `generate` never needs.
             self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -101,7 +101,7 @@ class RMSNorm(nn.Module):
 
 
 def new_norm(config: GPTConfig) -> nn.Module:
-    """The layout's norm over the residual stream."""
-    if config.layout.norm == "layer":
+    """The architecture's norm over the residual stream."""
+    if config.traits.norm == "layer":
         return nn.LayerNorm(config.n_embd, config.norm_eps)
-    return RMSNorm(config.n_embd if config.layout.norm == "rms" else None, config.norm_eps)
+    return RMSNorm(config.n_embd if config.traits.norm == "rms" else None, config.norm_eps)

@@ -1,1 +1,1 @@
-"""Published models through the classes of transformers: packed rows, a head on targets only, and adapters."""
+"""Hugging Face models through the classes of transformers: packed rows, a head on targets only, and adapters."""

@@ -1,17 +1,25 @@
-"""Rows laid end to end without padding, with each beginning that rows share stored once.
+"""Packed rows, and the attention over them that transformers' classes call in place of their own.
 
-That makes a tree of tokens, kept in depth-first order. A token attends to its ancestors, which are the tokens before
-it in any row that it belongs to.
+Rows are laid end to end without padding, and a prefix that several share is stored once. That makes a tree of tokens,
+kept in depth-first order. A token attends to its ancestors, which are the tokens before it in any of its rows.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from stoker.data.loader import Integers
+from stoker.kernels.matmul import compute_dtype
+from stoker.runtime.device import to_device
 
 
 @dataclass(frozen=True)
@@ -82,3 +90,144 @@ def _shared_length(row: Integers, other: Integers) -> int:
     length = min(len(row), len(other))
     differences = np.flatnonzero(row[:length] != other[:length])
     return int(differences[0]) if len(differences) else length
+
+
+IMPLEMENTATION = "stoker_packed"
+# Plain products keep their weights for the backward pass, which over more keys than this takes too much memory.
+_MOST_KEYS_KEPT = 1024
+_OPTIONS_WITHOUT_EFFECT = ("position_ids", "cache_position")
+
+_current_pack: ContextVar[Pack] = ContextVar("pack")
+
+
+class PackedAttention:
+    """Attention of one kind of layer over one pack. It travels through the model in place of the mask.
+
+    `rule` is the model's own function of (batch, head, query position, key position), such as a sliding window.
+    """
+
+    def __init__(self, pack: Pack, device: torch.device, rule: Callable[..., Tensor] | None = None) -> None:
+        def moved(array: np.ndarray) -> Tensor:
+            return to_device(torch.from_numpy(array), device)
+
+        groups = pack.blocks()
+        queries = np.concatenate([group.queries.ravel() for group in groups])
+        keys = np.concatenate([group.keys.ravel() for group in groups])
+        self._queries = moved(queries)
+        self._keys = moved(keys)
+        self._pack_order = moved(np.unique(queries, return_index=True)[1])
+        self._visible = [moved(group.visible) for group in groups]
+        self._masks: dict[tuple[torch.dtype, int], list[Tensor]] = {}
+        if rule is not None:
+            first = torch.zeros((), dtype=torch.long, device=device)
+            for group, visible in zip(groups, self._visible, strict=True):
+                query_positions = moved(pack.positions[group.queries])
+                key_positions = moved(pack.positions[group.keys])
+                visible &= rule(first, first, query_positions[:, :, None], key_positions[:, None])
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """From three tensors of (1, heads, tokens, features) to one of (1, tokens, heads, features)."""
+        dtype = compute_dtype(value)
+        heads, key_heads = query.shape[1], key.shape[1]
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        if dtype != torch.float32 and cap is None and sinks is None:
+            # What all keys have in common changes no weight, but it can make scores too large to round well.
+            key = key - key.detach().mean(2, keepdim=True)
+        query_counts = [len(visible) * visible.shape[1] for visible in self._visible]
+        key_counts = [len(visible) * visible.shape[2] for visible in self._visible]
+        queries = _gathered(query.to(dtype), self._queries).split(query_counts)
+        keys = _gathered(key.to(dtype), self._keys).split(key_counts)
+        values = _gathered(value.to(dtype), self._keys).split(key_counts)
+        outputs = []
+        for *parts, mask in zip(queries, keys, values, self._masks_for(dtype, heads // key_heads), strict=True):
+            q, k, v = (part.unflatten(0, (len(mask), -1)).transpose(1, 2) for part in parts)
+            # Heads that share their keys count as further queries, so the keys need no copies.
+            q = q.reshape(len(mask), key_heads, -1, q.shape[-1])
+            if cap is None and sinks is None and not _is_slow_in_torch(q, k):
+                mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+            else:
+                mixed = _by_products(q * scale, k, v, mask, dropout, cap, sinks)
+            outputs.append(mixed.reshape(len(mask), heads, -1, v.shape[-1]).transpose(1, 2))
+        return torch.cat(outputs).flatten(0, 1).index_select(0, self._pack_order)[None]
+
+    def _masks_for(self, dtype: torch.dtype, heads_per_key: int) -> list[Tensor]:
+        """What to add to the scores. All layers of a kind share it."""
+        if (dtype, heads_per_key) not in self._masks:
+            masks = (torch.where(visible, 0.0, -torch.inf).to(dtype) for visible in self._visible)
+            self._masks[dtype, heads_per_key] = [mask.repeat(1, heads_per_key, 1)[:, None] for mask in masks]
+        return self._masks[dtype, heads_per_key]
+
+
+def _gathered(x: Tensor, places: Tensor) -> Tensor:
+    """The tokens of (1, heads, tokens, features) at these places, as (places, heads, features)."""
+    return x.squeeze(0).transpose(0, 1).flatten(1).index_select(0, places).unflatten(1, (x.shape[1], -1))
+
+
+def _is_slow_in_torch(query: Tensor, key: Tensor) -> bool:
+    """On a CPU, the backward pass of torch's fused kernel in bf16 is slower than plain products."""
+    return query.is_cpu and query.dtype == torch.bfloat16 and key.shape[2] <= _MOST_KEYS_KEPT
+
+
+def _by_products(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, cap: float | None, sinks: Tensor | None
+) -> Tensor:
+    scores = query @ key.contiguous().mT
+    if cap is not None:
+        scores = cap * torch.tanh(scores / cap)
+    scores += mask
+    if sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        # Each head has one more score, whose weight goes to no value.
+        by_query = sinks.view(key.shape[1], -1).repeat_interleave(scores.shape[2] * key.shape[1] // len(sinks), dim=1)
+        column = by_query.to(scores.dtype).expand(len(scores), -1, -1)[..., None]
+        weights = torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]
+    return F.dropout(weights, dropout).to(value.dtype) @ value.contiguous()
+
+
+@contextmanager
+def attending_over(pack: Pack) -> Iterator[None]:
+    """Within, a model whose attention is `IMPLEMENTATION` takes its one row of input for this pack."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+    token = _current_pack.set(pack)
+    try:
+        yield
+    finally:
+        _current_pack.reset(token)
+
+
+def _mask(*, mask_function: Callable[..., Tensor], attention_mask: Tensor, **options: Any) -> PackedAttention:
+    return PackedAttention(_current_pack.get(), attention_mask.device, mask_function)
+
+
+@torch.compiler.disable
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: PackedAttention,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    for name, option in options.items():
+        # Such as a choice of keys, which on the short rows of the check would be all of them.
+        if isinstance(option, Tensor) and name not in _OPTIONS_WITHOUT_EFFECT:
+            raise NotImplementedError(f"its attention takes {name}")
+    return attention_mask(query, key, value, scale=scaling, dropout=dropout, cap=softcap, sinks=s_aux), None

@@ -1,27 +1,222 @@
-"""Turns on the shortcuts of `RowScorer` that are exact for a model, which is found by trying them on it."""
+"""The loss of padded rows with the least work: packed, and with the head run on the targets only.
 
-from __future__ import annotations
+`RowScorer` has these fast paths. The functions after it try each on a model, and turn on those that are exact.
+"""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from stoker.data.loader import Integers
+from stoker.kernels.head import head_logits, head_loss
 from stoker.models.gpt.model import GPT
+from stoker.models.huggingface.packing import IMPLEMENTATION, Pack, PackedAttention, attending_over
 from stoker.models.huggingface.trial import cause_of, in_fp32, is_rounding, on_trial, trial_rows
 from stoker.runtime import console
+from stoker.runtime.device import to_device
 from stoker.runtime.labels import IGNORED
-
-if TYPE_CHECKING:
-    from stoker.models.huggingface.scorer import RowScorer
 
 Batch = dict[str, Tensor]
 
-_TOKENS_AT_ONCE = 2048
+# Packing must save a share of the tokens where it has a price: on long rows, since its masks grow with the square of
+# their length, and in our GPT, which has a faster attention for rows of one length.
+_LONG_ROW = 2048
+_LEAST_SAVING = 0.2
+
+
+class RowScores(dict[str, Tensor]):
+    """What a call with `shift_labels` returns. It is a dict, since that is where back ends look for tensors."""
+
+    @property
+    def loss(self) -> Tensor:
+        """The mean over the targets; there is none with `by_row`."""
+        return self["loss"]
+
+    @property
+    def log_probs(self) -> Tensor:
+        """With `by_row`: each row's sum over its targets."""
+        return self["log_probs"]
+
+
+class RowScorer:
+    """Stands in for a model's `forward`, so that the names of its weights stay as they are.
+
+    The model's own forward pass does the work, so whatever is particular to its family is kept.
+    """
+
+    takes_host_batches = True
+    """Rows are packed on the host. Sent to a GPU first, they would have to be read back, and the host would wait."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.packs: bool | None = None
+        """None until packing has been tried."""
+        self.picks_targets = False
+        """Whether the head may be given the positions of the targets alone."""
+        self.has_penalty = False
+        """Whether the model's own loss has a further term, such as the balancing of its experts."""
+        self.has_plain_head = False
+        """Whether the logits are the head's product and no more, so that the loss can be taken without them."""
+        self._stock_attention = None if isinstance(model, GPT) else model.config.get_text_config()._attn_implementation
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._stock_forward)
+
+    @property
+    def _stock_forward(self) -> Any:
+        return type(self.model).forward.__get__(self.model)
+
+    def __call__(self, *args: Any, by_row: bool = False, **inputs: Any) -> Any:
+        labels = inputs.get("shift_labels")
+        if labels is None:
+            self._use_attention(self._stock_attention)
+            return self._stock_forward(*args, **inputs)
+        ids = args[0] if args else inputs["input_ids"]
+        losses = self.losses(ids.flatten(0, -2), labels.flatten(0, -2), each=by_row)
+        if not by_row:
+            return RowScores(loss=losses)
+        places = to_device((labels.cpu() != IGNORED).flatten().nonzero()[:, 0], losses.device)
+        by_position = losses.new_zeros(labels.numel()).index_copy(0, places, losses)
+        return RowScores(log_probs=-by_position.view(labels.shape).sum(-1))
+
+    @torch.compiler.disable(recursive=False)
+    def losses(self, ids: Tensor, labels: Tensor, *, each: bool) -> Tensor:
+        """The loss of each target, row after row, or else their mean."""
+        ids, labels = ids.cpu(), labels.cpu()
+        is_target = (labels != IGNORED).numpy()
+        targets = self._on_device(labels[labels != IGNORED])
+        if 0 < len(rows_with_targets := np.flatnonzero(is_target.any(1))) < len(ids):
+            ids, labels, is_target = ids[rows_with_targets], labels[rows_with_targets], is_target[rows_with_targets]
+        # Nothing after a row's last target matters to a causal model, so padding on the right needs no mask.
+        lengths = (is_target * np.arange(1, labels.shape[1] + 1)).max(1).clip(min=1)
+        pack = self._pack(ids, lengths)
+        if pack is None:
+            ids = self._on_device(ids[:, : lengths.max()])
+            places = np.flatnonzero(is_target[:, : lengths.max()])
+        else:
+            rows = zip(pack.places, is_target, strict=True)
+            places = np.concatenate([path[wanted[: len(path)]] for path, wanted in rows])
+        index = self._on_device(torch.from_numpy(places))
+
+        if isinstance(self.model, GPT):
+            return _losses_of_gpt(self.model, ids, pack, index, targets, each)
+        if self.has_plain_head and not each and len(targets):
+            with self._loss_at_head(index, targets) as found:
+                self._output(ids, pack)
+            return found[0]
+        is_penalised = self.has_penalty and self.model.training and not each
+        with self._head_on(index) as picked, self.without_own_loss() if is_penalised else nullcontext():
+            output = self._output(ids, pack, **({"labels": self._on_device(labels)} if is_penalised else {}))
+        logits = output.logits.flatten(0, 1)
+        losses = F.cross_entropy((logits if picked else logits[index]).float(), targets, reduction="none")
+        if each:
+            return losses
+        loss = losses.sum() / max(1, len(targets))
+        # The penalty steers the update, and is no part of the loss that is reported.
+        return loss + (output.loss - output.loss.detach()) if is_penalised else loss
+
+    @contextmanager
+    def without_own_loss(self) -> Iterator[list[bool]]:
+        """Leave only the further terms in the model's `.loss`. The list stays empty if its class does not allow it."""
+        calls = []
+
+        def zero(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            calls.append(True)
+            return logits.new_zeros((), dtype=torch.float32)
+
+        stock = self.model.loss_function
+        self.model.loss_function = zero
+        try:
+            yield calls
+        finally:
+            self.model.loss_function = stock
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return to_device(tensor, self._device)
+
+    def _pack(self, ids: Tensor, lengths: Integers) -> Pack | None:
+        if not self.packs:
+            return None
+        pack = Pack([row[:length] for row, length in zip(ids.numpy(), lengths, strict=True)])
+        saving = 1 - len(pack) / (len(lengths) * lengths.max())
+        is_free = lengths.max() <= _LONG_ROW and not isinstance(self.model, GPT)
+        return pack if is_free or saving >= _LEAST_SAVING else None
+
+    def _output(self, ids: Tensor, pack: Pack | None, **inputs: Tensor) -> Any:
+        if pack is None:
+            self._use_attention(self._stock_attention)
+            return self._stock_forward(input_ids=ids, use_cache=False, **inputs)
+        tokens, positions = _as_one_row(pack, self._device)
+        self._use_attention(IMPLEMENTATION)
+        with attending_over(pack):
+            # Without a mask, transformers would take each jump in the positions for the start of an unrelated row.
+            mask = torch.ones_like(tokens)
+            return self._stock_forward(
+                input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=False, **inputs
+            )
+
+    def _use_attention(self, name: str | None) -> None:
+        """It stays in use after the call, because activation checkpointing runs the blocks again."""
+        if name is not None and (config := self.model.config.get_text_config())._attn_implementation != name:
+            config._attn_implementation = name
+
+    @contextmanager
+    def _head_on(self, index: Tensor) -> Iterator[list[bool]]:
+        """Give the head these positions only. The list stays empty if the model does not call its head."""
+        picked = []
+
+        def pick(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            picked.append(True)
+            return args[0].flatten(0, -2).index_select(0, index)[None], *args[1:]
+
+        head = self.model.get_output_embeddings() if self.picks_targets else None
+        with nullcontext() if head is None else head.register_forward_pre_hook(pick):
+            yield picked
+
+    @contextmanager
+    def _loss_at_head(self, index: Tensor, targets: Tensor) -> Iterator[list[Tensor]]:
+        """Take the loss while the head runs, when a sharded model has its weight whole. The head gets no rows."""
+        hidden, found = [], []
+
+        def take(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            hidden.append(args[0].flatten(0, -2).index_select(0, index))
+            return args[0][:, :0].detach()
+
+        def score(head: Any, args: Any, output: Tensor) -> None:
+            found.append(head_loss(hidden.pop(), head.weight, targets))
+
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(take), head.register_forward_hook(score, prepend=True):
+            yield found
+
+
+def _as_one_row(pack: Pack, device: torch.device) -> tuple[Tensor, Tensor]:
+    return to_device((torch.from_numpy(pack.tokens)[None], torch.from_numpy(pack.positions)[None]), device)
+
+
+def _losses_of_gpt(model: GPT, ids: Tensor, pack: Pack | None, index: Tensor, targets: Tensor, each: bool) -> Tensor:
+    if pack is None:
+        hidden = model.trunk(ids, torch.arange(ids.shape[1], device=ids.device)[None], None, None)
+    else:
+        hidden = model.trunk(*_as_one_row(pack, index.device), PackedAttention(pack, index.device), None)
+    hidden = hidden.flatten(0, 1).index_select(0, index)
+    weight = model.get_output_embeddings().weight
+    if each or not len(targets):
+        losses = F.cross_entropy(head_logits(hidden, weight, model.config.logit_cap).float(), targets, reduction="none")
+        return losses if each else losses.sum()
+    return head_loss(hidden, weight, targets, model.config.logit_cap)
 
 
 def score_from_logits(model: Any) -> None:
@@ -55,40 +250,19 @@ def takes_host_batches(model: nn.Module) -> bool:
     return any(getattr(module.forward, "takes_host_batches", False) for module in model.modules())
 
 
-def padded(threads: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
+def padded(rows: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
     """A batch of rows, each given as its token ids and which of them are targets."""
-    width = max(len(ids) for ids, _ in threads) - 1
-    inputs = np.zeros((len(threads), width), dtype=np.int64)
+    width = max(len(ids) for ids, _ in rows) - 1
+    inputs = np.zeros((len(rows), width), dtype=np.int64)
     labels = np.full_like(inputs, IGNORED)
-    for row, (ids, is_target) in enumerate(threads):
+    for row, (ids, is_target) in enumerate(rows):
         inputs[row, : len(ids) - 1] = ids[:-1]
         labels[row, : len(ids) - 1] = np.where(is_target[1:], ids[1:], IGNORED)
     return {"input_ids": torch.from_numpy(inputs), "shift_labels": torch.from_numpy(labels)}
 
 
-@torch.no_grad()
-def log_probabilities(
-    model: nn.Module,
-    examples: Sequence[Sequence[tuple[np.ndarray, np.ndarray]]],
-    advance: Callable[[int], Any] = lambda rows: None,
-) -> Tensor:
-    """The summed log-probability of the targets of each example, which is one or more rows as `padded` takes them."""
-    score_targets_only(model)
-    totals = torch.zeros(len(examples), dtype=torch.float64)
-    threads = [(index, thread) for index in range(len(examples)) for thread in examples[index]]
-    longest = max((len(ids) for _, (ids, _) in threads), default=1)
-    step = max(1, _TOKENS_AT_ONCE // longest)
-    for start in range(0, len(threads), step):
-        owners, rows = zip(*threads[start : start + step], strict=True)
-        totals.index_add_(0, torch.tensor(owners), model(**padded(rows), by_row=True).log_probs.cpu().double())
-        advance(len(rows))
-    return totals
-
-
 def _install(model: Any) -> RowScorer:
-    """The model's scorer, with the shortcuts at the head that give the cross-entropy of its whole logits."""
-    from stoker.models.huggingface.scorer import RowScorer  # It imports torch's compiler, which takes a second.
-
+    """The model's scorer, with the fast paths at the head that give the cross-entropy of its whole logits."""
     if isinstance(model.forward, RowScorer):
         return model.forward
     scorer = RowScorer(model)
@@ -107,11 +281,11 @@ def _install(model: Any) -> RowScorer:
 
 
 def _trying(scorer: RowScorer, find_obstacle: Callable[[RowScorer, Tensor], str | None]) -> str | None:
-    """What stands in the way of a shortcut, or None."""
+    """What stands in the way of a fast path, or None."""
     try:
         with on_trial(scorer.model):
             return find_obstacle(scorer, trial_rows(scorer.model))
-    except Exception as error:  # A family that cannot take a shortcut fails in a way of its own.
+    except Exception as error:  # A family that cannot take a fast path fails in a way of its own.
         return f"it fails otherwise ({cause_of(error)})"
 
 

@@ -1,43 +1,171 @@
-"""A published model, made ready for tuning."""
+"""Fast paths for tuning a Hugging Face model: LoRA layers and norms that read their activations far fewer times.
 
-from collections.abc import Sequence
-from pathlib import Path
+The modules and their weights stay those of PEFT and transformers. Only their `forward` is replaced.
+"""
+
+import copy
+import inspect
+import math
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from stoker.generation.fast_paths import fast_paths_of
-from stoker.models.huggingface.adapters import add_lora, load_adapter
-from stoker.models.huggingface.layers import fuse_adapters, fuse_norms
+from stoker.kernels.matmul import compute_dtype, eager_on_cpu, product
 from stoker.models.huggingface.scoring import score_targets_only
-from stoker.models.language import load_with_transformers
-
-
-def load_frozen(folder: Path, *, bf16: bool = False, in_4bit: bool = False, dropout: float | None = None) -> Any:
-    """A base model to put an adapter on. It is always transformers' class: our GPT reads some weights directly."""
-    model = load_with_transformers(folder, dropout, torch.bfloat16 if bf16 else torch.float32, in_4bit=in_4bit)
-    return model.requires_grad_(False)
-
-
-def with_new_adapter(
-    model: Any, rank: int, alpha: float, targets: Sequence[str] = (), trained_tokens: Sequence[int] = ()
-) -> Any:
-    """The model with a LoRA adapter that changes nothing yet."""
-    add_lora(model, rank, alpha, targets, trained_tokens)
-    return ready_for_rows(model)
-
-
-def with_stored_adapter(model: Any, folder: Path) -> Any:
-    """The model with the adapter in `folder`, to be trained on."""
-    load_adapter(model, folder, trainable=True)
-    return ready_for_rows(model)
+from stoker.runtime.randomness import forked_random
 
 
 def ready_for_rows(model: Any) -> Any:
-    """The model with every shortcut that is exact for it, in evaluation mode."""
+    """The model with every fast path for training that is exact for it, in evaluation mode."""
     if hasattr(model, "peft_config"):
-        fuse_adapters(model)
-    fuse_norms(model)
+        _fuse_adapters(model)
+    _fuse_norms(model)
     score_targets_only(model.eval())
-    fast_paths_of(model)
     return model
+
+
+def _fuse_adapters(model: Any) -> None:
+    """Replace the forward pass of each plain LoRA layer. Its variants, and those on quantised weights, keep PEFT's."""
+    from peft.tuners.lora import Linear
+
+    for layer in model.modules():
+        if type(layer) is not Linear or layer.lora_variant or len(layer.lora_A) != 1:
+            continue
+        (name,) = layer.lora_A
+        is_plain = isinstance(layer.lora_dropout[name], nn.Identity) and layer.lora_B[name].bias is None
+        is_frozen = not any(weight.requires_grad for weight in layer.base_layer.parameters())
+        if is_plain and is_frozen and type(layer.base_layer).__name__ in ("Linear", "Conv1D"):
+            layer.forward = partial(_adapted, layer, name)
+    _fuse_gates(model)
+
+
+def _adapted(layer: Any, name: str, x: Tensor, gate: Tensor | None = None) -> Tensor:
+    """The layer's output for `x`, or with a gate for `silu(gate) * x`."""
+    base = layer.base_layer
+    if torch.compiler.is_compiling() or layer.disable_adapters or layer.merged or not base.weight.numel():
+        # ZeRO-3 fills a weight only while its own module runs.
+        return type(layer).forward(layer, x if gate is None else F.silu(gate) * x)
+    dtype = compute_dtype(x)
+    weight = base.weight.T if layer.fan_in_fan_out else base.weight
+    down = layer.lora_A[name].weight.to(dtype)
+    up = (layer.lora_B[name].weight * layer.scaling[name]).to(dtype)
+    rows = x.to(dtype).reshape(-1, x.shape[-1])
+    output = _AdaptedProduct.apply(rows, None if gate is None else gate.to(dtype).reshape(rows.shape), weight, down, up)
+    if base.bias is not None:
+        output = output + base.bias.to(dtype)
+    return output.view(*x.shape[:-1], -1)
+
+
+class _AdaptedProduct(torch.autograd.Function):
+    """`x @ (weight + up @ down).T` for a frozen weight. The adapter's part is added by the product that makes it.
+
+    A gated input is computed again in the backward pass. Keeping it would take a quarter of a block's memory.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor | None, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        inputs = x if gate is None else F.silu(gate).mul_(x)
+        narrow = inputs @ down.T
+        ctx.save_for_backward(x, gate, narrow, weight, down, up)
+        return product(inputs, weight.to(x.dtype).T).addmm_(narrow, up.T)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, narrow, weight, down, up = ctx.saved_tensors
+        grad = grad.contiguous()
+        grad_narrow = grad @ up
+        grad_up = (narrow.T @ grad).T  # oneDNN copies a transposed left operand, so let that be the narrow one.
+        if gate is None and not ctx.needs_input_grad[0]:
+            return None, None, None, grad_narrow.T @ x, grad_up
+        grad_inputs = product(grad, weight.to(x.dtype)).addmm_(grad_narrow, down)
+        if gate is None:
+            return grad_inputs, None, None, grad_narrow.T @ x, grad_up
+        opening = F.silu(gate)
+        grad_down = grad_narrow.T @ (opening * x)
+        grad_x = opening.mul_(grad_inputs)
+        return grad_x, torch.ops.aten.silu_backward(grad_inputs.mul_(x), gate), None, grad_down, grad_up
+
+
+def _fuse_gates(model: nn.Module) -> None:
+    """Hand the gate of each feed-forward layer that is found to be a SwiGLU to its adapted last layer."""
+    for module in model.modules():
+        parts = dict(module.named_children())
+        is_adapted = getattr(getattr(parts.get("down_proj"), "forward", None), "func", None) is _adapted
+        if is_adapted and parts.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _is_swiglu(module):
+            module.forward = partial(_gated, module)
+
+
+@torch.no_grad()
+def _is_swiglu(module: Any) -> bool:
+    """Tried with large values in place of its layers' outputs, on which any cap or scale shows."""
+    if len(inspect.signature(module.forward).parameters) != 1:
+        return False
+    x, gate, up = 30 * torch.randn(3, 1, 4, 64, generator=torch.Generator().manual_seed(0))
+    trial = copy.copy(module)
+    trial.training = True
+    trial._modules = {"act_fn": module.act_fn}
+    vars(trial).update(gate_proj=lambda x: x + gate, up_proj=lambda x: x * up, down_proj=torch.neg)
+    try:
+        with forked_random():
+            return torch.allclose(type(module).forward(trial, x), -F.silu(x + gate) * (x * up), rtol=1e-5, atol=1e-6)
+    except Exception:  # It asks more of its layers than their outputs.
+        return False
+
+
+def _gated(module: Any, x: Tensor) -> Tensor:
+    return module.down_proj(module.up_proj(x), module.gate_proj(x))
+
+
+def _fuse_norms(model: nn.Module) -> None:
+    """Replace the forward pass of each module that is found to compute an RMS norm."""
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm") and (form := _form_of(module)):
+            module.forward = partial(_normed, module, *form)
+
+
+@torch.no_grad()
+def _form_of(norm: Any) -> tuple[float, int] | None:
+    """The norm's epsilon, and what it adds to its weight: 0, or 1 in Gemma's manner. None if it does more."""
+    eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    weights = dict(norm.named_parameters())
+    if not isinstance(eps, float) or list(weights) != ["weight"] or norm.weight.ndim != 1:
+        return None
+    if len(inspect.signature(norm.forward).parameters) != 1:
+        return None
+    generator = torch.Generator().manual_seed(0)
+    weight, *rows = torch.randn(3, len(norm.weight), generator=generator)
+    x = torch.stack([rows[0], rows[1] * eps**0.5])[None]
+    found = torch.func.functional_call(norm, {"weight": weight}, x)
+    normed = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    fits = (offset for offset in (0, 1) if torch.allclose(found, normed * (weight + offset), rtol=1e-4, atol=1e-5))
+    return next(((eps, offset) for offset in fits), None)
+
+
+def _normed(norm: Any, eps: float, offset: int, x: Tensor) -> Tensor:
+    if not eager_on_cpu(x) or not x.numel():
+        return type(norm).forward(norm, x)
+    normed = _RmsNorm.apply(x.reshape(-1, x.shape[-1]).contiguous(), eps).view(x.shape)
+    return normed * (norm.weight + offset if offset else norm.weight)
+
+
+class _RmsNorm(torch.autograd.Function):
+    """Stays in the type of its input, and keeps nothing else of that size for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+        lengths.square_().add_(eps * x.shape[1]).sqrt_()
+        ctx.save_for_backward(x, lengths)
+        return x * (math.sqrt(x.shape[1]) / lengths).to(x.dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        x, lengths = ctx.saved_tensors
+        # Weight normalisation also scales each row to a set length, and torch has one fused kernel for its gradient.
+        wanted = x.new_full(lengths.shape, math.sqrt(x.shape[1]))
+        return torch.ops.aten._weight_norm_interface_backward(grad.contiguous(), x, wanted, lengths, 0)[0], None

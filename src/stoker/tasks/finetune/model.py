@@ -8,10 +8,11 @@ import torch
 
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.messages import ASSISTANT, USER, Conversation, turn
+from stoker.generation.context import fast_paths_of
 from stoker.models import language
-from stoker.models.huggingface.adapters import describe_adapter, store_adapter_only
-from stoker.models.huggingface.tuning import load_frozen, ready_for_rows, with_new_adapter, with_stored_adapter
-from stoker.options import Layer, flag_of
+from stoker.models.huggingface.adapters import add_lora, describe_adapter, load_adapter, store_adapter_only
+from stoker.models.huggingface.tuning import ready_for_rows
+from stoker.options import flag_of
 from stoker.run.model_folder import model_folder, stored_model
 from stoker.runner.task import ModelSize
 from stoker.runtime import adapter_folder, console
@@ -65,7 +66,7 @@ class ChatModel:
         if origin and is_adapter(folder) != bool(settings.lora_rank):
             raise InputError(f"{origin} was trained with another --lora-rank. Leave that flag out.")
         if not settings.lora_rank:
-            if given := [name for name in _OF_LORA if settings.layer_of(name) > Layer.STORED]:
+            if given := [name for name in _OF_LORA if settings.is_passed(name)]:
                 raise InputError(f"{flag_of(given[0])} needs an adapter, and --lora-rank 0 has none. Leave one out.")
             return cls(settings, folder, None)
         if is_adapter(folder) and not origin:
@@ -93,9 +94,11 @@ class ChatModel:
         """The model with the weights in `folder`, and no new adapter."""
         settings = self.settings
         if self.base is None:
-            return ready_for_rows(language.load_language_model(self.folder, settings.dropout))
+            return _with_fast_paths(language.load_language_model(self.folder, settings.dropout))
         model = self._frozen(self.base)
-        return with_stored_adapter(model, self.folder) if is_adapter(self.folder) else ready_for_rows(model)
+        if is_adapter(self.folder):
+            load_adapter(model, self.folder, trainable=True)
+        return _with_fast_paths(model)
 
     def build(self, chat: ChatFormat) -> Any:
         """The model to train. With an adapter, that is all that its state dict holds."""
@@ -119,19 +122,15 @@ class ChatModel:
             rename(folder / WEIGHTS_FILE, folder / ADAPTER_WEIGHTS)
 
     @property
-    def _is_sharded(self) -> bool:
-        return self.settings.backend in ("fsdp", "deepspeed") or self.settings.deepspeed_config is not None
-
-    @property
     def _is_frozen_in_bf16(self) -> bool:
         """Sharding wants one type for all the weights of a block, and an adapter's are in fp32."""
-        return self.settings.precision == "bf16" and not self._is_sharded
+        return self.settings.precision == "bf16" and not self.settings.is_sharded
 
     def _frozen(self, base: Base) -> Any:
         settings = self.settings
-        if self._is_sharded and settings.load_in_4bit:
+        if settings.is_sharded and settings.load_in_4bit:
             raise InputError("Weights in 4 bits cannot be sharded. Use --backend ddp, or leave out --load-in-4bit.")
-        return load_frozen(
+        return language.load_frozen(
             base.folder, bf16=self._is_frozen_in_bf16, in_4bit=settings.load_in_4bit, dropout=settings.dropout
         )
 
@@ -141,7 +140,14 @@ class ChatModel:
         if tokens:
             names = ", ".join(chat.tokenizer.tokens[token] for token in tokens)
             console.say(f"The model has not learnt to end a turn, so the embeddings of {names} are trained too.")
-        return with_new_adapter(model, settings.lora_rank, settings.lora_alpha, settings.lora_targets, tokens)
+        add_lora(model, settings.lora_rank, settings.lora_alpha, settings.lora_targets, tokens)
+        return _with_fast_paths(model)
+
+
+def _with_fast_paths(model: Any) -> Any:
+    """Those of generation are tried here too, since a back end may shard the model before it first generates."""
+    fast_paths_of(ready_for_rows(model))
+    return model
 
 
 def _continuing_adapter(settings: FinetuneSettings, folder: Path) -> FinetuneSettings:

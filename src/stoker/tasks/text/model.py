@@ -1,4 +1,4 @@
-"""Chooses the model, the tokenizer and the recipe of a text job from its flags."""
+"""Chooses the model, the tokenizer and the recipe of a text task from its flags."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from torch import nn
 
 from stoker.data.text.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
-from stoker.generation.fast_paths import fast_paths_of
+from stoker.generation.context import fast_paths_of
 from stoker.models import language
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.huggingface.scoring import score_from_logits
@@ -36,8 +36,8 @@ S = TypeVar("S", bound=TextJobSettings)
 _SHAPE = {"architecture": "", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_embd": "hidden_size"}
 """Our flags for a model's shape, and transformers' names for them."""
 _FINE_TUNING = {"optimizer": "adamw", "learning_rate": 5e-5, "scheduler": "warmupcosine", "weight_decay": 0.01}
-_RATES = {"adamw": 2e-3, "muon": 1e-2, "sgd": 5e-2}
-"""For training from scratch, when the optimizer is not the one that a recipe's rate was tuned for."""
+_LEARNING_RATES = {"adamw": 2e-3, "muon": 1e-2, "sgd": 5e-2}
+"""For training from scratch, when the optimizer is not the one that a recipe's learning rate was tuned for."""
 _LARGEST_EXPONENT = 700
 
 
@@ -62,8 +62,7 @@ class TextModel(Generic[S]):
         A run that has an `origin` to load takes the model's description from there, and no weights from elsewhere.
         """
         _check_sources(settings)
-        published = settings.model_size if not settings.from_scratch else None
-        source = settings.pretrained_model or published
+        source = settings.pretrained_model or (None if settings.from_scratch else settings.model_size)
         recipe: dict[str, Any] = dict(CLASSIC_RECIPE | MODEL_SIZES[settings.model_size]) if settings.model_size else {}
         recipe |= PRESETS[settings.preset] if settings.preset else {}
         if source:
@@ -133,12 +132,12 @@ class TextModel(Generic[S]):
 
 def picked_recipe(settings: TextJobSettings, train_tokens: int, vocab_size: int, workspace: Workspace) -> Recipe:
     """A new model and its recipe. Without a budget it goes by one device, so that more ranks only finish sooner."""
-    rate = None if workspace.device.type == "cpu" else training_rate(settings)
-    memory = rate and 1e9 * (settings.device_memory_gb or 0)
+    flops_per_second = None if workspace.device.type == "cpu" else training_rate(settings)
+    memory = flops_per_second and 1e9 * (settings.device_memory_gb or 0)
     if workspace.budget:
         return pick_for_budget(train_tokens, vocab_size, workspace.budget.flops(), memory)
-    if rate and memory:
-        return pick_for_accelerator(train_tokens, vocab_size, rate, memory)
+    if flops_per_second and memory:
+        return pick_for_accelerator(train_tokens, vocab_size, flops_per_second, memory)
     return pick_for_cpu(train_tokens, vocab_size)
 
 
@@ -177,7 +176,7 @@ def perplexity(loss: float) -> float:
 def _weights_of(config: GPTConfig) -> int:
     """Those of the matrices, which is within a percent or so."""
     width = config.n_embd
-    block = 4 * width**2 + (3 if config.layout.gated else 2) * width * config.inner_width
+    block = 4 * width**2 + (3 if config.traits.gated else 2) * width * config.inner_width
     return config.n_layer * block + (1 if config.tied else 2) * config.vocab_size * width
 
 
@@ -185,13 +184,13 @@ def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
     left_out = _ill_fitting(settings) if "momentum" in recipe else set()
     suggested = settings.suggest(**{name: value for name, value in recipe.items() if name not in left_out})
     if suggested.optimizer != recipe.get("optimizer", suggested.optimizer):
-        rate = _RATES[suggested.optimizer] / (40 if fine_tunes else 1)
-        suggested = suggested.suggest(learning_rate=rate, warmup_steps=None)
+        learning_rate = _LEARNING_RATES[suggested.optimizer] / (40 if fine_tunes else 1)
+        suggested = suggested.suggest(learning_rate=learning_rate, warmup_steps=None)
     return suggested
 
 
 def _ill_fitting(settings: TextJobSettings) -> set[str]:
-    """The parts of a short run's recipe that were tuned for another job, or beside what the user has changed."""
+    """The parts of a short run's recipe that were tuned for another task, or beside what the user has changed."""
     if "init" not in settings.options():
         return {*FOR_SHORT_RUNS, "n_inner"}
     names = set()

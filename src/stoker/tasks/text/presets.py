@@ -1,4 +1,4 @@
-"""Named sets of settings for the text jobs, and the settings picked when there is no preset. Imports no torch."""
+"""Named sets of settings for the text tasks, and the settings picked when there is no preset. Imports no torch."""
 
 import math
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ FOR_SHORT_RUNS: Recipe = {"init": "text", "betas": (0.5, 0.99), "momentum": 0.8}
 
 
 class _Size(NamedTuple):
-    """A `modern` model with the batch and the rate that suit it."""
+    """A `modern` model with the batch and the learning rate that suit it."""
 
     n_layer: int
     n_head: int
@@ -104,7 +104,7 @@ _SIZES = (
 )
 _ACCELERATOR_SECONDS = 3600
 """The most that a run with no flags takes, on one device."""
-_MOST_PASSES = 4
+_MOST_EPOCHS = 4
 MOST_PASSES_IN_A_BUDGET = 8
 _FEWEST_UPDATES = 200
 _TOKENS_PER_WEIGHT = {2e14: 4.0, 1e18: 12.0}
@@ -153,7 +153,7 @@ def largest_vocabulary(flops: float) -> int:
 
 def _pick_whole_run(train_tokens: int, vocab_size: int, flops: float, memory: float | None) -> Recipe:
     """What a budget picks, ended where the text would only be learnt by heart."""
-    size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, _MOST_PASSES * train_tokens)
+    size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, _MOST_EPOCHS * train_tokens)
     updates = max(_FEWEST_UPDATES, int(round(tokens / size.tokens_per_update, -1)))
     decay = _weight_decay(size, updates * size.tokens_per_update, train_tokens, vocab_size)
     return size.fitted_recipe(max_steps=updates, weight_decay=decay)
@@ -193,12 +193,14 @@ def _with_batch_for(size: _Size, tokens: float, train_tokens: int) -> _Size:
     examples = own
     while examples > 1 and examples * size.block_size > max(tokens / fewest, _FEWEST_TOKENS_PER_UPDATE):
         examples //= 2
-    updates = min(tokens, _MOST_PASSES * train_tokens) / size.tokens_per_update
+    updates = min(tokens, _MOST_EPOCHS * train_tokens) / size.tokens_per_update
     if updates > most:
         examples *= 2 ** math.floor(_BATCH_GROWTH * math.log2(updates / most))
     batch_size = min(size.batch_size, examples)
-    rate = round(size.learning_rate * math.sqrt(examples / own), 4)
-    return size._replace(batch_size=batch_size, gradient_accumulation=examples // batch_size, learning_rate=rate)
+    learning_rate = round(size.learning_rate * math.sqrt(examples / own), 4)
+    return size._replace(
+        batch_size=batch_size, gradient_accumulation=examples // batch_size, learning_rate=learning_rate
+    )
 
 
 def _filling_memory(size: _Size, vocab_size: int, memory: float) -> _Size:
@@ -213,5 +215,5 @@ def _weight_decay(size: _Size, tokens: float, train_tokens: int, vocab_size: int
     """Text that comes round again and again gets learnt by heart, which more decay holds back."""
     if tokens <= 3 * train_tokens or vocab_size <= 1000:
         return 0.05
-    # Decay forgets within 1 / (rate * decay) updates. Less than a quarter of the run is too soon.
+    # Decay forgets within 1 / (learning rate * decay) updates. Less than a quarter of the run is too soon.
     return round(min(max(4 * size.tokens_per_update / (size.learning_rate * tokens), 0.05), 0.3), 2)

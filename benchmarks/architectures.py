@@ -1,6 +1,6 @@
-"""What each layout costs in loss: the same recipe, data and seeds, with only --architecture changed.
+"""What each architecture costs in loss: the same recipe, data and seeds, with only --architecture changed.
 
-    python benchmarks/layouts.py english_novels.txt --seeds 3 -- --preset nano
+    python benchmarks/architectures.py english_novels.txt --seeds 3 -- --preset nano
 
 Flags after `--` go to `stoker pretrain`.
 """
@@ -27,11 +27,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text")
     parser.add_argument("flags", nargs="*")
-    parser.add_argument("--layouts", nargs="+", default=["modern", "llama"])
+    parser.add_argument("--architectures", nargs="+", default=["modern", "llama"])
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_intermixed_args()
 
-    for architecture in options.layouts:
+    for architecture in options.architectures:
         summaries = [summary_of(options.text, architecture, seed, options.flags) for seed in range(options.seeds)]
         losses = [summary["last_evaluation"]["loss"] for summary in summaries]
         print(
