@@ -10,7 +10,7 @@ from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from unittest.mock import patch
 
-from stoker.cli.launch import local_environment
+from stoker.runner.launch import local_environment
 
 PATIENCE_SECONDS, SECONDS_AFTER_A_FAILURE = 300, 5
 

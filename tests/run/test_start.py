@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 import torch
+from torch.optim import AdamW
 
 from stoker import InputError, Run, Trainer
-from stoker.optim.optimizers import AdamW
 from stoker.run.identity import Identity
 from stoker.run.start import open_run
 from stoker.runtime.run_folder import RunFolder
@@ -65,7 +65,7 @@ def test_a_fork_that_has_lost_its_checkpoints_starts_from_its_parent_again(tmp_p
 def test_a_renamed_optimizer_keeps_its_moments_in_a_fork(tmp_path):
     unbroken = fit(tmp_path / "unbroken", max_steps=6)
     fit(tmp_path / "parent")
-    renamed = type("Renamed", (AdamW,), {"state_key": vars(AdamW)["state_key"]})
+    renamed = type("Renamed", (AdamW,), {"state_key": "AdamW"})
     assert torch.equal(fit(Run(tmp_path / "fork", fork=tmp_path / "parent"), 6, renamed), unbroken)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
 
 from stoker.backends.base import checkpoint_optimizers, checkpoint_weights, no_gradient_error
 from stoker.backends.blocks import recompute_blocks, separable_blocks
@@ -83,6 +84,10 @@ class FSDPBackend(ShardedBackend):
             holders = [_holder_of(grad) for grad in (*map(local, gradients), norm)]
             self.scaler.unscale_(SimpleNamespace(param_groups=[{"params": holders}]))  # type: ignore[arg-type]
         return [norm]
+
+    def apply(self, norm: float, closure: Any = None) -> None:
+        with implicit_replication():  # The weights that are kept whole share their groups with sharded ones.
+            super().apply(norm, closure)
 
     def gathered(self, tensor: Any) -> Tensor:
         return whole(tensor)
