@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from logs_on_disk import csv_rows, jsonl_rows, tensorboard_scalars, wandb_history
 
 from stoker.run.writers import CsvWriter, JsonlWriter, TensorboardWriter, WandbWriter, WriterGroup, run_writers
-from stoker.runtime.errors import InputError
+from stoker.runtime.errors import InputError, StokerWarning
 
 KILLED_AT_14 = """
 import os, signal, sys
@@ -138,6 +138,25 @@ def test_what_is_logged_again_at_the_checkpoints_own_step_is_not_doubled(tmp_pat
     assert tensorboard_scalars(tmp_path) == {"eval/loss": [(10, 1)], "eval/acc": [(10, 2)]}
 
 
+def test_a_rewind_that_was_killed_between_copying_and_deleting_doubles_nothing(tmp_path):
+    log_steps(TensorboardWriter(tmp_path), [1, 2, 3])
+    log_steps(TensorboardWriter(tmp_path), [1])
+    TensorboardWriter(tmp_path).rewind(2)
+    assert tensorboard_scalars(tmp_path) == {"loss": [(1, 0.5), (2, 1)]}
+
+
+@pytest.mark.slow
+def test_tensorboard_imports_no_tensorflow_where_that_is_installed(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    script = """
+from stoker.run.writers import TensorboardWriter
+TensorboardWriter(".").write_events([("a", 1, 1)])
+TensorboardWriter(".").rewind(1)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert tensorboard_scalars(tmp_path) == {"a": [(1, 1)]}
+
+
 def test_rewinding_leaves_other_event_files_alone(tmp_path):
     TensorboardWriter(tmp_path, series="other").write_events([("theirs", 1, 5)])
     TensorboardWriter(tmp_path).rewind(0)
@@ -156,13 +175,15 @@ def test_a_value_that_is_no_number_is_refused_by_name(tmp_path, value):
         JsonlWriter(tmp_path / "m.jsonl").write_events([("odd", value, 1)])
 
 
-def test_a_writer_that_cannot_write_is_reported_once_and_the_others_go_on(tmp_path, capsys):
+def test_a_writer_that_cannot_write_is_reported_once_and_the_others_go_on(tmp_path):
     (tmp_path / "logs").write_text("a file in the folder's place")
-    log_steps(run_writers(tmp_path, ["csv"]), [1, 2])
-    assert capsys.readouterr().err.count("CsvWriter cannot write") == 1
+    writers = run_writers(tmp_path, ["csv", "tensorboard"])
+    with pytest.warns(StokerWarning) as caught:
+        log_steps(writers, [1, 2])
+    assert [str(each.message).split(" cannot write")[0] for each in caught] == ["CsvWriter", "TensorboardWriter"]
     assert len(jsonl_rows(tmp_path / "metrics.jsonl")) == 2
 
 
 def test_an_unknown_destination_lists_the_known_ones(tmp_path):
-    with pytest.raises(InputError, match="tensorboard, csv, wandb"):
-        run_writers(tmp_path, ["mlflow"])
+    with pytest.raises(InputError, match="tensorboard, csv, wandb, mlflow"):
+        run_writers(tmp_path, ["comet"])

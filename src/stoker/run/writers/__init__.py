@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from stoker.run.writers.base import LogWriter, WriterGroup
+from stoker.run.writers.mlflow import MlflowWriter
 from stoker.run.writers.tables import CsvWriter, JsonlWriter
 from stoker.run.writers.tensorboard import TensorboardWriter
 from stoker.run.writers.wandb import WandbWriter
@@ -17,6 +18,7 @@ DESTINATIONS: dict[str, Callable[[Path], LogWriter]] = {
     "tensorboard": lambda run: TensorboardWriter(run / "logs"),
     "csv": lambda run: CsvWriter(run / "logs" / "metrics.csv"),
     "wandb": lambda run: WandbWriter(run / "logs", name=os.environ.get("WANDB_NAME", run.resolve().name)),
+    "mlflow": MlflowWriter,
 }
 
 

@@ -2,10 +2,9 @@
 
 import itertools
 import numbers
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from stoker.runtime.console import warn
 from stoker.runtime.errors import InputError
@@ -19,7 +18,7 @@ MOST_UNWRITTEN = 1000
 class LogWriter:
     """Takes `(tag, value, step)` events. This base class discards them.
 
-    Events reach the operating system before `write_events` returns, so a killed process loses none.
+    A killed process loses no event for which `write_events` has returned.
     A closed writer opens again when it is next used.
     """
 
@@ -37,21 +36,6 @@ class LogWriter:
 
     def close(self) -> None:
         """Release files and connections."""
-
-
-class FileWriter(LogWriter):
-    """A writer that keeps one file open."""
-
-    _file: BinaryIO | None = None
-
-    def flush(self) -> None:
-        if self._file:
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            file.close()
 
 
 class WriterGroup(LogWriter):

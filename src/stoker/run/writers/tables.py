@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from stoker.run.writers.base import Event, FileWriter, Row, rows_by_step, unused_path
+from stoker.run.writers.base import Event, LogWriter, Row, rows_by_step, unused_path
 from stoker.runtime.files import PathLike, atomic_file, rename, without_nan
 
 BLOCK_BYTES = 1024
 
 
-class TableWriter(FileWriter):
+class TableWriter(LogWriter):
     """Keeps a file at one line per step by rewriting its end.
 
     The file is only ever read backwards, as far as the step in question, so a long log costs no more than a short one.
@@ -22,6 +22,7 @@ class TableWriter(FileWriter):
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
+        self._file: BinaryIO | None = None
         self._rows_start = 0
 
     def write_events(self, events: Iterable[Event]) -> None:
@@ -47,6 +48,15 @@ class TableWriter(FileWriter):
         self.close()
         if self.path.exists() and self.path.stat().st_size:
             rename(self.path, unused_path(self.path.parent, f"{self.path.stem}.earlier-{{}}{self.path.suffix}"))
+
+    def flush(self) -> None:
+        if self._file:
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
 
     def _encode(self, step: int, row: Row) -> bytes:
         raise NotImplementedError

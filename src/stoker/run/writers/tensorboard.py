@@ -1,58 +1,42 @@
-"""TensorBoard event files.
+"""TensorBoard event files, written by torch's `SummaryWriter`."""
 
-The records are framed here because TensorBoard's own writer takes five times as long to import as its messages,
-holds events in a queue that a kill loses, and cannot take any back.
-"""
-
-import functools
-import struct
-import time
-from collections.abc import Iterable, Iterator
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from stoker.run.writers.base import Event, FileWriter, rows_by_step, unused_path
-from stoker.runtime.files import PathLike, atomic_file, remove, rename
-
-# A record is its length (8 bytes), that length's checksum (4), the message, and the message's checksum (4).
-HEADER_BYTES = 12
-FOOTER_BYTES = 4
-CRC32C_POLYNOMIAL = 0x82F63B78
-CRC_MASK = 0xA282EAD8
+from stoker.run.writers.base import Event, LogWriter, rows_by_step, unused_path
+from stoker.runtime.files import PathLike, remove, rename, sync
 
 
-class TensorboardWriter(FileWriter):
+class TensorboardWriter(LogWriter):
     """Writes scalars into `folder`. Writers with different `series` names can share it and leave each other alone."""
 
     def __init__(self, folder: PathLike, series: str = "stoker") -> None:
         self.folder = Path(folder)
         self.series = series
+        self._writer: Any = None
         self._already_written: set[tuple[str, int]] = set()
 
     def write_events(self, events: Iterable[Event]) -> None:
-        for step, row in rows_by_step(events).items():
-            message = new_message(step=step)
-            for tag, value in row.items():
-                if (tag, step) not in self._already_written:
-                    message.summary.value.add(tag=tag, simple_value=value)
-            if message.summary.value:
-                self._append(message)
+        rows = rows_by_step(events)
+        scalars = [(tag, value, step) for step, row in rows.items() for tag, value in row.items()]
+        self._add([scalar for scalar in scalars if (scalar[0], scalar[2]) not in self._already_written])
 
     def rewind(self, step: int) -> None:
-        # Going on in a new file lets a TensorBoard that is following the old one see the steps that are redone.
+        """Copy the scalars up to `step` into a new file. `purge_step` hides the rest from some readers only."""
         self.close()
-        self._already_written = set()
-        for path in self._own_files():
-            content = path.read_bytes()
-            kept = [(record, message) for record, message in read_records(content) if message.step <= step]
-            # What followed the checkpoint within its own step, such as an epoch's evaluation, may be logged again.
-            at_step = (message for _, message in kept if message.step == step)
-            self._already_written |= {(value.tag, step) for message in at_step for value in message.summary.value}
-            if not any(message.HasField("summary") for _, message in kept):
-                remove(path)
-            elif sum(len(record) for record, _ in kept) < len(content):
-                with atomic_file(path) as temporary:
-                    temporary.write_bytes(b"".join(record for record, _ in kept))
+        earlier = self._own_files()
+        kept = {(scalar[0], scalar[2]): scalar for path in earlier for scalar in _read(path) if scalar[2] <= step}
+        # What followed the checkpoint within its own step, such as an epoch's evaluation, may be logged again.
+        self._already_written = {key for key in kept if key[1] == step}
+        self._add(list(kept.values()))
+        self.flush()
+        for path in earlier:
+            remove(path)
 
     def set_aside(self) -> None:
         self.close()
@@ -63,70 +47,50 @@ class TensorboardWriter(FileWriter):
             for path in earlier:
                 rename(path, shelf / path.name)
 
+    def flush(self) -> None:
+        for path in self._own_files():
+            sync(path)
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
+
     def _own_files(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("events.out.tfevents.*") if path.suffix == f".{self.series}")
 
-    def _append(self, message: Any) -> None:
-        content = frame(message.SerializeToString())
-        if self._file is None:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-            self._file = (self.folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}.{self.series}").open("ab")
-            content = frame(new_message(file_version="brain.Event:2").SerializeToString()) + content
+    def _add(self, scalars: list[tuple[Any, ...]]) -> None:
         try:
-            self._file.write(content)
-            self._file.flush()
+            for scalar in scalars:
+                (self._writer or self._open()).add_scalar(*scalar)
+            if self._writer:
+                self._writer.flush()  # A kill would lose what is queued.
         except OSError:
-            self.close()  # Nothing after a torn record can be read, so later events need a new file.
+            with suppress(OSError):
+                self.close()  # Nothing after a torn record can be read, so later events need a new file.
             raise
 
+    def _open(self) -> Any:
+        _keep_tensorflow_out()
+        from torch.utils.tensorboard import SummaryWriter
 
-def new_message(**fields: object) -> Any:
-    """A TensorBoard event stamped with the present time."""
-    from tensorboard.compat.proto.event_pb2 import Event as Message
-
-    return Message(wall_time=time.time(), **fields)
-
-
-def frame(payload: bytes) -> bytes:
-    """A serialised message as a record."""
-    length = struct.pack("<Q", len(payload))
-    return length + checksum(length) + payload + checksum(payload)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=self.folder) as probe:
+            probe.write(bytes(1024))  # A full disk must fail here. In SummaryWriter's thread it prints a traceback.
+        self._writer = SummaryWriter(str(self.folder.absolute()), filename_suffix=f".{self.series}")
+        return self._writer
 
 
-def read_records(content: bytes) -> Iterator[tuple[bytes, Any]]:
-    """Each whole record with its message, up to the first torn one."""
-    from google.protobuf.message import DecodeError
+def _read(path: Path) -> list[tuple[str, float, int, float]]:
+    """Each scalar's tag, value, step and time, up to the first torn record."""
+    _keep_tensorflow_out()
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-    parse = type(new_message()).FromString
-    start = 0
-    while start + HEADER_BYTES <= len(content):
-        (length,) = struct.unpack_from("<Q", content, start)
-        end = start + HEADER_BYTES + length + FOOTER_BYTES
-        if length == 0 or end > len(content):
-            return
-        try:
-            message = parse(content[start + HEADER_BYTES : end - FOOTER_BYTES])
-        except DecodeError:
-            return
-        yield content[start:end], message
-        start = end
+    events = LegacyEventFileLoader(str(path.absolute())).Load()
+    return [(one.tag, one.simple_value, event.step, event.wall_time) for event in events for one in event.summary.value]
 
 
-def checksum(data: bytes) -> bytes:
-    """The masked CRC-32C that the record format asks for."""
-    table = crc_table()
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + CRC_MASK) & 0xFFFFFFFF)
-
-
-@functools.cache
-def crc_table() -> list[int]:
-    """The remainder that each byte value leaves."""
-    table = list(range(256))
-    for _ in range(8):
-        table = [(entry >> 1) ^ (CRC32C_POLYNOMIAL if entry & 1 else 0) for entry in table]
-    return table
+def _keep_tensorflow_out() -> None:
+    """TensorBoard imports TensorFlow wherever that is installed, which takes seconds, unless this module exists."""
+    if "tensorflow" not in sys.modules:
+        sys.modules.setdefault("tensorboard.compat.notf", ModuleType("tensorboard.compat.notf"))
