@@ -1,6 +1,7 @@
 """Callbacks that log, draw and measure."""
 
 import io
+import itertools
 import logging
 import re
 import sys
@@ -165,10 +166,31 @@ def test_a_bar_is_redrawn_only_where_it_can_be_and_leaves_one_exact_line(monkeyp
     history = small_trainer(bar=style, metrics="acc").fit(data).history
     *redrawn, lasting = sys.stderr.getvalue().split("\r")
     assert lasting.count("\n") == 1
-    assert re.search(rf"loss(: |=){history['loss'][0]:.4f}.*acc(: |=){history['acc'][0]:.4f}", lasting)
+    assert re.search(rf"loss: {history['loss'][0]:.4f} - acc: {history['acc'][0]:.4f}", lasting)
     assert ("4/4" in lasting) == has_length
     assert sum("loss" in line for line in redrawn) == (0 if screen is io.StringIO else 4)
     assert all(len(line) < 100 for line in redrawn if screen is Terminal)
+
+
+def test_other_work_has_a_bar_in_a_terminal_that_makes_way_for_messages(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("tqdm.std.time", itertools.count().__next__)
+    with console.progress("Reading", 4) as advance:
+        advance(1)
+        console.say("A message")
+        advance(9)  # A total is sometimes an estimate.
+    drawn = [line.strip()[:12] for line in sys.stderr.getvalue().split("\r") if line]
+    assert drawn == ["Reading  25%", "", "A message", "Reading 100%", ""]
+
+
+def test_other_work_gives_a_pipe_plain_lines(monkeypatch, capsys):
+    monkeypatch.setattr(console, "PLAIN_PROGRESS_SECONDS", 0)
+    for total, quiet in ((4, False), (None, False), (4, True)):
+        with console.progress("Reading", total, quiet=quiet) as advance:
+            advance(1)
+            console.status("Not for a pipe")
+    assert re.fullmatch(r"Reading 25%, [\d.]+ s left\nReading 1\n", capsys.readouterr().err)
 
 
 def test_a_pipe_gets_plain_lines_during_a_long_epoch(monkeypatch, capsys):

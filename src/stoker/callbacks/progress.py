@@ -1,50 +1,47 @@
-"""Progress bars: redrawn in place in a terminal or a notebook, and a plain line now and then in a pipe."""
+"""The progress of training: a tqdm bar in a terminal or a notebook, and a plain line now and then in a pipe."""
 
-import io
 import math
-import shutil
-import sys
 import time
 from collections import deque
-from dataclasses import dataclass
+from typing import Any
 
 from stoker.callbacks.base import Callback, Logs, numbers_in, readable, validation_scores
 from stoker.callbacks.throughput import RateMeter
 from stoker.runtime import console
-from stoker.runtime.errors import InputError, require
+from stoker.runtime.errors import InputError
 
 REDRAW_SECONDS = 0.1
 SMOOTHED_UPDATES = 20
-NOTEBOOK_COLUMNS = 140
+STYLES: dict[str, dict[str, Any]] = {
+    "keras": {"bar_format": "{desc} {n_fmt}/{total_fmt} [{bar}] {remaining} left{postfix}", "ascii": " >="},
+    "tqdm": {},
+    "progressbar2": {"bar_format": "{l_bar}{bar}| {n_fmt} of {total_fmt}, ETA {remaining}{postfix}", "ascii": " #"},
+}
+"""tqdm's options for each value of `compile(bar=...)`."""
 
 
-@dataclass
-class Frame:
-    """What a bar shows at one moment."""
-
-    title: str
-    count: str
-    done: int
-    total: int | None
-    seconds_per_step: float
-    timing: str
-    figures: str
-    columns: int | None
-    """The room on the line, or None for a plain line that is not redrawn."""
-
-
-class ProgressBar(Callback):
-    """Decides when a line is drawn and which lines last. A subclass says what is on them."""
+class TrainingProgress(Callback):
+    """Decides when the bar is drawn and when a lasting line is printed. A subclass says what is on them."""
 
     longest_silence: float | None = None
     """The seconds after which a pipe gets a line anyway, if not the console's."""
+    style: dict[str, Any]
+    _bar: console.ProgressBar | None = None
 
-    def line(self, logs: Logs, columns: int | None) -> str:
-        """The line for the present step: to be redrawn within `columns`, or with None a plain one."""
+    def position(self) -> tuple[str, int, int | None]:
+        """The bar's title, its steps done and its total."""
+        raise NotImplementedError
+
+    def figures(self, logs: Logs) -> list[str]:
+        """The numbers to show for the present step."""
+        raise NotImplementedError
+
+    def line(self, logs: Logs) -> str:
+        """The present step as a plain line."""
         raise NotImplementedError
 
     def is_milestone(self, step: int) -> bool:
-        """Whether this step's line lasts, in a terminal too."""
+        """Whether this step gets a lasting line, in a terminal too."""
         return False
 
     def time_left(self) -> str:
@@ -68,52 +65,76 @@ class ProgressBar(Callback):
         now = time.monotonic()
         if self.is_milestone(step):
             self._said_at = now
-            console.say(self.line(logs, None))
+            self._drawn_at = -math.inf
+            console.say(self.line(logs))
         elif now - self._said_at >= (self.longest_silence or console.PLAIN_PROGRESS_SECONDS):
             self._said_at = now
-            (console.record if self._is_live else console.say)(self.line(logs, None))
+            (console.record if self._is_live else console.say)(self.line(logs))
         if self._is_live and now - self._drawn_at >= REDRAW_SECONDS:
             self._drawn_at = now
-            columns = shutil.get_terminal_size().columns if sys.stderr.isatty() else NOTEBOOK_COLUMNS
-            console.status(self.line(logs, columns))
+            self._draw(logs)
+
+    def on_rollback(self, step: int) -> None:
+        self.close_bar()
 
     def on_train_end(self, logs: Logs) -> None:
-        console.status("")
+        self.close_bar()
 
     def on_train_abort(self, error: BaseException) -> None:
-        console.status("")
+        self.close_bar()
+
+    def close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def _draw(self, logs: Logs) -> None:
+        title, done, total = self.position()
+        figures = ", ".join(self.figures(logs))
+        if self._bar is None:
+            style = self.style if total else {}
+            self._bar = console.ProgressBar(
+                desc=title, initial=done, total=total, postfix=figures, unit="step", smoothing=0, **style
+            )
+        else:  # A time budget moves the total.
+            self._bar.n, self._bar.total = done, total
+            self._bar.set_postfix_str(figures)
 
 
-class StepBar(ProgressBar):
+class StepBar(TrainingProgress):
     """The commands' style: one bar for the run, and a lasting line for each tenth. It follows a `Throughput`."""
 
     longest_silence = 30.0
 
     def __init__(self, unit: str) -> None:
         self.unit = unit
+        self.style = {"bar_format": "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"}
 
     def is_milestone(self, step: int) -> bool:
         total = self.trainer.total_steps or 1
         return self._steps_seen == 1 or step * 10 // total > (step - 1) * 10 // total
 
-    def line(self, logs: Logs, columns: int | None) -> str:
-        step = self.trainer.steps_done
-        total = self.trainer.total_steps or 1
-        rate = logs[f"{self.unit}_per_sec"]
-        text = (
-            f"step {step:>{len(str(total))}}/{total}  loss {logs['loss']:.4f}  lr {logs['lr']:.1e}  "
-            f"{rate:,.0f} {self.unit}/s"
-        )
-        if self._steps_seen > 1:  # The first step is no guide to the others.
-            text += f"  {self.time_left()}"
-        return f"{console.bar(step / total, 10)} {text}" if columns else text
+    def position(self) -> tuple[str, int, int]:
+        return "step", self.trainer.steps_done, self.trainer.total_steps or 1
+
+    def figures(self, logs: Logs) -> list[str]:
+        throughput = logs[f"{self.unit}_per_sec"]
+        return [f"loss {logs['loss']:.4f}", f"lr {logs['lr']:.1e}", f"{throughput:,.0f} {self.unit}/s"]
+
+    def line(self, logs: Logs) -> str:
+        _, step, total = self.position()
+        left = [self.time_left()] if self._steps_seen > 1 else []  # The first step is no guide to the others.
+        return "  ".join([f"step {step:>{len(str(total))}}/{total}", *self.figures(logs), *left])
 
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
         console.say(f"Evaluation after step {step}: {console.scores(validation_scores(logs))}")
 
 
-class KerasBar(ProgressBar):
-    """A bar for each epoch. It shows means of the last few updates, and at the epoch's end the exact ones."""
+class EpochBar(TrainingProgress):
+    """A bar for each epoch. It shows means of the last few updates, and the epoch's lasting line the exact ones."""
+
+    def __init__(self, style: dict[str, Any]) -> None:
+        self.style = style
 
     def on_train_begin(self, logs: Logs) -> None:
         super().on_train_begin(logs)
@@ -130,113 +151,59 @@ class KerasBar(ProgressBar):
 
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
         if "size" in logs or "skipped" in logs:  # An evaluation at an epoch's end is shown on that epoch's line.
-            console.say(f"Step {step} - {figures({name: logs[name] for name in logs if name.startswith('val_')})}")
+            scores = {name: logs[name] for name in logs if name.startswith("val_")}
+            console.say(" - ".join([f"Step {step}", *named_numbers(scores)]))
 
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:
+        self.close_bar()
         seconds = time.monotonic() - self._epoch_began_at
         steps = self.trainer.steps_done - self._steps_before_epoch
-        pace = seconds / max(steps, 1)
-        timing = f"{console.duration(seconds)}, {step_time(pace)}" if steps else console.duration(seconds)
-        console.say(self.render(self._frame(pace, timing, logs, None)))
+        timing = console.duration(seconds) + (f", {step_time(seconds / steps)}" if steps > 0 else "")
+        console.say(self._line(timing, named_numbers(logs)))
         self._said_at = time.monotonic()
 
     def on_rollback(self, step: int) -> None:
+        super().on_rollback(step)
         self._recent.clear()
 
-    def line(self, logs: Logs, columns: int | None) -> str:
-        pace = 1 / self._steps.rate
-        timing = self.time_left() if self.trainer.total_steps else step_time(pace)
-        return self.render(self._frame(pace, timing, self._smoothed(), columns))
-
-    def render(self, frame: Frame) -> str:
-        """One line of text for `frame`."""
-        parts = [f"{frame.title} {frame.count}", frame.timing, frame.figures]
-        room = min((frame.columns or 0) - len(" - ".join(parts)) - 4, 20)
-        if frame.total and room >= 5:  # On a narrow screen the figures matter more than the bar.
-            parts[0] += " " + console.bar(frame.done / frame.total, room // 5 * 5)
-        return " - ".join(filter(None, parts))
-
-    def _smoothed(self) -> Logs:
-        latest = dict(self._recent[-1]) if self._recent else {}
-        for name in latest.keys() & self.trainer.progress.epoch_totals.keys() - self.trainer.stateful_metrics:
-            values = [logs[name] for logs in self._recent if name in logs]
-            latest[name] = sum(values) / len(values)
-        return {name: value for name, value in latest.items() if not name.startswith(("grad_", "val_"))}
-
-    def _frame(self, pace: float, timing: str, values: Logs, columns: int | None) -> Frame:
+    def position(self) -> tuple[str, int, int | None]:
         trainer = self.trainer
-        done = self.trainer.progress.steps_in_epoch
+        done = trainer.progress.steps_in_epoch
         left_in_run = trainer.total_steps and trainer.total_steps - trainer.steps_done + done
         limits = [limit for limit in (trainer.steps_per_epoch, left_in_run) if limit]
-        total = max(min(limits), done) if limits else None
         title = f"Epoch {trainer.epoch + 1}/{max(trainer.epochs, trainer.epoch + 1)}"
-        count = f"{done}/{total}" if total else f"step {done}"
-        return Frame(title, count, done, total, pace, timing, figures(values), columns)
+        return title, done, max(min(limits), done) if limits else None
 
+    def figures(self, logs: Logs) -> list[str]:
+        latest = dict(self._recent[-1]) if self._recent else {}
+        for name in latest.keys() & self.trainer.progress.epoch_totals.keys() - self.trainer.stateful_metrics:
+            values = [recent[name] for recent in self._recent if name in recent]
+            latest[name] = sum(values) / len(values)
+        return named_numbers({name: latest[name] for name in latest if not name.startswith(("grad_", "val_"))})
 
-class TqdmBar(KerasBar):
-    """The same figures in tqdm's layout."""
+    def line(self, logs: Logs) -> str:
+        timing = self.time_left() if self.trainer.total_steps else step_time(1 / self._steps.rate)
+        return self._line(timing, self.figures(logs))
 
-    def render(self, frame: Frame) -> str:
-        from tqdm import tqdm
-
-        is_unicode = "utf" in (getattr(sys.stderr, "encoding", None) or "").lower()
-        meter = tqdm.format_meter(
-            frame.done,
-            frame.total,
-            frame.done * frame.seconds_per_step,
-            prefix=frame.title,
-            ascii=not is_unicode,
-            unit="step",
-            postfix=frame.figures.replace(" - ", ", ").replace(": ", "="),
-        )
-        return str(meter)
-
-
-class Progressbar2Bar(KerasBar):
-    """The same figures, laid out by the progressbar2 package."""
-
-    def on_train_begin(self, logs: Logs) -> None:
-        self._package = require("progressbar", "progressbar2")
-        super().on_train_begin(logs)
-
-    def render(self, frame: Frame) -> str:
-        if not frame.total:
-            return super().render(frame)
-        drawn = io.StringIO()
-        # The package writes into a string, so that its line shares the console with stoker's other messages.
-        bar = self._package.ProgressBar(
-            max_value=frame.total,
-            widgets=[self._package.Percentage(), " ", self._package.Bar()],
-            term_width=24,
-            fd=drawn,
-            line_breaks=True,
-            enable_colors=False,
-        )
-        bar.start().update(frame.done, force=True)
-        line = drawn.getvalue().splitlines()[-1]
-        bar.finish(dirty=True)
-        return f"{frame.title} {frame.count} {line} " + " - ".join(filter(None, (frame.timing, frame.figures)))
-
-
-STYLES: dict[str, type[ProgressBar]] = {"keras": KerasBar, "tqdm": TqdmBar, "progressbar2": Progressbar2Bar}
+    def _line(self, timing: str, figures: list[str]) -> str:
+        title, done, total = self.position()
+        return " - ".join([f"{title} {done}/{total}" if total else f"{title} step {done}", timing, *figures])
 
 
 def progress_bar(style: str = "keras") -> Callback:
     """The callback that draws a bar in `style`."""
     if style not in STYLES:
         raise InputError(f"There is no progress bar {style!r}. Choose from: {', '.join(STYLES)}.")
-    return STYLES[style]()
+    return EpochBar(STYLES[style])
 
 
-def figures(logs: Logs) -> str:
-    """The numbers in `logs` as text, the loss first and the rate last."""
+def named_numbers(logs: Logs) -> list[str]:
+    """The numbers in `logs` as text, the loss first and the learning rate last."""
     numbers = sorted(numbers_in(logs).items(), key=lambda item: (item[0] != "loss") + (item[0] == "lr"))
-    return " - ".join(figure(name.removeprefix("train/"), value) for name, value in numbers)
+    return [named_number(name.removeprefix("train/"), value) for name, value in numbers]
 
 
-def figure(name: str, value: float) -> str:
-    """One number with its name."""
+def named_number(name: str, value: float) -> str:
     if name.endswith("_per_sec"):
         return f"{value:,.0f} {name.removesuffix('_per_sec')}/s"
     return f"lr: {value:.3g}" if name == "lr" else f"{name}: {readable(value, 4)}"

@@ -4,21 +4,27 @@ import inspect
 import os
 import shutil
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from stoker.runtime.errors import StokerWarning
 
 PLAIN_PROGRESS_SECONDS = 10.0
+NOTEBOOK_COLUMNS = 120
 # As the commands log them. A program's own metrics may have the same names, and be fractions.
 IN_PERCENT = {"acc1", "acc5", "balanced_acc", "f1", "f1_micro", "precision", "recall", "coverage"}
 IN_PERCENT |= {"exact_match", "ended", "preference_accuracy"}
 
 _transcripts: list[list[str] | Path] = []
-_status_width = 0
+_bars: list["ProgressBar"] = []
+_status: "ProgressBar | None" = None
 _is_chosen: bool | None = None
 _prints_warnings = False
 
@@ -50,7 +56,7 @@ def is_live() -> bool:
 
 
 def say(text: str, *, every_rank: bool = False) -> None:
-    """Print a lasting line, above the status line."""
+    """Print a lasting line, above any progress bar."""
     if every_rank or _speaks():
         status("")
         _print(text + "\n")
@@ -88,14 +94,36 @@ def _level_of_caller() -> int:
     return next((level for level, is_ours in enumerate(inside, start=1) if not is_ours), 1)
 
 
+class ProgressBar(tqdm):
+    """tqdm on standard error, which leaves nothing behind and makes way for `say`. It draws only where it is live."""
+
+    monitor_interval = 0  # No thread.
+    _lock = threading.RLock()  # tqdm's own is a semaphore between processes, which a kill leaks.
+
+    def __init__(self, **options: Any) -> None:
+        status("")
+        if not (_speaks() and is_live()):
+            options["disable"] = True
+        # All bars share one line, since a notebook cannot move up to another.
+        columns = shutil.get_terminal_size().columns - 1 if sys.stderr.isatty() else NOTEBOOK_COLUMNS
+        super().__init__(file=sys.stderr, leave=False, position=0, ncols=columns, nrows=20, **options)
+        _bars.append(self)
+
+    def close(self) -> None:
+        _bars[:] = [bar for bar in _bars if bar is not self]
+        super().close()
+
+
 def status(text: str) -> None:
-    """Draw the one line that is redrawn in place; an empty text clears it. A pipe gets nothing."""
-    global _status_width
-    if (text or _status_width) and _speaks() and is_live():
-        if sys.stderr.isatty():
-            text = text[: shutil.get_terminal_size().columns - 1]  # A wrapped line cannot be redrawn.
-        _print(f"\r{text:<{_status_width}}" + ("" if text else "\r"))
-        _status_width = len(text)
+    """Show a line until the next is printed; an empty text clears it, and any bar until that is next drawn."""
+    global _status
+    if _status is not None:
+        _status.close()
+        _status = None
+    for bar in _bars:
+        bar.clear()
+    if text:
+        _status = ProgressBar(desc=text, bar_format="{desc}")
 
 
 def record(text: str) -> None:
@@ -126,32 +154,32 @@ def log_to(path: Path) -> None:
 @contextmanager
 def progress(description: str, total: float | None = None, *, quiet: bool = False) -> Iterator[Callable[[float], None]]:
     """Show the progress of a task other than training. Call the yielded function with each amount done."""
-    start = shown = time.monotonic()
-    live, done = is_live(), 0.0
+    if quiet:
+        yield lambda amount=1: None
+    elif is_live():
+        layout = "{desc} {percentage:3.0f}% |{bar}| {remaining} left" if total else "{desc} {n:,.0f}"
+        with ProgressBar(desc=description, total=total, bar_format=layout, delay=0.2, miniters=0) as bar:
+            yield lambda amount=1: bar.update(min(amount, total - bar.n) if total else amount)
+    else:
+        yield _plain_progress(description, total)
+
+
+def _plain_progress(description: str, total: float | None) -> Callable[[float], None]:
+    start = said = time.monotonic()
+    done = 0.0
 
     def advance(amount: float = 1) -> None:
-        nonlocal done, shown
+        nonlocal done, said
         done += amount
-        now = time.monotonic()
-        if quiet or now - shown < (0.2 if live else PLAIN_PROGRESS_SECONDS):
-            return
-        shown = now
-        line = f"{description} {done:,.0f}"
-        if total and done:
-            share = min(done / total, 1)
-            drawn = f"{bar(share)} " if live else ""
-            line = f"{description} {drawn}{share:.0%}, {duration((now - start) * (1 / share - 1))} left"
-        (status if live else say)(line)
+        if done and time.monotonic() - said >= PLAIN_PROGRESS_SECONDS:
+            said = time.monotonic()
+            if total:
+                share = min(done / total, 1)
+                say(f"{description} {share:.0%}, {duration((said - start) * (1 / share - 1))} left")
+            else:
+                say(f"{description} {done:,.0f}")
 
-    try:
-        yield advance
-    finally:
-        status("")
-
-
-def bar(share: float, width: int = 20) -> str:
-    """A bar filled to `share`, in characters that every terminal has."""
-    return f"[{'=' * round(share * width):<{width}}]"
+    return advance
 
 
 def duration(seconds: float) -> str:
