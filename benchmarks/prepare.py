@@ -21,7 +21,7 @@ import numpy as np
 import psutil
 from common import machine
 
-from stoker.data.text.workers import usable_cores
+from stoker.runtime.cores import usable_cores
 from stoker.runtime.hub import local_folder
 
 PEER = """

@@ -11,14 +11,14 @@ import numpy as np
 import pyarrow
 import pytest
 import tokenizers
-from text_helpers import documents_of, jsonl, parquet_bytes, prepared, stored_ids, write_files, zipped
+from text_helpers import documents_of, jsonl, parquet_bytes, prepared, stored_ids, word_tokenizer, write_files, zipped
 
 from stoker.cli.parser import Parser
 from stoker.data.readers import ReadOptions, find_held_out, read_records
 from stoker.runtime.errors import InputError, StokerWarning
 from stoker.tasks.keywords.rows import read_rows
 from stoker.tasks.pretrain import PretrainSettings
-from stoker.tasks.pretrain.corpus import TextOptions, open_corpus
+from stoker.tasks.pretrain.corpus import TextOptions, open_corpus, tokenize_for_evaluation
 
 TRAIN = ["first to learn", "second to learn"]
 VAL = ["to validate on"]
@@ -104,7 +104,7 @@ def test_a_column_that_names_each_rows_split_is_followed(tmp_path):
     for name in (tmp_path, table):
         found = prepared(name)
         assert (found.train, found.val) == (TRAIN, VAL)
-        assert "kept out of training and validation: the test rows of all.csv" in found.notes
+        assert "kept out of training and validation: the test rows of" in found.notes
         assert "Warning" not in found.notes
     assert len(documents_of(table, include=["*"])) == 5
 
@@ -120,6 +120,26 @@ def test_no_file_is_on_both_sides(tmp_path):
     assert "Left out copy.txt (copies of validation or test files)" in found.notes
     with pytest.raises(InputError, match="no file is on both sides"):
         prepared(corpus, val=[corpus])
+
+
+def test_validation_is_held_out_of_training_and_the_test_split_is_kept_for_the_end(tmp_path):
+    folder = write_files(tmp_path / "data", {"train.jsonl": jsonl(TRAIN), "test.jsonl": jsonl(["in store"])})
+    made = open_corpus([str(folder)], [], TextOptions(), tmp_path / "out")
+    reopened = open_corpus([str(tmp_path / "out")], [], TextOptions(), tmp_path / "work")
+    for corpus in (made, reopened):
+        train, val, test = (corpus.tokenizer.decode(file.tokens) for file in (corpus.train, corpus.val, corpus.test))
+        assert (sorted([train, val]), test) == (TRAIN, "in store")
+    scored = tokenize_for_evaluation([str(tmp_path / "out")], made.tokenizer, TextOptions(), tmp_path / "work")
+    assert made.tokenizer.decode(scored.tokens) == "in store"
+    with pytest.raises(InputError, match="never chosen on a test split"):
+        prepared(folder, val=[folder])
+
+    write_files(folder, {"test.jsonl": '{"id": 1, "score": 2}\n'})
+    with pytest.raises(InputError, match=r"test\.jsonl has changed"):
+        open_corpus([str(folder)], [], TextOptions(), tmp_path / "out")
+    unreadable = open_corpus([str(folder)], [], TextOptions(), tmp_path / "other")
+    assert (unreadable.test, unreadable.fingerprints) == (None, made.fingerprints)
+    assert any(line.startswith("The test split will not be scored.") for line in unreadable.notes)
 
 
 def test_the_only_file_may_be_named_for_both_sides_and_is_warned_of(tmp_path):
@@ -192,14 +212,19 @@ def test_special_tokens_in_text_are_counted_and_parsed_on_request(tmp_path, cli,
     write_files(tmp_path, {"a.txt": text})
     command = ["prepare", tmp_path / "a.txt", "--tokenizer", tmp_path / "tokenizer.json", "--val-fraction", 0]
 
-    said = cli(*command, "--output-dir", tmp_path / "unset").err
-    assert "Warning: the text spells special tokens" in said
-    assert f"{END} (5,000), <|im_start|> (5,000)" in said
-    assert not {0, 1} & set(stored_ids(tmp_path / "unset"))
-    assert "Warning" not in cli(*command, "--output-dir", tmp_path / "text", "--special-tokens", "text").err
-    assert stored_ids(tmp_path / "text") == stored_ids(tmp_path / "unset")
+    assert "--special-tokens parse if" in cli(*command, "--output-dir", tmp_path / "unset", status=2).err
+    said = cli(*command, "--output-dir", tmp_path / "text", "--special-tokens", "text").err
+    assert f"read as text: {END} (5,000), <|im_start|> (5,000)" in said
+    assert not {0, 1} & set(stored_ids(tmp_path / "text"))
     cli(*command, "--output-dir", tmp_path / "parse", "--special-tokens", "parse")
     assert stored_ids(tmp_path / "parse") == chat_tokenizer.encode(text).ids
+
+
+def test_a_text_that_only_mentions_a_special_token_needs_no_flag(tmp_path):
+    text = f"GPT-2 ends a document with {END}. " + "The <unk> of WikiText is no marker. " * 200
+    found = prepared(write_files(tmp_path, {"a.txt": text}), val_fraction=0)
+    assert found.train == [text]
+    assert f"read as text: <unk> (200), {END} (1)" in found.notes
 
 
 @pytest.mark.parametrize("tokenizer", ["char", "bpe"])
@@ -282,6 +307,9 @@ def test_nanogpts_characters_are_read_without_running_the_pickle(tmp_path, proto
     )
     corpus = open_corpus([str(folder)], [], TextOptions(), tmp_path / "work")
     assert (corpus.tokenizer.decode(corpus.train.tokens), corpus.tokenizer.decode(corpus.val.tokens)) == (text, "to be")
+    other = word_tokenizer(tmp_path / "words", "abcdefghijklmnop")
+    with pytest.raises(InputError, match="holds characters, which the tokenizer in use would read as other text"):
+        open_corpus([str(folder)], [], TextOptions(tokenizer=other), tmp_path / "work")
 
     write_files(folder, {"meta.pkl": pickle.dumps(Touches(tmp_path / "ran"), protocol)})
     with pytest.raises(InputError, match=r"meta\.pkl"):
@@ -308,7 +336,9 @@ def test_shards_of_tokens_are_read_with_their_splits(tmp_path, suffix, save):
     for inputs in ([folder], sorted(folder.iterdir())):
         corpus = open_corpus(list(map(str, inputs)), [], TextOptions(vocab_size=10), tmp_path / "work")
         assert (corpus.train.tokens.tolist(), corpus.val.tokens.tolist()) == ([1, 2, 3, 4, 5], [6, 7])
-        assert "web_test_0" in corpus.notes[-1]
+        assert corpus.test.tokens.tolist() == [8, 9]
+    chosen = open_corpus([str(folder)], [], TextOptions(vocab_size=10, exclude=["*_1.*"]), tmp_path / "work")
+    assert chosen.train.tokens.tolist() == [4, 5]
     write_files(folder, {f"web_train_2.{suffix}": save([4, 5])[:-2]})
     with pytest.raises(InputError, match="web_train_2"):
         open_corpus([str(folder)], [], TextOptions(vocab_size=10), tmp_path / "work")

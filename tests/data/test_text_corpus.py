@@ -10,7 +10,7 @@ import pytest
 from filelock import FileLock
 from text_helpers import prose, stored_documents, stored_ids, word_tokenizer, write_jsonl
 
-from stoker.data.text import pieces, split, workers
+from stoker.data.text import documents, encoders, split
 from stoker.data.tokenizer import Tokenizer, build_tokenizer
 from stoker.runtime.errors import InputError
 from stoker.tasks.pretrain.corpus import TextOptions, open_corpus, tokenize_for_evaluation
@@ -82,7 +82,7 @@ def test_a_single_text_is_split_at_its_end_between_characters(tmp_path, opened, 
 
 
 def test_a_few_long_documents_each_give_their_end(tmp_path, opened, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 90)
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 90)
     texts = [prose(4000, seed) for seed in (0, 1, 2, 0)]
     opened(write_jsonl(tmp_path / "a.jsonl", texts))
     heads, tails = stored_documents(tmp_path / "out"), stored_documents(tmp_path / "out", "val")
@@ -117,7 +117,7 @@ def test_given_validation_text_is_kept_whole_and_covered_by_the_characters(tmp_p
 
 
 def test_every_position_leads_back_to_its_file_and_line(tmp_path, opened, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 100)
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 100)
     (tmp_path / "a.txt").write_text("".join(f"a.txt:{line} is here\n" for line in range(1, 1001)))
     write_jsonl(tmp_path / "b.jsonl", [f"b.jsonl:{line} is\nhere" for line in range(1, 11)])
     corpus = opened(tmp_path / "a.txt", tmp_path / "b.jsonl", val_fraction=0.2)
@@ -134,7 +134,7 @@ def test_every_position_leads_back_to_its_file_and_line(tmp_path, opened, monkey
 def test_prepared_tokens_are_reused_after_everything_has_moved(tmp_path, book, opened, monkeypatch):
     first = opened(book, tokenizer="bpe")
     shutil.move(tmp_path / "out", tmp_path / "moved")
-    monkeypatch.setattr(workers, "make_encoder", None)
+    monkeypatch.setattr(encoders, "make_encoder", None)
     assert (
         opened(book.rename(tmp_path / "renamed.txt"), tokenizer="bpe", into="moved").fingerprints == first.fingerprints
     )
@@ -250,7 +250,7 @@ def test_text_and_tokens_can_be_mixed_across_training_and_validation(tmp_path, b
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_a_text_that_has_no_line_break(tmp_path, opened, monkeypatch):
-    monkeypatch.setattr(workers, "BATCHES_BEFORE_WORKERS", 1)
+    monkeypatch.setattr(encoders, "BATCHES_BEFORE_WORKERS", 1)
     monkeypatch.setattr(split, "_ROWS_AT_ONCE", 8)
     build_tokenizer("char", lambda: ["ab "]).save(tmp_path / "letters")
     peaks = []

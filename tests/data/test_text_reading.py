@@ -13,10 +13,9 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from text_helpers import documents_of, parquet_bytes, write_jsonl
+from text_helpers import documents_of, parquet_bytes, records_of, write_jsonl
 
 from stoker.data.readers import ReadOptions, TextField, csv_rows, fields, json_rows, streams
-from stoker.data.records import read_records
 from stoker.runtime.errors import InputError
 
 TEXTS = ['Café, "crème"; 中文', "two\nlines", "plain\tand | piped 🙂"]
@@ -31,7 +30,7 @@ def table(delimiter=",", header=("id", "text"), texts=TEXTS):
 
 def texts_of(path, text_field=None, encoding=None):
     field = TextField(ReadOptions(text_field=text_field))
-    return [field.read(record) for record in read_records([path], encoding, text_field)]
+    return [field.read(record) for record in records_of(path, encoding=encoding, text_field=text_field)]
 
 
 def saved(folder, name, content):
@@ -85,10 +84,10 @@ def test_every_way_of_saving_records_gives_the_same_texts(tmp_path, name):
 @pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.csv"])
 def test_block_boundaries_change_nothing(tmp_path, monkeypatch, name):
     path = saved(tmp_path, name, SAVINGS["utf16"](FORMATS[name]))
-    expected = list(read_records([path]))
+    expected = records_of(path)
     for size in range(4, 24):
         monkeypatch.setattr(streams, "BLOCK_BYTES", size)
-        assert list(read_records([path])) == expected
+        assert records_of(path) == expected
 
 
 @pytest.mark.parametrize("way", SAVINGS)
@@ -171,7 +170,7 @@ REFUSALS = [
     ("a.jsonl", '{"text": "a"}\n{"text": 42}\n', "line 2: .* 42, which is not text"),
     ("a.jsonl", '{"text": "a"}\n17\n', "line 2: 17 is not an object"),
     ("a.jsonl", '{"text": "half \\ud83d"}\n', "line 1: .*half of a character"),
-    ("a.jsonl", '{"title": "a", "body": "b"}\n', "'title', 'body'.*--text-field"),
+    ("a.jsonl", '{"question": "a", "answer": "b"}\n', "'question', 'answer'.*--text-field"),
     ("a.jsonl", '{"Text": "a", "TEXT": "b"}\n', "'Text', 'TEXT'"),
     ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*cut short"),
     ("a.json", '[{"text": "a"}, {"other": "b"}]', r"line 1 \(item 2\)"),
@@ -234,7 +233,7 @@ def test_damaged_files_are_read_or_refused_and_never_crash(tmp_path, name):
 def test_named_field_is_found_in_any_case_and_rows_keep_their_lines(tmp_path):
     path = saved(tmp_path, "a.csv", 'Survey\n\nTitle,Body\nfirst,"a\nb"\n\nsecond,c\n')
     assert texts_of(path, "body") == ["a\nb", "c"]
-    assert [record.line for record in read_records([path], text_field="body")] == [4, 7]
+    assert [record.line for record in records_of(path, text_field="body")] == [4, 7]
 
 
 def test_folders_are_read_in_order_and_what_is_skipped_is_counted(tmp_path, cli):

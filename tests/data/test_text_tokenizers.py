@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from text_helpers import documents_of, prose, stored_ids, word_tokenizer, write_jsonl
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
-from stoker.data.text import encoders, pieces, vocabulary, workers
+from stoker.data.text import documents, encoders, vocabulary
 from stoker.data.tokenizer import Tokenizer, build_tokenizer
-from stoker.runtime.errors import InputError
+from stoker.runtime.errors import InputError, StokerWarning
 from stoker.runtime.hub import local_folder
 from stoker.tasks.pretrain.corpus import TextOptions, open_corpus
 
@@ -60,7 +60,7 @@ def wrapped(backend):
 @settings(max_examples=25)
 @given(texts=st.lists(ANY_TEXT, min_size=1, max_size=4))
 def test_decoding_the_tokens_gives_back_the_text(tmp_path, monkeypatch, kind, texts):
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 16)
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 16)
     assert documents_of(write_jsonl(tmp_path / "a.jsonl", texts), tokenizer=kind) == texts
 
 
@@ -80,7 +80,7 @@ def test_encoding_each_word_once_equals_the_library(family, monkeypatch):
 
 @pytest.mark.parametrize("family", ["gpt2", "smollm", "qwen", "bert", "prefixed", "llama2"])
 def test_cutting_a_long_text_changes_no_token(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 200)
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 200)
     text = prose(1500) + ("中文中，文中文。" * 100 + "me\nme\n\n" * 100) * (family != "llama2")
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     wrapped(trained(family)).save(tmp_path / "tokenizer")
@@ -100,9 +100,9 @@ def test_a_cut_inside_a_token_adds_and_loses_no_text():
 def test_worker_processes_write_the_same_files_as_one_process(tmp_path, monkeypatch, cli):
     path = write_jsonl(tmp_path / "a.jsonl", [prose(50, seed) for seed in range(300)])
     cli("prepare", path, "--tokenizer", "bpe", "--output-dir", tmp_path / "one")
-    monkeypatch.setattr(workers, "BATCH_CHARACTERS", 1000)
-    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
-    monkeypatch.setattr(workers, "make_encoder", None)  # Only the workers can still encode.
+    monkeypatch.setattr(encoders, "BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(encoders, "usable_cores", lambda: 2)
+    monkeypatch.setattr(encoders, "make_encoder", None)  # Only the workers can still encode.
     cli("prepare", path, "--tokenizer", "bpe", "--output-dir", tmp_path / "two")
     for file in (tmp_path / "one").iterdir():
         assert file.read_bytes() == (tmp_path / "two" / file.name).read_bytes(), file.name
@@ -124,10 +124,10 @@ def test_bytes_are_counted_exactly_and_the_end_token_has_none(kind):
     assert tokenizer.count_bytes(np.array([*tokenizer.encode(text), tokenizer.end_id])) == len(text.encode())
 
 
-def test_an_unknown_character_is_named_and_never_dropped(tmp_path, capsys, cli):
+def test_an_unknown_character_is_named_and_never_dropped(tmp_path, cli):
     letters = build_tokenizer("char", lambda: ["abc\n"])
-    assert letters.decode(letters.encode("aéb")) == "a<unk>b"
-    assert "U+00E9" in capsys.readouterr().err
+    with pytest.warns(StokerWarning, match=r"U\+00E9"):
+        assert letters.decode(letters.encode("aéb")) == "a<unk>b"
     letters.save(tmp_path / "letters")
     (tmp_path / "a.txt").write_text("abc\nabc\naéb", encoding="utf-8")
     outcome = cli("prepare", tmp_path / "a.txt", "--tokenizer", tmp_path / "letters", "--output-dir", tmp_path / "a")
@@ -137,17 +137,18 @@ def test_an_unknown_character_is_named_and_never_dropped(tmp_path, capsys, cli):
     tokenizers.Tokenizer(models.BPE({"a": 0, "b": 1, "c": 2, "\n": 3}, [])).save(str(tmp_path / "dropping.json"))
     with pytest.raises(InputError, match=r"a\.txt, line 3.*U\+00E9"):
         documents_of(tmp_path / "a.txt", tokenizer=str(tmp_path / "dropping.json"))
-    (tmp_path / "b.txt").write_text("中文的句子", encoding="utf-8")
-    with pytest.raises(InputError, match="does not suit"):
-        documents_of(tmp_path / "b.txt", tokenizer=str(tmp_path / "letters"))
+    for text in ("中文的句子", "abcabcé" * 100):
+        (tmp_path / "b.txt").write_text(text, encoding="utf-8")
+        with pytest.raises(InputError, match="does not suit"):
+            documents_of(tmp_path / "b.txt", tokenizer=str(tmp_path / "letters"))
 
 
-def test_ever_new_unknown_characters_do_not_flood_the_console(capsys):
+def test_ever_new_unknown_characters_do_not_flood_the_console():
     letters = build_tokenizer("char", lambda: ["abc"])
-    assert all(letters.encode(character) == [letters.unknown_id] for character in "床前明月光疑是地上霜")
-    told = " ".join(capsys.readouterr().err.split())
-    assert told.count("has no token for") == 3
-    assert told.endswith("Further such characters are not named.")
+    with pytest.warns(StokerWarning, match="has no token for") as told:
+        assert all(letters.encode(character) == [letters.unknown_id] for character in "床前明月光疑是地上霜")
+    assert len(told) == 3
+    assert str(told[-1].message).endswith("Further such characters are not named.")
 
 
 def test_fingerprint_survives_saving_and_tells_tokenizers_of_one_size_apart(tmp_path):
@@ -204,7 +205,8 @@ def test_a_chinese_bert_vocabulary_frames_documents_as_bert_does(tmp_path, cli):
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-chinese", "google-t5/t5-small"])
-def test_published_tokenizers_give_their_own_ids_on_real_text(tmp_path, shared_data, name):
+@pytest.mark.sweep
+def test_hugging_face_tokenizers_give_their_own_ids_on_real_text(tmp_path, shared_data, name):
     poems = (shared_data / "tang_poems_zh.jsonl").read_text(encoding="utf-8").splitlines()[:100]
     text = (shared_data / "english_novels.txt").read_text(encoding="utf-8")[:150_000]
     text += "".join(json.loads(poem)["text"] for poem in poems)

@@ -14,6 +14,7 @@ import pyarrow
 import tokenizers
 from pyarrow import parquet
 
+from stoker.data.readers import ReadOptions, find_held_out, read_records
 from stoker.tasks.pretrain.corpus import TextOptions, open_corpus
 
 WORDS = ["the", "of", "a", "it's", "whale", "Ahab", "café", "1851", "naïve", "中文", "said,", "long.", '"Call"', "me\n"]
@@ -67,6 +68,11 @@ def write_files(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return folder
+
+
+def records_of(path, **options):
+    read_options = ReadOptions(**options)
+    return list(read_records(find_held_out([path], read_options), read_options))
 
 
 def stored_ids(folder, side="train"):

@@ -101,6 +101,23 @@ def test_a_bad_question_is_named_by_its_line_or_skipped(tmp_path, change, messag
     assert len(read_questions([str(path)], ReadOptions(skip_bad_rows=True))) == 1
 
 
+def test_a_questions_other_fields_are_named_or_refused(tmp_path):
+    def read(**more):
+        (tmp_path / "q.jsonl").write_text(json.dumps(ROW | more))
+        read_options = ReadOptions()
+        read_questions([str(tmp_path / "q.jsonl")], read_options)
+        return read_options.report.lines()
+
+    prose = "The tide comes in twice a day."
+    assert read(id=7, explanation=prose) == ["Left out the fields 'id', 'explanation'."]
+    with pytest.raises(InputError, match="'story' holds text that the model would not see"):
+        read(story=prose)
+    with pytest.raises(InputError, match="stands for a missing value"):
+        read(query="#N/A")
+    with pytest.raises(InputError, match="the limit is 500,000"):
+        read(query=prose * 10_000)
+
+
 def test_skipping_bad_rows_does_not_hide_answers_that_count_from_one(tmp_path):
     def read(golds):
         rows = (json.dumps({"query": "Which?", "choices": ["a", "b", "c"], "gold": gold}) for gold in golds)

@@ -52,17 +52,16 @@ def test_all_that_the_first_release_listed_gives_the_tokens_that_it_gave(cli, tm
     ]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("job", "moved"), [("pretrain", "README.txt"), ("keywords", "test.jsonl")])
-def test_a_run_keeps_data_that_a_new_one_would_leave_out(cli, tmp_path, monkeypatch, job, moved):
+def test_an_unfinished_run_keeps_tokens_that_a_new_one_would_leave_out(cli, tmp_path, monkeypatch):
     shutil.copytree(RELEASE / "start", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    _, data, *flags = json.loads((RELEASE / "results" / job / "about.json").read_text())["command"].split()
+    result = RELEASE / "results" / "pretrain"
+    _, data, *flags = json.loads((result / "about.json").read_text())["command"].split()
     Path("download").mkdir()
-    Path(data).rename(Path("download", moved))
+    Path(data).rename(Path("download", "README.txt"))
 
-    assert moved in cli(job, "download", *flags, "--output-dir", "new", status=2).err
-    assert "stoker 0.1.0" in cli(job, "download", *flags, "--output-dir", job).err
+    assert "README.txt" in cli("pretrain", "download", *flags, "--output-dir", "new", status=2).err
+    cli("pretrain", "download", *flags, "--output-dir", "pretrain")
 
-    losses = [[row["train/loss"] for row in rows_of(run)] for run in (Path(job), RELEASE / "results" / job)]
+    losses = [[row["train/loss"] for row in rows_of(run)] for run in (Path("pretrain"), result)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)

@@ -3,14 +3,17 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from toys import rows_of
 
 from stoker.data.loader import SeekableLoader
+from stoker.data.text.options import TextOptions
 from stoker.data.text.token_file import TokenFile
-from stoker.tasks.pretrain.mixture import MixedWindows
+from stoker.runtime.errors import InputError
+from stoker.tasks.pretrain.mixture import MixedWindows, open_mixture
 from stoker.tasks.pretrain.windows import TokenWindows
 
 BLOCK = 4
@@ -82,7 +85,7 @@ def test_each_source_has_its_validation_loss_and_the_run_keeps_the_account(cli, 
     said = cli(*command, "--output-dir", run).err
 
     kept = json.loads((run / "summary.json").read_text())["data"]
-    assert "[code] Test split, kept out of training and validation: test.jsonl" in kept
+    assert "[code] Test split, kept out of training and validation: test.jsonl" in "\n".join(kept)
     # 80 windows are drawn, 60 of them from the 19 that code has.
     assert "[code] 75.0% of the mixture, from 320 tokens: each is seen 3.2 times." in kept
     assert all(line in text for line in kept for text in (planned, said, (run / "log.txt").read_text()))
@@ -121,6 +124,16 @@ def test_resuming_from_the_folder_alone_does_not_apply_the_data_flags_again(cli,
     sources[0].unlink()
     said = cli("pretrain", "--output-dir", run).err
     assert "Resuming" in said and "token files" not in said and "no effect" not in said
+
+
+def test_no_source_trains_on_what_another_holds_out(tmp_path, sources):
+    inputs = [str(tmp_path), str(sources[0])]
+    options = TextOptions(exclude=["code"])
+    (tmp_path / "more.txt").write_text("abc " * 3000)
+    with pytest.raises(InputError, match=r"share .*news\.txt.*holds out"):
+        open_mixture(inputs, [1, 1], [], options, tmp_path / ".held")
+    mixture = open_mixture(inputs, [1, 1], [], replace(options, val_fraction=0), tmp_path / ".whole")
+    assert len(mixture.sources["news"].train) == 4000
 
 
 def test_there_must_be_a_weight_for_each_input(cli, command, tmp_path):

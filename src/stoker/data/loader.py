@@ -1,4 +1,4 @@
-"""Data addressed by position: the order is a function of seed and pass, and randomness one of seed and position."""
+"""Data addressed by position: the order is a function of seed and epoch, and randomness one of seed and position."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def scramble(values: NDArray[Any], *keys: int) -> NDArray[np.uint64]:
 
 
 class Order(Protocol):
-    """Says which examples stand at some places of a pass. A NumPy array will do."""
+    """Says which examples stand at some places of an epoch. A NumPy array will do."""
 
     def __getitem__(self, places: Integers, /) -> Integers: ...
 
@@ -64,7 +64,7 @@ class BatchIndices:
 
     indices: Integers
     positions: Integers
-    """Each example's place in the whole run: passes done times their length, plus its place in this pass."""
+    """Each example's place in the whole run: epochs done times their length, plus its place in this epoch."""
     epoch: int = 0
     seed: int = 0
 
@@ -79,7 +79,7 @@ class BatchIndices:
 
 
 class BatchDataset(Protocol):
-    """A data set that builds any batch on request, from the draw alone."""
+    """A data set that builds any batch on request, from its indices alone."""
 
     def __len__(self) -> int: ...
 
@@ -89,7 +89,7 @@ class BatchDataset(Protocol):
 class SeekableLoader:
     """Batches of `examples` that can be reached from any position without reading what came before.
 
-    An update takes the next `global_batch_size` examples of the pass, however they are cut into micro-batches
+    An update takes the next `global_batch_size` examples of the epoch, however they are cut into micro-batches
     and dealt to ranks. Left unset, it is the batch size times the accumulation times the ranks.
     """
 
@@ -113,15 +113,15 @@ class SeekableLoader:
         return math.ceil(len(self.examples) / self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        """The first pass, for use outside a Trainer."""
+        """The first epoch, for use outside a Trainer."""
         return map(self.examples.fetch, self.batch_indices(0, len(self.examples)))
 
     def order(self, epoch: int) -> Order:
-        """The order of one shuffled pass. Override it to group examples, for instance by length."""
+        """The order of one shuffled epoch. Override it to group examples, for instance by length."""
         return Shuffle(len(self.examples), self.seed, epoch)
 
     def batch_indices(self, start: int, stop: int, rank: int = 0, ranks: int = 1) -> Iterator[BatchIndices]:
-        """One rank's micro-batches of the positions from `start` up to `stop`, which lie in one pass."""
+        """One rank's micro-batches of the positions from `start` up to `stop`, which lie in one epoch."""
         epoch = start // len(self.examples)
         for first in range(start + rank * self.batch_size, stop, ranks * self.batch_size):
             positions = np.arange(first, min(first + self.batch_size, stop), dtype=np.int64)
@@ -131,21 +131,21 @@ class SeekableLoader:
     def span(self, update: int, global_batch_size: int, origin: int = 0) -> tuple[int, int]:
         """The positions that an update covers, counting updates from 0 at the position `origin`.
 
-        A pass ends with a short update rather than spill over.
+        An epoch ends with a short update rather than spill over.
         """
         size = len(self.examples)
-        start, pass_end = origin + update * global_batch_size, (origin // size + 1) * size
-        if start >= pass_end:
-            left_in_first_pass = self.updates_between(origin, pass_end, global_batch_size)
-            passes, within = divmod(update - left_in_first_pass, math.ceil(size / global_batch_size))
-            start, pass_end = pass_end + passes * size + within * global_batch_size, pass_end + (passes + 1) * size
-        return start, min(start + global_batch_size, pass_end)
+        start, epoch_end = origin + update * global_batch_size, (origin // size + 1) * size
+        if start >= epoch_end:
+            left_in_first_epoch = self.updates_between(origin, epoch_end, global_batch_size)
+            epochs, within = divmod(update - left_in_first_epoch, math.ceil(size / global_batch_size))
+            start, epoch_end = epoch_end + epochs * size + within * global_batch_size, epoch_end + (epochs + 1) * size
+        return start, min(start + global_batch_size, epoch_end)
 
-    def updates_between(self, origin: int, pass_end: int, global_batch_size: int) -> int:
-        """How many updates lead from the position `origin` to the end of some pass."""
+    def updates_between(self, origin: int, epoch_end: int, global_batch_size: int) -> int:
+        """How many updates lead from the position `origin` to the end of some epoch."""
         size = len(self.examples)
-        passes, rest = divmod(max(pass_end - origin, 0), size)
-        return passes * math.ceil(size / global_batch_size) + math.ceil(rest / global_batch_size)
+        epochs, rest = divmod(max(epoch_end - origin, 0), size)
+        return epochs * math.ceil(size / global_batch_size) + math.ceil(rest / global_batch_size)
 
     def _order_of(self, epoch: int) -> Order:
         if self._cached_order is None or self._cached_order[0] != epoch:

@@ -1,6 +1,5 @@
 """The one reader of users' data: folders and archives, their splits, and tables as a stream of records."""
 
-from stoker.data.readers.archives import is_archive
 from stoker.data.readers.arrow_rows import class_names
 from stoker.data.readers.fields import (
     Record,
@@ -12,8 +11,8 @@ from stoker.data.readers.fields import (
     peek_rows,
 )
 from stoker.data.readers.json_rows import json_in_cell
-from stoker.data.readers.listing import list_files, open_archives
-from stoker.data.readers.names import TEST, TRAIN, VAL, find_splits, is_card, split_named
+from stoker.data.readers.layouts import TEST, TRAIN, VAL, find_splits, is_card, split_named
+from stoker.data.readers.listing import is_archive, list_files, open_archives
 from stoker.data.readers.read_options import LoadReport, ReadOptions, some_of
 from stoker.data.readers.selection import Data, find_data, find_held_out
 from stoker.data.readers.streams import READ_ERRORS, Source

@@ -1,25 +1,31 @@
-"""Decides which of the files that a user names are trained on, which validate, and which are kept from both."""
+"""Decides which of the files and rows that a user names are trained on, which validate, and which test."""
 
 import glob
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
-from stoker.data.readers.downloads import sort_download
+from stoker.data.readers.fields import find_field
+from stoker.data.readers.layouts import TEST, TRAIN, VAL, data_files, is_card, is_code, split_named, splits_among_names
 from stoker.data.readers.listing import IGNORED, choose, expand, is_our_output, list_files
-from stoker.data.readers.names import TEST, TRAIN, VAL, is_card, is_code, split_named, splits_among_names
 from stoker.data.readers.read_options import ReadOptions, some_of
-from stoker.data.readers.split_column import OTHER, divide_by_column
-from stoker.data.readers.streams import Source, file_digest
-from stoker.data.readers.tables import DataFile, format_of
+from stoker.data.readers.streams import HEAD_BYTES, Source, file_digest, read_head
+from stoker.data.readers.tables import DataFile, format_of, read_file
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
 
+
+OTHER = "other"
+"""The split of a row whose cell names none."""
+
 _SPLIT_WORDS: dict[str | None, str] = {TRAIN: "training", VAL: "validation", TEST: "test", OTHER: "unnamed"}
+_COLUMN = "split"
+_MAX_VALUES = 100
 
 
 @dataclass
@@ -147,7 +153,7 @@ def _find(name: PathLike, read_options: ReadOptions) -> list[DataFile]:
         # A project's data folder is often ignored whole, which then says nothing about the files in it.
         read_options.report.forget(IGNORED)
         sources = _list(name, read_options.quietly(), gitignore=False)
-    return divide_by_column(sort_download(sources, read_options), read_options)
+    return divide_by_column(data_files(sources, read_options), read_options)
 
 
 def _is_single(sources: Sequence[Source], name: PathLike) -> bool:
@@ -227,3 +233,35 @@ def _nothing_in(names: Sequence[PathLike], purpose: str, read_options: ReadOptio
         f"There are no text files {purpose} in {', '.join(map(str, names)) or 'the input'}. Give plain text, JSON, "
         f"CSV, TSV, Parquet, Arrow or a workbook. To read a file that was left out, name it.{report}"
     )
+
+
+def divide_by_column(files: Sequence[DataFile], read_options: ReadOptions) -> list[DataFile]:
+    """Each table as one file for each split in it, if the tables have several between them."""
+    parts = [
+        _parts(file, read_options.quietly()) if file.split is None and file.format != "text" else [] for file in files
+    ]
+    if len({part.split for own in parts for part in own} - {OTHER}) < 2:
+        return list(files)
+    advice = read_options.advice("To take all rows, name the file and add --include '*'.")
+    read_options.report.note(f"Splits: by the column {_COLUMN!r}.{advice}")
+    return [part for file, own in zip(files, parts, strict=True) for part in own or [file]]
+
+
+def _parts(file: DataFile, read_options: ReadOptions) -> list[DataFile]:
+    head = read_head(file.source)
+    shows_all_names = file.format in ("csv", "tsv") or (file.format == "json" and len(head) < HEAD_BYTES)
+    if shows_all_names and _COLUMN.encode() not in head.lower().replace(b"\0", b""):
+        return []  # Opening a table costs more than this look.
+    records = read_file(file, read_options, only=[_COLUMN])
+    first = next(records, None)
+    if first is None or (column := find_field(first, _COLUMN)) is None:
+        return []
+    values: set[str] = set()
+    for record in chain([first], records):
+        values.add(str(record.fields.get(column)))
+        if len(values) > _MAX_VALUES:
+            return []
+    splits = defaultdict(set)
+    for value in sorted(values):
+        splits[split_named(value) or OTHER].add(value)
+    return [replace(file, split=split, rows_with=(column, frozenset(own))) for split, own in splits.items()]

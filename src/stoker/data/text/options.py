@@ -20,7 +20,6 @@ class TextOptions:
     special_tokens: str | None = None
     start_token: bool = True
     legacy: bool = False
-    """No flag: read token files as 0.1.0 did, for a run that it began."""
     largest_vocabulary: int | None = None
     """No flag: what the run can afford, if the size of a BPE vocabulary is left to the data."""
 

@@ -1,8 +1,9 @@
 """Prepares text files into a folder of tokens, once, and whole or not at all."""
 
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
@@ -10,16 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from stoker.data.readers import Data, DataFile, ReadOptions, find_data
-from stoker.data.readers.downloads import BINARY
+from stoker.data.readers.layouts import BINARY
 from stoker.data.readers.listing import HIDDEN
 from stoker.data.readers.read_options import BLANK, some_of
+from stoker.data.text.documents import Documents
 from stoker.data.text.options import TextOptions
-from stoker.data.text.pieces import Documents
-from stoker.data.text.prepared import META, PREPARED_FORMAT, SIDES, SOURCES, PreparedCorpus, is_prepared
-from stoker.data.text.reuse import describe_sources, file_changes, option_changes, size_of
+from stoker.data.text.prepared import (
+    META,
+    PREPARED_FORMAT,
+    SIDES,
+    SOURCES,
+    PreparedCorpus,
+    describe_sources,
+    file_changes,
+    is_prepared,
+    option_changes,
+    size_of,
+)
 from stoker.data.text.special_tokens import MarkerCount, marker_pattern
-from stoker.data.text.split import choose_split, write_split
-from stoker.data.text.staging import Staged
+from stoker.data.text.split import Staged, choose_split, write_split
 from stoker.data.text.token_file import TokenWriter
 from stoker.data.text.tokenizer_files import END
 from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
@@ -27,6 +37,9 @@ from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_folder, is_vacant, remove, write_json
 from stoker.runtime.run_folder import RunFolder
+
+_MOST_UNKNOWN_SHARE = 0.1
+"""The unknown token is easy to predict, so more of it makes a loss look better than it is."""
 
 
 def prepare(
@@ -60,7 +73,7 @@ def make_tokenizer(data: Data, options: TextOptions) -> Tokenizer:
     markers = marker_pattern([END]) if options.special_tokens == "parse" else None
 
     def texts(files: Sequence[DataFile]) -> Iterator[str]:
-        with console.progress("ReadOptions", size_of(files)) as advance:
+        with console.progress("Reading", size_of(files)) as advance:
             for piece in Documents(files, ReadOptions.from_settings(options, advance=advance), markers).pieces():
                 yield from piece.text.split(END) if markers else [piece.text]
 
@@ -72,38 +85,26 @@ def make_tokenizer(data: Data, options: TextOptions) -> Tokenizer:
 def _reuse(
     prepared: PreparedCorpus, find: Callable[[ReadOptions], Data], options: TextOptions, tokenizer: Tokenizer | None
 ) -> PreparedCorpus:
-    if changes := option_changes(prepared, options, tokenizer) + _file_changes(prepared, find, options):
+    data = find(ReadOptions.from_settings(options))
+    if changes := option_changes(prepared, options, tokenizer) + file_changes(prepared, data):
         listed = "".join(f"\n  {change}" for change in changes[:10]) + "\n  ..." * (len(changes) > 10)
         run = next((folder for folder in prepared.folder.parents[:2] if RunFolder(folder).exists()), None)
-        fork = f" With --fork {run} as well, training carries on there from this run's weights." if run else ""
+        other = f"To train on these tokens as they are: stoker pretrain {shlex.quote(str(prepared.folder))}"
+        if run:
+            other = f"With --fork {shlex.quote(str(run))} as well, training carries on there from this run's weights."
         raise InputError(
             f"{prepared.folder} was prepared from other data or settings:{listed}\n"
-            f"Nothing was changed. Give the earlier ones again, or choose a new --output-dir.{fork}"
+            f"Nothing was changed. Give the earlier ones again, or choose a new --output-dir. {other}"
         )
     console.say(f"The tokens in {prepared.folder} are up to date.")
     return prepared
-
-
-def _file_changes(prepared: PreparedCorpus, find: Callable[[ReadOptions], Data], options: TextOptions) -> list[str]:
-    """0.1.0 took every file that it could read. Its folders stay valid for the command that made them."""
-    is_old = "notes" not in prepared.meta and not options.include and not options.exclude
-    if not is_old or file_changes(prepared, find(ReadOptions.from_settings(options, legacy=True))):
-        return file_changes(prepared, find(ReadOptions.from_settings(options)))
-    with suppress(InputError):
-        if not file_changes(prepared, find(ReadOptions.from_settings(options))):
-            return []
-    console.warn(
-        f"{prepared.folder} was prepared by stoker 0.1.0, which took every file that it could read, test splits too. "
-        "It is kept as it is. To have the files chosen anew, prepare them into another --output-dir."
-    )
-    return []
 
 
 class _Preparation:
     """The work of filling one folder."""
 
     def __init__(self, data: Data, read_options: ReadOptions, options: TextOptions) -> None:
-        self._files = {"train": data.train, "val": data.val}
+        self._files = {"train": data.train, "val": data.val, "test": data.test}
         self._read_options = read_options
         self._options = options
         self._started = time.monotonic()
@@ -112,12 +113,11 @@ class _Preparation:
 
     def write(self, folder: Path, tokenizer: Tokenizer) -> None:
         tokenizer.save(folder)
-        markers = MarkerCount(tokenizer)
+        markers = MarkerCount(tokenizer, must_be_rare=self._options.special_tokens is None)
         sources = {side: describe_sources(self._files[side]) for side in SIDES}
         if self._files["val"]:
-            self._note_copies(sources)
             if self._options.val_fraction and not any(file.is_named for file in self._files["val"]):
-                console.warn("--val-fraction has no effect, since the data has a validation split.")
+                self._read_options.report.note("--val-fraction has no effect, since the data has a validation split.")
             counts = {side: self._write_side(side, folder, tokenizer, markers, 0)[side] for side in SIDES}
         else:
             counts = self._write_side("train", folder, tokenizer, markers, self._options.val_fraction)
@@ -128,28 +128,34 @@ class _Preparation:
                 )
         if line := markers.describe(self._options.special_tokens):
             self._read_options.report.note(line)
+        if self._files["test"]:
+            sources["test"] = describe_sources(self._files["test"])
+            counts |= self._write_test(folder, tokenizer)
         write_json(folder / SOURCES, sources)
         write_json(folder / META, self._meta(tokenizer) | counts)
 
     def summarize(self, meta: Mapping[str, Any]) -> None:
-        files = sum(len(self._files[side]) for side in SIDES)
+        sides = [side for side in self._files if side in meta and meta[side]["tokens"]]
+        files = sum(len(self._files[side]) for side in sides)
         about = meta["tokenizer"]
         console.say(
             f"Tokenized {console.byte_size(self._text_bytes)} of text from {_counted(files, 'file')} in "
             f"{console.duration(time.monotonic() - self._started)} with {about['kind']} "
             f"(vocabulary {about['vocab_size']:,}, {meta['token_bits']}-bit ids)."
         )
-        for side in SIDES:
-            if meta[side]["tokens"]:
-                documents = _counted(meta[side]["documents"], "document")
-                console.say(f"  {side:<6}{meta[side]['tokens']:>14,} tokens from {documents}")
+        for side in sides:
+            documents = _counted(meta[side]["documents"], "document")
+            console.say(f"  {side:<6}{meta[side]['tokens']:>14,} tokens from {documents}")
 
-    def _note_copies(self, sources: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
-        held = {source["fingerprint"] for source in sources["val"]}
-        for file, source in zip(self._files["train"], sources["train"], strict=True):
-            if source["fingerprint"] in held and not file.rows_with:
-                line = "Warning: validation will look too good unless --exclude leaves out its copy"
-                self._read_options.report.note(line, source["path"])
+    def _write_test(self, folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Training does not need the test split, so one that cannot be read stops nothing."""
+        try:
+            return {"test": self._write_side("test", folder, tokenizer, MarkerCount(tokenizer), 0)["test"]}
+        except InputError as error:
+            self._read_options.report.note(f"The test split will not be scored. {error}")
+            for path in folder.glob("test.*"):
+                remove(path)
+            return {}
 
     def _stage(self, side: str, folder: Path, tokenizer: Tokenizer, markers: MarkerCount) -> Staged:
         files = self._files[side]
@@ -162,10 +168,10 @@ class _Preparation:
             names = some_of([file.source.path for file in files])
             cause = "every row is blank or bad" if self._options.skip_bad_rows else "it is empty or blank"
             raise InputError(f"There is no text in {names}: {cause}. Give a file with text in it.")
-        self._account_for(staged)
+        self._account_for(side, staged)
         return staged
 
-    def _account_for(self, staged: Staged) -> None:
+    def _account_for(self, side: str, staged: Staged) -> None:
         """Count and say everything that did not become tokens as it stood."""
         if staged.unknown_count:
             share = staged.unknown_count / staged.token_count
@@ -173,9 +179,12 @@ class _Preparation:
                 f"{_counted(staged.unknown_count, 'token')} ({share:.2%}) became the unknown token, first for "
                 f"{staged.first_unknown}. A tokenizer made with --tokenizer bpe can spell any text."
             )
-            if share > 0.5:
+            if share > 0.5 or (share > _MOST_UNKNOWN_SHARE and staged.unknown_count >= 100):
                 raise InputError(f"The tokenizer does not suit this text: {problem}")
-            console.warn(problem)
+            if side == "test":
+                self._read_options.report.note(f"In the test split, {problem}")
+            else:
+                console.warn(problem)
         self._text_bytes += staged.text_bytes
         self._unknown_count += staged.unknown_count
 
@@ -197,10 +206,10 @@ class _Preparation:
             counts = {"val": held.finish()} | {side: kept.finish()}
         remove(staged.ledger_path)
         if fraction != 0 and not counts["val"]["tokens"]:
-            console.warn("there is too little distinct text to hold any out for validation.")
+            self._read_options.report.note("There is too little distinct text to hold any out for validation.")
         elif split.divided.any() and staged.document_count > 1:
             console.say(f"Documents too long to hold out whole give their last {100 * split.share:.2g}% to validation.")
-        return {name: counts[name] for name in SIDES if name in counts}
+        return {name: counts[name] for name in self._files if name in counts}
 
     def _meta(self, tokenizer: Tokenizer) -> dict[str, Any]:
         spec = self._options.tokenizer

@@ -12,20 +12,18 @@ from stoker.data.readers import (
     Data,
     ReadOptions,
     Source,
-    find_data,
     find_held_out,
     find_splits,
     is_card,
 )
-from stoker.data.readers.listing import expand
-from stoker.data.readers.names import splits_among_names
+from stoker.data.readers.layouts import splits_among_names
+from stoker.data.readers.listing import choose, expand
 from stoker.data.readers.read_options import some_of
-from stoker.data.text.bare_tokens import TOKEN_SUFFIXES, bare_tokenizer, open_bare
 from stoker.data.text.options import TextOptions
 from stoker.data.text.preparation import prepare, prepare_found
 from stoker.data.text.prepared import SIDES, PreparedCorpus, is_prepared
 from stoker.data.text.split import MIN_VALIDATION_TOKENS, validation_share
-from stoker.data.text.token_file import TokenFile
+from stoker.data.text.token_file import TOKEN_SUFFIXES, TokenFile, bare_tokenizer, open_bare
 from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
@@ -40,11 +38,14 @@ class Corpus:
     tokenizer: Tokenizer
     notes: Sequence[str] = ()
     """What was taken from the inputs and what was left out."""
+    test: TokenFile | None = None
+    """The test split, to score once when training has ended."""
 
     @classmethod
     def of(cls, prepared: PreparedCorpus) -> Self:
         """The whole of a prepared folder."""
-        return cls(prepared.open("train"), prepared.open("val") or None, prepared.tokenizer, prepared.notes)
+        test = prepared.open(TEST) if TEST in prepared.sides else None
+        return cls(prepared.open(TRAIN), prepared.open(VAL) or None, prepared.tokenizer, prepared.notes, test)
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -62,7 +63,7 @@ def open_corpus(train: Sequence[str], val: Sequence[str], options: TextOptions, 
         corpus = open_tokens(train, tokenizer, replace(options, val_fraction=0), workspace, besides=val)
         held, notes = open_held_out(val, tokenizer, options, workspace / "val", (VAL, TEST))
         return replace(corpus, val=held, notes=[*corpus.notes, f"Validation: {some_of(val)}", *notes])
-    if val_paths := _token_paths(val, (VAL, TEST), options.legacy):
+    if val_paths := _token_paths(val, (VAL, TEST)):
         tokenizer = _tokenizer_beside(val_paths[0], options)
         corpus = Corpus.of(prepare(train, (), _for_whole(options), workspace, tokenizer))
         return replace(corpus, val=_open(val_paths, tokenizer, workspace))
@@ -73,48 +74,46 @@ def open_tokens(
     names: Sequence[str], tokenizer: Tokenizer, options: TextOptions, workspace: Path, besides: Sequence[str] = ()
 ) -> Corpus:
     """Prepared folders or token files, with the validation tokens that come with them, or else their end."""
-    named_for_validation = [] if options.legacy else [path.resolve() for name in besides for path in expand(name)]
-    paths = _token_paths(names, (TRAIN,), options.legacy)
+    named_for_validation = [path.resolve() for name in besides for path in expand(name)]
+    paths = _token_paths(names, (TRAIN,))
     paths = [path for path in paths if path.resolve() not in named_for_validation]
     if not paths:
         raise InputError(f"--val-file takes all of {', '.join(names)}, and no file is on both sides. Give other data.")
-    takes_names_whole = ReadOptions.from_settings(options).takes_names_whole
-    if options.exclude or (options.include and not takes_names_whole):
-        console.warn("--include and --exclude do not choose among token files. Give a pattern in quotes instead.")
+    read_options = ReadOptions.from_settings(options)
     splits = [found for name in names for found in _token_splits(name) if found[0] not in paths]
-    if not options.legacy and not takes_names_whole:
+    paths = _chosen(paths, names, read_options)
+    if not read_options.takes_names_whole:
         among_named = list(zip(paths, splits_among_names(paths), strict=True))
         paths = [path for path, split in among_named if split in (TRAIN, None)]
         splits += among_named
     tokens = _open(paths, tokenizer, workspace / "joined")
     shards = [path for path, split in splits if split == VAL]
-    held = _validation_beside(names, paths, shards, options) if options.val_fraction != 0 else []
+    held = _validation_beside(names, paths, shards) if options.val_fraction != 0 else []
+    tests = [path for path, split in splits if split == TEST and path.resolve() not in named_for_validation]
     notes = [f"Training: {some_of(paths)}", *([f"Validation: {some_of(held)}"] if held else [])]
-    if tests := [path for path, split in splits if split == TEST]:
-        notes.append(f"Left out {some_of(tests)} (files of the test split)")
+    if tests:
+        notes.append(f"Test split, kept out of training and validation: {some_of(tests)}")
     prepared = _prepared_around(paths[0])
-    if prepared and len(paths) == 1:
-        notes = prepared.notes or notes
-    if held:
-        return Corpus(tokens, _open(held, tokenizer, workspace / "joined"), tokenizer, notes)
-    if options.val_fraction == 0 or (options.val_fraction is None and prepared):  # It was prepared to have none.
-        return Corpus(tokens, None, tokenizer, notes)
-    return Corpus(*_split_at_end(tokens, options.val_fraction), tokenizer, notes)
+    notes = (prepared.notes or notes) if prepared and len(paths) == 1 else notes + read_options.report.lines()
+    if held and options.val_fraction is not None:
+        notes.append(f"--val-fraction has no effect, since {held[0].parent} is already split.")
+    tests += [path.with_name("test.bin") for path in paths if path.stem == TRAIN and _has_test_tokens(path.parent)]
+    val = _open(held, tokenizer, workspace / "joined") if held else None
+    is_prepared_without = options.val_fraction is None and prepared
+    if not held and options.val_fraction != 0 and not is_prepared_without:
+        tokens, val = _split_at_end(tokens, options.val_fraction)
+    return Corpus(tokens, val, tokenizer, notes, _open(tests, tokenizer, workspace / "joined") if tests else None)
 
 
 def open_held_out(
     names: Sequence[str], tokenizer: Tokenizer, options: TextOptions, workspace: Path, order: Sequence[str]
 ) -> tuple[TokenFile, list[str]]:
     """Text or token files as `tokenizer` reads them, and notes. Of data with splits, the first in `order` it has."""
-    if paths := _token_paths(names, order, options.legacy):
+    if paths := _token_paths(names, order):
         return _open(paths, tokenizer, workspace), []
 
     def find(read_options: ReadOptions) -> Data:
-        return (
-            find_data(names, (), read_options)
-            if read_options.legacy
-            else Data(find_held_out(names, read_options, order))
-        )
+        return Data(find_held_out(names, read_options, order))
 
     prepared = prepare_found(find, _for_whole(options), workspace, tokenizer)
     return prepared.open("train"), prepared.notes
@@ -132,31 +131,47 @@ def tokenize_for_evaluation(
 
 def holds_tokens(names: Sequence[str]) -> bool:
     """Whether the names stand for a prepared folder or token files, and not for text."""
-    return bool(_token_paths(names, (TRAIN,), legacy=False))
+    return bool(_token_paths(names, (TRAIN,)))
 
 
 def tokenizer_of(names: Sequence[str], options: TextOptions) -> Tokenizer:
     """The tokenizer of token files. A named one is checked against each prepared folder as that is opened."""
-    return _tokenizer_beside(_token_paths(names, (TRAIN,), options.legacy)[0], options)
+    return _tokenizer_beside(_token_paths(names, (TRAIN,))[0], options)
+
+
+def _chosen(paths: Sequence[Path], names: Sequence[str], read_options: ReadOptions) -> list[Path]:
+    """As for text, --include and --exclude choose among the files of a folder or a pattern."""
+    given = {Path(name).expanduser() for name in names}
+    kept = [
+        path
+        for path in paths
+        if path in given or _prepared_around(path) or choose([Source.on_disk(path)], read_options)
+    ]
+    if not kept:
+        raise InputError(f"--include and --exclude leave no token file of {', '.join(names)}. Change them.")
+    return kept
+
+
+def _has_test_tokens(folder: Path) -> bool:
+    return is_prepared(folder) and TEST in PreparedCorpus(folder).sides
 
 
 def _for_whole(options: TextOptions) -> TextOptions:
     return replace(options, tokenizer="the model's tokenizer", vocab_size=None, val_fraction=0)
 
 
-def _token_paths(names: Sequence[str], order: Sequence[str], legacy: bool) -> list[Path]:
+def _token_paths(names: Sequence[str], order: Sequence[str]) -> list[Path]:
     """The token files that `names` stand for, in the first of these splits that each has. Empty for text."""
     paths = []
     for name in names:
-        splits = [] if legacy else _token_splits(name)
+        splits = _token_splits(name)
         chosen = next((split for split in order if split in dict(splits).values()), None)
         if splits and (chosen or order[0] != TRAIN):
             paths += [path for path, split in splits if chosen in (split, None) or (chosen, split) == (TRAIN, None)]
         elif unsplit := [path for path, split in splits if split is None]:
             paths += unsplit
         else:
-            side = TRAIN if order[0] == TRAIN else VAL
-            paths += [_token_file_in(path, side) if path.is_dir() else path for path in expand(name)]
+            paths += [_token_file_in(path, order[0]) if path.is_dir() else path for path in expand(name)]
     binary = [path for path in paths if _is_token_file(path)]
     if len(binary) == len(paths):
         return binary
@@ -185,6 +200,8 @@ def _token_splits(name: str) -> list[tuple[Path, str | None]]:
 def _token_file_in(folder: Path, side: str) -> Path:
     if not is_prepared(folder) and not (folder / "train.bin").is_file():
         return folder
+    if side == TEST and not _has_test_tokens(folder):
+        side = VAL
     path = folder / f"{side}.bin"
     if side == "val" and not (path.is_file() and path.stat().st_size):
         raise InputError(f"{folder} has no validation tokens. To use its training tokens, name {folder / 'train.bin'}.")
@@ -192,7 +209,7 @@ def _token_file_in(folder: Path, side: str) -> Path:
 
 
 def _prepared_around(path: Path) -> PreparedCorpus | None:
-    return PreparedCorpus(path.parent) if path.stem in SIDES and is_prepared(path.parent) else None
+    return PreparedCorpus(path.parent) if path.stem in (*SIDES, TEST) and is_prepared(path.parent) else None
 
 
 def _tokenizer_beside(path: Path, options: TextOptions) -> Tokenizer:
@@ -227,17 +244,12 @@ def _open(paths: Sequence[Path], tokenizer: Tokenizer, workspace: Path) -> Token
     return opened[0] if len(paths) == len(opened) == 1 and opened[0] else open_bare(paths, tokenizer, workspace)
 
 
-def _validation_beside(
-    names: Sequence[str], paths: Sequence[Path], shards: Sequence[Path], options: TextOptions
-) -> list[Path]:
+def _validation_beside(names: Sequence[str], paths: Sequence[Path], shards: Sequence[Path]) -> list[Path]:
     """The val.bin of each folder that was named or that a prepared train.bin lies in, and shards of that split."""
     folders = {path for name in names for path in expand(name)}
     ours = [path for path in paths if path.stem == "train" and (path.parent in folders or _prepared_around(path))]
     held = list(dict.fromkeys([*(path.with_name("val.bin") for path in ours), *shards]))
-    held = [path for path in held if path not in paths and path.is_file() and _should_hold_tokens(path)]
-    if held and options.val_fraction is not None:
-        console.warn(f"--val-fraction has no effect, since {held[0].parent} is already split.")
-    return held
+    return [path for path in held if path not in paths and path.is_file() and _should_hold_tokens(path)]
 
 
 def _should_hold_tokens(path: Path) -> bool:

@@ -3,10 +3,10 @@
 import hashlib
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import permutations
 from os.path import realpath
 from pathlib import Path
 
@@ -52,9 +52,6 @@ class Mixture:
     def notes(self) -> list[str]:
         """Each source's, under its name."""
         lines = [f"[{name}] {line}" for name, corpus in self.sources.items() for line in corpus.notes]
-        files = Counter(path for corpus in self.sources.values() for path in set(map(realpath, corpus.train.files)))
-        if shared := [path for path, count in files.items() if count > 1]:
-            lines.append(f"Warning: one input may train on what another holds out, for they share {some_of(shared)}")
         return lines + ([f"Validation of the whole: {some_of(self.val.files)}"] if self.val else [])
 
 
@@ -107,15 +104,29 @@ def open_mixture(
         return Corpus.of(prepare_found(partial(find, name), options, folder, tokenizer))
 
     corpora = [open_source(name, folder) for name, folder in inputs]
+    if not as_kept:
+        _refuse_shared_files(corpora)
     held = open_held_out(val, tokenizer, options, workspace / "val", (VAL, TEST))[0] if val else None
     return Mixture(dict(zip(_names(train), corpora, strict=True)), [weight / sum(weights) for weight in weights], held)
+
+
+def _refuse_shared_files(corpora: Sequence[Corpus]) -> None:
+    """Each source holds out its own part of its files, which another source with the same file would train on."""
+    for corpus, other in permutations(corpora, 2):
+        held = set(map(realpath, corpus.val.files if corpus.val else ()))
+        shared = sorted(held.intersection(map(realpath, other.train.files)))
+        if shared and corpus.fingerprints != other.fingerprints:
+            raise InputError(
+                f"Two inputs of the mixture share {some_of(shared)}, so one would train on what the other holds out "
+                "for validation. Give each file in one input only, or give --val-file with --val-fraction 0."
+            )
 
 
 class MixedWindows:
     """Training windows from several files. Which one stands at a position depends on the seed and nothing else.
 
     Sources take turns so evenly that any stretch of positions follows the shares to within a few windows. Each goes
-    through its own shuffled passes, so none repeats a window before it has given them all.
+    through its own shuffled epochs, so none repeats a window before it has given them all.
     """
 
     def __init__(self, sources: Sequence[TokenWindows], shares: Sequence[float]) -> None:
@@ -130,13 +141,13 @@ class MixedWindows:
         """A line for each source, on how often a run that draws so many windows repeats it."""
         lines = []
         for name, source, share in zip(names, self.sources, self.shares, strict=True):
-            passes = examples * share / len(source)
-            repeats = f"each is seen {passes:,.1f} times" if passes >= 1 else f"{passes:.1%} of them are seen, once"
+            epochs = examples * share / len(source)
+            repeats = f"each is seen {epochs:,.1f} times" if epochs >= 1 else f"{epochs:.1%} of them are seen, once"
             lines.append(f"[{name}] {share:.1%} of the mixture, from {len(source.file):,} tokens: {repeats}.")
         return lines
 
     def parts(self, batch: BatchIndices) -> Iterator[tuple[TokenWindows, BatchIndices, Integers]]:
-        """The draw as draws from single sources, each with the rows of the batch that it fills."""
+        """The batch as batches from single sources, each with the rows of the batch that it fills."""
         rows = np.arange(len(batch.positions))
         places = batch.positions  # Counted among the positions that no earlier source has taken.
         for number, source in enumerate(self.sources):
@@ -146,9 +157,9 @@ class MixedWindows:
             phase = int(scramble(np.array([number]), batch.seed)[0]) % 1024 / 1024
             before, after = (np.floor((places + step) * share + phase).astype(np.int64) for step in (0, 1))
             taken = after > before
-            passes, within = np.divmod(before, len(source))
-            for epoch in np.unique(passes[taken]).tolist():
-                chosen = taken & (passes == epoch)
+            epochs, within = np.divmod(before, len(source))
+            for epoch in np.unique(epochs[taken]).tolist():
+                chosen = taken & (epochs == epoch)
                 indices = self._order(len(source), batch.seed, number, epoch)[within[chosen]]
                 yield source, replace(batch, indices=indices, positions=before[chosen], epoch=epoch), rows[chosen]
             rows = rows[~taken]

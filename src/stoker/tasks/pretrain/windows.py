@@ -16,7 +16,7 @@ class TokenWindows:
     """Windows of `block_size` inputs, each with the tokens that follow them as targets.
 
     For evaluation every token but the first is a target exactly once. For training only whole windows are used,
-    and each pass after the first cuts them at another place.
+    and each epoch after the first cuts them at another place.
 
     With `start_token`, every window begins with the tokenizer's start token if it has one, as every prompt does.
     The file's first token is then a target too, and a start token never is.
@@ -50,7 +50,7 @@ class TokenWindows:
         return count, text_bytes
 
     def starts(self, batch: BatchIndices) -> Integers:
-        """Where in the file each window of the draw begins."""
+        """Where in the file each window of the batch begins."""
         starts = self._first + batch.indices * self.stride
         if not (self.for_training and batch.epoch):
             return starts

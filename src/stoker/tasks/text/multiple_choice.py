@@ -1,8 +1,7 @@
 """Multiple-choice questions: rows of `query`, `choices` and `gold`, scored as lm-evaluation-harness scores them."""
 
-import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,17 +11,32 @@ import numpy as np
 import torch
 from torch import nn
 
-from stoker.data.readers import ReadOptions, Record, check_characters, find_field, find_held_out, is_table, read_records
+from stoker.data.readers import (
+    ReadOptions,
+    Record,
+    check_characters,
+    content_fields,
+    find_field,
+    find_held_out,
+    is_missing,
+    is_table,
+    json_in_cell,
+    peek_rows,
+    read_records,
+)
+from stoker.data.readers.read_options import plain_name
 from stoker.data.tokenizer import Tokenizer
 from stoker.models.huggingface.scoring import padded, score_targets_only
 from stoker.models.kinds import kind_of
 from stoker.models.language import context_length, load_language_model
 from stoker.runtime import console
 from stoker.runtime.device import autocast, choose_device, choose_precision
-from stoker.runtime.errors import InputError, StokerError
+from stoker.runtime.errors import InputError, StokerError, naming
 from stoker.settings import EvaluationSettings
 
 _FIELDS = ("query", "choices", "gold")
+_ABOUT_THE_ANSWER = re.compile("answer|explanation|rationale|solution", re.IGNORECASE)
+_LONGEST_QUESTION = 500_000  # In characters. Tokenizing takes hundreds of bytes for each.
 _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,9})([.,]0*)?\s*")
 
 
@@ -78,7 +92,7 @@ def read_questions(names: Sequence[str], read_options: ReadOptions) -> list[Ques
     read_options = replace(read_options, columns=_FIELDS)
     questions = []
     one_past = []
-    for record in read_records(find_held_out(names, read_options), read_options):
+    for record in _accounted(read_records(find_held_out(names, read_options), read_options), read_options):
         try:
             questions.append(_question(record))
         except InputError as error:
@@ -95,12 +109,36 @@ def read_questions(names: Sequence[str], read_options: ReadOptions) -> list[Ques
     return questions
 
 
+def _accounted(records: Iterable[Record], read_options: ReadOptions) -> Iterator[Record]:
+    """The same records. Other fields are named as left out, and refused if a question may need them."""
+    sample, records = peek_rows(records)
+    seen: set[str] = set()
+    for record in records:
+        if new := [key for key in record.fields if key not in seen and plain_name(key) not in _FIELDS]:
+            seen.update(new)
+            prose = content_fields([*sample, record])
+            if needed := [key for key in new if key in prose and not _ABOUT_THE_ANSWER.search(key)]:
+                raise InputError(
+                    f"{record.place}: the field {needed[0]!r} holds text that the model would not see. Put it into "
+                    '"query" if the question needs it, and remove the field.'
+                )
+            read_options.report.leave_out_fields(new)
+        yield record
+
+
 def _question(record: Record) -> Question:
     query, choices, gold = (_value(record, name) for name in _FIELDS)
     if not isinstance(query, str):
         raise InputError(f'{record.place}: "query" must be text, not {query!r:.60}. Put it in quotes.')
+    if is_missing(query):
+        raise InputError(f'{record.place}: "query" is {query!r}, which stands for a missing value. Fill it in.')
     choices = _choices(record, choices)
     check_characters(record, [query, *choices])
+    if (size := sum(len(query) + len(choice) for choice in choices)) > _LONGEST_QUESTION:
+        raise InputError(
+            f"{record.place}: the query with each of its choices has {size:,} characters, and the limit is "
+            f"{_LONGEST_QUESTION:,}. Shorten it."
+        )
     number = _WHOLE_NUMBER.fullmatch(str(gold))
     if not number or int(number[1]) >= len(choices):
         kind = _OnePastTheLastError if number and int(number[1]) == len(choices) else InputError
@@ -120,13 +158,13 @@ def _value(record: Record, name: str) -> Any:
 
 def _choices(record: Record, value: Any) -> tuple[str, ...]:
     if isinstance(value, str):  # A table's cell.
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
+        with naming(record.place):
+            value = json_in_cell(value)
     if not isinstance(value, list) or len(value) < 2 or any(type(item) not in (str, int, float) for item in value):
         raise InputError(
             f'{record.place}: "choices" must be a list of two or more texts, such as ["yes", "no"], not {value!r:.60}.'
         )
-    if not all(str(item).strip() for item in value):
+    if not all(str(item).strip() and item == item for item in value):
         raise InputError(f"{record.place}: one of the choices is empty. Fill it in, or remove it.")
     return tuple(map(str, value))
 
