@@ -64,6 +64,36 @@ def test_the_order_of_weights_in_memory_does_not_matter(name):
     assert_close(*(model.state_dict() for model in models))
 
 
+@pytest.mark.parametrize("name", ["adamw", "muon", "sgd"])
+def test_state_that_was_saved_in_another_memory_format_continues_alike(name):
+    """FSDP and ZeRO save contiguous state, and one device trains convolutions channels-last."""
+
+    def step(model, optimizer):
+        torch.manual_seed(1)
+        model(torch.randn(5, 3, 4, 4)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    unbroken = conv_net()
+    step(unbroken, optimizer := build_optimizer(unbroken, name, learning_rate=0.1, eps=1e-3))
+    resumed = copy.deepcopy(unbroken).to(memory_format=torch.channels_last)
+    restored = build_optimizer(resumed, name, learning_rate=0.1)
+    restored.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    step(unbroken, optimizer)
+    step(resumed, restored)
+    assert_close(resumed.state_dict(), unbroken.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_sgd_continues_from_groups_that_name_only_the_settings_that_stoker_uses():
+    weights = nn.ParameterList([torch.zeros(2)])
+    optimizer = build_optimizer(weights, "sgd", learning_rate=9)
+    group = {"lr": 1.0, "momentum": 0.5, "weight_decay": 0.0, "muon": False, "params": [0]}
+    optimizer.load_state_dict({"state": {0: {"momentum_buffer": torch.tensor([2.0, 4.0])}}, "param_groups": [group]})
+    weights[0].grad = torch.ones(2)
+    optimizer.step()
+    assert weights[0].tolist() == [-2, -3]
+
+
 @pytest.mark.parametrize(("rows", "smallest"), [(16, 0.08), (160, 0.08), (260, 0.01)])
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("scale", [1e-5, 1e3])
@@ -106,7 +136,7 @@ def test_muon_takes_neither_embeddings_nor_heads():
     assert hidden_matrices(conv_net()) == {"0.weight", "3.weight"}
 
 
-def test_rates_are_scaled_by_name_and_frozen_parameters_are_left_out():
+def test_learning_rates_are_scaled_by_name_and_frozen_parameters_are_left_out():
     model = conv_net()
     model[1].requires_grad_(False)
     groups = build_optimizer(

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
 
 from stoker.optim.muon import Muon
-from stoker.optim.optimizers import SGD, AdamW
 from stoker.runtime.errors import InputError
 
 OPTIMIZERS = ("adamw", "muon", "sgd")
@@ -29,8 +30,8 @@ def build_optimizer(
 ) -> Optimizer:
     """The named optimizer over the trainable parameters, with no weight decay on biases and norms.
 
-    `momentum` is Muon's or SGD's, and `betas[0]` if unset. `lr_scale` maps a parameter's name to a factor on its rate.
-    The first group has `learning_rate` itself, unless `lr_scale` leaves that to no parameter.
+    `momentum` is Muon's or SGD's, and `betas[0]` if unset. `lr_scale` maps a parameter's name to a factor on its
+    learning rate. The first group has `learning_rate` itself, unless `lr_scale` leaves that to no parameter.
     """
     _check(name, learning_rate, weight_decay, betas, eps)
     momentum = betas[0] if momentum is None else momentum
@@ -48,8 +49,34 @@ def build_optimizer(
         raise InputError("The model has no trainable parameters. Unfreeze at least one.")
     ordered = sorted(groups.values(), key=lambda group: abs(group["lr"] - learning_rate))
     if name == "sgd":
-        return SGD(ordered, learning_rate, momentum, weight_decay)
-    return (Muon if name == "muon" else AdamW)(ordered, learning_rate, (betas[0], betas[1]), eps, weight_decay)
+        optimizer: Optimizer = SGD(ordered, learning_rate, momentum, weight_decay=weight_decay, foreach=True)
+    else:
+        kind = Muon if name == "muon" else partial(AdamW, fused=True)
+        optimizer = kind(ordered, learning_rate, (float(betas[0]), float(betas[1])), eps, weight_decay)
+    optimizer.register_step_pre_hook(_match_gradients_to_weights)
+    optimizer.register_load_state_dict_post_hook(_match_state_to_weights)
+    return optimizer
+
+
+def _match_gradients_to_weights(optimizer: Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None and weight.grad.stride() != weight.stride():
+                weight.grad = _with_strides_of(weight, weight.grad)
+
+
+def _match_state_to_weights(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group |= optimizer.defaults | group  # A checkpoint may lack some of torch's settings, such as `dampening`.
+    for weight, state in optimizer.state.items():
+        for name, value in state.items():
+            if value.shape == weight.shape and value.stride() != weight.stride():
+                state[name] = _with_strides_of(weight, value)
+
+
+def _with_strides_of(weight: Tensor, tensor: Tensor) -> Tensor:
+    """Fused AdamW walks raw memory, so it would pair a channels-last weight with the wrong elements of another."""
+    return torch.empty_like(weight).copy_(tensor)
 
 
 def hidden_matrices(model: nn.Module) -> set[str]:

@@ -2,17 +2,20 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from stoker.kernels import matmul, native
-from stoker.optim.optimizers import AdamW
 from stoker.optim.shards import local, placed_like, whole
 from stoker.runtime.device import has_native_bf16
 
-# Each row is the odd quintic that lies nearest to 1 on the range of singular values left by the row before.
+# Newton-Schulz coefficients: each row is the polynomial ax + bx^3 + cx^5 that lies nearest to 1 on the range of
+# singular values left by the row before.
 # Three rows lift those above 0.03 of the largest, and five those above 0.002; a small matrix gains nothing from five.
 _THREE_STEPS = ((7.3625, -20.7434, 15.1606), (2.9175, -2.1824, 0.4755), (2.0463, -1.4295, 0.3934))
 _FIVE_STEPS = (
@@ -25,7 +28,7 @@ _FIVE_STEPS = (
 _MOST_ROWS_FOR_THREE_STEPS = 256
 _FEWEST_ROWS_FOR_BF16 = 128
 _MOST_NATIVE_ROWS_IN_FP32 = 192
-# The quintics soar just past their range, where rounding could otherwise push a singular value.
+# The polynomials soar just past their range, where rounding could otherwise push a singular value.
 _HEADROOM = 1.02
 # AdamW's updates have about this root mean square. Matching it lets one learning rate serve both rules.
 _UPDATE_RMS = 0.2
@@ -33,7 +36,7 @@ _ELEMENTS_PER_BATCH = 1 << 25
 _TINY = 1e-30
 
 
-def _quintics(rows: int) -> list[tuple[float, float, float]]:
+def _newton_schulz_coefficients(rows: int) -> list[tuple[float, float, float]]:
     steps = _THREE_STEPS if rows <= _MOST_ROWS_FOR_THREE_STEPS else _FIVE_STEPS
     return [(a / _HEADROOM, b / _HEADROOM**3, c / _HEADROOM**5) for a, b, c in steps]
 
@@ -46,7 +49,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of a batch of wide matrices near 1, keeping their singular vectors."""
     rows = matrices.shape[1]
     x = matrices.to(_dtype_for(rows, matrices.device))
-    for index, (a, b, c) in enumerate(_quintics(rows)):
+    for index, (a, b, c) in enumerate(_newton_schulz_coefficients(rows)):
         gram = x @ x.mT
         if index == 0:
             # This bounds the largest singular value more tightly than the matrix's own norm, which saves a step.
@@ -57,15 +60,55 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x
 
 
-class Muon(AdamW):
-    """Muon for the groups marked `"muon": True`, whose `betas[0]` is its Nesterov momentum, and AdamW for the rest."""
+class Muon(Optimizer):
+    """Muon for the groups marked `"muon": True`, whose `betas[0]` is its Nesterov momentum, and AdamW for the rest.
+
+    Unlike `torch.optim.Muon` it takes convolutions and sharded weights, and updates matrices of one shape together.
+    """
 
     state_key = "Muon"
 
-    def update(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        if not group.get("muon"):
-            super().update(parameters, group)
-            return
+    def __init__(self, params: ParamsT, lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
+        # With "fused", loading a state dict puts AdamW's step counts on the device, where its kernel reads them.
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "fused": True})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient."""
+        loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                    (self._muon if group.get("muon") else self._adamw)(parameters, group)
+        return loss
+
+    def _moment(self, parameter: Tensor, name: str) -> Tensor:
+        state = self.state[parameter]
+        if name not in state:
+            state[name] = torch.zeros_like(parameter)
+        return state[name]
+
+    def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        for parameter in parameters:
+            if "step" not in self.state[parameter]:
+                self.state[parameter]["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+        adamw(
+            params=[local(parameter) for parameter in parameters],
+            grads=[local(parameter.grad) for parameter in parameters],
+            exp_avgs=[local(self._moment(parameter, "exp_avg")) for parameter in parameters],
+            exp_avg_sqs=[local(self._moment(parameter, "exp_avg_sq")) for parameter in parameters],
+            max_exp_avg_sqs=[],
+            state_steps=[self.state[parameter]["step"] for parameter in parameters],
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _muon(self, parameters: list[Any], group: dict[str, Any]) -> None:
         alike = defaultdict(list)
         for parameter in parameters:
             alike[parameter.numel(), min(_sides(parameter)), parameter.device].append(parameter)
@@ -78,7 +121,7 @@ class Muon(AdamW):
                 self._update_alike(same[start : start + count], group)
 
     def _operands_of(self, parameter: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return parameter, parameter.grad, self.running(parameter, "momentum_buffer")
+        return parameter, parameter.grad, self._moment(parameter, "momentum_buffer")
 
     def _kernels_for(self, parameters: list[Any], shorter: int, device: torch.device) -> native.Kernels | None:
         tensors = [x for parameter in parameters for x in self._operands_of(parameter)]
@@ -91,17 +134,17 @@ class Muon(AdamW):
     def _update_natively(self, parameters: list[Any], group: dict[str, Any], kernels: native.Kernels) -> None:
         shorter, longer = sorted(_sides(parameters[0]))
         table = native.table([(*self._operands_of(parameter), *_sides(parameter)) for parameter in parameters])
-        quintics = torch.tensor(_quintics(shorter), dtype=torch.float32, device="cpu")
-        rate = float(group["lr"])
-        factors = float(group["betas"][0]), 1 - rate * group["weight_decay"], rate * _UPDATE_RMS * math.sqrt(longer)
+        coefficients = torch.tensor(_newton_schulz_coefficients(shorter), dtype=torch.float32, device="cpu")
+        lr = float(group["lr"])
+        factors = float(group["betas"][0]), 1 - lr * group["weight_decay"], lr * _UPDATE_RMS * math.sqrt(longer)
         scratch = kernels.scratch("muon", shorter, longer)
-        kernels.call("muon", table, quintics, scratch, len(parameters), len(quintics), *factors)
+        kernels.call("muon", table, coefficients, scratch, len(parameters), len(coefficients), *factors)
         torch.autograd.graph.increment_version(parameters)
 
     def _update_alike(self, parameters: list[Any], group: dict[str, Any]) -> None:
         beta = group["betas"][0]
         grads = [parameter.grad for parameter in parameters]
-        momenta = [self.running(parameter, "momentum_buffer") for parameter in parameters]
+        momenta = [self._moment(parameter, "momentum_buffer") for parameter in parameters]
         torch._foreach_lerp_(momenta, grads, 1 - beta)
         # An orthogonal matrix cannot be made from its shards, so each rank gathers the whole and repeats the work.
         directions = torch.stack([_wide(whole(x)) for x in torch._foreach_lerp(grads, momenta, beta)]).float()

@@ -17,7 +17,7 @@ def _cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
 
 
-# Each maps the progress after warm-up, from 0 to 1, to a share of the way from the lowest rate to the peak.
+# Each maps the progress after warm-up, from 0 to 1, to a share of the way from the floor to the peak.
 _SHAPES: dict[str, Callable[[float], float]] = {
     "constantlr": lambda progress: 1.0,
     "warmupconstant": lambda progress: 1.0,
@@ -37,9 +37,9 @@ def schedule_name(name: str) -> str:
 
 
 def rate_factor(name: str, step: float, warmup_steps: int, total_steps: int, min_lr_ratio: float = 0.0) -> float:
-    """The share of the peak rate for the update that follows `step` finished ones.
+    """The share of the peak learning rate for the update that follows `step` finished ones.
 
-    No update of a run is wasted at rate 0: warm-up starts one notch up, and decay reaches its floor just past the end.
+    No update of a run is wasted at zero: warm-up starts one notch up, and decay reaches its floor just past the end.
     """
     if step < warmup_steps and name != "constantlr":
         return min((step + 1) / warmup_steps, 1.0)
@@ -48,7 +48,7 @@ def rate_factor(name: str, step: float, warmup_steps: int, total_steps: int, min
 
 
 class Schedule(LRScheduler):
-    """Sets each group's rate to its initial rate times a function of the step. Its state dict is plain data."""
+    """Sets each group's learning rate to its peak times a function of the step. Its state dict is plain data."""
 
     state_key = "Schedule"
 
@@ -59,20 +59,20 @@ class Schedule(LRScheduler):
             raise InputError(f"warmup_steps ({warmup_steps}) and total_steps ({total_steps}) cannot be negative.")
         if not 0 <= min_lr_ratio <= 1:
             raise InputError(
-                f"The lowest rate must lie between 0 and the peak, but is {min_lr_ratio:g} times the peak."
+                f"The lowest learning rate must lie between 0 and the peak, but is {min_lr_ratio:g} times the peak."
             )
         self.name = schedule_name(name)
         self.warmup_steps, self.total_steps, self.min_lr_ratio = warmup_steps, total_steps, min_lr_ratio
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float | Tensor]:
-        """The rates of the next update."""
+        """The learning rates of the next update."""
         self.take_new_groups()
         factor = self._factor()
-        return [rate * factor for rate in self.base_lrs]
+        return [peak * factor for peak in self.base_lrs]
 
     def take_new_groups(self) -> None:
-        """A group that was added to the optimizer joins the schedule where that stands, with its rate as its peak."""
+        """A group that was added to the optimizer joins the schedule where that stands. Its `lr` is its peak."""
         for group in self.optimizer.param_groups[len(self.base_lrs) :]:
             self.base_lrs.append(group.setdefault("initial_lr", group["lr"]))
             group["lr"] = self.base_lrs[-1] * self._factor()
@@ -81,18 +81,28 @@ class Schedule(LRScheduler):
         return rate_factor(self.name, self.last_epoch, self.warmup_steps, self.total_steps, self.min_lr_ratio)
 
     def seek(self, step: int) -> None:
-        """Stand where `step` updates would have left the schedule, and give the optimizer those rates."""
+        """Stand where `step` updates would have left the schedule, and give the optimizer those learning rates."""
         self.last_epoch = step
         self._last_lr = self.get_lr()
-        for group, peak, rate in zip(self.optimizer.param_groups, self.base_lrs, self._last_lr, strict=True):
-            group["initial_lr"], group["lr"] = peak, rate
+        for group, peak, lr in zip(self.optimizer.param_groups, self.base_lrs, self._last_lr, strict=True):
+            group["initial_lr"], group["lr"] = peak, lr
 
 
 def get_scheduler(
     name: str, optimizer: Optimizer, warmup_steps: int, total_steps: int, *, min_lr_ratio: float = 0.0
 ) -> Schedule:
-    """A schedule by its case-insensitive name, to be stepped once per update.
+    """Build a learning-rate scheduler by name. It is stepped once per optimizer step.
 
-    Decay ends at `min_lr_ratio` times the peak. An unknown name is a `ValueError` that lists the known ones.
+    Args:
+        name: "constantlr", "warmupconstant", "warmuplinear", "warmupcosine", "warmupcosinewithhardrestarts" or
+            "warmupstabledecay", in any case. Another name raises a `ValueError` that lists these.
+        optimizer: Its learning rates are the peaks of the schedule.
+        warmup_steps: The steps over which the learning rate rises to its peak.
+        total_steps: The steps of the whole run, warm-up included.
+        min_lr_ratio: Where the decay ends, as a share of the peak.
+
+    Example:
+        >>> scheduler = get_scheduler("warmupcosine", optimizer, warmup_steps=100, total_steps=2000)
+        >>> trainer.compile(loss, optimizer, scheduler)
     """
     return Schedule(name, optimizer, warmup_steps, total_steps, min_lr_ratio)
