@@ -20,7 +20,9 @@ from stoker.runtime.world import join_world
 
 pytestmark = pytest.mark.slow
 
-ENGINES = ["ddp", "fsdp", "accelerate", "zero2", "zero3"]
+
+def swept(*cases):
+    return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.sweep) for case in cases]
 
 
 @pytest.fixture
@@ -56,8 +58,8 @@ def column(run, tag):
     return [row[tag] for row in rows_of(run) if tag in row]
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "modern"])
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("architecture", ["modern", *swept("gpt2")])
+@pytest.mark.parametrize("engine", ["ddp", "zero3", *swept("fsdp", "accelerate", "zero2")])
 def test_pretrain_gives_one_process_s_model_and_logs(both_ways, pretrain, engine, architecture):
     options = ["--architecture", architecture, "--eval-steps", 3, "--gradient-stats-steps", 2]
     alone, together = both_ways(engine, *pretrain, *options, "--activation-checkpointing")
@@ -68,6 +70,7 @@ def test_pretrain_gives_one_process_s_model_and_logs(both_ways, pretrain, engine
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
+@pytest.mark.sweep
 def test_a_model_of_transformers_trains_and_exports(both_ways, pretrain, engine, tmp_path):
     from transformers import AutoModelForCausalLM
 
@@ -83,6 +86,7 @@ def test_a_model_of_transformers_trains_and_exports(both_ways, pretrain, engine,
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.sweep
 def test_export_from_a_sharded_run_loads_in_stock_transformers(both_ways, pretrain, engine, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -101,7 +105,7 @@ def cut_back(run, step):
     (run / "summary.json").unlink()
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize("engine", ["fsdp", *swept("ddp", "zero3")])
 def test_three_steps_on_two_ranks_and_the_rest_on_one_and_the_reverse(both_ways, pair, pretrain, flags_of, engine):
     arguments = [*pretrain, "--global-batch-size", 4, "--save-steps", 3]
     alone, together = both_ways(engine, *arguments)
@@ -116,6 +120,7 @@ def test_three_steps_on_two_ranks_and_the_rest_on_one_and_the_reverse(both_ways,
         assert column(run, "train/loss") == pytest.approx(losses, abs=1e-5)
 
 
+@pytest.mark.sweep
 def test_two_ranks_share_a_preset_s_batch_and_the_same_command_continues(both_ways, pair, pretrain):
     flags = "--preset nano --n-embd 8 --block-size 8 --optimizer adamw --eps 1e-4 --precision fp32 --device cpu"
     arguments = [*pretrain[:3], *flags.split(), "--gradient-accumulation", 2, "--max-steps", 2, "--save-steps", 1]
@@ -128,21 +133,22 @@ def test_two_ranks_share_a_preset_s_batch_and_the_same_command_continues(both_wa
     assert_near(final_weights(together), expected, 0)
 
 
-@pytest.mark.parametrize("job", ["keywords", "finetune", "classify"])
-def test_every_job_picks_the_same_update_on_two_ranks(pair, tmp_path, job):
+@pytest.mark.parametrize("task", ["keywords", "finetune", "classify"])
+@pytest.mark.sweep
+def test_every_task_picks_the_same_update_on_two_ranks(pair, tmp_path, task):
     from chat_samples import write_model
     from image_samples import write_classes
 
     data = tmp_path / "rows.jsonl"
-    if job == "classify":
+    if task == "classify":
         data, flags = write_classes(tmp_path / "photos", {"a": 20, "b": 20}), ["--model", "convnet", "--n-embd", 8]
-    elif job == "keywords":
+    elif task == "keywords":
         data.write_text("\n".join(json.dumps({"keywords": ["cat"], "text": f"cat {n}"}) for n in range(70)))
         flags = ["--tokenizer", "char", "--n-embd", 8]
     else:
         data.write_text("\n".join(json.dumps({"prompt": "two " * n, "completion": "Four"}) for n in range(1, 21)))
         flags = ["--model", write_model(tmp_path / "base"), "--gradient-accumulation", 2]
-    arguments = [job, data, *flags, "--val-fraction", 0, "--epochs", 1, "--precision", "fp32", "--output-dir"]
+    arguments = [task, data, *flags, "--val-fraction", 0, "--epochs", 1, "--precision", "fp32", "--output-dir"]
     command(*arguments, tmp_path / "alone")
     pair(command, *arguments, tmp_path / "together")
     alone, together = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("alone", "together"))
@@ -150,6 +156,7 @@ def test_every_job_picks_the_same_update_on_two_ranks(pair, tmp_path, job):
     assert column(tmp_path / "together", "step") == column(tmp_path / "alone", "step")
 
 
+@pytest.mark.sweep
 def test_four_ranks_derive_their_accumulation_and_take_over_the_shards_of_two(both_ways, pretrain):
     arguments = [*pretrain, "--global-batch-size", 16, "--save-steps", 3, "--optimizer", "muon"]
     alone, together = both_ways("fsdp", *arguments)
@@ -163,6 +170,7 @@ def test_four_ranks_derive_their_accumulation_and_take_over_the_shards_of_two(bo
     assert_near(final_weights(together), final_weights(alone))
 
 
+@pytest.mark.sweep
 def test_a_fork_keeps_the_moments_of_another_engine(both_ways, pair, pretrain, flags_of, tmp_path):
     alone, together = both_ways("fsdp", *pretrain)
     longer = [*pretrain, "--max-steps", 8]
@@ -172,6 +180,7 @@ def test_a_fork_keeps_the_moments_of_another_engine(both_ways, pair, pretrain, f
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
+@pytest.mark.sweep
 def test_keywords_gives_one_process_s_model(both_ways, pretrain, engine, tmp_path):
     words = ["cat", "dog", "fox", "owl", "hen"]
     rows = [
@@ -183,7 +192,7 @@ def test_keywords_gives_one_process_s_model(both_ways, pretrain, engine, tmp_pat
     assert column(together, "eval/loss") == pytest.approx(column(alone, "eval/loss"), abs=1e-5)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", *swept("fsdp", "zero3")])
 def test_classify_scores_every_image_once(pair, flags_of, engine, tmp_path, cli):
     from PIL import Image
 
@@ -205,6 +214,7 @@ def exchanges_of(*arguments):
     return {event.name() for event in profile.profiler.kineto_results.events() if event.name().startswith("c10d::")}
 
 
+@pytest.mark.sweep
 def test_fsdp_takes_no_coalesced_exchange_since_gloo_can_crash_after_one(pair, pretrain, flags_of, tmp_path):
     options = ["--optimizer", "muon", "--max-steps", 2, "--output-dir", tmp_path / "run"]
     for names in pair(exchanges_of, *pretrain, *flags_of("fsdp"), *options):
@@ -226,6 +236,7 @@ def test_empty_and_uneven_shards_gather_into_the_whole(pair, rows):
         assert torch.equal(gathered, torch.arange(rows * 3.0).view(rows, 3))
 
 
+@pytest.mark.sweep
 def test_a_head_on_stored_features_learns_the_same_on_two_ranks(pair, tmp_path):
     from image_samples import write_classes
     from transformers import Dinov2Config, Dinov2Model
@@ -282,6 +293,7 @@ def build_for_stage_3():
     return places, max(held)
 
 
+@pytest.mark.sweep
 def test_stage_3_takes_one_weight_at_a_time_from_the_first_rank_s_host(pair):
     model = GPT(CONFIG)
     largest, one_number_each = max(weight.nbytes for weight in model.parameters()), 4 * len(list(model.parameters()))
@@ -308,7 +320,7 @@ def test_a_misspelt_back_end_gets_a_suggestion():
     assert "Did you mean fsdp?" in error_of(choose_backend, "fdsp")
 
 
-@pytest.mark.parametrize(("engine", "kind"), [("ddp", "pairs"), ("fsdp", "conversations")])
+@pytest.mark.parametrize(("engine", "kind"), [("fsdp", "conversations"), *swept(("ddp", "pairs"))])
 def test_finetune_gives_one_process_s_adapter_also_from_shards(engine, kind, pair, tmp_path):
     from chat_samples import write_model
     from safetensors.torch import load_file
@@ -316,21 +328,8 @@ def test_finetune_gives_one_process_s_adapter_also_from_shards(engine, kind, pai
     answers = {"chosen": "Four", "rejected": "six"} if kind == "pairs" else {"completion": "Four"}
     rows = tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps({"prompt": "two " * count} | answers) + "\n" for count in range(1, 21)))
-    recipe = [
-        "--global-batch-size",
-        "5",
-        "--batch-size",
-        "2",
-        "--max-steps",
-        "2",
-        "--save-steps",
-        "1",
-        "--max-scored",
-        "1",
-        "--eps",
-        "1e-4",
-    ]
-    arguments = ["finetune", rows, "--model", write_model(tmp_path / "base"), *recipe, "--precision", "fp32"]
+    recipe = "--global-batch-size 5 --batch-size 2 --max-steps 2 --save-steps 1 --max-scored 1 --eps 1e-4"
+    arguments = ["finetune", rows, "--model", write_model(tmp_path / "base"), *recipe.split(), "--precision", "fp32"]
     alone, together = tmp_path / "alone", tmp_path / "together"
     command(*arguments, "--output-dir", alone)
     pair(command, *arguments, "--backend", engine, "--output-dir", together)

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from stoker import Trainer
 from stoker.engine.loop import Loop
-from stoker.kernels import attention, dropout, head, pointwise, rotary
+from stoker.kernels import attention, head, pointwise, rotary
 from stoker.runner.device import with_device_class
 from stoker.runtime.world import World
 from stoker.settings import TrainingSettings
@@ -83,7 +83,7 @@ def test_attention(queries):
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
     torch.manual_seed(0)
-    dropped = dropout.dropout(torch.ones(300, 300, device=NAME), 0.1).cpu()
+    dropped = pointwise.dropout(torch.ones(300, 300, device=NAME), 0.1).cpu()
     assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9])
     assert dropped.mean().item() == pytest.approx(1, abs=0.01)
 
@@ -134,9 +134,9 @@ def shapes_for_cudnn(monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("job", ["pretrain", "finetune", "preferences", "keywords", "classify"])
+@pytest.mark.parametrize("task", ["pretrain", "finetune", "preferences", "keywords", "classify"])
 def test_an_update_of_a_command_reads_once_and_changing_lengths_avoid_cudnn(
-    cli, request, tmp_path, hurried, reads_by_step, shapes_for_cudnn, job
+    cli, request, tmp_path, hurried, reads_by_step, shapes_for_cudnn, task
 ):
     data = request.getfixturevalue
     arguments = {
@@ -145,10 +145,10 @@ def test_an_update_of_a_command_reads_once_and_changing_lengths_avoid_cudnn(
         "preferences": ("finetune", data("pairs"), "--model", data("base"), "--val-fraction", 0),
         "keywords": ("keywords", data("passages"), *TINY, "--val-fraction", 0),
         "classify": ("classify", data("photos"), "--model", "convnet", "--n-embd", 16, "--ema"),
-    }[job]
+    }[task]
     flags = ("--max-steps", 3, "--batch-size", 2, "--gradient-accumulation", 2, "--eval-steps", 0, "--logging-steps", 1)
     cli(*arguments, *flags, "--device", NAME, "--output-dir", tmp_path / "run")
     assert reads_by_step == [["copy"]] * 3
     # Pretraining has one shape for updates, and up to two for validation. Its samples would add one for each token.
-    assert len(shapes_for_cudnn) in ((1, 2, 3) if job == "pretrain" else (0,))
+    assert len(shapes_for_cudnn) in ((1, 2, 3) if task == "pretrain" else (0,))
     assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -16,14 +16,18 @@ from stoker.runtime.errors import InputError
 from stoker.runtime.modes import evaluating
 
 HERE = Path(__file__).parent
+PARTS = "test_the_trainer or test_the_device or test_the_simulation or virus or update_of_the_trainer"
+in_part_and_whole = pytest.mark.parametrize(
+    "selection", [pytest.param(PARTS, id="the trainer"), pytest.param("", id="every command", marks=pytest.mark.sweep)]
+)
 
 
-def take_the_tour(folder, first, **environment):
+def take_the_tour(folder, first, selection, **environment):
     """Run the tests in `first` and in tour.py in a new process. They must pass, and leave no scratch folder behind."""
     if sys.platform != "linux" or torch.accelerator.is_available():
         pytest.skip("the simulations need Linux, and no accelerator")
     options = ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider", "--basetemp", folder / "tests"]
-    command = [sys.executable, "-m", "pytest", *options, HERE / first, HERE / "tour.py"]
+    command = [sys.executable, "-m", "pytest", *options, "-k", selection, HERE / first, HERE / "tour.py"]
     plain = {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TMPDIR": str(folder)}
     done = subprocess.run(command, env=os.environ | plain | environment, capture_output=True)
     assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")
@@ -31,14 +35,16 @@ def take_the_tour(folder, first, **environment):
 
 
 @pytest.mark.slow
-def test_everything_runs_on_a_second_device(tmp_path):
-    take_the_tour(tmp_path, "on_second_device.py", STOKER_TEST_DEVICE="second")
+@in_part_and_whole
+def test_stoker_runs_on_a_second_device(tmp_path, selection):
+    take_the_tour(tmp_path, "on_second_device.py", selection, STOKER_TEST_DEVICE="second")
 
 
 @pytest.mark.slow
-def test_everything_runs_within_the_limits_of_windows(tmp_path, monkeypatch):
+@in_part_and_whole
+def test_stoker_runs_within_the_limits_of_windows(tmp_path, monkeypatch, selection):
     monkeypatch.setenv("PYTHONPATH", str(HERE / "windows"), prepend=os.pathsep)
-    take_the_tour(tmp_path, "on_windows.py", PYTHONIOENCODING="cp1252", PYTHONWARNDEFAULTENCODING="1")
+    take_the_tour(tmp_path, "on_windows.py", selection, PYTHONIOENCODING="cp1252", PYTHONWARNDEFAULTENCODING="1")
 
 
 def test_piped_input_is_utf8_whatever_the_console():

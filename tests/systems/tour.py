@@ -133,10 +133,10 @@ class MeanScore:
         return torch.cat(self.scores).mean()
 
 
-@pytest.mark.parametrize("layout", ["modern", "gpt2"])
-def test_pretraining(cli, train, use, run, text, layout):
-    shape = (*TINY, "--architecture", layout, "--block-size", 8, "--tokenizer", "bpe", "--vocab-size", 300)
-    is_modern = layout == "modern"
+@pytest.mark.parametrize("architecture", ["modern", "gpt2"])
+def test_pretraining(cli, train, use, run, text, architecture):
+    shape = (*TINY, "--architecture", architecture, "--block-size", 8, "--tokenizer", "bpe", "--vocab-size", 300)
+    is_modern = architecture == "modern"
     more = ("--optimizer", "muon", "--gradient-stats-steps", 1) if is_modern else ("--activation-checkpointing",)
     train("pretrain", text, *shape, *more, "--gradient-accumulation", 2, has_dropout=not is_modern)
     assert_same_scores(use("evaluate", text, "--json"))
