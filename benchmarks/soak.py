@@ -195,7 +195,7 @@ def write_data() -> None:
 
 def soak(options: argparse.Namespace) -> None:
     write_data()
-    importlib.import_module("stoker.runner.training")
+    importlib.import_module("stoker.runner.train")
     if "finetune" in options.jobs:
         launch(BASE, Path("base").absolute(), 1)
     chance = random.Random(options.seed)

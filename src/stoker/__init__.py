@@ -6,6 +6,18 @@ from typing import Any
 __version__ = "0.2.0"
 
 _HOMES = {
+    "api": [
+        "classify",
+        "evaluate",
+        "export",
+        "finetune",
+        "generate",
+        "keywords",
+        "load_model",
+        "predict",
+        "pretrain",
+        "report",
+    ],
     "callbacks.averaging": ["WeightAveraging"],
     "callbacks.base": ["Callback"],
     "callbacks.early_stopping": ["EarlyStopping"],
@@ -30,10 +42,10 @@ _HOMES = {
     ],
     "compat.notify": ["EmailCallback", "RemoteMonitor"],
     "compat.saving": ["Checkpoint", "Evaluator"],
-    "exporting.loading": ["load_model"],
     "tasks.keywords.keyword_gpt": ["KeywordGPT"],
     "optim.schedules": ["get_scheduler"],
     "run.run": ["Run"],
+    "runner.result": ["RunResult"],
     "runtime.errors": ["InputError", "NonFiniteError", "StokerWarning", "TrainingError"],
     "runtime.randomness": ["seed_everything"],
     "trainer": ["Trainer"],

@@ -1,6 +1,7 @@
 """Settings are frozen dataclasses. Each field is at once a flag, a key in a config file and a line of `--help`."""
 
 import math
+import os
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -21,7 +22,7 @@ class Layer(IntEnum):
     """Where a value comes from. Each layer wins over those before it."""
 
     DEFAULT = 0
-    RECIPE = 1  # A preset, or what a job picks for the data and the device.
+    RECIPE = 1  # A preset, or what a task picks for the data and the device.
     STORED = 2  # The config.json of the run that is resumed or forked.
     FILE = 3
     FLAG = 4
@@ -69,6 +70,20 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_arguments(values: Mapping[str, Any]) -> list[str]:
+    """Values as they would be typed on the command line."""
+    arguments = []
+    for name, value in values.items():
+        flag = flag_of(name)
+        if isinstance(value, bool):
+            arguments.append(flag if value else flag.replace("--", "--no-"))
+        elif isinstance(value, str) and value.startswith("-"):
+            arguments.append(f"{flag}={value}")
+        elif value is not None:
+            arguments += [flag, *map(str, value if isinstance(value, tuple) else [value])]
+    return arguments
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The base of every command's settings. A subclass's docstring is its help text."""
@@ -100,9 +115,9 @@ class Settings:
         return parsed
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any]) -> Self:
-        """The settings that these values give as flags."""
-        return cls().with_layer(Layer.FLAG, cls.parse(values))
+    def from_values(cls, values: Mapping[str, Any], file: Mapping[str, Any] | None = None) -> Self:
+        """The settings that these values give as flags, over the parsed ones of a config file."""
+        return cls().with_layer(Layer.FLAG, cls.parse(values)).with_layer(Layer.FILE, file or {})
 
     def with_layer(self, layer: Layer, values: Mapping[str, Any]) -> Self:
         """These settings with `values`, wherever no higher layer has spoken. Add the highest layer first."""
@@ -137,6 +152,14 @@ class Settings:
         """Whether the value is that of the run that is resumed or forked."""
         return self.layer_of(name) is Layer.STORED
 
+    def missing(self) -> list[str]:
+        """The required settings that have no value."""
+        return [name for name, about in self.options().items() if about.required and not getattr(self, name)]
+
+    def missing_to_start(self) -> str | None:
+        """The first of those that the command cannot begin without."""
+        return next(iter(self.missing()), None)
+
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.options()}
 
@@ -158,6 +181,10 @@ def _convert(value: Any, declared: Any, name: str, about: Option) -> Any:
         if rest != [...] and len(items) != len(rest) + 1:
             raise InputError(f"{flag_of(name)} takes {len(rest) + 1} values, not {len(items)}.")
         return tuple(_convert(item, member, name, about) for item in items)
+    if isinstance(value, list) and len(value) == 1:
+        [value] = value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if get_origin(kind) is Literal:
         choices = get_args(kind)
         if str(value).lower() not in choices:

@@ -1,4 +1,4 @@
-"""The settings that several commands share. Nothing here imports torch."""
+"""The settings that several commands share. Importing them does not import torch."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from stoker.options import Layer, Settings, argument, flag_of, option
 from stoker.runtime.errors import InputError, naming
-from stoker.runtime.run_folder import CONFIG
+from stoker.runtime.run_folder import CONFIG, RunFolder
 
 _OF_LAUNCH = {"may_change": True, "inherited": False}
 _RECORDED = {"may_change": True, "flag": False}
@@ -38,10 +38,15 @@ class DeviceSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelUseSettings(DeviceSettings):
-    """Using a trained model."""
+class ModelSettings(Settings):
+    """Naming a saved model."""
 
     model: str = argument("", "MODEL", "A run folder (its best model), checkpoint, model folder or Hugging Face name.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelUseSettings(ModelSettings, DeviceSettings):
+    """Running a saved model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +72,7 @@ class TextFileSettings(FileSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSettings(TextFileSettings, ModelUseSettings):
-    """Scoring a model. A job adds its own flags in a subclass."""
-
-    model_file: ClassVar[str | None] = None
-    """The file by which a model folder is known as this job's. None takes the folders that no other job claims."""
+    """Score a model on what it was trained on, or a language model on multiple-choice questions."""
 
     data: tuple[str, ...] = argument((), "DATA", "Whatever the model's training command reads.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
@@ -79,20 +81,41 @@ class EvaluationSettings(TextFileSettings, ModelUseSettings):
     batch_size: int | None = option(None, "Examples per batch.", aliases=("eval_batch_size",), at_least=1)
     json: bool = option(False, "Print the scores as JSON.")
 
-    @classmethod
-    def claims(cls, folder: Path, settings: Any) -> bool:
-        """Whether this job is the one to score the model in a folder on the data in `settings`."""
-        return cls.model_file is None or (folder / cls.model_file).exists()
+
+@dataclass(frozen=True, kw_only=True)
+class PredictionSettings(ModelUseSettings):
+    """Print a model's answers as CSV: a table's rows with a column `prediction`, or for images path,label,probability."""
+
+    inputs: tuple[str, ...] = argument((), "INPUT", "A table of rows; or images, and folders or archives of them.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "fp32", "Number format; auto takes the fastest. If unset, language models take auto, as in generate."
+    )
+    batch_size: int = option(32, "Rows or images that go through the model at once.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(ModelSettings):
+    """Write a model as a folder for transformers, as GGUF for llama.cpp and Ollama, or as ONNX. Adapters are merged."""
+
+    folder: str = argument("", "TARGET", "A new or empty folder, a new FILE.gguf, or for a classifier a new FILE.onnx.")
+    dtype: Literal["fp32", "bf16", "fp16"] | None = option(
+        None, "Number format of the weights. If unset, a folder keeps the model's and GGUF is fp32."
+    )
+    quantize: Literal["q8_0"] | None = option(None, "For GGUF: 8 bits a weight, about a quarter of the size in fp32.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(DeviceSettings):
     """Training. Presets and automatic choices replace the defaults shown here."""
 
-    evaluation: ClassVar[type[EvaluationSettings] | None] = None
-    """The flags with which `stoker evaluate` scores this job's models, if it can."""
+    evaluation: ClassVar[type[EvaluationSettings]] = EvaluationSettings
+    """With the flags that `stoker evaluate` needs for this task's models."""
+    prediction: ClassVar[type[PredictionSettings]] = PredictionSettings
+    """With those that `stoker predict` needs."""
     checks_its_data: ClassVar[bool] = False
-    """Whether the job tells if `workspace.data` came from other inputs, so that a fresh start can be offered it."""
+    """Whether the task tells if `workspace.data` came from other inputs, so that a fresh start can be offered it."""
+    ways_to_save_memory: ClassVar[tuple[str, ...]] = ()
+    """What a user can take instead, where the run does not fit."""
     main_flags: ClassVar[tuple[str, ...]] = ("output_dir", "time_budget", "dry_run", "nproc")
     picked: ClassVar[tuple[str, ...]] = (
         *("num_epochs", "max_steps", "batch_size", "gradient_accumulation", "block_size"),
@@ -100,19 +123,19 @@ class TrainingSettings(DeviceSettings):
     )
 
     output_dir: str = option("", "The run folder. The same command again continues it.", required=True, **_OF_LAUNCH)
-    num_epochs: int = option(1, "Passes over the data.", aliases=("epochs",), at_least=1)
+    num_epochs: int = option(1, "Epochs: passes over the data.", aliases=("epochs",), at_least=1)
     max_steps: int = option(-1, "Number of updates; wins over epochs. -1 means unset.", at_least=-1)
     batch_size: int = option(
         8, "Examples per device and micro-batch. If unset, the ranks share the recipe's.", **_COUNT, may_change=True
     )
     gradient_accumulation: int = option(
-        1, "Micro-batches per update.", aliases=("accum_iter",), **_COUNT, may_change=True
+        1, "Gradient accumulation: micro-batches per update.", aliases=("accum_iter",), **_COUNT, may_change=True
     )
     global_batch_size: int | None = option(None, "Examples per update; accumulation is derived.", **_COUNT)
     optimizer: Literal["adamw", "muon", "sgd"] = option("adamw", "muon is Muon on hidden matrices, AdamW on the rest.")
     learning_rate: float = option(5e-4, "Peak learning rate.", aliases=("lr",), **_FACTOR)
-    min_lr: float = option(0.0, "The rate that the schedule ends on.", at_least=0)
-    warmup_steps: int | None = option(None, "Updates of rising rate; 5% of the run if unset.", at_least=0)
+    min_lr: float = option(0.0, "The learning rate that the schedule ends on.", at_least=0)
+    warmup_steps: int | None = option(None, "Updates of rising learning rate; 5% of the run if unset.", at_least=0)
     scheduler: str = option(
         "warmupcosine",
         "constantlr, warmupconstant, warmuplinear, warmupcosine, warmupcosinewithhardrestarts or warmupstabledecay.",
@@ -191,6 +214,16 @@ class TrainingSettings(DeviceSettings):
         return self.backend in ("fsdp", "deepspeed") or self.deepspeed_config is not None
 
     @classmethod
+    def data_setting(cls) -> str:
+        """The name of the setting that holds the training data."""
+        return next(name for name, about in cls.options().items() if about.positional)
+
+    def missing_to_start(self) -> str | None:
+        """A run that is resumed or forked has stored the rest."""
+        is_stored = bool(self.fork) or RunFolder(Path(self.output_dir).expanduser()).exists()
+        return next((name for name in self.missing() if not (is_stored and self.options()[name].inherited)), None)
+
+    @classmethod
     def values_before(cls) -> dict[str, Any]:
         """For each setting, the value in effect in a run that was stored without it."""
         options = cls.options().items()
@@ -226,6 +259,34 @@ class TrainingSettings(DeviceSettings):
         elif layer is Layer.FILE and values.get("plan_changes"):
             names.add("time_budget")  # A replay asks no clock.
         return names
+
+    @property
+    def is_length_passed(self) -> bool:
+        return (self.max_steps != -1 and self.is_passed("max_steps")) or self.is_passed("num_epochs")
+
+    def with_decay(self, parent_step: int | None) -> Self:
+        """`--decay-steps` chooses the schedule, and a fork's length, unless those are given beside it."""
+        from stoker.optim.schedules import schedule_name
+
+        if not self.decay_steps:
+            return self
+        layer = self.layer_of("decay_steps")
+        settings = self
+        if self.layer_of("scheduler") < layer:
+            settings = self.with_layer(layer, {"scheduler": "warmupstabledecay"})
+        elif schedule_name(self.scheduler) != "warmupstabledecay":
+            if self.layer_of("scheduler") > layer:
+                return replace(self, decay_steps=None)
+            raise InputError(f"--decay-steps is for warmupstabledecay, not for {self.scheduler}. Leave one out.")
+        if parent_step is not None and self.is_passed("decay_steps") and not self.is_length_passed:
+            settings = settings.with_layer(layer, {"max_steps": parent_step + self.decay_steps})
+        return settings
+
+    def check_optimizer(self) -> None:
+        if self.min_lr > self.learning_rate:
+            raise InputError(f"--min-lr {self.min_lr:g} is above --learning-rate {self.learning_rate:g}. Lower it.")
+        if self.momentum is not None and self.optimizer == "adamw" and self.layer_of("momentum") is Layer.FLAG:
+            raise InputError("--momentum is for Muon and SGD, and this run uses AdamW. Give --betas instead.")
 
     def batch_plan(self, ranks: int) -> BatchPlan:
         """A batch that the user gave is for each rank. A picked one is shared, so that ranks change no result."""

@@ -10,7 +10,7 @@ import pytest
 from toys import Crash, rows_of
 
 from stoker.run.run import Run
-from stoker.runner.keeping_models import KeepModels
+from stoker.runner.callbacks import KeepModels
 
 
 @pytest.fixture

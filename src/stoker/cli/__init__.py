@@ -1,1 +1,1 @@
-"""The command line: flags in, settings to a job, an exit status out."""
+"""The command line: flags in, settings to a function, an exit status out."""

@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 import stoker
+from stoker.cli.commands import commands
 from stoker.cli.parser import Parser
 from stoker.cli.process import tune_process
-from stoker.commands import COMMANDS, settings_class
 from stoker.run.first_error import is_first_to_tell
 from stoker.runtime import clock, console
 from stoker.runtime.errors import InputError, StokerError, did_you_mean
@@ -79,15 +79,16 @@ def _is_told_elsewhere(error: StokerError) -> bool:
 
 def _dispatch(arguments: list[str], owns_process: bool) -> None:
     command, *rest = arguments or [""]
+    known = commands()
     if command in ("-h", "--help", "help"):
         print(_overview())
     elif command == "--version":
         print(f"stoker {stoker.__version__}")
-    elif command not in COMMANDS:
-        problem = f"Unknown command {command}.{did_you_mean(command, COMMANDS)}" if command else "Name a command."
+    elif command not in known:
+        problem = f"Unknown command {command}.{did_you_mean(command, known)}" if command else "Name a command."
         raise InputError(f"{problem}\n\n{_overview()}")
     else:
-        settings = Parser(command, settings_class(command)).read(rest)
+        settings = Parser(command, known[command].settings_class).read(rest)
         values = settings.values()
         if values.get("nproc", 1) > 1 and "RANK" not in os.environ:
             from stoker.cli.launch import launch
@@ -97,10 +98,10 @@ def _dispatch(arguments: list[str], owns_process: bool) -> None:
             hold_no_spare_memory()  # Until the run has found that it has room.
         elif owns_process and getattr(settings, "is_sharded", False):
             spare_memory()
-        COMMANDS[command].run(settings)
+        known[command].run(settings)
 
 
 def _overview() -> str:
-    commands = [f"  {name:<10}{command.summary}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:<10}{command.summary}" for name, command in commands().items()]
     closing = "Start with `stoker demo`. `stoker COMMAND --help` lists a command's flags."
-    return "\n".join(["usage: stoker COMMAND [flags]", "", *commands, "", closing])
+    return "\n".join(["usage: stoker COMMAND [flags]", "", *lines, "", closing])

@@ -3,14 +3,11 @@
 import argparse
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-from stoker.cli.config_file import read_config
-from stoker.options import Layer, Option, Settings, flag_of, without_none
+from stoker.config_file import read_config
+from stoker.options import Option, Settings, flag_of, without_none
 from stoker.runtime.errors import InputError, did_you_mean, naming
-from stoker.runtime.run_folder import RunFolder
-from stoker.settings import TrainingSettings
 
 _UNFLAGGED = "unflagged_"
 
@@ -48,10 +45,10 @@ class Parser(argparse.ArgumentParser):
         flags = self._read_flags(arguments)
         file = self._read_file(flags.pop("config")) if "config" in flags else {}
         self._expand_precision(flags, file)
-        settings = self.settings.from_values(flags).with_layer(Layer.FILE, file)
-        for name, about in settings.options().items():
-            if about.required and not getattr(settings, name) and not (about.inherited and _has_stored_run(settings)):
-                self.error(f"{flag_of(name) if about.flag else about.positional} is required")
+        settings = self.settings.from_values(flags, file)
+        if name := settings.missing_to_start():
+            about = settings.options()[name]
+            self.error(f"{flag_of(name) if about.flag else about.positional} is required")
         return settings
 
     def _read_flags(self, arguments: Sequence[str]) -> dict[str, Any]:
@@ -106,12 +103,6 @@ class Parser(argparse.ArgumentParser):
     def _add_flag(self, name: str, aliases: Sequence[str] = (), **details: Any) -> None:
         section = self if name in self.settings.main_flags else self._other_flags
         self.flags += section.add_argument(*map(flag_of, (name, *aliases)), dest=name, **details).option_strings
-
-
-def _has_stored_run(settings: Settings) -> bool:
-    if not isinstance(settings, TrainingSettings):
-        return False
-    return bool(settings.fork) or RunFolder(Path(settings.output_dir).expanduser()).exists()
 
 
 def _with_hyphens(argument: str) -> str:

@@ -1,20 +1,19 @@
 """A model card, from the record of the run that made the model. No path of this machine goes into it."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import yaml
 
-from stoker.exporting.snippets import snippet
-from stoker.models.kinds import kind_of
+from stoker.model_kind import ModelKind
 from stoker.models.language import read_state
 from stoker.runtime import console
 from stoker.runtime.adapter_folder import is_adapter
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import read_json
 from stoker.runtime.hub import downloaded_name
-from stoker.runtime.run_folder import CONFIG, RunFolder
+from stoker.runtime.run_folder import RunFolder
 
 _DATA = {"Training data": ("train_file", "data_path", "data"), "Validation data": ("val_file",)}
 _SETTINGS = (
@@ -26,16 +25,15 @@ _SETTINGS = (
 _MOST_NAMES = 50
 
 
-def model_card(title: str, folder: Path, stored: Path) -> str:
-    """The README.md of the model in `folder`. `stored` is where it was kept: in a run, that tells which step it is."""
+def model_card(title: str, exported: ModelKind, stored: Path) -> str:
+    """The README.md of an exported model. `stored` is where it was kept: in a run, that tells which step it is."""
     stored = stored.resolve()
     run = RunFolder(stored.parent)
     config = run.config() if run.exists() else {}
-    kind = kind_of(folder)
     base = _base_model(config)
     hub_base = downloaded_name(base) if base else None
     header = {
-        "pipeline_tag": {"language": "text-generation", "classifier": "image-classification"}.get(kind or ""),
+        "pipeline_tag": exported.pipeline_tag,
         "base_model": hub_base,
         "tags": ["stoker"],
     }
@@ -46,17 +44,17 @@ def model_card(title: str, folder: Path, stored: Path) -> str:
     if config:
         summary = _summary(run)
         if is_adapter(stored):  # The run counted the adapter's too.
-            summary["parameters"] = sum(tensor.numel() for tensor in set(read_state(folder).values()))
+            summary["parameters"] = sum(tensor.numel() for tensor in set(read_state(exported.stored).values()))
         step = _step_of(stored.name, summary)
         facts = _facts(config, summary, step, hub_base or (base and _last_part(base)))
         parts += [_table(["", ""], facts), *_scores(config, summary, step), "## Settings", _settings(config, summary)]
     else:
         parts.append("Exported with stoker from a model that is not part of a run, so its training is not on record.")
-    if kind == "classifier":
-        parts += ["## Classes", _names(list(read_json(folder / CONFIG).get("id2label", {}).values()))]
-    if kind == "classifier" or (kind and (folder / "tokenizer.json").exists()):
-        parts += ["## Use", "Run this in the model's folder.", f"```python\n{snippet(folder)}\n```"]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join([*parts, *exported.card_sections()]) + "\n"
+
+
+def names_section(title: str, names: Sequence[str]) -> list[str]:
+    return [f"## {title}", _names(list(names))]
 
 
 def _summary(run: RunFolder) -> dict[str, Any]:

@@ -6,16 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stoker.data.tokenizer import Tokenizer
 from stoker.exporting.card import model_card
-from stoker.exporting.checking import centred, compare, probe_ids, probe_pixels, token_scores
+from stoker.exporting.checking import compare
 from stoker.exporting.destination import new_folder
 from stoker.generation.context_settings import ContextSettings
-from stoker.models.kinds import kind_of
-from stoker.models.language import context_length, load_language_model, merge_adapter, read_state, vocabulary_size
-from stoker.models.vision.classifier import class_scores
-from stoker.models.vision.loading import load_classifier
-from stoker.run.model_folder import copy_model, model_folder
+from stoker.model_kind import ModelKind
+from stoker.models.language import merge_adapter, read_state
+from stoker.run.model_folder import copy_model
 from stoker.runtime.adapter_folder import is_adapter
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json, remove, write_json
@@ -27,17 +24,18 @@ _DESCRIPTIONS = ("config.json", "tokenizer.json", "chat.json", "keywords.json")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def export_folder(stored: Path, path: Path, dtype: str | None) -> float | None:
-    """Write the model in `stored`, and return how far the copy's logits are from its own.
+def export_folder(model: ModelKind, path: Path, dtype: str | None) -> float | None:
+    """Write the model, and return how far the copy's logits are from its own.
 
     Of a model that stoker has no way to run, such as a `Trainer`'s, the weights are only read again.
     """
+    stored = model.stored
     with new_folder(path) as temporary:
         for file in stored.glob("*.json"):
             if file.name.endswith(_DESCRIPTIONS):
                 read_json(file)  # Running the model does not read them all.
-        whole = model_folder(stored) if kind_of(stored) else stored
-        expected = _outputs(whole) if kind_of(stored) else None
+        expected = model.probe()
+        whole = stored if expected is None else model.folder
         if expected is None and not is_checkpoint(stored):
             read_state(stored)  # So that the message about a damaged file names the user's own.
         (merge_adapter if is_adapter(whole) else copy_model)(whole, temporary)
@@ -45,13 +43,14 @@ def export_folder(stored: Path, path: Path, dtype: str | None) -> float | None:
             ContextSettings.load(stored).save(temporary)  # 0.1.0 kept it in the run alone.
         if dtype:
             _convert(temporary, dtype)
-        _write_card(stored, temporary, path.resolve().name)
+        exported = type(model)(temporary, model.settings)
+        _write_card(stored, exported, path.resolve().name)
         for file in temporary.glob("*.safetensors"):
             shutil.copymode(temporary / _CARD, file)  # safetensors makes files that a server's user could not read.
-        if expected is None:
+        if expected is None or (found := exported.probe()) is None:
             read_state(temporary)
             return None
-        return compare(_outputs(temporary), expected, dtype or "fp32")
+        return compare(found, expected, dtype or "fp32")
 
 
 def _convert(folder: Path, dtype: str) -> None:
@@ -79,21 +78,10 @@ def _rounded(value: Tensor, dtype: str) -> Tensor:
     return rounded
 
 
-def _write_card(stored: Path, temporary: Path, title: str) -> None:
+def _write_card(stored: Path, exported: ModelKind, title: str) -> None:
     """A model that has a card, as an earlier export has, keeps it."""
+    temporary = exported.stored
     if (stored / _CARD).is_file() and not is_adapter(stored):
         (temporary / _CARD).write_bytes((stored / _CARD).read_bytes())
     else:
-        (temporary / _CARD).write_text(model_card(title, temporary, stored), encoding="utf-8", errors="replace")
-
-
-@torch.no_grad()
-def _outputs(folder: Path) -> Tensor:
-    """Load all that a user of the folder would, and run the model."""
-    if kind_of(folder) == "classifier":
-        classifier = load_classifier(folder)
-        return class_scores(classifier.model(probe_pixels(classifier.preprocessing.size)))
-    if (folder / "tokenizer.json").exists():
-        Tokenizer.load(folder)
-    model = load_language_model(folder)
-    return centred(token_scores(model, probe_ids(vocabulary_size(model), context_length(model))))
+        (temporary / _CARD).write_text(model_card(title, exported, stored), encoding="utf-8", errors="replace")

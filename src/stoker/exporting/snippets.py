@@ -6,7 +6,6 @@ from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.tokenizer import Tokenizer
 from stoker.generation.context_settings import ContextSettings
 from stoker.generation.keywords.prompt_format import PromptFormat
-from stoker.models.kinds import kind_of
 from stoker.models.vision.classifier import is_own_classifier
 from stoker.runtime.files import read_json
 from stoker.runtime.run_folder import CONFIG
@@ -38,12 +37,11 @@ _IMPORTS = "import json\nfrom pathlib import Path\n\nfrom PIL import Image\n"
 _NEW_TOKENS = 40
 
 
-def snippet(folder: Path) -> str:
-    """Python that runs in `folder`."""
-    return _for_classifier(folder) if kind_of(folder) == "classifier" else _for_language_model(folder)
+def use_section(snippet: str) -> list[str]:
+    return ["## Use", "Run this in the model's folder.", f"```python\n{snippet}\n```"]
 
 
-def _for_classifier(folder: Path) -> str:
+def classifier_snippet(folder: Path) -> str:
     if is_own_classifier(folder):
         imports = "from stoker import load_model\nfrom transformers import AutoImageProcessor"
         logits = 'load_model(".")(pixels)'
@@ -55,7 +53,7 @@ def _for_classifier(folder: Path) -> str:
     return _CLASSIFIER.format(imports=_IMPORTS + imports, logits=logits, activation=activation)
 
 
-def _for_language_model(folder: Path) -> str:
+def language_model_snippet(folder: Path) -> str:
     tokenizer = Tokenizer.load(folder)
     keywords = PromptFormat.load(folder)
     if keywords:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -15,11 +16,32 @@ from stoker.reporting.events import most_notable, number
 from stoker.reporting.history import RunHistory
 from stoker.reporting.samples import read_samples
 from stoker.reporting.scores import Score, headline, shown_evaluation, which_step
+from stoker.runtime import console
 from stoker.runtime.console import duration
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import atomic_file
 
 MOST_EVENTS = 100
 # They stay apart for readers with any common kind of colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555")
+
+
+def write_report(runs: Sequence[str], name: str | None) -> Path:
+    """Write the page of these runs, and return where it is. A comparison belongs to none of them."""
+    distinct = {Path(path).expanduser().resolve(): path for path in runs}
+    records = [RunHistory(path) for path in distinct.values()]
+    output = Path(name).expanduser() if name else (records[0].path if len(records) == 1 else Path()) / "report.html"
+    if output.is_dir() or (output.exists() and output.suffix.lower() not in (".html", ".htm")):
+        raise InputError(f"{output} exists and is not an HTML file. Give --output a name that ends in .html.")
+    for caution in cautions(dict(zip(short_names(list(distinct)), records, strict=True))):
+        console.warn(caution)
+    page = render(records)
+    try:
+        with atomic_file(output) as temporary:
+            temporary.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"Cannot write {output}: {error.strerror}. Choose another place with --output.") from error
+    return output
 
 
 def render(histories: Sequence[RunHistory]) -> str:

@@ -1,1 +1,1 @@
-"""What every training job shares: the plan, the run folder, resuming, forking, ranks and the messages."""
+"""Starts or resumes a task, within its budgets of time and memory. Begin with train.py."""

@@ -19,6 +19,8 @@ _KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_TOP_PAD: 16 * 2**20}
 _FRUGAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**20}
 # Tensors of ever new sizes fragment the heap even below a megabyte.
 _TIGHT = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**16, _M_TRIM_THRESHOLD: 2**22, _M_TOP_PAD: 2**20}
+# Where glibc's own thresholds end up in a process that uses large blocks. Once set, they cannot be unset.
+_ORDINARY = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26, _M_TOP_PAD: 2**17}
 
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED", re.I)
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -43,6 +45,13 @@ def spare_memory() -> None:
 def hold_no_spare_memory() -> None:
     """Keep the process close to what it really uses, at the cost of more page faults."""
     _set_allocator(_TIGHT)
+
+
+def restore_allocator() -> None:
+    """Give freed memory back again, for a program that goes on after training."""
+    _set_allocator(_ORDINARY)
+    if trim := _of_glibc("malloc_trim"):
+        trim(0)
 
 
 def is_allocation_failure(error: BaseException) -> bool:

@@ -1,1 +1,1 @@
-"""The commands. A training job wires a model, data and callbacks into the public Trainer."""
+"""A package for each training command, with the data, recipe, scores and kind of model that only it uses."""

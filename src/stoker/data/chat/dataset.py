@@ -87,12 +87,14 @@ def encode_split(
     return ChatData(train, val or None, chat, block_size, read_options.report.lines())
 
 
-def read_questions(name: str, read_options: ReadOptions, columns: Columns) -> list[Conversation]:
-    """The conversations of a file, each up to where its last answer stands or would stand."""
-    read_options = looking_for(columns, read_options)
-    records = read_records(find_held_out([name], read_options), read_options)
+def questions_in(records: Iterable[Record], columns: Columns) -> list[Conversation]:
+    """Each record's conversation, up to where its last answer stands or would stand."""
+
+    def refuse(error: InputError) -> None:
+        raise error
+
     questions = []
-    for row in RowParser(columns, answers_needed=False).rows(records, read_options.bad_row):
+    for row in RowParser(columns, answers_needed=False).rows(records, refuse):
         conversation = sides(row)[0]
         while conversation.messages and conversation.messages[-1]["role"] == ASSISTANT:
             conversation = conversation.before(-1)

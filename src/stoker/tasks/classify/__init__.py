@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stoker.options import Settings, option
-from stoker.settings import EvaluationSettings, FileSettings, TrainingSettings
+from stoker.settings import EvaluationSettings, FileSettings, PredictionSettings, TrainingSettings
 
 SHAPE_SETTINGS = ("n_layer", "n_head", "n_embd", "patch_size")
 
@@ -23,9 +23,14 @@ class LabelSettings(Settings):
 class ImageEvaluationSettings(LabelSettings, EvaluationSettings):
     """Scoring a classifier."""
 
-    model_file = "preprocessor_config.json"
-
     skip_bad_files: bool = option(False, "Leave out images that cannot be read.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImagePredictionSettings(PredictionSettings):
+    """Classifying images."""
+
+    skip_bad_files: bool = option(False, "End with status 0 even if some images can't be read.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +38,8 @@ class ClassifySettings(LabelSettings, FileSettings, TrainingSettings):
     """Train or fine-tune an image classifier."""
 
     evaluation = ImageEvaluationSettings
+    prediction = ImagePredictionSettings
+    ways_to_save_memory = ("a smaller --input-size",)
     checks_its_data = True
     main_flags = (*TrainingSettings.main_flags, "model", "from_scratch", "label_field")
 

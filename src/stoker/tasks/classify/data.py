@@ -4,7 +4,6 @@ import atexit
 import hashlib
 import tempfile
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from stoker.data.readers import ReadOptions
@@ -16,7 +15,6 @@ from stoker.tasks.classify.features import drop_unfinished
 from stoker.tasks.classify.images.columns import Fields
 from stoker.tasks.classify.images.dataset import load_training_sets, training_classes
 from stoker.tasks.classify.images.files import typical_edge
-from stoker.tasks.classify.images.first_release import find_as_first_released
 from stoker.tasks.classify.images.labels import merge_spellings
 from stoker.tasks.classify.images.layout import find_labelled_images
 from stoker.tasks.classify.images.stored import CACHE_FOLDER, ImageSets
@@ -49,7 +47,7 @@ def prepare(settings: ClassifySettings, workspace: Workspace) -> Prepared:
     if workspace.fingerprints:
         spare = Path(tempfile.mkdtemp(prefix="stoker-"))
         atexit.register(remove, spare)
-    return workspace.read_data(partial(_read, settings, workspace, spare), lambda read: fingerprints(read.sets))
+    return _read(settings, workspace, spare)
 
 
 def fingerprints(sets: ImageSets) -> dict[str, str]:
@@ -68,16 +66,13 @@ def _stored_sets(settings: ClassifySettings, workspace: Workspace) -> ImageSets 
     return sets if sets and fingerprints(sets).items() <= workspace.fingerprints.items() else None
 
 
-def _read(settings: ClassifySettings, workspace: Workspace, spare: Path | None, legacy: bool) -> Prepared:
+def _read(settings: ClassifySettings, workspace: Workspace, spare: Path | None) -> Prepared:
     """The model comes before the pixels, since it decides the size at which they are cached."""
     path = Path(settings.data_path).expanduser()
     read_options = ReadOptions.from_settings(settings)
-    if legacy:
-        found = find_as_first_released(path, settings.encoding)
-    else:
-        fields = Fields(settings.image_field, settings.label_field, settings.label_separator)
-        found = find_labelled_images(path, read_options, fields)
-        found = replace(found, files=merge_spellings(found.files, read_options.report))
+    fields = Fields(settings.image_field, settings.label_field, settings.label_separator)
+    found = find_labelled_images(path, read_options, fields)
+    found = replace(found, files=merge_spellings(found.files, read_options.report))
     classes = training_classes(found.files)
     edge = typical_edge(found.files)
     settings = with_model(settings, workspace, found.files, edge)

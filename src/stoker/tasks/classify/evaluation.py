@@ -12,12 +12,10 @@ from PIL import Image
 
 from stoker.data.loader import BatchDataset
 from stoker.data.readers import ReadOptions
-from stoker.models.vision.loading import load_classifier
-from stoker.runner.plan import scoring_trainer
-from stoker.runtime.device import choose_device, choose_precision
+from stoker.model_kind import Evaluation, ModelKind
+from stoker.models.vision.classifier import Classifier
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_file, scratch_folder, without_nan
-from stoker.tasks.classify import ImageEvaluationSettings
 from stoker.tasks.classify.images.columns import Fields
 from stoker.tasks.classify.images.dataset import ImageSet, load_evaluation_set
 from stoker.tasks.classify.images.decoding import BrokenImageError, decode_image
@@ -65,15 +63,13 @@ class Validator:
             temporary.write_text(json.dumps(without_nan(details)), encoding="utf-8")
 
 
-def evaluate(folder: Path, settings: ImageEvaluationSettings) -> dict[str, Any]:
+def evaluate(saved: ModelKind, classifier: Classifier) -> Evaluation:
     """Score the model on the validation split of the data, or on all of it if it has none."""
+    settings = saved.settings
     if len(settings.data) != 1:
         raise InputError("A classifier is scored on one folder, archive or table of images. Give just one.")
-    device = choose_device(settings.device)
-    precision = choose_precision(settings.precision, device)
-    classifier = load_classifier(folder)
     preprocessing = classifier.preprocessing
-    trainer = scoring_trainer(classifier.model.to(device), precision, ClassLoss(classifier.multi_label), "examples")
+    trainer = saved.trainer(classifier.model, ClassLoss(classifier.multi_label), "examples")
     read_options = ReadOptions.from_settings(settings, text_field=None)
     separator = settings.label_separator or classifier.label_separator
     fields = Fields(settings.image_field, settings.label_field, separator, classifier.multi_label)
@@ -92,11 +88,10 @@ def evaluate(folder: Path, settings: ImageEvaluationSettings) -> dict[str, Any]:
         scores = score_images(trainer, examples, images, settings.batch_size or _BATCH_SIZE)
     details = details_of(scores, images)
     means = scores.means(len(images.classes)) | {"count": len(images)}
-    if not settings.json:
-        print(_tables(details, images))
+    tables = _tables(details, images)
     if images.multi_label:  # The means have taken these names.
         details["by_class"] = {name: details.pop(name) for name in ("precision", "recall", "f1")}
-    return means | details
+    return Evaluation(means | details, tables)
 
 
 def baseline_line(images: ImageSet) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from stoker.data.readers import TRAIN
 from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet
-from stoker.runner.budget import Budget
+from stoker.runner.device import Budget
 from stoker.runner.task import Workspace
 from stoker.runtime import console
 from stoker.runtime.errors import InputError

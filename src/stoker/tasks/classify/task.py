@@ -1,7 +1,6 @@
-"""Builds the job: labelled images, their augmentation, and a classifier for them."""
+"""The classification task: labelled images, their augmentation, and a classifier for them."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +13,13 @@ from stoker.callbacks.averaging import WeightAveraging
 from stoker.callbacks.base import Callback, Logs
 from stoker.data.loader import BatchDataset, BatchIndices, SeekableLoader
 from stoker.data.readers import some_of
+from stoker.model_kind import ModelKind
 from stoker.models.vision.batch_norm import allow_any_layout, allow_single_images
 from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet
 from stoker.models.vision.frozen import FrozenModel
 from stoker.run.writers import TensorboardWriter
-from stoker.runner.task import Example, Job, Workspace
+from stoker.runner.task import Example, MonitoredMetric, Task, Workspace, fingerprint_with_heads
 from stoker.runtime import console
 from stoker.runtime.device import choose_precision
 from stoker.runtime.errors import InputError
@@ -28,73 +28,104 @@ from stoker.tasks.classify.data import fingerprints, prepare
 from stoker.tasks.classify.evaluation import Validator, baseline_line
 from stoker.tasks.classify.features import FeatureExamples, Features, fit_head
 from stoker.tasks.classify.images.augmentation import Augmentation
-from stoker.tasks.classify.images.dataset import ImageSet
 from stoker.tasks.classify.images.examples import EvaluationExamples, TrainingExamples
 from stoker.tasks.classify.images.stored import ImageSets
 from stoker.tasks.classify.losses import ClassLoss, accuracy
 from stoker.tasks.classify.recipe import with_recipe
+from stoker.tasks.classify.scores import score_images
+from stoker.trainer import Trainer
 
 _STEM_PIXELS = 500 * 32 * 32  # Enough to estimate how the pixels of a patch vary together.
-_MOST_PASSES_TO_TUNE = 15
-_MOST_PASSES = 100
+_MOST_EPOCHS_TO_TUNE = 15
+_MOST_EPOCHS = 100
 _SWITCHES = ("freeze_backbone", "head_first", "crop", "flip")
 
 
-def build(settings: ClassifySettings, workspace: Workspace) -> Job:
-    prepared = prepare(settings, workspace)
-    classifier = prepared.classifier
-    sets = prepared.sets
-    settings = with_recipe(prepared.settings, classifier, sets, workspace.ranks)
-    run_folder = Path(settings.output_dir).expanduser()
-    augmentation = Augmentation(settings.crop, settings.flip, settings.mixup, settings.cutmix, settings.smoothing)
-    images = sets.train.with_random_labels(settings.random_labels, settings.seed)
-    loss = ClassLoss.for_training(images, balance=bool(settings.balance))
-    # Evenly spread smoothing would give a rare class more weight than its own images do, and balancing multiplies that.
-    shares = images.class_sizes() / len(images) if settings.balance else None
-    training = TrainingExamples(images, classifier.preprocessing, augmentation, shares)
-    feeding = _Feeding(settings, workspace, classifier, training)
-    examples = feeding.batches_of(training)
+class ClassifyTask(Task[ClassifySettings]):
+    """An image classifier, from scratch or on a pretrained backbone."""
 
-    validator = None
-    if sets.val:
-        held_out = feeding.batches_of(EvaluationExamples(sets.val, classifier.preprocessing))
-        validator = Validator(held_out, sets.val, settings.eval_batch_size or settings.batch_size, run_folder)
-    averaging = WeightAveraging(settings.ema_decay) if settings.ema else None
-    curves = EpochCurves(run_folder, settings.logging_steps) if "tensorboard" in settings.log_to else None
-    keeping = KeepData(partial(prepared.keep, workspace.data))
-    callbacks: list[Callback] = [callback for callback in (keeping, averaging, curves) if callback]
-    has_one_answer = not (augmentation.mixes or classifier.multi_label)
-    switches = [name for name in _SWITCHES if settings.is_picked(name)]
-    return Job(
-        settings=settings,
-        build_model=partial(feeding.build_model, loss),
-        describe_model=lambda model, folder: classifier.describe(folder),
-        loader=SeekableLoader(examples, settings.batch_size, shuffle=True),
-        fingerprints=fingerprints(sets),
-        show=partial(_show, images),
-        description=(
+    count = "examples"
+    unit = "images"
+
+    def __init__(self, settings: ClassifySettings, workspace: Workspace) -> None:
+        prepared = prepare(settings, workspace)
+        self.classifier = classifier = prepared.classifier
+        self.sets = sets = prepared.sets
+        self.settings = settings = with_recipe(prepared.settings, classifier, sets, workspace.ranks)
+        self.images = images = sets.train.with_random_labels(settings.random_labels, settings.seed)
+        self.loss = self.class_loss = ClassLoss.for_training(images, balance=bool(settings.balance))
+
+        augmentation = Augmentation(settings.crop, settings.flip, settings.mixup, settings.cutmix, settings.smoothing)
+        # Evenly spread smoothing would give a rare class more weight than its own images do, and more so if balanced.
+        shares = images.class_sizes() / len(images) if settings.balance else None
+        training = TrainingExamples(images, classifier.preprocessing, augmentation, shares)
+        self.feeding = _Feeding(settings, workspace, classifier, training)
+        self.loader = SeekableLoader(self.feeding.batches_of(training), settings.batch_size, shuffle=True)
+        self.metrics = None if augmentation.mixes or classifier.multi_label else {"acc1": accuracy}
+
+        run_folder = Path(settings.output_dir).expanduser()
+        if sets.val:
+            held_out = self.feeding.batches_of(EvaluationExamples(sets.val, classifier.preprocessing))
+            self.validator = Validator(held_out, sets.val, settings.eval_batch_size or settings.batch_size, run_folder)
+            self.validation_size = len(sets.val)
+        metric = "f1" if classifier.multi_label else "balanced_acc" if settings.balance else "acc1"
+        self.monitored = MonitoredMetric(metric, "max")
+
+        averaging = WeightAveraging(settings.ema_decay) if settings.ema else None
+        curves = EpochCurves(run_folder, settings.logging_steps) if "tensorboard" in settings.log_to else None
+        keeping = KeepData(partial(prepared.keep, workspace.data))
+        self.callbacks = [callback for callback in (keeping, averaging, curves) if callback]
+
+        self.fingerprints = fingerprints(sets)
+        self.description = (
             f"{len(images):,} training and {len(sets.val or ()):,} validation images "
             f"in {len(images.classes):,} classes ({some_of(images.classes)})"
-        ),
-        notes=[*sets.notes, *_notes_on_classes(settings, sets)],
-        announced=("n_layer", "n_head", "n_embd", "model", "input_size", *switches, "weight_decay"),
-        starts_trained=bool(classifier.loaded),
-        start_may_be_best=settings.head_first,
-        most_passes=_MOST_PASSES_TO_TUNE if classifier.loaded and not settings.freeze_backbone else _MOST_PASSES,
-        attention_heads=settings.n_head,
-        loss=loss,
-        count="examples",
-        metrics={"acc1": accuracy} if has_one_answer else None,
-        lr_scale=classifier.rate_scale(settings.layer_decay),
-        callbacks=callbacks,
-        unit="images",
-        evaluate=validator.evaluate if validator else None,
-        describe_best=validator.write_details if validator else None,
-        validation_examples=len(sets.val or ()),
-        watched="f1" if classifier.multi_label else "balanced_acc" if settings.balance else "acc1",
-        higher_is_better=True,
-        published_weights=averaging.applied if averaging else nullcontext,
-    )
+        )
+        switches = [name for name in _SWITCHES if settings.is_picked(name)]
+        self.announced = ("n_layer", "n_head", "n_embd", "model", "input_size", *switches, "weight_decay")
+        if classifier.loaded:
+            self.initial_weights = "fitted" if settings.head_first else "pretrained"
+        self.max_useful_epochs = (
+            _MOST_EPOCHS_TO_TUNE if classifier.loaded and not settings.freeze_backbone else _MOST_EPOCHS
+        )
+
+    def build_model(self) -> nn.Module:
+        model = self.feeding.build_model(self.class_loss)
+        self._lr_scale = self.classifier.rate_scale(self.settings.layer_decay)
+        return model
+
+    def save_config(self, model: nn.Module, folder: Path) -> None:
+        self.classifier.describe(folder)
+
+    def model_fingerprint(self, model: nn.Module) -> str:
+        return fingerprint_with_heads(model, self.settings.n_head)
+
+    def lr_scale(self, parameter_name: str) -> float:
+        return self._lr_scale(parameter_name)
+
+    @property
+    def mixes_examples(self) -> bool:
+        return self.settings.mixup > 0 or self.settings.cutmix > 0
+
+    def evaluate(self, trainer: Trainer) -> dict[str, float]:
+        return self.validator.evaluate(trainer)
+
+    def evaluate_saved(self, saved: ModelKind) -> dict[str, float]:
+        """From the pixels, also where training took cached features."""
+        images = self.validator.images
+        trainer = saved.trainer(saved.load(), self.loss, self.count)
+        examples = EvaluationExamples(images, self.classifier.preprocessing)
+        scores = score_images(trainer, examples, images, self.validator.batch_size)
+        return scores.means(len(images.classes)) | {"count": len(images)}
+
+    def on_new_best(self) -> None:
+        self.validator.write_details()
+
+    def notes(self, examples_trained_on: int) -> list[str]:
+        return [*self.sets.notes, *_notes_on_classes(self.settings, self.sets)]
+
+    def show(self, batch: BatchIndices) -> list[Example]:
+        return [Example(", ".join(self.images.label_names(index)), self.images.names[index]) for index in batch.indices]
 
 
 class _Feeding:
@@ -213,7 +244,3 @@ def _sample(examples: EvaluationExamples, count: int) -> Tensor:
     count = min(len(examples), count)
     indices = np.arange(count) * len(examples) // count
     return examples.fetch(BatchIndices(indices, indices))[0]
-
-
-def _show(images: ImageSet, batch: BatchIndices) -> list[Example]:
-    return [Example(", ".join(images.label_names(index)), images.names[index]) for index in batch.indices]

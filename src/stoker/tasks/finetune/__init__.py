@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from stoker.options import option
 from stoker.settings import FileSettings, TrainingSettings
-from stoker.tasks.text import SystemTurnSettings, WritingEvaluationSettings
+from stoker.tasks.text import GenerationEvaluationSettings, SystemTurnSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,35 +18,19 @@ class ConversationFileSettings(SystemTurnSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatEvaluationSettings(ConversationFileSettings, WritingEvaluationSettings):
+class ChatEvaluationSettings(ConversationFileSettings, GenerationEvaluationSettings):
     """Scoring a chat model."""
-
-    model_file = "chat.json"
-
-    @classmethod
-    def claims(cls, folder: Path, settings: Any) -> bool:
-        """Any language model can be scored on conversations, and a chat model also on plain text."""
-        from stoker.data.chat.dataset import first_record
-        from stoker.data.chat.rows import holds_conversations
-        from stoker.data.readers import ReadOptions
-
-        if settings.prompt_field or settings.response_field or settings.system is not None:
-            return True
-        record = None if settings.text_field else first_record(settings.data, ReadOptions.from_settings(settings))
-        if record is None:
-            return False
-        is_chat_model = super().claims(folder, settings)
-        return holds_conversations(record) or (is_chat_model and len(record.fields) > 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(ConversationFileSettings, FileSettings, TrainingSettings):
     """Fine-tune a chat model on conversations, a table of prompts and answers, or chosen and rejected answers (DPO).
 
-    The rate, the length and the size of an update are picked for the model and the data.
+    The learning rate, the length and the size of an update are picked for the model and the data.
     """
 
     evaluation = ChatEvaluationSettings
+    ways_to_save_memory = ("a smaller --block-size", "LoRA with --load-in-4bit")
     main_flags = (*TrainingSettings.main_flags, "model", "system", "prompt_field", "response_field", "val_file")
 
     train_file: tuple[str, ...] = option(

@@ -10,7 +10,7 @@ from stoker.data.chat.dataset import ChatData
 from stoker.data.chat.examples import ChatDataset
 from stoker.data.chat.messages import sides
 from stoker.models.huggingface.packing import Pack
-from stoker.runner.budget import Budget
+from stoker.runner.device import Budget
 from stoker.runner.task import Workspace
 from stoker.runtime.weights import count_parameters
 from stoker.tasks.finetune import FinetuneSettings

@@ -1,12 +1,13 @@
-"""Builds the job: conversations or pairs, and a chat model for them."""
+"""The fine-tuning task: conversations or pairs, and a chat model for them."""
 
 from dataclasses import replace
 from datetime import date
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.dataset import ChatData, encode_split, read_split
@@ -15,74 +16,108 @@ from stoker.data.chat.rows import Columns
 from stoker.data.chat.stored_rows import read_rows, write_rows
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.data.readers import ReadOptions
+from stoker.model_kind import ModelKind
+from stoker.models.huggingface.scoring import score_targets_only
 from stoker.models.language import context_length
-from stoker.runner.task import Example, Job, Workspace
+from stoker.runner.task import Example, MonitoredMetric, Task, Workspace
 from stoker.runtime import console
 from stoker.runtime.device import autocast, choose_precision, varying_shapes
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_file, read_json, write_json
+from stoker.runtime.modes import uncompiled
 from stoker.runtime.weights import read_weights, write_weights
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.finetune.batches import Batches, pair_loss
 from stoker.tasks.finetune.model import ChatModel
 from stoker.tasks.finetune.recipe import has_labels, length_for, with_recipe
-from stoker.tasks.finetune.validation import BeforeAndAfter, validate
+from stoker.tasks.finetune.scores import answer_scores
+from stoker.trainer import Trainer
 
-# Writing an answer takes about as long as scoring this many.
-WRITING_COST = 6
+# Generating an answer takes about as long as scoring this many.
+GENERATING_COST = 6
+KEPT_ANSWERS = 8
 
 
-def build(settings: FinetuneSettings, workspace: Workspace) -> Job:
-    """Read the rows in the model's template, and choose the recipe for them."""
-    model = ChatModel.choose(settings, workspace.device, workspace.origin)
-    meta_model = model.meta_model()
-    data = _load(model, context_length(meta_model), workspace)
-    settings = with_recipe(model.settings, data, meta_model, workspace)
+class FinetuneTask(Task[FinetuneSettings]):
+    """Supervised fine-tuning (SFT) on conversations, or DPO on pairs of answers."""
 
-    is_pairs = data.train.is_pairs
-    reference = _reference(settings, data, workspace) if is_pairs else {}
-    rows = len(data.val or ())
-    evaluate = None
-    if data.val:
-        loader = SeekableLoader(
-            Batches(data.val, reference.get("val")), settings.eval_batch_size or settings.batch_size
-        )
-        evaluate = partial(validate, loader, data.val, data.chat, settings.max_scored)
-    scored = min(settings.max_scored or 0, rows)
-    sampled = []
-    if 0 < scored < rows:
-        sampled = [f"Exact match, chrf and ended are of {scored:,} of the {rows:,} validation rows (--max-scored)."]
-    # On labels the loss rises with the model's confidence while its answers still improve.
-    watches_answers = 2 * scored >= rows > 0 and has_labels(data.train)
-    return Job(
-        settings=settings,
-        build_model=partial(model.build, data.chat),
-        describe_model=partial(model.describe, data.chat),
-        loader=SeekableLoader(Batches(data.train, reference.get("train")), settings.batch_size, shuffle=True),
-        fingerprints={
+    initial_weights = "pretrained"
+
+    def __init__(self, settings: FinetuneSettings, workspace: Workspace) -> None:
+        self.model = ChatModel.choose(settings, workspace.device, workspace.origin)
+        meta_model = self.model.meta_model()
+        self.data = data = _load(self.model, context_length(meta_model), workspace)
+        self.settings = settings = with_recipe(self.model.settings, data, meta_model, workspace)
+
+        reference = {}
+        if data.train.is_pairs:
+            reference = _reference(settings, data, workspace)
+            self.loss = partial(pair_loss, settings.dpo_beta)
+            self.count = "examples"
+            self.unit = "pairs"
+        self.loader = SeekableLoader(Batches(data.train, reference.get("train")), settings.batch_size, shuffle=True)
+        self.val_reference = reference.get("val")
+
+        self.val_rows = len(data.val or ())
+        self.answered_rows = min(settings.max_scored or 0, self.val_rows)
+        self.validation_size = self.val_rows + GENERATING_COST * self.answered_rows
+        # On labels the loss rises with the model's confidence while its answers still improve.
+        if 2 * self.answered_rows >= self.val_rows > 0 and has_labels(data.train):
+            self.monitored = MonitoredMetric("exact_match", "max")
+
+        self.fingerprints = {
             "train": data.train.fingerprint,
             "val": data.val.fingerprint if data.val else "",
             "tokenizer": data.chat.tokenizer.fingerprint,
-            **model.fingerprints,
-        },
-        show=partial(_show, data),
-        description=data.description,
-        notes=[*data.notes, *sampled, preview(data.train, data.chat.tokenizer)],
-        announced=("model", "lora_rank", "num_epochs" if settings.max_steps == -1 else "max_steps", "max_scored"),
-        loss=partial(pair_loss, settings.dpo_beta) if is_pairs else None,
-        count="examples" if is_pairs else None,
-        unit="pairs" if is_pairs else "tokens",
-        tokens_per_example=None,
-        starts_trained=True,
-        size=model.size(meta_model),
-        most_passes=length_for(data.train).most_epochs,
-        lengths=data.train.lengths,
-        callbacks=[BeforeAndAfter(sampled)],
-        evaluate=evaluate,
-        validation_examples=rows + WRITING_COST * scored,
-        watched="exact_match" if watches_answers else "loss",
-        higher_is_better=watches_answers,
-    )
+            **self.model.fingerprints,
+        }
+        self.description = data.description
+        self.announced = ("model", "lora_rank", "num_epochs" if settings.max_steps == -1 else "max_steps", "max_scored")
+        self.size = self.model.size(meta_model)
+        self.max_useful_epochs = length_for(data.train).most_epochs
+        self.example_lengths = np.asarray(data.train.lengths)
+
+    def build_model(self) -> nn.Module:
+        return self.model.build(self.data.chat)
+
+    def save_config(self, model: nn.Module, folder: Path) -> None:
+        self.model.describe(self.data.chat, model, folder)
+
+    def evaluate(self, trainer: Trainer) -> dict[str, float]:
+        """Every rank generates the same answers, so that sharded weights are gathered in step."""
+        val = self.data.val
+        assert val is not None
+        batch_size = self.settings.eval_batch_size or self.settings.batch_size
+        scores = trainer.evaluate(SeekableLoader(Batches(val, self.val_reference), batch_size))
+        if not val.is_pairs:
+            scores["count"] = int(val.target_counts.sum())
+        with uncompiled(), trainer.backend.autocast():
+            of_answers, answers = answer_scores(
+                trainer.unwrap_model(), self.data.chat, val.rows, self.settings.max_scored
+            )
+        if trainer.run_log:
+            for answer in answers[:: max(1, len(answers) // KEPT_ANSWERS)][:KEPT_ANSWERS]:
+                trainer.run_log.event("sample", prompt=answer.prompt, text=answer.written, expected=answer.expected)
+        return scores | of_answers
+
+    def evaluate_saved(self, saved: ModelKind) -> dict[str, float]:
+        model = saved.load()
+        score_targets_only(model)
+        return self.evaluate(saved.trainer(model, self.loss, self.count))
+
+    def notes(self, examples_trained_on: int) -> list[str]:
+        notes = list(self.data.notes)
+        if 0 < self.answered_rows < self.val_rows:
+            share = f"{self.answered_rows:,} of the {self.val_rows:,}"
+            notes.append(f"Exact match, chrf and ended are of {share} validation rows (--max-scored).")
+        return [*notes, preview(self.data.train, self.data.chat.tokenizer)]
+
+    def show(self, batch: BatchIndices) -> list[Example]:
+        shown = []
+        for index in batch.indices:
+            texts = [marked(thread, self.data.chat.tokenizer) for thread in self.data.train.threads(index)]
+            shown.append(Example("\n".join(texts), self.data.train.rows[index].place))
+        return shown
 
 
 def _load(model: ChatModel, context: int, workspace: Workspace) -> ChatData:
@@ -147,11 +182,3 @@ def _reference(settings: FinetuneSettings, data: ChatData, workspace: Workspace)
     with atomic_file(path) as temporary:
         write_weights(reference, temporary)
     return reference
-
-
-def _show(data: ChatData, batch: BatchIndices) -> list[Example]:
-    shown = []
-    for index in batch.indices:
-        texts = [marked(thread, data.chat.tokenizer) for thread in data.train.threads(index)]
-        shown.append(Example("\n".join(texts), data.train.rows[index].place))
-    return shown

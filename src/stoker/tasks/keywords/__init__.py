@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stoker.options import Settings, option
-from stoker.tasks.text import SpecialTokenSettings, TextJobSettings, WritingEvaluationSettings
+from stoker.tasks.text import GenerationEvaluationSettings, SpecialTokenSettings, TextJobSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,10 +14,8 @@ class KeywordFileSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeywordEvaluationSettings(KeywordFileSettings, SpecialTokenSettings, WritingEvaluationSettings):
+class KeywordEvaluationSettings(KeywordFileSettings, SpecialTokenSettings, GenerationEvaluationSettings):
     """Scoring a keyword model."""
-
-    model_file = "keywords.json"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,9 @@
-"""The training and validation rows of the keywords job."""
+"""The training and validation rows of the keywords task."""
 
 import gzip
 import json
 import zlib
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from stoker.data.readers import ReadOptions, find_data
@@ -35,7 +34,7 @@ def read_data(settings: KeywordsSettings, workspace: Workspace) -> KeywordData:
     copy = workspace.data / "rows.json.gz"
     if workspace.is_reopened and copy.exists():
         return KeywordData(*_read_copy(copy), ReadOptions.from_settings(settings))
-    data = workspace.read_data(partial(_read, settings), lambda data: data.fingerprints)
+    data = _read(settings)
     if not workspace.fingerprints and not copy.exists():
         sides = [[(row.keywords, row.text, row.place) for row in rows] for rows in (data.train, data.val)]
         with atomic_file(copy) as temporary:
@@ -53,8 +52,8 @@ def _read_copy(path: Path) -> tuple[list[KeywordRow], list[KeywordRow]]:
     return train, val
 
 
-def _read(settings: KeywordsSettings, legacy: bool) -> KeywordData:
-    read_options = for_keywords(ReadOptions.from_settings(settings, legacy=legacy), settings.keywords_field)
+def _read(settings: KeywordsSettings) -> KeywordData:
+    read_options = for_keywords(ReadOptions.from_settings(settings), settings.keywords_field)
     files = find_data(settings.train_file, settings.val_file, read_options, own_val=settings.val_fraction != 0)
     rules = WORD_RULES[settings.word_rules]
     train = rows_in(files.train, read_options, settings.keywords_field, rules)

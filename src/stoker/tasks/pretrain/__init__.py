@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from stoker.options import Layer, option
 from stoker.settings import EvaluationSettings
-from stoker.tasks.text import SpecialTokenSettings, TextJobSettings
+from stoker.tasks.text import SpecialTokenSettings, TextJobSettings, TextPredictionSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,7 @@ class PretrainSettings(TextJobSettings):
     """
 
     evaluation = LanguageEvaluationSettings
+    prediction = TextPredictionSettings
     checks_its_data = True
     picked = (*TextJobSettings.picked, "momentum", "n_inner", "init")
     main_flags = (*TextJobSettings.main_flags, "preset", "pretrained_model", "architecture", "val_file")

@@ -1,11 +1,11 @@
-"""What the text jobs share. Their flags are here, and need no torch."""
+"""What the tasks on language models share. Their flags are here, and need no torch."""
 
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Literal
 
 from stoker.generation.options import DecodingOptions
-from stoker.options import Settings, option
-from stoker.settings import EvaluationSettings, TextFileSettings, TrainingSettings
+from stoker.options import Settings, argument, option
+from stoker.settings import EvaluationSettings, ModelUseSettings, PredictionSettings, TextFileSettings, TrainingSettings
 
 if TYPE_CHECKING:
     from stoker.generation.keywords.prompt_format import PromptFormat
@@ -40,8 +40,20 @@ class TokenizerSettings(SpecialTokenSettings, TextFileSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PrepareSettings(TokenizerSettings):
+    """Turn text into train.bin, val.bin, a tokenizer and meta.json."""
+
+    inputs: tuple[str, ...] = argument((), "INPUT", "Files, folders, archives or patterns, of plain text or tables.")
+    output_dir: str = option("", "The folder to write. It appears whole or not at all.", required=True)
+    val_file: tuple[str, ...] = option((), "Validation text; split off the input if unset.")
+    json: bool = option(False, "Print meta.json on standard output.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TextJobSettings(TokenizerSettings, TrainingSettings):
     """Training a language model."""
+
+    ways_to_save_memory = ("a smaller --block-size",)
 
     train_file: tuple[str, ...] = option(
         (), "The training data.", positional="DATA", required=True, may_change=True, is_path=True
@@ -59,7 +71,7 @@ class TextJobSettings(TokenizerSettings, TrainingSettings):
     )
     model_config: str | None = option(None, "Build a new model from this config.json.", names_model=True)
     architecture: Literal["gpt2", "modern", "llama"] | None = option(
-        None, "The layout of a new model; llama.cpp and Ollama run llama and gpt2."
+        None, "The architecture of a new model; llama.cpp and Ollama run llama and gpt2."
     )
     n_layer: int | None = option(None, "Number of blocks.", at_least=1)
     n_head: int | None = option(None, "Attention heads in each block.", at_least=1)
@@ -125,13 +137,12 @@ class DecodingSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WritingEvaluationSettings(DecodingSettings, EvaluationSettings):
-    """Scoring what a model writes."""
+class GenerationEvaluationSettings(DecodingSettings, EvaluationSettings):
+    """Scoring what a model generates."""
 
     max_scored: int | None = option(
         None,
-        "Write for only this many rows, or score this many keyword sets, from all over the data; 0 writes nothing.",
-        aliases=("max_sets",),
+        "Generate for only this many rows or keyword sets, from all over the data; 0 generates nothing.",
         at_least=0,
     )
 
@@ -141,3 +152,31 @@ class SystemTurnSettings(Settings):
     """Talking to a chat model."""
 
     system: str | None = option(None, "The system turn of conversations that have none. A tuned model remembers it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptSettings(SystemTurnSettings, DecodingSettings):
+    """Putting prompts to a language model."""
+
+    chat: bool | None = option(None, "Read prompts as user turns; if unset, for a model that finetune made.")
+    prompt_field: str | None = option(None, "The column that holds the prompt; the model's own, or found by name.")
+    encoding: str | None = option(None, "Encoding of a table that is not UTF-8 or UTF-16.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextPredictionSettings(PromptSettings, PredictionSettings):
+    """Answering each row of a table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(PromptSettings, ModelUseSettings):
+    """Generate text with a model: after a prompt, from keywords, or for every row of a file."""
+
+    main_flags = ("prompt", "keywords", "require_keywords", "input", "max_new_tokens", "temperature")
+
+    prompt: str = option("", "The text to continue, or the user's turn. With keywords, how the passage begins.")
+    keywords: tuple[str, ...] = option((), "Words, or phrases in quotes, to write about.")
+    input: str | None = option(None, "A JSONL file or a table with prompt, messages or keywords in each row.")
+    num_samples: int = option(1, "Outputs for each prompt: independent samples, or the best beams.", at_least=1)
+    batch_size: int = option(32, "Texts, counting each beam, that go through the model at once.", at_least=1)
+    json: bool = option(False, "Print one JSON object for each output.")

@@ -6,16 +6,17 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from stoker.backends.blocks import recompute_blocks
 from stoker.callbacks.averaging import WeightAveraging
+from stoker.data.loader import BatchIndices
 from stoker.optim.shards import local
 from stoker.run.run import Run
 from stoker.runner.plan import Plan
-from stoker.runner.rehearsal import longest_batch, rehearse
-from stoker.runner.task import Job
+from stoker.runner.task import Task
 from stoker.runtime import console, memory
 from stoker.runtime.errors import InputError
 from stoker.runtime.world import World
@@ -35,23 +36,23 @@ def memory_cap(settings: TrainingSettings, device: torch.device, world: World) -
     return min(world.gather(int(settings.max_memory_gb * 1e9) if settings.max_memory_gb else memory.available(device)))
 
 
-def refuse_too_large(job: Job, cap: int, device: torch.device, world: World) -> None:
+def refuse_too_large(task: Task[Any], cap: int, device: torch.device, world: World) -> None:
     """Before the model is built: its weights, gradients and optimizer state alone must fit."""
-    if job.size is None:
+    if task.size is None:
         return
-    settings = job.settings
-    state = job.size.frozen_bytes + 4 * job.size.trained * (2 + MOMENTS[settings.optimizer])
+    settings = task.settings
+    state = task.size.frozen_bytes + 4 * task.size.trained * (2 + MOMENTS[settings.optimizer])
     in_use = max(world.gather(memory.in_use(device)))
     need = in_use + state // (world.size if settings.is_sharded else 1)
     if need <= cap:
         return
-    what = f"{job.size.trained:,} trained weights with their optimizer state"
+    what = f"{task.size.trained:,} trained weights with their optimizer state"
     if in_use:
         what += f" and the {console.byte_size(in_use)} in use before the model is built"
     raise _too_large(settings, need, cap, what, can_shrink=in_use < cap)
 
 
-class Splitter:
+class MicroBatchFinder:
     """Owns the size of a micro-batch, and whether activations are recomputed. The update itself never changes."""
 
     def __init__(self, plan: Plan, trainer: Trainer, cap: int) -> None:
@@ -138,7 +139,7 @@ class Splitter:
         """What the neediest rank holds between updates, and at its peak, once the optimizer has its state."""
         plan = self.plan
         world = self.trainer.world
-        averages = sum(isinstance(callback, WeightAveraging) for callback in plan.job.callbacks)
+        averages = sum(isinstance(callback, WeightAveraging) for callback in plan.task.callbacks)
         state = self.trained_bytes * (MOMENTS[plan.settings.optimizer] + averages)
         # Gradients are held from an update's second micro-batch on.
         to_come = state + (self.trained_bytes if size < self.per_rank else 0)
@@ -149,7 +150,7 @@ class Splitter:
         with memory.watching_peak(self.device) as peak:
             try:
                 with guard:
-                    rehearse(self.trainer, [longest_batch(plan.job, size)])
+                    self.trainer.dry_step([_longest_batch(plan.task, size)])
                 in_update: float = peak() + to_come
             except (MemoryError, RuntimeError) as error:
                 if world.size > 1 or not memory.is_allocation_failure(error):
@@ -162,11 +163,11 @@ class Splitter:
         return max(idles), max(needs)
 
     def _evened(self, size: int) -> int:
-        """The smallest micro-batch that takes no more passes."""
+        """The smallest micro-batch that takes no more forward passes."""
         return max(math.ceil(self.per_rank / math.ceil(self.per_rank / size)), self.smallest)
 
     def _split(self, size: int) -> None:
-        self.size = self.plan.job.loader.batch_size = size
+        self.size = self.plan.task.loader.batch_size = size
         self.trainer.grad_accumulation_steps = math.ceil(self.per_rank / size)
         if self.plan.settings.eval_batch_size is None:
             self.trainer.largest_evaluation_batch = size
@@ -186,14 +187,21 @@ class Splitter:
         return {"micro_batch_size": self.size if is_split else None, "activation_checkpointing": self.recomputes}
 
     def _tell(self, reason: str) -> None:
-        passes = math.ceil(self.per_rank / self.size)
+        micro_batches = math.ceil(self.per_rank / self.size)
         recomputed = ", with activation checkpointing" if self.recomputes else ""
-        console.say(f"{reason} each update is made in {passes} x {self.size} examples{recomputed}.")
-        settings = self.plan.settings.values()
-        mixes = settings.get("mixup") or settings.get("cutmix")
-        if self.size < self.plan.batch.micro_batch_size and (self.has_batch_norm or mixes):
+        console.say(f"{reason} each update is made in {micro_batches} x {self.size} examples{recomputed}.")
+        if self.size < self.plan.batch.micro_batch_size and (self.has_batch_norm or self.plan.task.mixes_examples):
             what = "BatchNorm" if self.has_batch_norm else "Mixing"
             console.warn(f"{what} sees only {self.size} examples at a time, so the split changes the updates.")
+
+
+def _longest_batch(task: Task[Any], size: int) -> Any:
+    """The micro-batch of `size` examples that takes the most memory."""
+    dataset = task.loader.examples
+    places = np.arange(min(size, len(dataset)))
+    lengths = task.example_lengths
+    indices = places if isinstance(lengths, int) else np.argsort(lengths, kind="stable")[::-1][places]
+    return dataset.fetch(BatchIndices(indices, places))
 
 
 @contextmanager
@@ -211,13 +219,7 @@ def _stopping_above(limit: float, device: torch.device) -> Iterator[None]:
 
 def _too_large(settings: TrainingSettings, need: float, cap: int, what: str, *, can_shrink: bool = True) -> InputError:
     source = "--max-memory-gb allows" if settings.max_memory_gb else "the free memory is"
-    flags = settings.options()
-    remedies = [
-        "a smaller model",
-        *(f"a smaller --{name.replace('_', '-')}" for name in ("block_size", "input_size") if name in flags),
-        *(["LoRA with --load-in-4bit"] if "lora_rank" in flags else []),
-        "several devices with --backend fsdp",
-    ]
+    remedies = ["a smaller model", *settings.ways_to_save_memory, "several devices with --backend fsdp"]
     advice = f"Take {', '.join(remedies)}, or more memory." if can_shrink else "No model fits, so give it more memory."
     return InputError(
         f"This run needs at least {console.byte_size(need)} of memory for {what}, and {source} "

@@ -11,7 +11,7 @@ from stoker.runtime.errors import InputError
 from stoker.settings import TrainingSettings
 
 
-class Change(NamedTuple):
+class PlanChange(NamedTuple):
     """After `step` updates, the run is planned to end at `total`, and to be evaluated every `eval_steps`."""
 
     step: int
@@ -22,11 +22,11 @@ class Change(NamedTuple):
         return ":".join(map(str, self))
 
 
-def parse_changes(texts: Sequence[str]) -> list[Change]:
-    changes: list[Change] = []
+def parse_changes(texts: Sequence[str]) -> list[PlanChange]:
+    changes: list[PlanChange] = []
     for text in texts:
         match = re.fullmatch(r"(\d{1,18}):(\d{1,18}):(\d{1,18})", text)
-        change = match and Change(*map(int, match.groups()))
+        change = match and PlanChange(*map(int, match.groups()))
         is_in_order = change and (not changes or changes[-1].step <= change.step < changes[-1].total)
         if not (change and is_in_order and change.step < change.total):
             raise InputError(f"plan_changes cannot hold {text!r} there. Leave the list as the run recorded it.")
@@ -34,7 +34,7 @@ def parse_changes(texts: Sequence[str]) -> list[Change]:
     return changes
 
 
-class StretchedSchedule(Schedule):
+class ResizableSchedule(Schedule):
     """The schedule of the first plan. Each change spreads what is left of it over the updates that are left."""
 
     state_key = "Schedule"
@@ -46,7 +46,7 @@ class StretchedSchedule(Schedule):
         floor = settings.min_lr / settings.learning_rate if settings.min_lr else 0.0
         super().__init__(settings.scheduler, optimizer, settings.warmup_steps or 0, first_total, floor)
 
-    def begin_with(self, first: Change, warmup_steps: int) -> None:
+    def begin_with(self, first: PlanChange, warmup_steps: int) -> None:
         self.changes = [first]
         self.total_steps = first.total
         self.warmup_steps = warmup_steps

@@ -12,7 +12,7 @@ import torch
 from stoker.optim.schedules import schedule_name
 from stoker.options import flag_of
 from stoker.run.start import Start
-from stoker.runner.task import Job
+from stoker.runner.task import Task
 from stoker.runtime import console
 from stoker.runtime.device import choose_precision, has_native_bf16
 from stoker.runtime.errors import InputError
@@ -21,38 +21,34 @@ from stoker.runtime.run_folder import DATA, RunFolder
 from stoker.settings import TrainingSettings
 
 
-def names_no_data(typed: TrainingSettings) -> bool:
-    return any(about.required and not getattr(typed, name) for name, about in typed.options().items())
-
-
-def settings_for(typed: TrainingSettings, start: Start, device: torch.device) -> TrainingSettings:
+def settings_for(passed: TrainingSettings, start: Start, device: torch.device) -> TrainingSettings:
     """Add the stored layer, resolve the precision, and switch on what the device does well."""
     config = dict(start.config)
     if config and not start.has_own_config:
         config["time_budget"] = None  # A fork follows its parent's recorded plan, or has a budget of its own.
-    settings = typed.with_stored(config) if config else typed
-    for name, about in settings.options().items():
-        if about.required and not getattr(settings, name):
-            raise InputError(f"{flag_of(name)} is required, since the checkpoint to fork has no run folder around it.")
-    if typed.fork and settings.optimizer != config.get("optimizer", settings.optimizer):
-        _warn_of_inherited_rate(settings, config["optimizer"])
+    settings = passed.with_stored(config) if config else passed
+    if missing := settings.missing():
+        flag = flag_of(missing[0])
+        raise InputError(f"{flag} is required, since the checkpoint to fork has no run folder around it.")
+    if passed.fork and settings.optimizer != config.get("optimizer", settings.optimizer):
+        _warn_of_inherited_learning_rate(settings, config["optimizer"])
     schedule_name(settings.scheduler)  # A misspelt name is refused before the data is prepared.
     precision = settings.precision
     is_native = device.type == "cuda" if precision == "fp16" else precision != "bf16" or has_native_bf16(device)
-    if typed.precision == "auto" and not is_native:
+    if passed.precision == "auto" and not is_native:
         precision = "auto"  # The run has moved to hardware that lacks the format it began in.
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")
         settings = settings.suggest(num_workers=2)
-    device_name = device.type if typed.device == "auto" else typed.device
+    device_name = device.type if passed.device == "auto" else passed.device
     return replace(settings, device=device_name, precision=choose_precision(precision, device))
 
 
-def _warn_of_inherited_rate(settings: TrainingSettings, before: str) -> None:
+def _warn_of_inherited_learning_rate(settings: TrainingSettings, before: str) -> None:
     if settings.is_inherited("learning_rate"):
         console.warn(
-            f"the fork keeps the rate of {settings.learning_rate:g} and the betas that its parent had for {before}. "
+            f"the fork keeps the learning rate of {settings.learning_rate:g} and the betas that its parent had for {before}. "
             f"Give --lr and --betas that suit {settings.optimizer}."
         )
 
@@ -61,10 +57,10 @@ def goes_by_own_data(settings: TrainingSettings, start: Start) -> bool:
     """Whether the run's copy of its data will do: no other is named, or what it was made from has gone."""
     if not start.has_own_config:
         return False
-    typed = {name: about for name, about in settings.options().items() if settings.is_passed(name)}
-    if not start.checkpoint and any(name not in TrainingSettings.options() for name in typed):
+    passed = {name: about for name, about in settings.options().items() if settings.is_passed(name)}
+    if not start.checkpoint and any(name not in TrainingSettings.options() for name in passed):
         return False  # It starts afresh, so these flags may ask for other data.
-    paths = {name: absolute(getattr(settings, name)) for name, about in typed.items() if about.is_path}
+    paths = {name: absolute(getattr(settings, name)) for name, about in passed.items() if about.is_path}
     if any(value != start.config.get(name) for name, value in paths.items()):
         return False
     named = [path for value in paths.values() for path in (value if isinstance(value, list) else [value]) if path]
@@ -78,12 +74,14 @@ def absolute(paths: str | tuple[str, ...] | None) -> Any:
 
 
 @contextmanager
-def building_afresh(folder: RunFolder, build: Callable[[], Job], *, may_reuse: bool) -> Iterator[Callable[[], Job]]:
+def building_afresh(
+    folder: RunFolder, build: Callable[[], Task[Any]], *, may_reuse: bool
+) -> Iterator[Callable[[], Task[Any]]]:
     """Yield `build` for a folder whose data an attempt has left that saved nothing. A refusal keeps that data."""
     data = folder.path / DATA
     retired = temporary_path(folder.path / "earlier-data")
 
-    def build_over_old_data() -> Job:
+    def build_over_old_data() -> Task[Any]:
         if may_reuse:
             try:
                 return build()

@@ -1,36 +1,23 @@
 """`stoker prepare`: turn text files into a folder of tokens."""
 
-import json
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from stoker.options import argument, option
+from filelock import FileLock, Timeout
+
+from stoker.data.text.options import TextOptions
+from stoker.data.text.preparation import prepare
+from stoker.data.text.prepared import SIDES
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import is_vacant, temporary_path
 from stoker.runtime.run_folder import LOCK
-from stoker.tasks.text import TokenizerSettings
+from stoker.tasks.text import PrepareSettings
 
 
-@dataclass(frozen=True, kw_only=True)
-class PrepareSettings(TokenizerSettings):
-    """Turn text into train.bin, val.bin, a tokenizer and meta.json."""
-
-    inputs: tuple[str, ...] = argument((), "INPUT", "Files, folders, archives or patterns, of plain text or tables.")
-    output_dir: str = option("", "The folder to write. It appears whole or not at all.", required=True)
-    val_file: tuple[str, ...] = option((), "Validation text; split off the input if unset.")
-    json: bool = option(False, "Print meta.json on standard output.")
-
-
-def run(settings: PrepareSettings) -> None:
-    """Prepare the inputs, or find them prepared already."""
-    from filelock import FileLock, Timeout
-
-    from stoker.data.text.options import TextOptions
-    from stoker.data.text.preparation import prepare
-    from stoker.data.text.prepared import SIDES
-
+def prepare_folder(settings: PrepareSettings) -> dict[str, Any]:
+    """Prepare the inputs, or find them prepared already. Returns what meta.json holds."""
     folder = Path(settings.output_dir).expanduser()
     is_filled = folder.is_dir() and is_vacant(folder)  # Its parent need not be ours to write in.
     lock = FileLock(folder / LOCK if is_filled else temporary_path(folder.resolve(), ".lock"), blocking=False)
@@ -52,5 +39,4 @@ def run(settings: PrepareSettings) -> None:
     for line in prepared.notes:
         console.say(line)
     console.say(f"Train on it with: stoker pretrain {shlex.quote(str(folder))} --output-dir RUN")
-    if settings.json:
-        print(json.dumps(prepared.meta))
+    return prepared.meta

@@ -6,7 +6,6 @@ import shutil
 import sys
 from dataclasses import dataclass
 
-from stoker.commands import COMMANDS
 from stoker.options import Settings, option
 from stoker.runtime import console
 from stoker.runtime.files import scratch_folder
@@ -25,23 +24,15 @@ class DemoSettings(Settings):
 def run(settings: DemoSettings) -> None:
     from pydoc_data.topics import topics
 
-    from stoker.data.tokenizer import Tokenizer
-    from stoker.generation.generator import generate_text
-    from stoker.generation.options import DecodingOptions
-    from stoker.models.language import load_language_model
-    from stoker.run.model_folder import model_folder
+    from stoker import api
 
     console.say("Training a small GPT on Python's language reference, one character at a time.")
     with scratch_folder() as scratch:
         text = scratch / "python-reference.txt"
         text.write_text("\n".join(topics.values()), encoding="utf-8")
-        values = {"train_file": str(text), "output_dir": settings.output_dir, "preset": "nano", "max_steps": STEPS}
-        pretrain = COMMANDS["pretrain"]
-        pretrain.run(pretrain.settings_class().from_values(values))
+        result = api.pretrain(text, output_dir=settings.output_dir, preset="nano", max_steps=STEPS)
 
-    folder = model_folder(settings.output_dir)
-    options = DecodingOptions(max_new_tokens=300, temperature=0.7, seed=0)
-    [sample] = generate_text(load_language_model(folder), Tokenizer.load(folder), [PROMPT], options)
+    [sample] = api.generate(result.best, PROMPT, max_new_tokens=300, temperature=0.7, seed=0, precision="fp32")
     console.say("\nA sample of what it has learnt:\n")
     print(PROMPT + sample, flush=True)
 

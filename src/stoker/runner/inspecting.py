@@ -1,4 +1,4 @@
-"""Rebuilds a run's job to find the examples of one update, and scores each under a checkpoint."""
+"""Rebuilds a run's task to find the examples of one update, and scores each under a checkpoint."""
 
 import math
 import shutil
@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
+from stoker import registry
 from stoker.backends.base import checkpoint_weights
-from stoker.commands import jobs
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.engine.evaluation import evaluation_pass
+from stoker.model_kind import scoring_trainer
 from stoker.reporting.history import RunHistory
 from stoker.run.checkpoint import read_manifest, verify_checkpoint
-from stoker.runner.plan import scoring_trainer
-from stoker.runner.task import Job, Workspace
+from stoker.run.identity import FIT
+from stoker.runner.task import Task, Workspace
 from stoker.runtime import console
 from stoker.runtime.device import choose_device, varying_shapes
 from stoker.runtime.errors import InputError, naming
@@ -26,23 +27,23 @@ from stoker.runtime.run_folder import DATA, is_checkpoint
 
 def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, Any]:
     """The "examples" of a step from the highest loss down, the "checkpoint" that scored them, and a "note" on that."""
-    if record.config["job"] not in jobs():
+    if record.config["job"] == FIT:
         note = "Its examples cannot be shown: the run was made by fit, from a loader that only its script has."
         return {"checkpoint": None, "note": note, "examples": []}
     # A run in progress may need all of its accelerator's memory.
     device = choose_device("cpu" if device_name == "auto" and record.status == "running" else device_name)
     saved, checkpoint, weights = _nearest_checkpoint(record, step)
-    with _reopened(record, device, checkpoint) as job, varying_shapes():
-        draws = list(job.loader.batch_indices(*_span(record, job.loader, step)))
-        shown = [example for batch in draws for example in job.show(batch)]
-        losses = _losses(job, weights, draws, device) if checkpoint else [math.nan] * len(draws)
+    with _reopened(record, device, checkpoint) as task, varying_shapes():
+        batches = list(task.loader.batch_indices(*_span(record, task.loader, step)))
+        shown = [example for batch in batches for example in task.show(batch)]
+        losses = _losses(task, weights, batches, device) if checkpoint else [math.nan] * len(batches)
     examples: list[dict[str, Any]] = [
         {"loss": loss, "source": example.source, "text": example.text}
         for loss, example in zip(losses, shown, strict=True)
     ]
     examples.sort(key=lambda example: -math.inf if math.isnan(example["loss"]) else -example["loss"])
     if checkpoint is None:
-        note = "in the order of training, since the run has no sound checkpoint to score them with"
+        note = "in the order of training, since the run has no valid checkpoint to score them with"
     else:
         note = f"by loss under {checkpoint}"
         if saved >= step:
@@ -55,30 +56,30 @@ def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, 
 
 
 @contextmanager
-def _reopened(record: RunHistory, device: torch.device, checkpoint: Path | None) -> Iterator[Job]:
-    """The job, built over links to the run's data, so that whatever it writes lands outside the run."""
+def _reopened(record: RunHistory, device: torch.device, checkpoint: Path | None) -> Iterator[Task[Any]]:
+    """The task, built over links to the run's data, so that whatever it writes lands outside the run."""
     config = record.config
-    command = jobs()[config["job"]]
+    package = registry.task_named(config["job"])
     with scratch_folder() as scratch:
         data = scratch / DATA
         if (record.path / DATA).is_dir():
             shutil.copytree(record.path / DATA, data, copy_function=_link, ignore=shutil.ignore_patterns(".*"))
         with naming(f"The examples of {record.path} cannot be read again"):
-            settings = command.settings_class()(output_dir=str(scratch)).with_stored(config)
+            settings = package.settings_class()(output_dir=str(scratch)).with_stored(config)
             workspace = Workspace(
                 data, device, origin=checkpoint, is_reopened=True, fingerprints=config["fingerprints"]
             )
-            job = command.build(settings, workspace)
-        for part, fingerprint in job.fingerprints.items():
+            task = package.build_task(settings, workspace)
+        for part, fingerprint in task.fingerprints.items():
             if part != "val" and config["fingerprints"].get(part, fingerprint) != fingerprint:
                 raise InputError(
                     f"The {'training data' if part == 'train' else part} of {record.path} has changed since the run, "
                     "so its examples would not be the ones that were trained on. Put the files back as they were."
                 )
-        job.loader.batch_size = 1
-        job.loader.seed = config["seed"]
-        job.loader.global_batch_size = config["global_batch_size"]
-        yield job
+        task.loader.batch_size = 1
+        task.loader.seed = config["seed"]
+        task.loader.global_batch_size = config["global_batch_size"]
+        yield task
 
 
 def _link(source: str, link: str) -> None:
@@ -103,7 +104,7 @@ def _span(record: RunHistory, loader: SeekableLoader, step: int) -> tuple[int, i
 
 
 def _nearest_checkpoint(record: RunHistory, step: int) -> tuple[int, Path | None, dict[str, torch.Tensor]]:
-    """The last sound checkpoint before the step, or else the first after it."""
+    """The last valid checkpoint before the step, or else the first after it."""
     checkpoints = record.folder.checkpoints()
     if record.parent and is_checkpoint(source := Path(record.parent["checkpoint"])):
         checkpoints.setdefault(record.parent["step"], source)
@@ -117,10 +118,10 @@ def _nearest_checkpoint(record: RunHistory, step: int) -> tuple[int, Path | None
 
 
 def _losses(
-    job: Job, weights: dict[str, torch.Tensor], draws: Sequence[BatchIndices], device: torch.device
+    task: Task[Any], weights: dict[str, torch.Tensor], batches: Sequence[BatchIndices], device: torch.device
 ) -> list[float]:
-    model = job.build_model()
+    model = task.build_model()
     model.load_state_dict(weights)
-    trainer = scoring_trainer(model.to(device), "fp32", job.loss, job.count)
-    with evaluation_pass(trainer, [job.loader.examples.fetch(batch) for batch in draws]) as results:
+    trainer = scoring_trainer(model.to(device), "fp32", task.loss, task.count)
+    with evaluation_pass(trainer, [task.loader.examples.fetch(batch) for batch in batches]) as results:
         return [result.loss.item() for _, result in results]

@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import count, islice
+from statistics import fmean
 from typing import Any
 
 from stoker.callbacks.base import Callback, Logs
 from stoker.callbacks.validation import Validation
 from stoker.run.run import Run
-from stoker.runner.first_evaluation import FirstEvaluation
+from stoker.runner.callbacks import FirstEvaluation
 from stoker.runner.plan import WARMUP_SHARE, Plan
-from stoker.runner.rehearsal import seconds_per_update
-from stoker.runner.stretching import Change, StretchedSchedule
+from stoker.runner.schedule import PlanChange, ResizableSchedule
 from stoker.runtime import clock, console
 from stoker.runtime.errors import InputError
 from stoker.runtime.weights import count_parameters
@@ -25,6 +26,8 @@ LEAST_CHANGE = 0.1
 """Of the updates that are left. A smaller error can still be made up later."""
 FEWEST_UPDATES = 3
 EVALUATION_SHARE = 0.04
+LAST_EVALUATIONS = 2
+"""One after the last step, and one of the saved model."""
 EXIT_SECONDS = 1.0
 SAVED_BYTES_PER_SECOND = 2e8
 
@@ -37,7 +40,23 @@ def ending_seconds(trainer: Trainer) -> float:
 
 def evaluation_cost(plan: Plan) -> float:
     """In updates, before one has been timed. Scoring an example costs about a third of training on it."""
-    return max(plan.job.validation_examples / (3 * plan.batch.examples_per_update), 0.1) if plan.job.evaluate else 0.0
+    return max(size / (3 * plan.batch.examples_per_update), 0.1) if (size := plan.task.validation_size) else 0.0
+
+
+def seconds_per_update(plan: Plan, trainer: Trainer, seconds: float, *, step_optimizer: bool = False) -> float:
+    """Time the run's first micro-batches for about so many `seconds`. Only a dry run may step the optimizer."""
+    dataset = plan.task.loader.examples
+    optimizer_seconds = []
+    examples = 0
+    start = clock.now()
+    for batch in islice(plan.micro_batches(count()), 100):
+        optimizer_seconds.append(trainer.dry_step([dataset.fetch(batch)], step_optimizer=step_optimizer))
+        examples += len(batch.indices)
+        if trainer.world.any(clock.now() - start >= seconds):
+            break
+    per_example = (clock.now() - start - sum(optimizer_seconds)) / examples
+    per_rank = min(plan.batch.examples_per_update, len(dataset)) / trainer.world.size
+    return max(*trainer.world.gather(per_example * per_rank + fmean(optimizer_seconds)), 1e-6)
 
 
 def plan_for_budget(plan: Plan, trainer: Trainer) -> Plan:
@@ -45,43 +64,43 @@ def plan_for_budget(plan: Plan, trainer: Trainer) -> Plan:
     settings = plan.settings
     first_step = plan.first_step
     budget = clock.seconds_in(settings.time_budget or "")
-    pace = seconds_per_update(plan.job, trainer, min(budget / 100, 1.0))
+    step_time = seconds_per_update(plan, trainer, min(budget / 100, 1.0))
     cost = evaluation_cost(plan)
-    evaluations = 2 if plan.job.starts_trained and not first_step else 1
-    fixed = max(trainer.world.gather(clock.elapsed())) + ending_seconds(trainer) + evaluations * cost * pace
-    room = (AIM * budget - fixed) / pace
-    if room < min(FEWEST_UPDATES, plan.most_steps - first_step):
-        least = 1.2 * (fixed + FEWEST_UPDATES * pace) / AIM  # No two starts take quite the same time.
+    evaluations = plan.evaluates_first + LAST_EVALUATIONS
+    fixed = max(trainer.world.gather(clock.elapsed())) + ending_seconds(trainer) + evaluations * cost * step_time
+    room = (AIM * budget - fixed) / step_time
+    if room < min(FEWEST_UPDATES, plan.max_steps - first_step):
+        least = 1.2 * (fixed + FEWEST_UPDATES * step_time) / AIM  # No two starts take quite the same time.
         rounded = math.ceil(least) if least < 300 else 60 * math.ceil(least / 60)
         raise InputError(
             f"--time-budget {settings.time_budget} is too short: starting, evaluating and saving take about "
-            f"{console.duration(fixed)}, and an update {pace:.2g} s. The least that would do is {clock.spelt(rounded)}."
+            f"{console.duration(fixed)}, and an update {step_time:.2g} s. The least that would do is {clock.spelt(rounded)}."
         )
     interval = settings.eval_steps
     if interval is None:
-        interval = _interval(min(int(room), plan.most_steps - first_step), cost, is_timed=evaluations == 2)
-    total = min(_last_step(first_step, room, interval, cost), plan.most_steps)
+        interval = _interval(min(int(room), plan.max_steps - first_step), cost, is_timed=plan.evaluates_first)
+    total = min(_last_step(first_step, room, interval, cost), plan.max_steps)
     warmup = settings.warmup_steps
-    if plan.job.settings.warmup_steps is None:
+    if plan.task.settings.warmup_steps is None:
         warmup = int(total * WARMUP_SHARE)
     elif settings.is_picked("warmup_steps"):
         warmup = min(warmup or 0, total // 4)
-    change = Change(first_step, total, interval)
+    change = PlanChange(first_step, total, interval)
     settings = replace(settings, plan_changes=(str(change),), warmup_steps=warmup)
     trainer.scheduler.begin_with(change, warmup or 0)
-    return replace(plan, settings=settings, total_steps=total, seconds_per_update=pace)
+    return replace(plan, settings=settings, total_steps=total, seconds_per_update=step_time)
 
 
-class Replay(Callback):
-    """Gives a run the length and the evaluations that its changes of plan say. It runs last."""
+class FollowPlan(Callback):
+    """Gives a run the length and the evaluations that its changes of plan say."""
 
     def __init__(self, plan: Plan, validation: Validation | None) -> None:
         self.plan = plan
         self.validation = validation
 
     @property
-    def changes(self) -> list[Change]:
-        schedule: StretchedSchedule = self.scheduler
+    def changes(self) -> list[PlanChange]:
+        schedule: ResizableSchedule = self.scheduler
         return schedule.changes
 
     def on_train_begin(self, logs: Logs) -> None:
@@ -104,7 +123,7 @@ class Replay(Callback):
 
 
 @dataclass
-class _Pace:
+class _StepTime:
     """Seconds per update, of late."""
 
     seconds: float = 0.0
@@ -120,7 +139,7 @@ class _Pace:
         self.updates = kept * self.updates + 1
 
 
-class Pacer(Replay):
+class TimeBudget(FollowPlan):
     """Makes the changes of plan itself, by rank 0's clock, and writes each to config.json before it takes effect."""
 
     def __init__(self, plan: Plan, validation: Validation | None, first: FirstEvaluation | None) -> None:
@@ -131,7 +150,7 @@ class Pacer(Replay):
         self.spent_before = 0.0
         if plan.seconds_per_update is None:
             self.spent_before = self.folder.summary().get("budget", {}).get("spent", 0.0)
-        self.pace = _Pace(plan.seconds_per_update, 1) if plan.seconds_per_update else _Pace()
+        self.step_time = _StepTime(plan.seconds_per_update, 1) if plan.seconds_per_update else _StepTime()
         self.stored_spent = 0.0
         self.timed_updates = 0
         self.timed_seconds = 0.0
@@ -160,7 +179,7 @@ class Pacer(Replay):
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         now = clock.now()
         if self.ended_at is not None:  # A launch's first update pays for warming up and compiling.
-            self.pace.add(now - self.ended_at, horizon=(self.budget - self.spent) / 5)
+            self.step_time.add(now - self.ended_at, horizon=(self.budget - self.spent) / 5)
             self.timed_updates += 1
             self.timed_seconds += now - self.ended_at
         self.updated_at = now
@@ -191,25 +210,25 @@ class Pacer(Replay):
 
     def on_train_end(self, logs: Logs) -> None:
         self._note_time()
-        if self.trainer.steps_done == self.plan.most_steps and self.spent < 0.85 * self.budget:
-            console.say("The run ends before its time is up, since more passes would overfit or were not asked for.")
+        if self.trainer.steps_done == self.plan.max_steps and self.spent < 0.85 * self.budget:
+            console.say("The run ends before its time is up, since more epochs would overfit or were not asked for.")
         elif self.spent > 1.03 * self.budget:
             console.warn(f"the run took {console.duration(self.spent)}, which is more than its budget.")
 
-    def _better_plan(self, step: int) -> Change | None:
+    def _better_plan(self, step: int) -> PlanChange | None:
         present = self.present
         is_timed = self.timed_updates >= 10 or self.timed_seconds > self.budget / 50
         if step >= present.total or not (is_timed or self.spent > AIM * self.budget):
             return None
-        pace = self.pace.value if self.pace.updates else math.inf
+        step_time = self.step_time.value if self.step_time.updates else math.inf
         if self.evaluation_seconds:
-            self.cost = self.evaluation_seconds / pace
+            self.cost = self.evaluation_seconds / step_time
             self.is_cost_timed = True
             self.evaluation_seconds = 0.0
 
         def last_step(share: float, interval: int) -> int:
-            room = (share * self.budget - self.spent - self.ending_seconds) / pace - self.cost
-            return min(_last_step(step, room, interval, self.cost), self.plan.most_steps)
+            room = (share * self.budget - self.spent - self.ending_seconds) / step_time - LAST_EVALUATIONS * self.cost
+            return min(_last_step(step, room, interval, self.cost), self.plan.max_steps)
 
         interval = self.validation.every_steps if self.validation else 0
         is_ours = self.validation and self.plan.settings.eval_steps is None
@@ -222,9 +241,9 @@ class Pacer(Replay):
             wanted = _interval(last_step(AIM, 0) - self.changes[0].step, self.cost, is_timed=self.is_cost_timed)
             # A new interval can put an evaluation right after the last, so a small gain is not worth one.
             interval = interval if interval / 2 < wanted < 2 * interval else wanted
-        return Change(step, last_step(AIM, interval), interval)
+        return PlanChange(step, last_step(AIM, interval), interval)
 
-    def _record(self, changes: list[Change], step: int) -> None:
+    def _record(self, changes: list[PlanChange], step: int) -> None:
         if changes != self.changes and self.trainer.world.is_main:
             self.folder.amend_config(plan_changes=[str(change) for change in changes])
         self.changes[:] = changes

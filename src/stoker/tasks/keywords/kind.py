@@ -1,68 +1,104 @@
-"""`stoker evaluate` for a keyword model: its loss, whether the keywords lower it, and what it writes."""
+"""A model that writes from keywords. It is scored on its loss, whether the keywords lower that, and its text."""
 
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from stoker.data.loader import BatchIndices, Integers, SeekableLoader
-from stoker.data.readers import ReadOptions
+from stoker.data.readers import ReadOptions, Record, find_field
 from stoker.data.text.special_tokens import with_special_tokens
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.keywords.matching import coverage
+from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.generation.keywords.requirements import Requirements, can_spell
 from stoker.generation.options import DecodingOptions
 from stoker.models.huggingface.scoring import score_targets_only
-from stoker.models.language import context_length, prepare_for_decoding
-from stoker.runner.plan import scoring_trainer
+from stoker.models.language import context_length
 from stoker.runtime import console
-from stoker.runtime.device import autocast, choose_device, choose_precision
-from stoker.tasks.keywords import KeywordEvaluationSettings
 from stoker.tasks.keywords.bleu import corpus_bleu
 from stoker.tasks.keywords.examples import KeywordExamples
 from stoker.tasks.keywords.repetition import repetition
-from stoker.tasks.keywords.rows import KeywordRow, read_rows, sample_sets
-from stoker.tasks.text.generating import load_generator
+from stoker.tasks.keywords.rows import KeywordRow, keywords_of, read_rows, sample_sets, split_keywords
+from stoker.tasks.text import PromptSettings
+from stoker.tasks.text.kind import LanguageKind, wants_chat
 from stoker.tasks.text.model import perplexity
 from stoker.trainer import Trainer
 
 BATCH_SIZE = 32
 
 
-def evaluate(folder: Path, settings: KeywordEvaluationSettings) -> dict[str, float | str]:
-    """Score the model in a folder on passages with keywords. Rows with the same keywords are one set's references."""
-    read_options = ReadOptions.from_settings(settings)
-    rows = read_rows(settings.data, read_options, keywords_field=settings.keywords_field)
-    sets = sample_sets(rows, settings.max_scored or None)
-    device = choose_device(settings.device)
-    precision = choose_precision(settings.precision, device)
-    generator = load_generator(folder)
-    generator.tokenizer = with_special_tokens(
-        generator.tokenizer, [row.text for row in rows], settings.special_tokens, read_options
-    )
-    read_options.report.say()
-    prepare_for_decoding(generator.model, device, precision)
-    generator.rows = settings.batch_size or 2 * BATCH_SIZE
-    score_targets_only(generator.model)
-    options = settings.decoding(generator.prompt_format)
-    with autocast(device, precision):
-        writing = (
-            {} if settings.max_scored == 0 else _writing_scores(generator, sets, options, settings.require_keywords)
-        )
-    trainer = scoring_trainer(generator.model, precision)
-    return {**_loss_scores(trainer, generator, sets, settings.batch_size or BATCH_SIZE), **writing}
+class KeywordKind(LanguageKind):
+    @classmethod
+    def claims(cls, folder: Path, settings: Any) -> bool:
+        """Keywords can also be required of a model that was not trained on them."""
+        is_trained = (folder / "keywords.json").exists()
+        if not isinstance(settings, PromptSettings):
+            return is_trained
+        has_keywords = settings.require_keywords or bool(getattr(settings, "keywords", ()))
+        return (is_trained or has_keywords) and not wants_chat(folder, settings)
+
+    @cached_property
+    def generator(self) -> Generator:
+        generator = super().generator
+        generator.prompt_format = PromptFormat.load(self.folder)
+        return generator
+
+    def prompt_of_text(self, text: str) -> Prompt:
+        keywords = [keyword for typed in self.settings.keywords for keyword in split_keywords(typed)]
+        return Prompt(text, split_keywords(keywords))
+
+    def prompts_of_rows(self, rows: Sequence[Record]) -> list[Prompt]:
+        prompts = []
+        for row in rows:
+            keywords = keywords_of(row)
+            has_beginning = keywords is None or find_field(row, self.settings.prompt_field or "prompt")
+            prompts.append(Prompt(self.prompt_in(row) if has_beginning else "", keywords or (), row.place))
+        return prompts
+
+    def decoding_options(self, prompts: Sequence[Prompt]) -> DecodingOptions:
+        if self.generator.prompt_format is None and not self.settings.require_keywords:
+            raise self.untrained_on_keywords()
+        if not any(prompt.keywords for prompt in prompts):
+            console.warn("This model writes from keywords, and was given none. Add --keywords.")
+        return super().decoding_options(prompts)
+
+    def scores(self) -> dict[str, float | str]:
+        """Rows with the same keywords are one set's references."""
+        settings = self.settings
+        read_options = ReadOptions.from_settings(settings)
+        rows = read_rows(settings.data, read_options, keywords_field=settings.keywords_field)
+        sets = sample_sets(rows, settings.max_scored or None)
+        generator = self.generator
+        texts = [row.text for row in rows]
+        generator.tokenizer = with_special_tokens(generator.tokenizer, texts, settings.special_tokens, read_options)
+        read_options.report.say()
+        generator.rows = settings.batch_size or 2 * BATCH_SIZE
+        score_targets_only(generator.model)
+        options = settings.decoding(generator.prompt_format)
+        with self.autocast():
+            of_text = (
+                {} if settings.max_scored == 0 else _text_scores(generator, sets, options, settings.require_keywords)
+            )
+        trainer = self.trainer(generator.model)
+        return {**_loss_scores(trainer, generator, sets, settings.batch_size or BATCH_SIZE), **of_text}
 
 
-def _writing_scores(
+KINDS = (KeywordKind,)
+
+
+def _text_scores(
     generator: Generator, sets: Sequence[Sequence[KeywordRow]], options: DecodingOptions, require_keywords: bool
 ) -> dict[str, float | str]:
     prompts = [Prompt(keywords=rows[0].keywords, place=rows[0].place) for rows in sets]
     asked = _within_reach(prompts, generator, options) if require_keywords else prompts
     texts = []
-    with console.progress("Writing", len(prompts)) as advance:
+    with console.progress("Generating", len(prompts)) as advance:
         for output in generator.generate(asked, options, require_keywords=require_keywords):
             texts.append(output.text)
             advance(1)

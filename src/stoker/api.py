@@ -1,0 +1,364 @@
+"""One function for each command. A flag such as `--max-steps` is the keyword `max_steps`."""
+
+import inspect
+import os
+import re
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+import torch
+from torch import nn
+
+from stoker import registry
+from stoker.callbacks.base import Callback
+from stoker.config_file import read_config
+from stoker.data.in_memory import Data, as_files, rows_of
+from stoker.exporting.export import export_model
+from stoker.options import Settings, as_arguments
+from stoker.reporting.page import write_report
+from stoker.runner.launch import launch
+from stoker.runner.result import RunResult
+from stoker.runner.train import train
+from stoker.runtime import clock, memory
+from stoker.runtime.errors import InputError, TrainingError
+from stoker.runtime.files import PathLike, scratch_folder, without_nan
+from stoker.runtime.randomness import forked_random
+from stoker.runtime.signals import Interrupted
+from stoker.settings import ExportSettings, ModelSettings
+from stoker.tasks.text import GenerateSettings
+
+F = TypeVar("F", bound=Callable[..., Any])
+S = TypeVar("S", bound=Settings)
+
+
+def _with_flags_of(settings: type[Settings]) -> Callable[[F], F]:
+    """Show each flag as a keyword to `help` and to notebooks. Editors read the same from __init__.pyi."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+        own = {name: parameter for name, parameter in signature.parameters.items() if name != "flags"}
+        types = get_type_hints(settings)
+        flags = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=about.default, annotation=types[name])
+            for name, about in settings.options().items()
+            if about.flag and not about.positional and name not in (*own, "json", "val_file")
+        ]
+        function.__signature__ = signature.replace(parameters=[*own.values(), *flags])  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+def _flags_of_task(function: F) -> F:
+    return _with_flags_of(registry.task_named(function.__name__).settings_class())(function)
+
+
+@_flags_of_task
+def finetune(
+    data: Data | None = None, *, val_data: Data | None = None, callbacks: Sequence[Callback] = (), **flags: Any
+) -> RunResult:
+    """Fine-tune a chat model: SFT on conversations or on prompts with answers, or DPO on chosen and rejected answers.
+
+    The same call again continues a run that was stopped.
+
+    Args:
+        data: A path, several, a list of dicts, a pandas DataFrame or a `datasets.Dataset`. Not needed to resume.
+        val_data: Validation data in any of those forms. Without it, some of `data` is held out.
+        callbacks: Your own `stoker.Callback` objects.
+        **flags: Those of `stoker finetune`, such as `output_dir` (required), `model`, `max_steps` or `lr`.
+
+    Returns:
+        The paths of the models, and their scores before and after.
+
+    Raises:
+        InputError: For bad data or settings, before anything is changed.
+
+    Example:
+        >>> rows = [{"question": "Do you ship to Spain?", "answer": "Yes, in three days."}, ...]
+        >>> result = stoker.finetune(rows, output_dir="runs/support")
+        >>> stoker.generate(result.best, ["Do you ship to Italy?"])
+    """
+    return run_task("finetune", data, val_data, callbacks, flags)
+
+
+@_flags_of_task
+def pretrain(
+    data: Data | None = None, *, val_data: Data | None = None, callbacks: Sequence[Callback] = (), **flags: Any
+) -> RunResult:
+    """Train a language model on plain text, from scratch or from `pretrained_model`.
+
+    Args:
+        data: Paths of text or of prepared tokens, a list of strings, or rows with a column of text.
+        val_data: Validation data in any of those forms. Without it, some of `data` is held out.
+        callbacks: Your own `stoker.Callback` objects.
+        **flags: Those of `stoker pretrain`, such as `output_dir` (required), `time_budget` or `preset`.
+
+    Returns:
+        The paths of the models, and their scores.
+
+    Example:
+        >>> result = stoker.pretrain("book.txt", output_dir="runs/book", time_budget="5m")
+        >>> result.scores["bits_per_byte"]
+    """
+    return run_task("pretrain", data, val_data, callbacks, flags, text_field=flags.get("text_field") or "text")
+
+
+@_flags_of_task
+def keywords(
+    data: Data | None = None, *, val_data: Data | None = None, callbacks: Sequence[Callback] = (), **flags: Any
+) -> RunResult:
+    """Train a model that writes a passage from keywords.
+
+    Args:
+        data: Paths, or rows with "keywords" and "text". Passages that come without keywords get them extracted.
+        val_data: Validation data in any of those forms. Without it, some of `data` is held out.
+        callbacks: Your own `stoker.Callback` objects.
+        **flags: Those of `stoker keywords`, such as `output_dir` (required) or `pretrained_model`.
+
+    Returns:
+        The paths of the models, and their scores.
+
+    Example:
+        >>> result = stoker.keywords("rows.jsonl", output_dir="runs/writer")
+        >>> stoker.generate(result.best, keywords=["dog", "park"], require_keywords=True)
+    """
+    return run_task("keywords", data, val_data, callbacks, flags, text_field=flags.get("text_field") or "text")
+
+
+@_flags_of_task
+def classify(
+    data: Data | None = None, *, val_data: Data | None = None, callbacks: Sequence[Callback] = (), **flags: Any
+) -> RunResult:
+    """Train or fine-tune an image classifier.
+
+    Args:
+        data: A folder or archive of images, a table of labels, or rows with an image (a path or a PIL image) and a label.
+        val_data: Validation data in any of those forms. Without it, some of `data` is held out.
+        callbacks: Your own `stoker.Callback` objects.
+        **flags: Those of `stoker classify`, such as `output_dir` (required), `model` or `freeze_backbone`.
+
+    Returns:
+        The paths of the models, and their scores.
+
+    Example:
+        >>> result = stoker.classify("photos", output_dir="runs/photos")
+        >>> stoker.predict(result.best, ["new/cat.jpg"])
+    """
+    return run_task("classify", data, val_data, callbacks, flags)
+
+
+def run_task(
+    name: str,
+    data: Data | None,
+    val_data: Data | None,
+    callbacks: Sequence[Callback],
+    flags: Mapping[str, Any],
+    text_field: str | None = None,
+) -> RunResult:
+    """What every training function does: keywords become settings, and `train` runs the task."""
+    package = registry.task_named(name)
+    settings_class = package.settings_class()
+    with _in_callers_process() as scratch:
+        values = dict(flags)
+        if data is not None:
+            values[settings_class.data_setting()] = as_files(data, scratch / "data", text_field)
+        if val_data is not None:
+            values["val_file"] = as_files(val_data, scratch / "val_data", text_field)
+        settings = _settings(settings_class, values)
+        callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
+        if settings.nproc > 1 and "RANK" not in os.environ:
+            return _train_in_new_processes(name, settings, callbacks)
+        try:
+            return train(package, settings, callbacks)
+        except Interrupted as stop:
+            received = int(stop.code or 0) - 128
+    # The run is saved. The signal now does what it would have done, so Ctrl-C raises KeyboardInterrupt.
+    signal.raise_signal(received)
+    return RunResult.read(settings.output_dir)
+
+
+@_with_flags_of(registry.evaluate_settings())
+def evaluate(model: PathLike, data: Data, **flags: Any) -> dict[str, Any]:
+    """Score a model on the kind of data that it was trained on, or a language model on multiple-choice questions.
+
+    Args:
+        model: A run folder (its best model), a checkpoint, a model folder or a Hugging Face name.
+        data: A path, several, a list of dicts or of strings, a pandas DataFrame or a `datasets.Dataset`.
+        **flags: Those of `stoker evaluate`, such as `max_scored` or `batch_size`.
+
+    Returns:
+        The scores by name, as `stoker evaluate --json` prints them.
+
+    Example:
+        >>> stoker.evaluate("runs/support", "test.csv")["exact_match"]
+    """
+    with _in_callers_process() as scratch:
+        files = as_files(data, scratch / "data", flags.get("text_field") or "text")
+        settings = _settings(registry.evaluate_settings(), {**flags, "model": model, "data": files})
+        return without_nan(registry.open_model(settings).evaluate().scores)
+
+
+@_with_flags_of(registry.predict_settings())
+def predict(model: PathLike, data: Data, **flags: Any) -> list[dict[str, Any]]:
+    """Run a model on each row of a table, or on each image.
+
+    Args:
+        model: A run folder (its best model), a checkpoint, a model folder or a Hugging Face name.
+        data: For a language model, rows in any form that `finetune` takes, without answers. For images, their paths.
+        **flags: Those of `stoker predict`, such as `max_new_tokens` or `prompt_field`.
+
+    Returns:
+        The rows in their order, each with all of its columns and "prediction". For images, "path", "label" and
+        "probability".
+
+    Example:
+        >>> pandas.DataFrame(stoker.predict("runs/support", new_tickets))
+    """
+    text_field = flags.get("prompt_field") or "prompt"
+    with _in_callers_process() as scratch:
+        data = list(data) if isinstance(data, Iterator) else data
+        files = as_files(data, scratch / "data", text_field)
+        settings = _settings(registry.predict_settings(), {**flags, "model": model, "inputs": files})
+        answers = list(registry.open_model(settings).predict())
+    rows = rows_of(data, text_field)
+    # The caller's own cells come back as they were, such as dates.
+    return answers if rows is None else [answer | row for answer, row in zip(answers, rows, strict=True)]
+
+
+@_with_flags_of(GenerateSettings)
+def generate(model: PathLike, prompts: str | Sequence[Any] | None = None, **flags: Any) -> list[str]:
+    """Generate text with a language model. A model that `finetune` made takes each prompt as a user's turn.
+
+    Args:
+        model: A run folder (its best model), a checkpoint, a model folder or a Hugging Face name.
+        prompts: One string or several. Or conversations, each a list of turns; or rows, as `predict` takes them.
+        **flags: Those of `stoker generate`, such as `max_new_tokens`, `temperature`, `system` or `keywords`.
+
+    Returns:
+        The new text for each prompt, in order; `num_samples` texts for each if that is given.
+
+    Example:
+        >>> stoker.generate("runs/book", ["Once upon a time"], max_new_tokens=60, seed=1)
+    """
+    with _in_callers_process() as scratch:
+        values = {**flags, "model": model}
+        texts = [prompts] if isinstance(prompts, str) else None
+        if prompts is not None and texts is None:
+            items = rows_of(prompts) or [] if hasattr(prompts, "itertuples") else list(prompts)
+            if all(isinstance(item, str) for item in items):
+                texts = items  # type: ignore[assignment]
+            else:
+                rows = [{"messages": item} if isinstance(item, list) else item for item in items]
+                [values["input"]] = as_files(rows, scratch / "prompts", "prompt")
+        if texts == []:
+            return []
+        return [each.text for each in registry.open_model(_settings(GenerateSettings, values)).generate(texts)]
+
+
+@_with_flags_of(ExportSettings)
+def export(model: PathLike, target: PathLike, **flags: Any) -> Path:
+    """Write a model in the form in which it is served, with an adapter merged in, and check what was written.
+
+    Args:
+        model: A run folder (its best model), a checkpoint, a model folder or a Hugging Face name.
+        target: A new or empty folder, a new FILE.gguf for llama.cpp and Ollama, or for a classifier a new FILE.onnx.
+        **flags: `dtype`, and for GGUF `quantize`.
+
+    Returns:
+        The path of `target`.
+
+    Example:
+        >>> stoker.export("runs/support", "support.gguf", quantize="q8_0")
+    """
+    with _in_callers_process():
+        return export_model(registry.open_model(_settings(ExportSettings, {**flags, "model": model, "folder": target})))
+
+
+def report(*runs: PathLike, output: PathLike | None = None) -> Path:
+    """Draw a run, finished or in progress, as one HTML page that needs no network. Several runs are compared.
+
+    Args:
+        *runs: Run folders.
+        output: The page to write. If unset, report.html in the run; for several runs, in the working directory.
+
+    Returns:
+        The path of the page.
+
+    Example:
+        >>> stoker.report("runs/a", "runs/b", output="comparison.html")
+    """
+    if not runs:
+        raise InputError("Name at least one run folder.")
+    return write_report([os.fspath(run) for run in runs], output and os.fspath(output))
+
+
+def load_model(model: PathLike) -> nn.Module:
+    """Load a trained model in fp32, on the CPU and in evaluation mode. An adapter comes merged.
+
+    Args:
+        model: A run folder (its best model), a checkpoint, a model folder or a Hugging Face name.
+
+    Example:
+        >>> logits = stoker.load_model("runs/photos")(pixels)
+    """
+    with forked_random():
+        return registry.open_model(_settings(ModelSettings, {"model": model})).load()
+
+
+def _settings(settings_class: type[S], keywords: Mapping[str, Any]) -> S:
+    """None stands for a keyword that was not given."""
+    values = {name: value for name, value in keywords.items() if value is not None}
+    file = settings_class.parse(read_config(os.fspath(values.pop("config")))) if "config" in values else {}
+    settings = settings_class.from_values(values, file)
+    if missing := settings.missing_to_start():
+        raise InputError(f"{'The data' if settings.options()[missing].positional else missing} is required.")
+    return settings
+
+
+def _train_in_new_processes(name: str, settings: Any, callbacks: Sequence[Callback]) -> RunResult:
+    if callbacks:
+        raise InputError("nproc starts new processes, which callbacks cannot reach. Start your program with torchrun.")
+    passed = {key: value for key, value in settings.values().items() if settings.is_passed(key)}
+    status = launch(
+        [name, *as_arguments({key: passed[key] for key in passed if settings.options()[key].flag})], settings.nproc
+    )
+    if status > 128:
+        signal.raise_signal(status - 128)
+    elif status:
+        raise (InputError if status == InputError.exit_status else TrainingError)(
+            "The ranks stopped; see their message above."
+        )
+    return RunResult.read(settings.output_dir)
+
+
+@contextmanager
+def _in_callers_process() -> Iterator[Path]:
+    """Yield a scratch folder. Afterwards the process is as the caller had it, whatever stoker or a library has set."""
+    environment = dict(os.environ)
+    threads = torch.get_num_threads()
+    tf32 = torch.backends.cuda.matmul.fp32_precision
+    clock.begin()
+    with scratch_folder() as scratch:
+        try:
+            with forked_random(), torch.enable_grad():
+                yield scratch
+        except InputError as error:
+            # The files in the scratch folder stand for the caller's arguments.
+            place = re.escape(f"{scratch}{os.sep}") + r"(\w+)\.(?:jsonl|parquet)"
+            message = re.sub(place, r"\1", re.sub(f"{place}, line", r"\1, row", str(error)))
+            error.args = (message,)
+            if flag := re.search(r"--([a-z][\w-]+)", message):
+                error.add_note(f"In Python, {flag[0]} is the keyword {flag[1].replace('-', '_')}.")
+            raise
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+            raise InputError(f"{error}. Check the path.") from error
+        finally:
+            for name in os.environ.keys() - environment.keys():
+                del os.environ[name]
+            os.environ.update(environment)
+            torch.set_num_threads(threads)
+            torch.backends.cuda.matmul.fp32_precision = tf32
+            memory.restore_allocator()

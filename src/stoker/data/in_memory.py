@@ -1,0 +1,119 @@
+"""Data that a program holds in memory, written to a file so that the one reader of users' data reads it too."""
+
+import glob
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from stoker.runtime.errors import InputError
+
+Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
+"""A path, several paths, a list of dicts or of strings, a pandas DataFrame or a `datasets.Dataset`."""
+
+_FILE_NAME = re.compile(r"[^\n]*\.[A-Za-z]\w{1,6}|\S*[/\\]\S*")
+_LONGEST_PATH = 1024
+
+
+def rows_of(data: Data, text_field: str | None = None) -> list[dict[str, Any]] | None:
+    """The rows of data that is in memory, or None if it is paths. Strings become rows with a `text_field`."""
+    if isinstance(data, str | os.PathLike):
+        return None
+    if hasattr(data, "itertuples"):
+        return _rows_of_frame(data)
+    if isinstance(data, Mapping):
+        raise InputError(
+            f"The data is a mapping with the keys {list(data)[:5]}. Give a list of rows, each a dict. "
+            'Of a DatasetDict, give one split, such as data["train"], and another as val_data.'
+        )
+    if not isinstance(data, Iterable) or isinstance(data, bytes):
+        raise InputError(
+            f"The data is of type {type(data).__name__}. Give a path, several, a list of dicts, "
+            "a pandas DataFrame or a datasets.Dataset."
+        )
+    items = list(data)
+    if not items:
+        raise InputError("The data has no rows.")
+    if all(isinstance(item, str | os.PathLike) for item in items) and (not text_field or _are_paths(items)):
+        return None
+    for number, item in enumerate(items, start=1):
+        if not (isinstance(item, Mapping) or (text_field and isinstance(item, str))):
+            raise InputError(f"Row {number} of the data is {item!r:.60}. Give each row as a dict of its columns.")
+    return [dict(item) if isinstance(item, Mapping) else {text_field or "": item} for item in items]
+
+
+def as_files(data: Data, stem: Path, text_field: str | None = None) -> list[str]:
+    """The paths that `data` names, or that of a new file called `stem` which holds its rows."""
+    if _is_dataset(data):
+        import pyarrow.parquet
+
+        # Parquet keeps the names of its classes and the bytes of its images.
+        pyarrow.parquet.write_table(data.with_format("arrow")[:], path := stem.with_suffix(".parquet"))  # type: ignore[union-attr]
+        return [str(path)]
+    data = list(data) if isinstance(data, Iterator) else data
+    rows = rows_of(data, text_field)
+    if rows is None:
+        return [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
+    images = (stem.with_name(f"{stem.name}-{number}.png") for number in count())
+    path = stem.with_suffix(".jsonl")
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(_plain(row, images)) + "\n" for row in rows)
+    return [str(path)]
+
+
+def _is_dataset(data: Any) -> bool:
+    return (
+        type(data).__module__.startswith("datasets.") and hasattr(data, "to_parquet") and hasattr(data, "cache_files")
+    )
+
+
+def _rows_of_frame(frame: Any) -> list[dict[str, Any]]:
+    if not frame.columns.is_unique:
+        raise InputError(
+            f"The DataFrame has two columns called {frame.columns[frame.columns.duplicated()][0]!r}. Rename one."
+        )
+    if frame.empty:
+        raise InputError("The DataFrame has no rows.")
+    if all(frame.index.names):  # A named index is a column to its owner.
+        frame = frame.reset_index(drop=not set(frame.index.names).isdisjoint(frame.columns))
+    return frame.to_dict("records")
+
+
+def _are_paths(items: list[Any]) -> bool:
+    """A mistyped path must be reported, and not be trained on as text."""
+    if any(isinstance(item, os.PathLike) for item in items):
+        return True
+    if any(len(item) > _LONGEST_PATH or "\0" in item for item in items):
+        return False
+    return all(
+        (_FILE_NAME.fullmatch(item) and " " not in item) or next(glob.iglob(os.path.expanduser(item)), None)  # noqa: PTH111, PTH207
+        for item in items
+    )
+
+
+def _plain(value: Any, image_paths: Iterator[Path]) -> Any:
+    """As JSON holds it. What is missing, in any of pandas' spellings, becomes null."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, image_paths) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, image_paths) for item in value]
+    if isinstance(value, float):
+        return None if math.isnan(value) else value
+    if value is None or isinstance(value, str | int):
+        return value
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, os.PathLike):
+        return str(Path(value).absolute())
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist(), image_paths)
+    if type(value).__module__.startswith("PIL."):
+        value.save(path := next(image_paths))
+        return str(path)
+    if isinstance(value, bytes | set) or type(value).__str__ is object.__str__:
+        raise InputError(f"A cell holds {value!r:.60}, which is no text, number, list or dict. Convert that column.")
+    return str(value)

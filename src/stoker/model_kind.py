@@ -1,0 +1,111 @@
+"""What a saved model can do. Each task's package has a subclass for the models that it makes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stoker.engine.counting import Count
+from stoker.generation.generator import Completion
+from stoker.models.huggingface.scoring import takes_host_batches
+from stoker.run.model_folder import model_folder
+from stoker.runtime.device import Precision, autocast, choose_device, choose_precision
+from stoker.runtime.errors import InputError
+from stoker.trainer import Trainer
+
+
+class Evaluation(NamedTuple):
+    scores: dict[str, Any]
+    details: str = ""
+    """Tables for a person, which the command line prints above the scores."""
+
+
+class ModelKind(ABC):
+    """A saved model, opened for one command. `registry.open_model` finds the kind that claims it."""
+
+    noun: ClassVar[str]
+    """For messages, such as "an image classifier"."""
+    pipeline_tag: str | None = None
+    """The Hugging Face Hub's name for what it does."""
+
+    def __init__(self, stored: Path, settings: Any) -> None:
+        self.stored = stored
+        """Where its weights lie, perhaps in a checkpoint's shards."""
+        self.settings = settings
+        """Those of the command."""
+
+    @classmethod
+    @abstractmethod
+    def claims(cls, folder: Path, settings: Any) -> bool:
+        """Whether this kind is the one to serve a command with these settings on the model in `folder`."""
+
+    @abstractmethod
+    def load(self) -> nn.Module:
+        """The model in fp32, on the CPU and in evaluation mode."""
+
+    def predict(self) -> Iterator[dict[str, Any]]:
+        """A row for each input in `settings.inputs`, in order. All rows have the same keys."""
+        raise self._unable("has no predictions to give.")
+
+    def generate(
+        self, texts: Sequence[str] | None = None, on_text: Callable[[str], None] | None = None
+    ) -> Iterator[Completion]:
+        """The completions of `texts`, or else of the settings' prompts. `on_text` streams a single one."""
+        raise self._unable("generates no text. Use `stoker predict`.")
+
+    def evaluate(self) -> Evaluation:
+        """Its scores on `settings.data`."""
+        raise self._unable("cannot be scored.")
+
+    def probe(self) -> Tensor | None:
+        """Its output for a fixed input, by which an exported folder is checked. None if it cannot be run."""
+        return None
+
+    def card_sections(self) -> list[str]:
+        """What its model card says beyond the record of its run, in Markdown."""
+        return []
+
+    def export_file(self, target: Path) -> float | None:
+        """Write it in the format that the name of `target` ends in. Returns how far the file's output is off."""
+        raise self._unable(f"cannot be written as {target.suffix}. Export a folder.")
+
+    @cached_property
+    def folder(self) -> Path:
+        """A model folder with its whole weights."""
+        return model_folder(self.stored)
+
+    @cached_property
+    def device(self) -> torch.device:
+        return choose_device(self.settings.device)
+
+    @cached_property
+    def precision(self) -> Precision:
+        return choose_precision(self.settings.precision, self.device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return autocast(self.device, self.precision)
+
+    def trainer(self, model: nn.Module, loss: Any = None, count: Count = None) -> Trainer:
+        """A Trainer that scores `model` on the command's device and in its precision."""
+        return scoring_trainer(model.to(self.device), self.precision, loss, count)
+
+    def _unable(self, what: str) -> InputError:
+        return InputError(f"{self.settings.model} is {self.noun}, which {what}")
+
+
+def scoring_trainer(model: nn.Module, precision: Precision, loss: Any = None, count: Count = None) -> Trainer:
+    """A Trainer for a model that is only evaluated."""
+    trainer = Trainer(model)
+    trainer.compile(
+        loss,
+        mixed_precision=False if precision == "fp32" else precision,
+        count=count,
+        to_model_device=not takes_host_batches(model),
+        self_check=False,
+    )
+    return trainer

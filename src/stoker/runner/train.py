@@ -1,0 +1,229 @@
+"""Runs a task: the run folder, resuming, forking, logging and saving are the same for all."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker.backends.choose import choose_backend
+from stoker.callbacks.base import Callback
+from stoker.callbacks.progress import StepBar
+from stoker.callbacks.spikes import Spikes
+from stoker.callbacks.throughput import Throughput
+from stoker.callbacks.validation import Validation
+from stoker.options import as_arguments
+from stoker.registry import TaskPackage, open_model
+from stoker.run.identity import Identity
+from stoker.run.run import Run
+from stoker.run.start import Start, open_run
+from stoker.runner.callbacks import Diagnosis, FirstEvaluation, KeepNotes, SaveModels
+from stoker.runner.closing import print_before_and_after, score_saved_model
+from stoker.runner.device import measure_budget, own_device, with_device_class
+from stoker.runner.dry_run import dry_run
+from stoker.runner.memory import MicroBatchFinder, memory_cap, refuse_too_large
+from stoker.runner.plan import Plan, build_trainer, make_plan
+from stoker.runner.result import RunResult
+from stoker.runner.resuming import absolute, building_afresh, goes_by_own_data, settings_for
+from stoker.runner.task import Task, Workspace
+from stoker.runner.time_budget import EXIT_SECONDS, FollowPlan, TimeBudget, plan_for_budget
+from stoker.runtime import clock, console, memory
+from stoker.runtime.device import deterministic_kernels, varying_shapes
+from stoker.runtime.files import scratch_folder
+from stoker.runtime.run_folder import DATA
+from stoker.runtime.weights import count_parameters
+from stoker.runtime.world import World
+from stoker.settings import ModelUseSettings, TrainingSettings
+from stoker.trainer import Trainer
+
+_ANNOUNCED = ("batch_size", "optimizer", "learning_rate", "scheduler", "warmup_steps")
+
+
+def train(package: TaskPackage, passed: TrainingSettings, callbacks: Sequence[Callback] = ()) -> RunResult:
+    """Start, continue or fork the run that the settings describe."""
+    device = own_device(passed)
+    backend = choose_backend(passed.backend, passed.deepspeed_config)
+    world = backend.world
+    run = Run(passed.output_dir, fork=passed.fork)
+    identify = partial(_identity, package.name, follows_device=passed.precision == "auto")
+    opened = open_run(run, world, package.name, read_only=passed.dry_run, needs_config=bool(passed.missing()))
+    with opened as start, scratch_folder() as scratch, ExitStack() as kernels:
+        settings = with_device_class(settings_for(passed, start, device), device, world)
+        if settings.deterministic:
+            kernels.enter_context(deterministic_kernels())
+
+        with _built_task(package.build_task, settings, start, scratch, device, world) as task:
+            if not isinstance(task.example_lengths, int):
+                kernels.enter_context(varying_shapes())
+            plan = make_plan(task, world.size, start)
+            world.on_main(lambda: start.refuse_changes(identify(plan)))
+            if start.kind == "finished" and not settings.dry_run:
+                console.say(f"The run in {run.path} has already finished. To train on, --fork it into a new folder.")
+                return RunResult.read(run.path)
+
+            cap = memory_cap(plan.settings, device, world)
+            refuse_too_large(task, cap, device, world)
+            trainer = build_trainer(plan, backend, device)
+            finder = MicroBatchFinder(plan, trainer, cap)
+            plan = finder.fit(is_resumed=start.kind == "resume")
+            if plan.settings.time_budget and not plan.settings.plan_changes:
+                plan = plan_for_budget(plan, trainer)
+
+        _announce(plan, trainer)
+        if settings.dry_run:
+            dry_run(plan, trainer)
+            return RunResult.read(run.path)
+
+        fingerprints = {**task.fingerprints, "model": task.model_fingerprint(trainer.unwrap_model())}
+        identity = replace(identify(plan), fingerprints=fingerprints)
+        _fit(plan, trainer, replace(start, identity=identity, make_room=finder.make_room), callbacks)
+        if world.on_main(run.is_finished):
+            _close(plan, trainer, run, cap)
+    return RunResult.read(run.path)
+
+
+def _fit(plan: Plan, trainer: Trainer, start: Start, callbacks: Sequence[Callback]) -> None:
+    settings = plan.settings
+    run = Run(
+        settings.output_dir,
+        save_steps=settings.save_steps,
+        save_minutes=settings.save_minutes,
+        save_each_epoch=settings.save_each_epoch,
+        keep_checkpoints=settings.keep_checkpoints,
+        logging_steps=settings.logging_steps,
+        log_to=settings.log_to,
+        fork=settings.fork,
+        skip_steps=settings.skip_steps,
+        describe_model=partial(plan.task.save_config, trainer.unwrap_model()),
+    )
+    trainer.fit(
+        plan.task.loader,
+        callbacks=_callbacks(plan, trainer, run, callbacks),
+        run_dir=replace(start, run=run),
+        max_steps=plan.total_steps,
+        time_limit=_seconds_left(settings),
+    )
+
+
+def _close(plan: Plan, trainer: Trainer, run: Run, cap: int) -> None:
+    """Score the saved model, where that fits in the run's memory and time, and say how the run went."""
+    world = trainer.world
+    if plan.task.validation_size and not plan.settings.is_sharded:
+        trainer.optimizer.state.clear()
+        gc.collect()
+        memory.release(trainer.device)
+        # Loading a model briefly holds its fp32 weights twice.
+        need = memory.in_use(trainer.device) + 2 * 4 * count_parameters(trainer.module.parameters())
+        seconds_left = _seconds_left(plan.settings)
+        if not world.any(need > cap or (seconds_left is not None and seconds_left < clock.elapsed() / 4)):
+            settings = ModelUseSettings(model=str(run.folder.path), device=str(trainer.device), precision="fp32")
+            score_saved_model(plan.task, open_model(settings), run.folder, world)
+    if world.is_main:
+        print_before_and_after(run.folder)
+    console.say(f"Finished. The models are in {run.folder.path / 'best'} and {run.folder.path / 'final'}.")
+
+
+def _seconds_left(settings: TrainingSettings) -> float | None:
+    if not settings.time_limit:
+        return None
+    return max(clock.seconds_in(settings.time_limit) - clock.elapsed() - 2 * EXIT_SECONDS, 0)
+
+
+@contextmanager
+def _built_task(
+    build: Callable[[Any, Workspace], Task[Any]],
+    settings: TrainingSettings,
+    start: Start,
+    scratch: Path,
+    device: torch.device,
+    world: World,
+) -> Iterator[Task[Any]]:
+    """Rank 0 prepares the data; the others then find it ready. A refusal within the block keeps what was there."""
+    folder = start.run.folder
+    is_reopened = goes_by_own_data(settings, start)
+    is_fresh = not (folder.has_work() or is_reopened)
+    data = world.broadcast((scratch if settings.dry_run and is_fresh else folder.path) / DATA)
+    stored = {} if is_fresh else start.config["fingerprints"]
+    budget = None
+    if settings.time_budget and not settings.plan_changes and start.kind == "new":
+        seconds = clock.seconds_in(settings.time_budget)
+        budget = world.broadcast(measure_budget(seconds, device, settings.precision, world.size))
+    workspace = Workspace(data, device, world.size, start.checkpoint, is_reopened, budget, stored)
+    build_own: Callable[[], Task[Any]] = partial(build, settings, workspace)
+    with ExitStack() as held:
+        if world.is_main and is_fresh and data.exists():
+            build_own = held.enter_context(building_afresh(folder, build_own, may_reuse=settings.checks_its_data))
+        built: list[Task[Any]] = []
+        world.on_main(lambda: built.append(build_own()))
+        world.together(lambda: None if built else built.append(build_own()))
+        yield built[0]
+
+
+def _callbacks(plan: Plan, trainer: Trainer, run: Run, users_own: Sequence[Callback]) -> list[Callback]:
+    task = plan.task
+    settings = plan.settings
+    spikes = Spikes()
+    callbacks: list[Callback] = [Throughput(task.unit, settings.logging_steps), StepBar(task.unit), spikes]
+    if settings.gradient_stats_steps:
+        from stoker.callbacks.gradient_stats import GradientStats
+
+        callbacks.append(GradientStats(settings.gradient_stats_steps))
+    callbacks += [KeepNotes([*plan.notes, f"{task.description}."]), *task.callbacks]
+    first = validation = None
+    if task.validation_size:
+        evaluate = partial(task.evaluate, trainer)
+        if task.initial_weights != "random":
+            first = FirstEvaluation(evaluate)
+            callbacks.insert(0, first)
+        validation = Validation(evaluate, every_steps=settings.eval_steps or 0, each_epoch=plan.evaluates_each_epoch)
+        callbacks.append(validation)
+    if settings.monitors:
+        from stoker.compat.monitoring import Monitors
+        from stoker.compat.monitors import monitors_by_name
+
+        callbacks.append(Monitors(monitors_by_name(settings.monitors)))
+    callbacks += [*users_own, SaveModels(task, run), Diagnosis(plan, spikes)]
+    if settings.plan_changes:
+        callbacks.append(TimeBudget(plan, validation, first) if settings.time_budget else FollowPlan(plan, validation))
+    return callbacks
+
+
+def _announce(plan: Plan, trainer: Trainer) -> None:
+    """Say what is about to be trained, and what was picked for the user."""
+    settings = plan.settings
+    for line in plan.notes:
+        console.say(line)
+    console.say(f"Data: {plan.task.description}.")
+    picked = [name for name in (*plan.task.announced, *_ANNOUNCED) if not settings.is_passed(name)]
+    if trainer.world.size > 1 and "batch_size" in picked:  # As a flag, it would be for each rank.
+        picked[picked.index("batch_size")] = "global_batch_size"
+    if arguments := as_arguments({name: getattr(settings, name) for name in picked}):
+        console.say("Picked: " + " ".join(arguments))
+    parameters = count_parameters(trainer.module.parameters())
+    trained = count_parameters(weight for weight in trainer.module.parameters() if weight.requires_grad)
+    count = f"{trained:,} of {parameters:,}" if trained < parameters else f"{parameters:,}"
+    ranks = f"{trainer.world.size} ranks of " if trainer.world.size > 1 else ""
+    about = "about " if settings.time_budget else ""
+    console.say(
+        f"Training {count} parameters for {about}{plan.total_steps:,} updates of {settings.global_batch_size} "
+        f"examples, on {ranks}{settings.device} in {settings.precision}."
+    )
+    if (idle := trainer.world.size - plan.batch.examples_per_update) > 0:
+        console.warn(f"an update has no example for {idle} of the ranks. Take fewer, or a larger --global-batch-size.")
+
+
+def _identity(name: str, plan: Plan, *, follows_device: bool) -> Identity:
+    options = plan.settings.options()
+    values = {key: absolute(value) if options[key].is_path else value for key, value in plan.settings.values().items()}
+    may_change = {key for key, about in options.items() if about.may_change}
+    if follows_device:
+        may_change.add("precision")
+    if plan.settings.max_steps != -1:
+        may_change.add("num_epochs")
+    if not plan.settings.patience:
+        may_change.add("eval_steps")
+    return Identity(name, values, plan.task.fingerprints, frozenset(may_change), plan.settings.values_before())

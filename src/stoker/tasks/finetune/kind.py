@@ -1,0 +1,130 @@
+"""A chat model: its prompts are conversations, and it is scored on how likely it finds answers and on its own."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from stoker.data.chat.chat_format import ChatFormat, is_finetuned
+from stoker.data.chat.dataset import first_record, load_held_out, looking_for, questions_in
+from stoker.data.chat.messages import USER, Conversation, turn
+from stoker.data.chat.rows import Columns, holds_conversations
+from stoker.data.loader import SeekableLoader
+from stoker.data.readers import ReadOptions, Record
+from stoker.generation.generator import Generator, Prompt
+from stoker.generation.options import DecodingOptions
+from stoker.models.huggingface.scoring import score_targets_only
+from stoker.models.language import context_length, prepare_for_decoding
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
+from stoker.settings import EvaluationSettings
+from stoker.tasks.finetune.batches import Batches, pair_loss
+from stoker.tasks.finetune.recipe import rows_at_once
+from stoker.tasks.finetune.scores import answer_scores, chat_prompt
+from stoker.tasks.text.kind import LanguageKind, wants_chat
+
+BATCH_SIZE = 32
+
+
+class ChatKind(LanguageKind):
+    @classmethod
+    def claims(cls, folder: Path, settings: Any) -> bool:
+        if isinstance(settings, EvaluationSettings):
+            return _scores_conversations(folder, settings)
+        return wants_chat(folder, settings)
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        chat = ChatFormat.load(self.folder, system=self.settings.system)
+        for note in chat.notes:
+            console.say(note)
+        return chat
+
+    @cached_property
+    def generator(self) -> Generator:
+        """It stops at the end of a turn."""
+        end_ids = self.chat.end_ids
+        generator = super().generator
+        generator.other_end_ids |= end_ids
+        return generator
+
+    @property
+    def columns(self) -> Columns:
+        """Those that the settings name, or else those that the model was trained on."""
+        named = Columns(self.settings.prompt_field, getattr(self.settings, "response_field", None))
+        return self.chat.columns if named == Columns() else named
+
+    def read_options(self) -> ReadOptions:
+        return looking_for(self.columns, ReadOptions.from_settings(self.settings))
+
+    def prompt_of_text(self, text: str) -> Prompt:
+        if self.settings.keywords:
+            raise InputError("A chat takes no --keywords. Ask for them in --prompt, or add --no-chat.")
+        if not text.strip():
+            raise InputError("A chat model needs something to answer. Give --prompt or --input, or add --no-chat.")
+        return self.prompt_of_turns([turn(USER, text)])
+
+    def prompt_of_turns(self, messages: Sequence[Any]) -> Prompt:
+        return chat_prompt(self.chat, Conversation(tuple(messages)))
+
+    def prompts_of_rows(self, rows: Sequence[Record]) -> list[Prompt]:
+        questions = questions_in(rows, self.columns)
+        extended = self.chat.extended_for(questions)
+        for note in extended.notes[len(self.chat.notes) :]:
+            console.say(note)
+        return [chat_prompt(extended, question) for question in questions]
+
+    def decoding_options(self, prompts: Sequence[Prompt]) -> DecodingOptions:
+        return self.settings.decoding(None, is_chat=True)
+
+    def scores(self) -> dict[str, float]:
+        """Pairs get generated answers only if `--max-scored` asks for them."""
+        settings = self.settings
+        chat = ChatFormat.load(self.folder, system=settings.system)
+        model = self.load()
+        read_options = ReadOptions.from_settings(settings)
+        examples, chat = load_held_out(
+            settings.data,
+            chat,
+            read_options,
+            self.columns,
+            context=context_length(model),
+            block_size=settings.block_size,
+        )
+        read_options.report.say()
+
+        score_targets_only(model)
+        prepare_for_decoding(model, self.device, self.precision)
+        batch_size = settings.batch_size or rows_at_once(examples, BATCH_SIZE, self.device)
+        loader = SeekableLoader(Batches(examples), batch_size)
+        if examples.is_pairs:
+            found = self.trainer(model, partial(pair_loss, 1.0), "examples").evaluate(loader)
+            scores = {"preference_accuracy": found["preference_accuracy"], "pairs": len(examples)}
+        else:
+            scores = self.trainer(model).evaluate(loader) | {"count": int(examples.target_counts.sum())}
+        max_scored = settings.max_scored or 0 if examples.is_pairs else settings.max_scored
+        if max_scored and max_scored < len(examples.rows):
+            console.say(
+                f"Exact match, chrF and ended are from answers to {max_scored:,} of {len(examples.rows):,} rows."
+            )
+        with self.autocast():
+            of_answers, _ = answer_scores(
+                model,
+                chat,
+                examples.rows,
+                max_scored,
+                max_new_tokens=settings.max_new_tokens,
+                rows_at_once=settings.batch_size,
+            )
+        return scores | of_answers
+
+
+KINDS = (ChatKind,)
+
+
+def _scores_conversations(folder: Path, settings: Any) -> bool:
+    """Any language model can be scored on conversations, and a chat model also on plain text."""
+    if settings.prompt_field or settings.response_field or settings.system is not None:
+        return True
+    record = None if settings.text_field else first_record(settings.data, ReadOptions.from_settings(settings))
+    return record is not None and (holds_conversations(record) or (is_finetuned(folder) and len(record.fields) > 1))

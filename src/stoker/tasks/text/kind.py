@@ -1,0 +1,207 @@
+"""What any saved language model can do: generate, answer multiple-choice questions, and be exported as GGUF."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker.data.readers import ReadOptions, Record, find_field, find_held_out, read_records
+from stoker.data.tokenizer import Tokenizer
+from stoker.exporting.checking import centred, probe_ids, token_scores
+from stoker.exporting.snippets import language_model_snippet, use_section
+from stoker.generation.context_settings import ContextSettings
+from stoker.generation.generator import Completion, Generator, Prompt
+from stoker.generation.options import DecodingOptions
+from stoker.model_kind import Evaluation, ModelKind
+from stoker.models.kinds import kind_of
+from stoker.models.language import context_length, end_ids, load_language_model, prepare_for_decoding, vocabulary_size
+from stoker.runtime import console
+from stoker.runtime.device import varying_shapes
+from stoker.runtime.errors import InputError, require
+from stoker.tasks.text.model import check_tokenizer_fits
+from stoker.tasks.text.multiple_choice import choice_scores, holds_questions, read_questions
+
+PREDICTION = "prediction"
+
+
+class LanguageKind(ModelKind):
+    """Subclasses say how a text or a row becomes a prompt, and how the model is scored on its own kind of data."""
+
+    noun = "a language model"
+
+    def __init__(self, stored: Path, settings: Any) -> None:
+        super().__init__(stored, settings)
+        self.is_known = kind_of(stored) == "language"
+        """False for a folder that no kind knows. Its weights can still be exported, and loading says what is wrong."""
+        self.pipeline_tag = "text-generation" if self.is_known else None
+
+    def load(self) -> nn.Module:
+        return load_language_model(self.folder)
+
+    @cached_property
+    def generator(self) -> Generator:
+        """On the command's device, with its weights in the command's precision."""
+        device, precision = self.device, self.precision
+        model = self.load()
+        tokenizer = Tokenizer.load(self.folder)
+        check_tokenizer_fits(tokenizer, model, self.folder)
+        return Generator(
+            prepare_for_decoding(model, device, precision),
+            tokenizer,
+            other_end_ids=frozenset(end_ids(model)),
+            context_settings=ContextSettings.load(self.folder),
+        )
+
+    def generate(
+        self, texts: Sequence[str] | None = None, on_text: Callable[[str], None] | None = None
+    ) -> Iterator[Completion]:
+        settings = self.settings
+        if settings.input is not None and (settings.prompt or settings.keywords):
+            raise InputError(
+                "--input brings its own prompts and keywords. Leave out --prompt and --keywords, or --input."
+            )
+        if settings.input is not None:
+            prompts = self.prompts_of_rows(self._read_rows([settings.input]))
+        else:
+            prompts = [self.prompt_of_text(text) for text in ([settings.prompt] if texts is None else texts)]
+        return self._complete(prompts, on_text)
+
+    def predict(self) -> Iterator[dict[str, Any]]:
+        self.settings = self.settings.suggest(precision="auto")  # So that it answers as `generate` does.
+        rows = self._read_rows(self.settings.inputs)
+        columns = dict.fromkeys(name for row in rows for name in row.fields)
+        if PREDICTION in columns:
+            raise InputError(f'{rows[0].path} has a column "{PREDICTION}", which would be overwritten. Rename it.')
+        for row, completion in zip(rows, self._complete(self.prompts_of_rows(rows)), strict=True):
+            yield columns | row.fields | {PREDICTION: completion.text}
+
+    def evaluate(self) -> Evaluation:
+        read_options = ReadOptions.from_settings(self.settings)
+        with varying_shapes():
+            has_questions = holds_questions(self.settings.data, read_options)
+            return Evaluation(self._scores_on_questions(read_options) if has_questions else self.scores())
+
+    def _scores_on_questions(self, read_options: ReadOptions) -> dict[str, float]:
+        questions = read_questions(self.settings.data, read_options)
+        read_options.report.say()
+        with self.autocast():
+            model = self.load().to(self.device)
+            return choice_scores(model, Tokenizer.load(self.folder), questions, self.settings.batch_size)
+
+    @abstractmethod
+    def scores(self) -> dict[str, Any]:
+        """On the kind of data that the model's task trains on."""
+
+    @torch.no_grad()
+    def probe(self) -> Tensor | None:
+        if not self.is_known:
+            return None
+        if (self.folder / "tokenizer.json").exists():
+            Tokenizer.load(self.folder)  # A user of the folder will need it.
+        model = self.load()
+        return centred(token_scores(model, probe_ids(vocabulary_size(model), context_length(model))))
+
+    def card_sections(self) -> list[str]:
+        can_run = self.is_known and (self.folder / "tokenizer.json").exists()
+        return use_section(language_model_snippet(self.folder)) if can_run else []
+
+    def export_file(self, target: Path) -> float | None:
+        if target.suffix.lower() != ".gguf":
+            raise InputError(f"{self.settings.model} is {self.noun}, and ONNX is for classifiers. Export a FILE.gguf.")
+        require("gguf", "gguf")
+        from stoker.exporting.gguf.file import export_gguf
+
+        return export_gguf(self.folder, target, self.settings.dtype, self.settings.quantize)
+
+    def read_options(self) -> ReadOptions:
+        """How to read a table of prompts."""
+        return ReadOptions.from_settings(self.settings, text_field=self.settings.prompt_field or "prompt")
+
+    def prompt_of_text(self, text: str) -> Prompt:
+        return Prompt(text)
+
+    def prompts_of_rows(self, rows: Sequence[Record]) -> list[Prompt]:
+        """One for each row."""
+        if any(find_field(row, "keywords") for row in rows):
+            raise self.untrained_on_keywords()
+        return [Prompt(self.prompt_in(row), place=row.place) for row in rows]
+
+    def prompt_in(self, row: Record) -> str:
+        name = self.settings.prompt_field or "prompt"
+        if (key := find_field(row, name)) is None:
+            remedy = (
+                "Add --chat to answer conversations." if "messages" in row.fields else "Name it with --prompt-field."
+            )
+            raise InputError(f'{row.place}: the row has no "{name}" or "keywords", only {list(row.fields)}. {remedy}')
+        if not isinstance(text := row.fields[key], str | None):
+            raise InputError(f'{row.place}: "{name}" must be text, not {text!r:.60}. Put it in quotes.')
+        return text or ""
+
+    def decoding_options(self, prompts: Sequence[Prompt]) -> DecodingOptions:
+        """What the settings ask for. Flags that could have no effect on these prompts are refused."""
+        if self.settings.system is not None:
+            raise InputError("--system is a turn of a conversation. Add --chat, or leave it out.")
+        return self.settings.decoding(self.generator.prompt_format)
+
+    def untrained_on_keywords(self) -> InputError:
+        return InputError(
+            f"{self.settings.model} was not trained on keywords, so it would ignore them. "
+            "Train it with `stoker keywords`, or add --require-keywords to force them into its text."
+        )
+
+    def _read_rows(self, inputs: Sequence[str]) -> list[Record]:
+        read_options = replace(self.read_options(), include=["*"])  # Every row is answered, whatever its split.
+        rows = list(read_records(find_held_out(inputs, read_options), read_options))
+        read_options.report.say()
+        if not rows:
+            raise InputError(f'{", ".join(inputs)} has no rows. Give one on each line, such as {{"prompt": "Why?"}}.')
+        return rows
+
+    def _complete(
+        self, prompts: Sequence[Prompt], on_text: Callable[[str], None] | None = None
+    ) -> Iterator[Completion]:
+        settings = self.settings
+        if settings.require_keywords and not any(prompt.keywords for prompt in prompts):
+            raise InputError(
+                "--require-keywords has no keywords to require. Give --keywords, or an --input that has them."
+            )
+        options = self.decoding_options(prompts)
+        generator = self.generator
+        generator.rows = settings.batch_size
+        if (
+            options.num_samples > 1
+            and not options.temperature
+            and options.num_beams == 1
+            and not settings.require_keywords
+        ):
+            console.warn(
+                "At --temperature 0 every sample is the same. Raise it, or use --num-beams for different ones."
+            )
+        if too_long := sum(len(generator.window(prompt).tokens) > generator.context for prompt in prompts):
+            which = "The prompt is" if len(prompts) == 1 else f"{too_long} of {len(prompts)} prompts are"
+            console.warn(
+                f"{which} longer than the model's context of {generator.context} tokens. The model reads only the end."
+            )
+        total = len(prompts) * options.num_samples
+        on_text = on_text if total == 1 else None
+        completions = generator.generate(prompts, options, require_keywords=settings.require_keywords, on_text=on_text)
+        if on_text:
+            on_text("" if prompts[0].tokens else prompts[0].text)
+        return self._with_progress(completions, total)
+
+    def _with_progress(self, completions: Iterable[Completion], total: int) -> Iterator[Completion]:
+        with self.autocast(), console.progress("Generating", total, quiet=total == 1) as advance:
+            for completion in completions:
+                yield completion
+                advance(1)
+
+
+def wants_chat(folder: Path, settings: Any) -> bool:
+    """Whether prompts are users' turns: as `--chat` says, or else for a model that `finetune` made."""
+    chat = getattr(settings, "chat", None)
+    return (folder / "chat.json").is_file() if chat is None else chat
