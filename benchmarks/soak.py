@@ -28,8 +28,8 @@ from pydoc_data.topics import topics
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
 
 from stoker.callbacks.throughput import Throughput
-from stoker.cli.launch import local_environment
 from stoker.cli.main import main as stoker
+from stoker.runner.launch import local_environment
 
 STEPS = 40
 SHARED = f"--max-steps {STEPS} --save-steps 3 --eval-steps 7 --logging-steps 1 --batch-size 4 --log-to csv"

@@ -1,6 +1,6 @@
 """Print docs/flags.md from the settings classes: `python scripts/flag_reference.py > docs/flags.md`."""
 
-from stoker.commands import COMMANDS
+from stoker.cli.commands import commands
 from stoker.options import flag_of
 from stoker.settings import TrainingSettings
 from stoker.tasks.text import TextJobSettings
@@ -50,8 +50,8 @@ def reference() -> str:
         "",
         *table(TextJobSettings, TrainingSettings.options()),
     ]
-    for name, command in COMMANDS.items():
-        settings = command.settings_class()
+    for name, command in commands().items():
+        settings = command.settings_class
         shared = next(
             (base.options() for base in (TextJobSettings, TrainingSettings) if issubclass(settings, base)), ()
         )

@@ -135,7 +135,7 @@ def classify(
     """Train or fine-tune an image classifier.
 
     Args:
-        data: A folder or archive of images, a table of labels, or rows with an image (a path or a PIL image) and a label.
+        data: A folder or archive of images, a table of labels, or rows with an image (a path or from PIL) and a label.
         val_data: Validation data in any of those forms. Without it, some of `data` is held out.
         callbacks: Your own `stoker.Callback` objects.
         **flags: Those of `stoker classify`, such as `output_dir` (required), `model` or `freeze_backbone`.
@@ -292,7 +292,7 @@ def report(*runs: PathLike, output: PathLike | None = None) -> Path:
     """
     if not runs:
         raise InputError("Name at least one run folder.")
-    return write_report([os.fspath(run) for run in runs], output and os.fspath(output))
+    return write_report([os.fspath(run) for run in runs], os.fspath(output) if output else None)
 
 
 def load_model(model: PathLike) -> nn.Module:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -67,7 +67,9 @@ class TextFileSettings(FileSettings):
     """Reading text."""
 
     encoding: str | None = option(None, "Encoding of files that are not UTF-8 or UTF-16, such as gbk or cp1252.")
-    text_field: str | None = option(None, "The field or column that holds the text; found by name if unset.")
+    text_field: str | None = option(
+        None, "The column that holds the text, or several as title,body; found by name if unset."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +86,7 @@ class EvaluationSettings(TextFileSettings, ModelUseSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PredictionSettings(ModelUseSettings):
-    """Print a model's answers as CSV: a table's rows with a column `prediction`, or for images path,label,probability."""
+    """Print answers as CSV: a table's rows with a column `prediction`, or for images path,label,probability."""
 
     inputs: tuple[str, ...] = argument((), "INPUT", "A table of rows; or images, and folders or archives of them.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(

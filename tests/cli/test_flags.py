@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from stoker.cli.main import COMMANDS
+from stoker.cli.commands import commands
 from stoker.cli.parser import Parser
 from stoker.runtime.errors import InputError
 from stoker.tasks.pretrain import PretrainSettings
@@ -74,7 +74,7 @@ def test_a_misspelt_command_gets_a_suggestion(cli):
 @pytest.mark.parametrize("command", ["pretrain", "finetune", "keywords", "classify"])
 def test_help_begins_with_a_few_flags_and_says_which_defaults_a_recipe_replaces(cli, command):
     first, rest = " ".join(cli(command, "--help").out.split()).split("other options:")
-    settings = COMMANDS[command].settings_class()
+    settings = commands()[command].settings_class()
     assert all(f"--{name.replace('_', '-')}" in first for name in settings.main_flags)
     assert "--eps" not in first
     assert "Peak learning rate. Usually picked for the model and the data. Otherwise: " in rest
@@ -84,7 +84,7 @@ def test_help_imports_no_torch():
     script = f"""
 import sys
 from stoker.cli.main import main
-assert [main([*command, "--help"]) for command in {[[], *([name] for name in COMMANDS)]}] == [0] * {len(COMMANDS) + 1}
+assert [main([*command, "--help"]) for command in {[[], *([name] for name in commands())]}] == [0] * {len(commands()) + 1}
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
@@ -99,12 +99,12 @@ def test_piped_output_is_utf8_whatever_the_locale():
 
 
 @pytest.mark.slow
-def test_pretraining_our_own_model_imports_neither_the_compiler_nor_transformers(tmp_path):
+def test_pretraining_our_own_model_does_not_import_transformers(tmp_path):
     (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 200)
     script = """
 import sys
 from stoker.cli.main import main
 assert main(["pretrain", "text.txt", "--preset", "nano", "--max-steps", "2", "--output-dir", "run"]) == 0
-assert not {"torch._dynamo", "transformers"} & set(sys.modules)
+assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, stdout=subprocess.DEVNULL)

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from stoker import InputError
-from stoker.cli.config_file import read_config
 from stoker.cli.main import main
+from stoker.config_file import read_config
 from stoker.data.records import read_records
 
 DAMAGE = {

@@ -13,7 +13,7 @@ import torch
 from chat_samples import write_model
 from torch import nn
 
-from stoker.cli.main import settings_class
+from stoker.cli.commands import commands
 from stoker.cli.parser import Parser
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +49,7 @@ def run_line(cli, line):
         return
     command, *arguments = words[words.index("stoker") + 1 :]
     if words[0] != "stoker" or "--nproc" in words:  # Launching has tests of its own.
-        Parser(command, settings_class(command)).read(arguments)
+        Parser(command, commands()[command].settings_class).read(arguments)
         return
     if command == "finetune":
         arguments += ["--model", write_model(Path("tiny-chat-model"))]

@@ -13,14 +13,14 @@ from typing import Literal, get_args, get_origin, get_type_hints
 
 import pytest
 
+from stoker.cli.commands import commands
 from stoker.cli.main import main
-from stoker.commands import COMMANDS, settings_class
 from stoker.options import flag_of, without_none
 
 SHORT = "--max-steps 2 --log-to --output-dir new"
 SHAPE = "--n-layer 1 --n-head 2 --n-embd 8"
-SOUND = {
-    "demo": ["--output-dir corpus/train.bin/new"],  # It takes no data, and a sound one is slow.
+VALID = {
+    "demo": ["--output-dir corpus/train.bin/new"],  # It takes no data, and a valid one is slow.
     "prepare": ["rows.jsonl --output-dir new", "answers.csv --text-field question --output-dir new"],
     "pretrain": [f"corpus {SHAPE} {SHORT}", "--output-dir mixture-run", "--output-dir budget-run"],
     "finetune": [f"answers.csv --model base --max-scored 1 {SHORT}", "--output-dir preferences-run"],
@@ -54,7 +54,7 @@ TRIALS = 30
 
 
 def odd_flag(command, draw):
-    settings = settings_class(command)
+    settings = commands()[command].settings_class
     name = draw.choice([name for name, about in settings.options().items() if about.flag and name not in LEFT_ALONE])
     kind = without_none(get_type_hints(settings)[name])
     count = 1
@@ -74,22 +74,31 @@ def damage_a_file(words, draw):
     return f"{file} damaged in way {way}"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("command", COMMANDS)
+def link_or_copy(source, work, words):
+    """A command gets its own copy of what it names, and reads the rest through links."""
+    for entry in source.iterdir():
+        if not any(word.split("/")[0] == entry.name for word in words):
+            (work / entry.name).symlink_to(entry)
+        else:
+            (shutil.copytree if entry.is_dir() else shutil.copyfile)(entry, work / entry.name)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("command", commands())
 @pytest.mark.parametrize("expected", ["0.2.0"], indirect=True)
 def test_no_odd_command_ends_in_a_traceback(expected, command, tmp_path, tmp_path_factory, monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     draw = random.Random(f"{command} {os.environ.get('STOKER_TEST_SEED', 0)}")
     failures, statuses = [], set()
     for _ in range(TRIALS):
-        words = draw.choice(SOUND[command]).split()
+        words = draw.choice(VALID[command]).split()
         monkeypatch.chdir(work := tmp_path_factory.mktemp("trial"))
-        shutil.copytree(tmp_path, work, dirs_exist_ok=True)
+        link_or_copy(tmp_path, work, words)
         monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
         if draw.random() < 0.4 and command != "demo":
             harm = damage_a_file(words, draw)
         else:
-            harm = "sound files"
+            harm = "valid files"
             words += [word for _ in range(draw.randint(1, 2)) for word in odd_flag(command, draw)]
         capsys.readouterr()
         try:

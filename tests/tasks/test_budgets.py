@@ -10,10 +10,9 @@ import pytest
 from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import rows_of
 
-from stoker.commands import COMMANDS, JobCommand
+from stoker import registry
 from stoker.reporting.comparison import settings_table
 from stoker.reporting.history import RunHistory
-from stoker.runner import budget
 from stoker.runtime import clock
 from stoker.tasks.text.presets import largest_vocabulary, pick_for_budget
 
@@ -40,16 +39,16 @@ class Machine:
 def machine(monkeypatch):
     machine = Machine()
     monkeypatch.setattr(clock, "now", lambda: machine.now)
-    monkeypatch.setattr(budget, "peak_flops", lambda device, precision: 1e9)
+    monkeypatch.setattr("stoker.runner.device.peak_flops", lambda device, precision: 1e9)
     with register_module_forward_pre_hook(machine.work):
         yield machine
 
 
 @pytest.fixture
 def toy(monkeypatch, tmp_path):
-    """50 updates a pass, so at most 400. An evaluation takes as long as two."""
+    """50 updates an epoch, so at most 400. An evaluation takes as long as two."""
     monkeypatch.syspath_prepend(Path(__file__).parent)
-    monkeypatch.setitem(COMMANDS, "toy", JobCommand("toy", "Fit a line."))
+    monkeypatch.setattr(registry, "TASKS", [*registry.TASKS, registry.TaskPackage("toy", "Fit a line.")])
     points = tmp_path / "points.txt"
     points.write_text("".join(f"{x / 50} {x / 100 + x % 3}\n" for x in range(-50, 50)))
     flags = "--batch-size 2 --precision fp32 --logging-steps 1 --scheduler warmuplinear --log-to"

@@ -13,8 +13,8 @@ from image_samples import COLOURS, picture, write_classes
 from PIL import Image
 from safetensors.torch import load_file
 
+from stoker.cli.commands import as_text_cell
 from stoker.cli.main import main
-from stoker.commands.predict import as_text_cell
 from stoker.run.writers.tensorboard import read_records
 
 SMALL = ("--n-embd", 64, "--device", "cpu", "--precision", "fp32")

@@ -14,7 +14,6 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from stoker.models.vision.frozen import FrozenModel
-from stoker.runner import budget
 from stoker.tasks.classify import data, features, recipe
 
 pytestmark = pytest.mark.slow
@@ -157,7 +156,7 @@ def test_a_fork_that_freezes_takes_the_features_of_its_parents_backbone(classify
 
 
 def test_more_time_tunes_the_backbone_which_is_kept_only_if_validation_gains(classify, photos, backbone, monkeypatch):
-    monkeypatch.setattr(budget, "peak_flops", lambda *arguments: 1e12)
+    monkeypatch.setattr("stoker.runner.device.peak_flops", lambda *arguments: 1e12)
     run = classify(photos, "--time-budget", "1h", "--max-steps", 3, "--lr", 3)  # A rate that ruins it.
 
     summary = read(run / "summary.json")
@@ -169,7 +168,7 @@ def test_more_time_tunes_the_backbone_which_is_kept_only_if_validation_gains(cla
 
 
 def test_a_budget_too_short_for_the_features_learns_from_scratch(classify, photos, backbone, monkeypatch):
-    monkeypatch.setattr(budget, "peak_flops", lambda *arguments: 1e6)
+    monkeypatch.setattr("stoker.runner.device.peak_flops", lambda *arguments: 1e6)
     run = classify(photos, "--time-budget", "1h", "--max-steps", 1, "--batch-size", 2)
     assert read(run / "config.json")["model"] == "convnet"
     assert "--time-budget is too short" in classify.said

@@ -1,4 +1,4 @@
-"""A job is one package (toy/) and one line in the table of commands. The rest comes with that."""
+"""A task with a new kind of model is one package (toy/) and one line in the table. The rest comes with that."""
 
 import json
 import os
@@ -10,15 +10,15 @@ from safetensors.torch import load_file
 from toys import rows_of
 
 import stoker
-from stoker.commands import COMMANDS, JobCommand
+from stoker import registry
 
-TOY = JobCommand("toy", "Fit a line.")
+TOY = registry.TaskPackage("toy", "Fit a line.")
 
 
 @pytest.fixture
 def command(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parent)
-    monkeypatch.setitem(COMMANDS, "toy", TOY)
+    monkeypatch.setattr(registry, "TASKS", [*registry.TASKS, TOY])
     points = tmp_path / "points.txt"
     points.write_text("".join(f"{x / 20} {x / 40}\n" for x in range(-20, 20)))
     return ["toy", points, "--max-steps", 12, "--save-steps", 4, "--precision", "fp32", "--log-to"]
@@ -58,7 +58,7 @@ def test_a_run_from_before_a_setting_keeps_the_value_that_it_had_in_effect(cli, 
 @pytest.mark.slow
 def test_it_trains_on_ranks(cli, command, tmp_path, monkeypatch):
     # The ranks are processes of their own, which need the table's line too.
-    line = f"from stoker.commands import COMMANDS, JobCommand\nCOMMANDS['toy'] = {TOY!r}\n"
+    line = f"from stoker.registry import TASKS, TaskPackage\nTASKS.append({TOY!r})\n"
     (tmp_path / "sitecustomize.py").write_text(line)
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{Path(__file__).parent}")
     monkeypatch.setenv("PYTHONPATH", str(Path(stoker.__file__).parents[1]), prepend=os.pathsep)
@@ -76,6 +76,23 @@ def test_inspect_scores_the_examples_of_a_step(cli, command, tmp_path, monkeypat
     [logged] = [row["train/loss"] for row in rows_of(tmp_path / "run") if row["step"] == 5]
     assert len({example["source"] for example in examples}) == 8
     assert sum(example["loss"] for example in examples) / 8 == pytest.approx(logged, rel=1e-4)
+
+
+def test_its_model_predicts_is_scored_and_is_exported(cli, command, tmp_path):
+    points = command[1]
+    cli(*command, "--scale", 1, "--output-dir", tmp_path / "run")
+    cli("export", tmp_path / "run", tmp_path / "line")
+    bias, slope = line_of(tmp_path / "run")
+
+    header, *rows = cli("predict", tmp_path / "line", points).out.splitlines()
+    assert header == "x,prediction"
+    assert [float(row.split(",")[1]) for row in rows] == pytest.approx(
+        [slope * x / 20 + bias for x in range(-20, 20)], abs=1e-6
+    )
+    closing = json.loads((tmp_path / "run" / "summary.json").read_text())["closing_evaluation"]
+    assert stoker.evaluate(tmp_path / "line", points)["loss"] == pytest.approx(closing["loss"])
+    assert "is a line, which generates no text" in cli("generate", tmp_path / "line", status=2).err
+    assert "cannot be written as .gguf" in cli("export", tmp_path / "run", tmp_path / "a.gguf", status=2).err
 
 
 def test_report_draws_it(cli, command, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from toys import Crash, rows_of
 
 from stoker.run.run import Run
-from stoker.runner.callbacks import KeepModels
+from stoker.runner.callbacks import SaveModels
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def kill(cli, *command, at):
             raise Crash
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(KeepModels, "on_step_end", on_step_end)
+        patch.setattr(SaveModels, "on_step_end", on_step_end)
         cli(*command)
 
 

@@ -9,7 +9,7 @@ from stoker.options import Layer
 from stoker.runner.task import Workspace
 from stoker.settings import TrainingSettings
 from stoker.tasks.keywords import KeywordsSettings
-from stoker.tasks.keywords.task import build
+from stoker.tasks.keywords.task import KeywordsTask
 
 
 def resolve(flag=(), file=(), stored=None, recipe=()):
@@ -58,7 +58,7 @@ def test_the_keyword_recipe_counts_the_ranks_but_leaves_a_stored_run_its_epochs(
     new = KeywordsSettings.from_values(flags)
 
     def built(settings, ranks):
-        return build(settings, Workspace(tmp_path / "data", torch.device("cpu"), ranks)).settings
+        return KeywordsTask(settings, Workspace(tmp_path / "data", torch.device("cpu"), ranks)).settings
 
     alone = built(new, 1)
     assert (alone.num_epochs, built(new, 2).num_epochs) == (4, 8)  # Both are 600 updates.

@@ -22,7 +22,7 @@ def program() -> NoReturn:
     """Run as a process of its own, where process-wide settings are ours to change."""
     tune_process()
     if "RANK" in os.environ:
-        from stoker.cli.launch import follow_launcher
+        from stoker.runner.launch import follow_launcher
 
         follow_launcher()
     status = main(sys.argv[1:], owns_process=True)
@@ -91,7 +91,7 @@ def _dispatch(arguments: list[str], owns_process: bool) -> None:
         settings = Parser(command, known[command].settings_class).read(rest)
         values = settings.values()
         if values.get("nproc", 1) > 1 and "RANK" not in os.environ:
-            from stoker.cli.launch import launch
+            from stoker.runner.launch import launch
 
             raise SystemExit(launch(arguments, values["nproc"]))
         if owns_process and values.get("max_memory_gb"):

@@ -39,8 +39,8 @@ def export_folder(model: ModelKind, path: Path, dtype: str | None) -> float | No
         if expected is None and not is_checkpoint(stored):
             read_state(stored)  # So that the message about a damaged file names the user's own.
         (merge_adapter if is_adapter(whole) else copy_model)(whole, temporary)
-        if ContextSettings.of_run_around(stored):
-            ContextSettings.load(stored).save(temporary)  # 0.1.0 kept it in the run alone.
+        if (context_settings := ContextSettings.load(stored)).block_size:
+            context_settings.save(temporary)  # 0.1.0 kept it in the run alone.
         if dtype:
             _convert(temporary, dtype)
         exported = type(model)(temporary, model.settings)

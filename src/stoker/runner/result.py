@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from stoker.runtime.files import PathLike
 from stoker.runtime.run_folder import RunFolder
 
 
@@ -33,7 +34,7 @@ class RunResult:
     finished: bool
 
     @classmethod
-    def read(cls, path: str | Path) -> Self:
+    def read(cls, path: PathLike) -> Self:
         """The result of the run in a folder, as far as it has come."""
         folder = RunFolder(Path(path).expanduser())
         summary = folder.summary()

@@ -48,7 +48,7 @@ def settings_for(passed: TrainingSettings, start: Start, device: torch.device) -
 def _warn_of_inherited_learning_rate(settings: TrainingSettings, before: str) -> None:
     if settings.is_inherited("learning_rate"):
         console.warn(
-            f"the fork keeps the learning rate of {settings.learning_rate:g} and the betas that its parent had for {before}. "
+            f"the fork keeps the learning rate, {settings.learning_rate:g}, and the betas of its parent's {before}. "
             f"Give --lr and --betas that suit {settings.optimizer}."
         )
 

@@ -74,7 +74,8 @@ def plan_for_budget(plan: Plan, trainer: Trainer) -> Plan:
         rounded = math.ceil(least) if least < 300 else 60 * math.ceil(least / 60)
         raise InputError(
             f"--time-budget {settings.time_budget} is too short: starting, evaluating and saving take about "
-            f"{console.duration(fixed)}, and an update {step_time:.2g} s. The least that would do is {clock.spelt(rounded)}."
+            f"{console.duration(fixed)}, and an update {step_time:.2g} s. "
+            f"The least that would do is {clock.spelt(rounded)}."
         )
     interval = settings.eval_steps
     if interval is None:

@@ -1,4 +1,4 @@
-"""A whole job, written as the real ones are: it fits a line to the numbers in a file."""
+"""A whole task with its own kind of model, written as the real ones are. It fits a line to numbers."""
 
 from dataclasses import dataclass
 

@@ -1,8 +1,7 @@
 """`stoker finetune`: a chat model, tuned on conversations or pairs. Its flags are here, and need no torch."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from stoker.options import option
 from stoker.settings import FileSettings, TrainingSettings

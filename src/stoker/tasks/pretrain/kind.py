@@ -82,5 +82,4 @@ def _block_size_of_data(names: Sequence[str]) -> int | None:
     """On a run's own tokens, any model is scored as that run scored its own."""
     path = Path(names[0]).expanduser().absolute()
     folders = (folder for folder in (path, *path.parents[:2]) if folder.name == DATA)
-    context_settings = next(filter(None, map(ContextSettings.of_run_around, folders)), None)
-    return context_settings.block_size if context_settings else None
+    return next(filter(None, (ContextSettings.load(folder).block_size for folder in folders)), None)

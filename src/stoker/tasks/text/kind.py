@@ -182,11 +182,15 @@ class LanguageKind(ModelKind):
             console.warn(
                 "At --temperature 0 every sample is the same. Raise it, or use --num-beams for different ones."
             )
-        if too_long := sum(len(generator.window(prompt).tokens) > generator.context for prompt in prompts):
-            which = "The prompt is" if len(prompts) == 1 else f"{too_long} of {len(prompts)} prompts are"
-            console.warn(
-                f"{which} longer than the model's context of {generator.context} tokens. The model reads only the end."
+        too_long = [prompt for prompt in prompts if len(generator.window(prompt).tokens) > generator.context]
+        if too_long and too_long[0].tokens:  # A conversation would lose its system turn and its question's start.
+            raise InputError(
+                f"{too_long[0].place or 'The prompt'} has {len(too_long[0].tokens):,} tokens, and the model's context "
+                f"is {generator.context:,}. Shorten it."
             )
+        if too_long:
+            which = "The prompt is" if len(prompts) == 1 else f"{len(too_long)} of {len(prompts)} prompts are"
+            console.say(f"{which} longer than the model's context of {generator.context} tokens, so it reads the end.")
         total = len(prompts) * options.num_samples
         on_text = on_text if total == 1 else None
         completions = generator.generate(prompts, options, require_keywords=settings.require_keywords, on_text=on_text)

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from stoker.commands.generate import GenerateSettings
 from stoker.generation.generator import generate_text
 from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.generation.options import DecodingOptions
+from stoker.tasks.text import GenerateSettings
 
 GREEDY = ("--temperature", 0, "--max-new-tokens", 10)
 
