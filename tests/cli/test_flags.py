@@ -81,10 +81,11 @@ def test_help_begins_with_a_few_flags_and_says_which_defaults_a_recipe_replaces(
 
 
 def test_help_imports_no_torch():
+    every = [[], *([name] for name in commands())]
     script = f"""
 import sys
 from stoker.cli.main import main
-assert [main([*command, "--help"]) for command in {[[], *([name] for name in commands())]}] == [0] * {len(commands()) + 1}
+assert [main([*command, "--help"]) for command in {every}] == [0] * {len(every)}
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from stoker import InputError
 from stoker.cli.main import main
 from stoker.config_file import read_config
-from stoker.data.records import read_records
+from stoker.data.readers import ReadOptions, find_held_out, read_records
 
 DAMAGE = {
     "empty": lambda whole: b"",
@@ -119,7 +119,8 @@ near_misses = st.lists(st.sampled_from(PIECES), max_size=30).map(lambda pieces: 
 def test_any_bytes_give_records_or_a_refusal_that_names_the_file(tmp_path, suffix, content):
     (path := tmp_path / f"fuzz.{suffix}").write_bytes(content)
     try:
-        assert all(isinstance(record.fields, dict) for record in read_records([str(path)]))
+        records = read_records(find_held_out([str(path)], ReadOptions()), ReadOptions())
+        assert all(isinstance(record.fields, dict) for record in records)
     except InputError as error:
         assert path.name in str(error)
 
