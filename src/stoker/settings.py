@@ -60,13 +60,36 @@ class FileSettings(Settings):
         (), "Of a folder or archive, leave out what matches these globs.", may_change=True
     )
     skip_bad_rows: bool = option(False, "Leave out and count rows that can't be read.", may_change=True)
+    encoding: str | None = option(
+        None, "Encoding of files that are not UTF-8 or UTF-16, such as gbk or cp1252.", may_change=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationSettings(FileSettings):
+    """Where the validation data comes from."""
+
+    val_file: tuple[str, ...] = option(
+        (), "Validation data; held out of the training data if unset.", may_change=True, is_path=True
+    )
+    val_fraction: float | None = option(
+        None, "Share to hold out for validation; picked for the data if unset, 0 for none.", at_least=0, at_most=0.9
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(ValidationSettings):
+    """The files that a task trains on."""
+
+    train_file: tuple[str, ...] = option(
+        (), "The training data.", positional="DATA", required=True, may_change=True, is_path=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextFileSettings(FileSettings):
     """Reading text."""
 
-    encoding: str | None = option(None, "Encoding of files that are not UTF-8 or UTF-16, such as gbk or cp1252.")
     text_field: str | None = option(
         None, "The column that holds the text, or several as title,body; found by name if unset."
     )

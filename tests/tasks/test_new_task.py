@@ -98,5 +98,5 @@ def test_its_model_predicts_is_scored_and_is_exported(cli, command, tmp_path):
 def test_report_draws_it(cli, command, tmp_path):
     cli(*command, "--output-dir", tmp_path / "run")
     page = Path(cli("report", tmp_path / "run").out.strip()).read_text(encoding="utf-8")
-    assert str(tmp_path / "points.txt") in page
+    assert "points.txt" in page
     assert "points_per_sec" in page or "Points per second" in page

@@ -1,6 +1,7 @@
 """Ends a run by answering "did it help?": best/ is loaded as a user would load it, scored, and set beside the start."""
 
-import math
+import json
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,22 +10,33 @@ from stoker.model_kind import ModelKind
 from stoker.runner.task import Task
 from stoker.runtime import console
 from stoker.runtime.files import without_nan, write_json
-from stoker.runtime.run_folder import SUMMARY, RunFolder
+from stoker.runtime.run_folder import EVENTS, SUMMARY, RunFolder
 from stoker.runtime.world import World
 
 SHOWN_SAMPLES = 3
+_NOT_SCORES = ("step", "count", "block_size")
 
 Evaluations = Mapping[str, Mapping[str, float]]
 
 
 def score_saved_model(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -> None:
-    """Add "closing_evaluation" to the run's summary."""
-    scores = task.evaluate_saved(saved)
+    """Add "closing_evaluation" and "test_evaluation" to the run's summary, and the saved model's samples to its events."""
+    task.samples = ()
+    evaluations = {"closing_evaluation": task.evaluate_saved(saved)}
+    samples = task.samples
+    evaluations["test_evaluation"] = task.evaluate_test(saved)
 
     def record() -> None:
         summary = folder.summary()
-        summary["closing_evaluation"] = {"step": summary["best_evaluation"]["step"], **scores}
+        step = summary.get("best_evaluation", summary)["step"]
+        summary |= {name: {"step": step, **scores} for name, scores in evaluations.items() if scores}
         write_json(folder.path / SUMMARY, without_nan(summary))
+        if not _samples_at(step, folder.events()):
+            with (folder.path / EVENTS).open("a", encoding="utf-8") as file:
+                for sample in samples:
+                    print(
+                        json.dumps({"kind": "sample", "step": step, "time": time.time(), **sample._asdict()}), file=file
+                    )
 
     world.on_main(record)
 
@@ -34,29 +46,38 @@ def print_before_and_after(folder: RunFolder) -> None:
     summary = folder.summary()
     if not (after := summary.get("closing_evaluation") or summary.get("best_evaluation")):
         return
-    evaluations = {"before": summary.get("first_evaluation"), "after": after}
+    evaluations = {"before": summary.get("first_evaluation"), "after": after, "test": summary.get("test_evaluation")}
     known = {name: scores for name, scores in evaluations.items() if scores}
     how = "" if "closing_evaluation" in summary else ", as scored during training"
     console.say(f"\nOn the validation data, with the best model (step {after['step']:,}){how}:")
     console.say("\n".join([*_score_lines(known), *_sample_lines(known, folder.events()), ""]))
+    if "test" in known:
+        console.say("The last column is on the test split, which played no part in training or in choosing the model.")
 
 
 def _score_lines(evaluations: Evaluations) -> list[str]:
-    names = [name for name in evaluations["after"] if name not in ("step", "count", "block_size")]
+    names = [
+        name
+        for name, value in evaluations["after"].items()
+        if isinstance(value, int | float) and name not in _NOT_SCORES
+    ]
     width = max(20, *map(len, names))
     lines = [" " * (width + 2) + "".join(f"{name:>12}" for name in evaluations)]
     for name in names:
-        values = (math.nan if scores.get(name) is None else scores[name] for scores in evaluations.values())
-        lines.append(f"  {name.replace('_', ' '):<{width}}" + "".join(f"{console.score(name, v):>12}" for v in values))
+        cells = (
+            "" if scores.get(name) is None else console.score(name, scores[name]) for scores in evaluations.values()
+        )
+        lines.append(f"  {name.replace('_', ' '):<{width}}" + "".join(f"{cell:>12}" for cell in cells))
     return lines
+
+
+def _samples_at(step: float, events: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    return [event for event in events if event["kind"] == "sample" and event["step"] == step]
 
 
 def _sample_lines(evaluations: Evaluations, events: Sequence[Mapping[str, Any]]) -> list[str]:
     """Only samples that have an expected text to be judged by."""
-    samples = {
-        name: [each for each in events if each["kind"] == "sample" and each["step"] == scores["step"]]
-        for name, scores in evaluations.items()
-    }
+    samples = {name: _samples_at(scores["step"], events) for name, scores in evaluations.items() if name != "test"}
     lines = []
     for number, sample in enumerate(samples["after"][:SHOWN_SAMPLES]):
         if sample.get("expected"):

@@ -28,6 +28,7 @@ from stoker.settings import BatchPlan, TrainingSettings
 from stoker.trainer import Trainer
 
 WARMUP_SHARE = 0.05
+FEWEST_EVALUATIONS = 4
 FEWEST_BEFORE_OVERFITTING = 100
 """Updates. With fewer a model is hardly trained, however often it has seen a tiny data set."""
 SECONDS_THAT_REPAY_COMPILING = 300
@@ -196,7 +197,7 @@ def _logging_interval(settings: TrainingSettings, steps: int) -> int:
 
 
 def _evaluation_interval(task: Task[Any], total: int) -> int:
-    """Up to ten evaluations, but never so many that they take over a tenth of the time."""
+    """Up to ten evaluations, in about a tenth of the time."""
     settings = task.settings
     needs_more = settings.patience and not settings.save_each_epoch and not settings.is_given("eval_steps")
     if task.evaluates_each_epoch or (settings.eval_steps is not None and not needs_more):
@@ -205,9 +206,12 @@ def _evaluation_interval(task: Task[Any], total: int) -> int:
         return settings.eval_steps or max(total // 20, 1)  # Patience counts evaluations, whatever they cost.
     # Scoring an example costs about a third of training on it.
     affordable = 10 * task.validation_size // (3 * (task.loader.global_batch_size or 1))
-    unit = 20 if 60 <= total < 200 else 50  # A short run too should give a curve.
-    interval = max(affordable, math.ceil(total / 10), unit)
-    return unit * math.ceil(interval / unit) if interval < total else 0
+    interval = 50 * math.ceil(max(affordable, total / 10) / 50)
+    if total >= FEWEST_EVALUATIONS * interval:
+        return interval
+    # A short run too should give a curve, so it may spend more. Even steps keep its last two points apart.
+    evaluations = min(FEWEST_EVALUATIONS, total // max(affordable // 4, 10))
+    return math.ceil(total / evaluations) if evaluations > 1 else 0
 
 
 def repays_compiling(settings: TrainingSettings, flops: float) -> bool:

@@ -18,6 +18,7 @@ class RunResult:
         final: The model folder with the last weights. It exists once the run has finished.
         scores: The scores of `best` on the validation data, named as by `stoker.evaluate`. Empty without such data.
         scores_before: The same before training. Empty for a model that was trained from scratch.
+        test_scores: The scores of `best` on the data's test split, if it has one.
         finished: False after a dry run, or where `time_limit` stopped the run. The same call then continues it.
 
     Example:
@@ -31,6 +32,7 @@ class RunResult:
     final: Path
     scores: dict[str, float]
     scores_before: dict[str, float]
+    test_scores: dict[str, float]
     finished: bool
 
     @classmethod
@@ -44,6 +46,7 @@ class RunResult:
             final=folder.path / "final",
             scores=_without_step(summary.get("closing_evaluation") or summary.get("best_evaluation")),
             scores_before=_without_step(summary.get("first_evaluation")),
+            test_scores=_without_step(summary.get("test_evaluation")),
             finished=summary.get("status") == "finished",
         )
 

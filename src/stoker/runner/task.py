@@ -60,6 +60,14 @@ class Example(NamedTuple):
     source: str
 
 
+class Sample(NamedTuple):
+    """What the model generated for a validation example."""
+
+    prompt: str
+    text: str
+    expected: str
+
+
 class Task(ABC, Generic[S]):
     """A model, its data, its loss and its scores.
 
@@ -88,6 +96,8 @@ class Task(ABC, Generic[S]):
     """How many examples an evaluation scores, or as many as would take as long. 0 without validation data."""
     monitored = MonitoredMetric("loss")
     evaluates_each_epoch = False
+    samples: Sequence[Sample] = ()
+    """A few from the latest evaluation, for the report and the closing table."""
 
     unit = "tokens"
     """What the loss counts, for throughput."""
@@ -119,6 +129,10 @@ class Task(ABC, Generic[S]):
     def evaluate_saved(self, saved: ModelKind) -> Mapping[str, float]:
         """The run's closing scores: those of best/, loaded as a user would load it."""
         return self.evaluate(saved.trainer(saved.load(), self.loss, self.count))
+
+    def evaluate_test(self, saved: ModelKind) -> Mapping[str, float]:
+        """The same on the data's test split, which nothing else in the run has seen. Empty without one."""
+        return {}
 
     def on_new_best(self) -> None:
         """Called on rank 0 when the last evaluation has made best/, to store more about it."""

@@ -1,7 +1,7 @@
 """Runs a task: the run folder, resuming, forking, logging and saving are the same for all."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -175,7 +175,7 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run, users_own: Sequence[Callb
     callbacks += [KeepNotes([*plan.notes, f"{task.description}."]), *task.callbacks]
     first = validation = None
     if task.validation_size:
-        evaluate = partial(task.evaluate, trainer)
+        evaluate = partial(_evaluate, task, trainer)
         if task.initial_weights != "random":
             first = FirstEvaluation(evaluate)
             callbacks.insert(0, first)
@@ -190,6 +190,14 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run, users_own: Sequence[Callb
     if settings.plan_changes:
         callbacks.append(TimeBudget(plan, validation, first) if settings.time_budget else FollowPlan(plan, validation))
     return callbacks
+
+
+def _evaluate(task: Task[Any], trainer: Trainer) -> Mapping[str, float]:
+    task.samples = ()
+    scores = task.evaluate(trainer)
+    for sample in task.samples:
+        trainer.run_log.event("sample", **sample._asdict())
+    return scores
 
 
 def _announce(plan: Plan, trainer: Trainer) -> None:

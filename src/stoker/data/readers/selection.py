@@ -19,7 +19,6 @@ from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
 
-
 OTHER = "other"
 """The split of a row whose cell names none."""
 

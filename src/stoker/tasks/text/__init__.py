@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Literal
 
 from stoker.generation.options import DecodingOptions
 from stoker.options import Settings, argument, option
-from stoker.settings import EvaluationSettings, ModelUseSettings, PredictionSettings, TextFileSettings, TrainingSettings
+from stoker.settings import (
+    DataSettings,
+    EvaluationSettings,
+    ModelUseSettings,
+    PredictionSettings,
+    TextFileSettings,
+    TrainingSettings,
+    ValidationSettings,
+)
 
 if TYPE_CHECKING:
     from stoker.generation.keywords.prompt_format import PromptFormat
@@ -28,14 +36,11 @@ class SpecialTokenSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerSettings(SpecialTokenSettings, TextFileSettings):
+class TokenizerSettings(SpecialTokenSettings, TextFileSettings, ValidationSettings):
     """Turning text into tokens."""
 
     tokenizer: str | None = option(None, "char, bpe, a Hugging Face name or a folder; picked for the data if unset.")
     vocab_size: int | None = option(None, "Size of a trained BPE vocabulary.", at_least=1)
-    val_fraction: float | None = option(
-        None, "Share held out for validation when no validation data is given; 0 for none.", at_least=0, at_most=0.9
-    )
     start_token: bool = option(True, "Begin text with the tokenizer's start token, if it has one.", before=False)
 
 
@@ -45,22 +50,15 @@ class PrepareSettings(TokenizerSettings):
 
     inputs: tuple[str, ...] = argument((), "INPUT", "Files, folders, archives or patterns, of plain text or tables.")
     output_dir: str = option("", "The folder to write. It appears whole or not at all.", required=True)
-    val_file: tuple[str, ...] = option((), "Validation text; split off the input if unset.")
     json: bool = option(False, "Print meta.json on standard output.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextJobSettings(TokenizerSettings, TrainingSettings):
+class TextJobSettings(TokenizerSettings, DataSettings, TrainingSettings):
     """Training a language model."""
 
     ways_to_save_memory = ("a smaller --block-size",)
 
-    train_file: tuple[str, ...] = option(
-        (), "The training data.", positional="DATA", required=True, may_change=True, is_path=True
-    )
-    val_file: tuple[str, ...] = option(
-        (), "Validation data; split off the training data if unset.", may_change=True, is_path=True
-    )
     preset: str | None = option(None, "A model and recipe by name: nano, tiny, small and more.", names_model=True)
     model_size: Literal["gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"] | None = option(
         None, "A GPT-2 of this size, with the classic recipe.", names_model=True
