@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 
 def swept(*cases):
-    return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.sweep) for case in cases]
+    return [pytest.param(case, marks=pytest.mark.sweep) for case in cases]
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def column(run, tag):
 
 
 @pytest.mark.parametrize("architecture", ["modern", *swept("gpt2")])
-@pytest.mark.parametrize("engine", ["ddp", "zero3", *swept("fsdp", "accelerate", "zero2")])
+@pytest.mark.parametrize("engine", ["ddp", *swept("fsdp", "accelerate", "zero2", "zero3")])
 def test_pretrain_gives_one_process_s_model_and_logs(both_ways, pretrain, engine, architecture):
     options = ["--architecture", architecture, "--eval-steps", 3, "--gradient-stats-steps", 2]
     alone, together = both_ways(engine, *pretrain, *options, "--activation-checkpointing")
@@ -320,7 +320,8 @@ def test_a_misspelt_back_end_gets_a_suggestion():
     assert "Did you mean fsdp?" in error_of(choose_backend, "fdsp")
 
 
-@pytest.mark.parametrize(("engine", "kind"), [("fsdp", "conversations"), *swept(("ddp", "pairs"))])
+@pytest.mark.sweep
+@pytest.mark.parametrize(("engine", "kind"), [("ddp", "pairs"), ("fsdp", "conversations")])
 def test_finetune_gives_one_process_s_adapter_also_from_shards(engine, kind, pair, tmp_path):
     from chat_samples import write_model
     from safetensors.torch import load_file

@@ -1,5 +1,6 @@
 """Callbacks that log, draw and measure."""
 
+import copy
 import io
 import itertools
 import logging
@@ -143,6 +144,28 @@ def test_monitors_with_a_config_see_evaluators_and_continue_across_a_resume(tmp_
     rows = csv_rows(tmp_path / "job/monitors.csv")
     assert [row["Metric perf"] for row in rows] == ["", "2", "", "4", "", "6", "", "8"]
     assert all(row["Training Loss"] for row in rows)
+
+
+def test_a_monitor_with_nowhere_to_write_stops_the_fit_unless_a_config_has_switched_it_off():
+    trainer = small_trainer()
+    with pytest.raises(InputError, match=r"LossMonitor has nowhere to write.*run_dir"):
+        trainer.fit(batches(), callbacks=Monitors(stoker.LossMonitor()), verbose=0)
+    assert trainer.steps_done == 0
+    trainer.fit(batches(), callbacks=Monitors(stoker.LossMonitor({"csv_monitor": {"enabled": False}})), verbose=0)
+    assert trainer.steps_done == 4
+
+
+def test_a_checkpoint_with_a_monitor_and_one_name_keeps_the_best(tmp_path):
+    seen = []
+
+    def score(global_step, epoch, logs):
+        logs["acc"] = [1, 3, 2][epoch]
+        seen.append(copy.deepcopy(trainer.unwrap_model().state_dict()))
+
+    trainer = small_trainer()
+    callbacks = [stoker.LambdaCallback(on_epoch_end=score), stoker.Checkpoint(tmp_path / "best.pt", monitor="acc")]
+    trainer.fit(batches(), epochs=3, callbacks=callbacks, verbose=0)
+    torch.testing.assert_close(torch.load(tmp_path / "best.pt"), seen[1], atol=0, rtol=0)
 
 
 class Terminal(io.StringIO):

@@ -8,6 +8,7 @@ import torch
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_ranks_decide_alike_and_only_the_first_writes(tmp_path):
     script = Path(__file__).parent / "scripts" / "callbacks_on_two_ranks.py"
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

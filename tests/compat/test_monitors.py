@@ -9,9 +9,9 @@ import torch
 from logs_on_disk import csv_rows, tensorboard_scalars
 
 from stoker.compat import monitors as module
-from stoker.compat.monitoring import BaseMonitor, get_monitor
 from stoker.compat.monitors import (
     MONITORS,
+    BaseMonitor,
     DiskIOMonitor,
     EvalMonitor,
     LossMonitor,
@@ -19,6 +19,7 @@ from stoker.compat.monitors import (
     NetworkIOMonitor,
     StepTimeMonitor,
     TGSMonitor,
+    get_monitor,
     monitors_by_name,
 )
 from stoker.runtime.errors import InputError

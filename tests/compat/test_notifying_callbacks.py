@@ -12,7 +12,7 @@ from urllib.parse import parse_qs
 import pytest
 from small_fits import batches, small_trainer
 
-from stoker import EmailCallback, RemoteMonitor
+from stoker import EmailCallback, RemoteMonitor, StokerWarning
 
 
 class Web(BaseHTTPRequestHandler):
@@ -71,11 +71,11 @@ def test_remote_monitor_posts_each_epochs_values(serve, as_json):
     assert {(path, headers["X-Run"]) for path, headers, _ in server.received} == {("/publish/epoch/end/", "a")}
 
 
-def test_remote_monitor_follows_no_redirect(serve, capsys):
+def test_remote_monitor_follows_no_redirect(serve):
     server = serve(Web)
-    fit(RemoteMonitor(f"http://{server.address}", "/moved"))
+    with pytest.warns(StokerWarning, match="answered 307"):
+        fit(RemoteMonitor(f"http://{server.address}", "/moved"))
     assert [path for path, _, _ in server.received] == ["/moved"] * 2
-    assert "answered 307" in capsys.readouterr().err
 
 
 def test_mail_goes_to_every_receiver_after_each_epoch_and_at_the_end(serve):
@@ -98,21 +98,21 @@ def test_mail_goes_to_every_receiver_after_each_epoch_and_at_the_end(serve):
         lambda address: EmailCallback("a@example.org", mail_host=address, timeout=0.05),
     ],
 )
-def test_a_server_that_fails_costs_a_warning_and_not_the_run(capsys, build, listens):
+def test_a_server_that_fails_costs_a_warning_and_not_the_run(build, listens):
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if listens:
             server.listen()
-        assert fit(build(f"127.0.0.1:{server.getsockname()[1]}")).epoch == [1, 2]
-    assert "Training goes on" in capsys.readouterr().err
+        with pytest.warns(StokerWarning, match="Training goes on"):
+            assert fit(build(f"127.0.0.1:{server.getsockname()[1]}")).epoch == [1, 2]
 
 
 @pytest.mark.parametrize(
     ("callback", "remedy"), [(RemoteMonitor(), "root="), (EmailCallback("a@example.org"), "mail_host=")]
 )
-def test_without_an_address_nothing_is_contacted(monkeypatch, capsys, callback, remedy):
+def test_without_an_address_nothing_is_contacted(monkeypatch, callback, remedy):
     attempts = []
     monkeypatch.setattr(socket, "create_connection", lambda *arguments, **options: attempts.append(arguments))
-    fit(callback)
+    with pytest.warns(StokerWarning, match=remedy):
+        fit(callback)
     assert not attempts
-    assert remedy in capsys.readouterr().err

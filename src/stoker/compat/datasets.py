@@ -16,7 +16,20 @@ Paths = PathLike | Sequence[PathLike]
 
 
 class ListDataset(Dataset[Any]):
-    """Examples held in memory: `data`, or what `load_data(file_path)` returns. Other keywords are kept in `kwargs`."""
+    """A dataset whose examples are held in memory.
+
+    Args:
+        file_path: What `load_data` is called with. Unless you override that, a UTF-8 file gives its lines.
+        data: The examples themselves, in place of a file.
+        **kwargs: Kept as `self.kwargs`, for a subclass.
+
+    Example:
+        >>> class Reviews(ListDataset):
+        ...     @staticmethod
+        ...     def load_data(file_path):
+        ...         return [json.loads(line) for line in Path(file_path).read_text().splitlines()]
+        >>> loader = DataLoader(Reviews("train.jsonl"), batch_size=32)
+    """
 
     def __init__(self, file_path: Any = None, data: Sequence[Any] | None = None, **kwargs: Any) -> None:
         self.kwargs = kwargs
@@ -37,7 +50,17 @@ class ListDataset(Dataset[Any]):
 
 
 class IterDataset(IterableDataset[Any]):
-    """Examples streamed from `load_data(file_path)`. It has no length, so `fit` wants `steps_per_epoch`."""
+    """A dataset that streams its examples. It has no length, so give `fit` a `steps_per_epoch`.
+
+    Args:
+        file_path: One path or several, which `load_data` is called with. Unless you override that, it yields their
+            lines.
+        **kwargs: Kept as `self.kwargs`, for a subclass.
+
+    Example:
+        >>> loader = DataLoader(IterDataset(["a.txt", "b.txt"]), batch_size=32, collate_fn=tokenize)
+        >>> trainer.fit(loader, steps_per_epoch=1000)
+    """
 
     def __init__(self, file_path: Paths | None = None, **kwargs: Any) -> None:
         self.kwargs = kwargs

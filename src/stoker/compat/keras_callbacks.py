@@ -14,7 +14,7 @@ from stoker.callbacks.early_stopping import PatientCallback
 from stoker.compat.aliases import KeywordError, accepts_aliases
 from stoker.compat.weight_files import trainable_share
 from stoker.engine.batches import as_list, first_tensor
-from stoker.runtime.console import say, status, warn
+from stoker.runtime.console import say, status
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.runtime.weights import count_parameters
 
@@ -46,20 +46,33 @@ class PeriodicCallback(Callback):
 
 
 class TerminateOnNaN(Callback):
-    """Ends `fit` without an error once the loss is NaN or infinite. No update is made from such a loss."""
+    """Ends `fit` without an error once the loss is NaN or infinite. No update is made from such a loss.
+
+    Args:
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> trainer.fit(loader, callbacks=[TerminateOnNaN()])
+    """
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         loss = logs.get("loss")
         if loss is not None and not math.isfinite(loss):
-            warn(f"The loss is {float(loss)} at step {global_step + 1}, so training stops.")
+            say(f"The loss is {float(loss)} at step {global_step + 1}, so training stops.")
             self.trainer.stop_training = True
 
 
 class BaseLogger(Callback, StoredAttributes):
-    """Adds to an epoch's logs the mean, weighted by batch size, of each number that callbacks logged per update.
+    """Adds to an epoch's logs the mean, weighted by batch size, of each number that callbacks log per step.
 
-    The loss and the metrics need no such help: the loop averages those exactly. For a name in `stateful_metrics`,
-    the last value is reported instead of a mean.
+    The loss and the metrics need no such help: the loop averages those exactly.
+
+    Args:
+        stateful_metrics: The names for which the last value is reported, and not a mean.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> trainer.fit(loader, callbacks=[my_callback, BaseLogger(stateful_metrics=["temperature"])])
     """
 
     state_key = "BaseLogger"
@@ -88,7 +101,23 @@ class BaseLogger(Callback, StoredAttributes):
 
 
 class LambdaCallback(Callback):
-    """Each function is called with the arguments of the hook that it is named for. Other keywords become attributes."""
+    """A callback made of functions. Each gets the arguments of the `Callback` hook that it is named for.
+
+    Args:
+        on_epoch_begin: Called with `(global_step, epoch, logs)`.
+        on_epoch_end: Called with `(global_step, epoch, logs)`.
+        on_batch_begin: Called with `(global_step, local_step, logs)`.
+        on_batch_end: Called with `(global_step, local_step, logs)`.
+        on_train_begin: Called with `(logs)`.
+        on_train_end: Called with `(logs)`.
+        on_dataloader_end: Called when the loader runs out.
+        run_callback: False switches the callback off, for example on all ranks but one.
+        **attributes: Any other hook by its name, or attributes to set on the callback.
+
+    Example:
+        >>> show = LambdaCallback(on_epoch_end=lambda step, epoch, logs: print(epoch, logs["loss"]))
+        >>> trainer.fit(loader, callbacks=[show])
+    """
 
     logs_irregularly = True
 
@@ -117,9 +146,23 @@ class LambdaCallback(Callback):
 
 
 class ReduceLROnPlateau(PatientCallback):
-    """Multiplies every rate by `factor`, down to `min_lr`, once `monitor` has gone `patience` checks without improving.
+    """Lowers the learning rate when a metric has stopped improving. A scheduler carries on from the lower one.
 
-    It then rests for `cooldown` checks. A scheduler carries on from the lowered rates instead of undoing them.
+    Args:
+        monitor: The name of the metric in the logs.
+        factor: What each learning rate is multiplied by, between 0 and 1.
+        patience: How many checks without improvement lead to a reduction.
+        method: "epoch" checks after each epoch, and "step" after each step.
+        verbose: 1 prints each reduction.
+        mode: "min", "max", or "auto" to tell from the name which is better.
+        min_delta: The least change that counts as an improvement.
+        cooldown: How many checks to leave out after a reduction.
+        min_lr: The lowest learning rate.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> plateau = ReduceLROnPlateau("val_loss", factor=0.5, patience=2)
+        >>> trainer.fit(loader, epochs=20, validation_data=val_loader, callbacks=[plateau])
     """
 
     state_key = "ReduceLROnPlateau"
@@ -155,29 +198,29 @@ class ReduceLROnPlateau(PatientCallback):
             self.wait = 0
         if self.update(value) or self.cooldown_counter or self.wait < self.patience:
             return
-        if lowered := [rate for optimizer in as_list(self.trainer.optimizer) for rate in self._lower(optimizer)]:
+        if lowered := [lr for optimizer in as_list(self.trainer.optimizer) for lr in self._lower(optimizer)]:
             self.cooldown_counter = self.cooldown
             self.wait = 0
             if self.verbose:
-                say(f"{self.monitor} has stalled at {self.moment(number)}, so the rate is now {lowered[0]:.4g}.")
+                say(f"{self.monitor} has stalled at {self.moment(number)}. The learning rate is now {lowered[0]:.4g}.")
 
     def _reset(self) -> None:
         super()._reset()
         self.cooldown_counter = 0
 
     def _lower(self, optimizer: Any) -> list[float]:
-        """Lower the rates that are above the floor, and return their new values."""
+        """Lower the learning rates that are above the floor, and return their new values."""
         lowered = []
         for index, group in enumerate(optimizer.param_groups):
-            rate = float(group.get("lr", 0))
-            if rate <= self.min_lr:
+            lr = float(group.get("lr", 0))
+            if lr <= self.min_lr:
                 continue
-            lowered.append(max(rate * self.factor, self.min_lr))
+            lowered.append(max(lr * self.factor, self.min_lr))
             group["lr"] = group["lr"].fill_(lowered[-1]) if hasattr(group["lr"], "fill_") else lowered[-1]
-            # Most schedulers work each rate out afresh from a base rate.
+            # Most schedulers work each learning rate out afresh from `base_lrs`.
             for scheduler in all_schedulers(self.trainer.scheduler):
                 if hasattr(scheduler, "base_lrs") and scheduler.optimizer.param_groups is optimizer.param_groups:
-                    scheduler.base_lrs[index] = scheduler.base_lrs[index] * lowered[-1] / rate
+                    scheduler.base_lrs[index] = scheduler.base_lrs[index] * lowered[-1] / lr
         return lowered
 
 
@@ -188,9 +231,16 @@ def all_schedulers(schedulers: Any) -> list[Any]:
 
 
 class Summary(Callback):
-    """Prints each layer's output shape and parameter count, `depth` levels deep.
+    """Prints each layer's output shape and parameter count.
 
     The shapes are noted during the first real forward pass, so no batch is drawn and no random number is used for it.
+
+    Args:
+        depth: How many levels of nested modules to show.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> trainer.fit(loader, callbacks=[Summary(depth=2)])
     """
 
     @accepts_aliases

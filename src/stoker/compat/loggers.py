@@ -79,7 +79,19 @@ class DashboardCallback(PeriodicCallback):
 
 
 class Tensorboard(DashboardCallback):
-    """Writes the logs to `log_dir`. A name without a slash goes under `prefix`."""
+    """Writes the logs to TensorBoard, each step once even across resumes.
+
+    Args:
+        log_dir: The folder for the event files. Those of an earlier run are moved to `earlier-1/`.
+        method: "step" or "epoch". If unset, it is "step" when `interval` is given.
+        interval: The steps between writes, for "step". 10 if unset.
+        prefix: The section for names that have no slash.
+        on_epoch_end_scalar_epoch: Whether an epoch's values are plotted at its number, and not at its last step.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> trainer.fit(loader, callbacks=[Tensorboard("logs", interval=50)])
+    """
 
     @accepts_aliases
     def __init__(
@@ -106,7 +118,18 @@ class Tensorboard(DashboardCallback):
 
 
 class SystemStateCallback(DashboardCallback):
-    """Writes the processor, memory and disk use of `pids` (by default this process), and GPU memory, to TensorBoard."""
+    """Writes the use of processor, memory, disk and GPUs to TensorBoard.
+
+    Args:
+        log_dir: The folder for the event files.
+        interval: The steps between readings.
+        gpu_id_list: The GPUs to measure. If unset, the one in use.
+        pids: The processes to measure. If unset, this one.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> trainer.fit(loader, callbacks=[SystemStateCallback("logs", interval=20)])
+    """
 
     @accepts_aliases
     def __init__(
@@ -171,9 +194,21 @@ class SystemStateCallback(DashboardCallback):
 
 
 class WandbCallback(DashboardCallback):
-    """Logs to a wandb run named `trial_name`, in the group `run_name`. With `fit(run_dir=...)`, a resume continues it.
+    """Logs to Weights & Biases. With `fit(run_dir=...)`, a resumed fit continues the same wandb run.
 
-    `watch` is "gradients", "parameters", "all" or "false": which histograms wandb also records.
+    Args:
+        method: "step" or "epoch". If unset, it is "step" when `interval` is given.
+        project: The wandb project.
+        trial_name: The name of the wandb run.
+        run_name: Its group, and its name if `trial_name` is unset.
+        watch: Which histograms wandb also records: "gradients", "parameters", "all" or "false".
+        interval: The steps between writes, for "step". 100 if unset.
+        save_code: Whether wandb stores your script.
+        config: Hyperparameters to record beside the trainer's own.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[WandbCallback(project="lamps", interval=10)])
     """
 
     @accepts_aliases
@@ -221,10 +256,20 @@ class WandbCallback(DashboardCallback):
 
 
 class Logger(PeriodicCallback):
-    """Writes the logs to `log_path` every `interval` updates and after each epoch, each once even across resumes.
+    """Writes the logs to a text file, each line once even across resumes. `self.logger` takes your own messages.
 
-    `self.logger` takes messages of your own. With `name`, it is `logging.getLogger(name)`.
-    `verbosity` 0, 1 and 2 stand for the levels DEBUG, INFO and WARNING; `level` names one directly.
+    Args:
+        log_path: The file.
+        interval: The steps between lines. Each epoch and each validation gets one too.
+        mode: "a" keeps the lines of earlier runs, and "w" does not.
+        separator: What stands between the values on a line.
+        verbosity: 0, 1 or 2, for the levels DEBUG, INFO and WARNING.
+        name: Makes `self.logger` the process's `logging.getLogger(name)`, and not a logger of its own.
+        level: A level by name, such as "ERROR", in place of `verbosity`.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> trainer.fit(loader, callbacks=[Logger("train.log", interval=100)])
     """
 
     @accepts_aliases

@@ -1,17 +1,279 @@
-"""CoLLiE's nine monitors, of the training and of the machine, and their names on the command line."""
+"""CoLLiE's monitors: their shared writer, their base, the callback that drives them, and the nine themselves."""
 
+import atexit
+import json
+import os
 import re
 import time
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import psutil
 import torch
 
+from stoker.callbacks.base import Callback, Logs, validation_scores
 from stoker.callbacks.throughput import RateMeter
-from stoker.compat.monitoring import BaseMonitor, Item
-from stoker.run.writers.base import as_number
+from stoker.compat.aliases import accepts_aliases
+from stoker.run.writers import CsvWriter, LogWriter, TensorboardWriter, WandbWriter, WriterGroup
+from stoker.run.writers.base import Event, as_number
+from stoker.runtime.console import is_main_process
 from stoker.runtime.errors import InputError
+from stoker.runtime.files import read_json
+
+Item = dict[str, Any]
+
+COMMON_KEYS = ("enabled", "output_path", "job_name")
+KEYS = {
+    "tensorboard": COMMON_KEYS,
+    "csv_monitor": COMMON_KEYS,
+    "wandb": (*COMMON_KEYS, "project", "team", "group", "mode"),
+}
+DEFAULT_JOB_NAME = "stoker"
+
+
+class SharedWriter(WriterGroup):
+    """A group that, unless `rewind` says a run continues, first sets aside what an earlier run left in its place."""
+
+    _placed = False
+
+    def write_events(self, events: Iterable[Event]) -> None:
+        if not self._placed:
+            self.set_aside()
+        super().write_events(events)
+
+    def rewind(self, step: int) -> None:
+        self._placed = True
+        super().rewind(step)
+
+    def set_aside(self) -> None:
+        self._placed = True
+        super().set_aside()
+
+
+_writers: dict[str, SharedWriter] = {}
+
+
+def get_monitor(config: Any = None) -> WriterGroup:
+    """Get the writer that all monitors with this config share. It writes on rank 0, and only what is enabled.
+
+    Args:
+        config: A `monitor_config` dict, a DeepSpeed config that holds one, the path of such a JSON file, or an object
+            with the config as its `ds_config`.
+
+    Example:
+        >>> writer = get_monitor({"csv_monitor": {"enabled": True, "output_path": "logs"}})
+        >>> writer.write_events([("loss", 0.25, 100)])  # Tag, value, step.
+    """
+    settings = monitor_settings(config)
+    blocks = {name: checked_keys(f"monitor_config's {name!r}", settings.get(name), keys) for name, keys in KEYS.items()}
+    blocks = {name: block for name, block in blocks.items() if block.get("enabled")}
+    if not blocks or not is_main_process():
+        return WriterGroup([])
+    tag = str(settings.get("tag") or "")
+    key = json.dumps([Path.cwd(), tag, blocks], sort_keys=True, default=str)
+    if key not in _writers:
+        _writers[key] = SharedWriter(build_writer(name, block, tag) for name, block in blocks.items())
+        atexit.register(_writers[key].close)
+    return _writers[key]
+
+
+def monitor_settings(config: Any) -> Mapping[str, Any]:
+    """The mapping that holds `tag` and the blocks, wherever `config` keeps it."""
+    config = getattr(config, "ds_config", config)
+    if isinstance(config, str | os.PathLike):
+        config = read_json(Path(config))
+    if hasattr(config, "monitor_config"):
+        config = {"monitor_config": config.monitor_config}
+    if config is None:
+        return {}
+    if not isinstance(config, Mapping):
+        raise InputError(f"A monitor's config must be a dict or the path of a JSON file, not {type(config).__name__}.")
+    if "monitor_config" not in config:
+        return config  # DeepSpeed itself keeps the blocks at the top level, among settings that are not ours.
+    return checked_keys("monitor_config", config["monitor_config"], ("tag", "enabled", *KEYS))
+
+
+def checked_keys(place: str, settings: Any, known: tuple[str, ...]) -> Mapping[str, Any]:
+    """`settings` as a mapping that holds only `known` keys."""
+    if settings is None:
+        return {}
+    if not isinstance(settings, Mapping):
+        raise InputError(f"{place} must be a dict with keys among {', '.join(known)}, not {settings!r}.")
+    for key in settings:
+        if key not in known:
+            raise InputError(f"{place} has an unknown key {key!r}. It takes: {', '.join(known)}.")
+    return settings
+
+
+def build_writer(name: str, block: Mapping[str, Any], tag: str) -> LogWriter:
+    """The writer of one block. It writes under `output_path/job_name`, and `tag` stands in for a missing job name."""
+    job_name = str(block.get("job_name") or tag or DEFAULT_JOB_NAME)
+    folder = Path(block.get("output_path") or "logs", job_name).expanduser().absolute()
+    if name == "tensorboard":
+        return TensorboardWriter(folder, series="monitors")
+    if name == "csv_monitor":
+        return CsvWriter(folder / "monitors.csv")
+    options = {key: block[key] for key in ("project", "group", "mode") if key in block}
+    return WandbWriter(folder, name=job_name, entity=block.get("team"), **options)
+
+
+class BaseMonitor:
+    """A context manager around one step, which writes what it measured to `self.monitor`.
+
+    `self.item` describes the step: `step` (updates done once it is over), `mode` ("train" or "eval"), `batch`, `loss`,
+    `lr` and `eval_result`. The `Monitors` callback fills it in; in a loop of your own, you do. A subclass overrides
+    `measure`, or `__enter__` and `__exit__` themselves.
+
+    Args:
+        config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
+
+    Example:
+        >>> class Perplexity(BaseMonitor):
+        ...     def measure(self):
+        ...         return {"Perplexity": math.exp(self.item["loss"])}
+        >>> with Perplexity(config) as item:
+        ...     item.update(step=step, loss=train_one_step(batch))
+    """
+
+    mode = "train"
+    """The kind of step that `measure` is called for."""
+
+    def __init__(self, config: Any = None) -> None:
+        self.config = config
+        self.monitor: LogWriter = get_monitor(config)
+        self.item: Item = {}
+        self._steps_seen = 0
+
+    def __enter__(self) -> Item:
+        return self.item
+
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        mode = self.item.get("mode", "train")
+        if error_type is not None:
+            return
+        self._steps_seen += mode == "train"
+        if mode == self.mode:
+            step = self.item.get("step", self.item.get("global_batch_idx", self._steps_seen))
+            if events := [(tag, value, step) for tag, value in self.measure().items() if value is not None]:
+                self.monitor.write_events(events)
+
+    def measure(self) -> dict[str, Any]:
+        """The numbers to record for the step that has just ended, by tag. A value of None is left out."""
+        return {}
+
+
+class Monitors(Callback):
+    """The callback that enters and leaves each monitor around every step and every evaluation.
+
+    Args:
+        monitors: One monitor or several.
+        config: Where monitors without a config of their own write. If unset, where DeepSpeed's config says, or else to
+            the run folder at its logging steps.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[Monitors([StepTimeMonitor(), MemoryMonitor()])])
+    """
+
+    @accepts_aliases
+    def __init__(
+        self, monitors: BaseMonitor | Iterable[BaseMonitor], config: Any = None, *, run_callback: bool = True
+    ) -> None:
+        super().__init__(run_callback=run_callback)
+        self.monitors = list(monitors) if isinstance(monitors, Iterable) else [monitors]
+        for monitor in self.monitors:
+            if not isinstance(monitor, BaseMonitor):
+                raise InputError(f"Monitors takes instances of BaseMonitor, such as LossMonitor(), not {monitor!r}.")
+        self._has_config = config is not None
+        self._default = config if isinstance(config, LogWriter) else get_monitor(config)
+        self._entered: list[BaseMonitor] = []
+        self._open_step: Item = {}
+
+    def on_train_begin(self, logs: Logs) -> None:
+        if not (self.trainer.run_log or self._has_config or self.trainer.backend.monitor_config):
+            for monitor in filter(needs_a_writer, self.monitors):
+                name = type(monitor).__name__
+                raise InputError(f"{name} has nowhere to write. Give fit a run_dir, or give the monitor a config.")
+        places = (self._default, get_monitor(self.trainer.backend.monitor_config))
+        default = next(filter(has_destination, places), RunWriter(self))
+        for monitor in self.monitors:
+            if not has_destination(monitor.monitor):
+                monitor.monitor = default
+            if isinstance(monitor.monitor, LogWriter):
+                self.trainer.fit_recorder.add(monitor.monitor)
+
+    def on_batch_begin(self, global_step: int, local_step: int, logs: Logs) -> None:
+        batches = [part.batch for part in self.trainer.window.parts if part.count]
+        self._open_step = self._enter(
+            "train", global_step + 1, batch=batches[-1] if batches else None, micro_batches=batches
+        )
+        self._open_step["data_seconds"] = self.trainer.data_seconds
+
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        self._leave_step(logs)
+
+    def on_evaluation_end(self, step: int, logs: Logs) -> None:
+        self.report_evaluation(validation_scores(logs), logs)
+
+    def report_evaluation(self, result: dict[str, Any], logs: Logs) -> None:
+        """Show the monitors the scores of an evaluation that has just ended."""
+        self._leave_step(logs)
+        self._enter("eval", self.trainer.steps_done, eval_result=result)
+        self._leave()
+
+    def _enter(self, mode: str, step: int, **fields: Any) -> Item:
+        trainer = self.trainer
+        position = {"step": step, "global_batch_idx": step, "epoch_idx": trainer.epoch, "batch_idx": trainer.local_step}
+        item = {"mode": mode, "device": trainer.backend.device, **position, **fields}
+        self._entered = [monitor for monitor in self.monitors if self._is_due(monitor, mode, step)]
+        for monitor in self._entered:
+            monitor.item = item
+            monitor.__enter__()
+        return item
+
+    def _is_due(self, monitor: BaseMonitor, mode: str, step: int) -> bool:
+        trainer = self.trainer
+        if mode == "train" and trainer.run_log and isinstance(monitor.monitor, RunWriter):
+            is_logged = step % trainer.run_log.run.logging_steps == 0 or step == trainer.total_steps
+            return is_logged and trainer.world.is_main
+        return trainer.world.is_main
+
+    def _leave_step(self, logs: Logs) -> None:
+        """End the update's measurement, once: an `Evaluator` earlier in the list gets here before `on_batch_end`."""
+        item, self._open_step = self._open_step, {}
+        if item:
+            item.update(loss=logs.get("loss"), lr=logs.get("lr"))
+            self._leave()
+
+    def _leave(self) -> None:
+        for monitor in self._entered:
+            monitor.__exit__(None, None, None)
+
+
+class RunWriter(LogWriter):
+    """Passes events to the run folder's writers, which open after this callback starts and are not its to close."""
+
+    def __init__(self, callback: Callback) -> None:
+        self._callback = callback
+
+    def write_events(self, events: Iterable[Event]) -> None:
+        if run_log := self._callback.trainer.run_log:
+            run_log.writer.write_events(events)
+
+
+def needs_a_writer(monitor: BaseMonitor) -> bool:
+    """Whether it measures with no place to write. A config that enables no writer switches a monitor off."""
+    measures = type(monitor).measure is not BaseMonitor.measure
+    return measures and monitor.config is None and not has_destination(monitor.monitor)
+
+
+def has_destination(writer: object) -> bool:
+    """Whether `writer` was given a place of its own to write to."""
+    return bool(writer.writers) if isinstance(writer, WriterGroup) else not isinstance(writer, RunWriter)
 
 
 class TimedMonitor(BaseMonitor):
@@ -28,18 +290,30 @@ class TimedMonitor(BaseMonitor):
 
 
 class StepTimeMonitor(TimedMonitor):
-    """Records `Step Time`, in seconds."""
+    """Records `Step Time`, in seconds, including the wait for data.
+
+    Args:
+        config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[Monitors(StepTimeMonitor())])
+    """
 
     def measure(self) -> dict[str, Any]:
         return {"Step Time": self.time_step().seconds}
 
 
 class TGSMonitor(TimedMonitor):
-    """Records `TGS`: real tokens per second per device.
+    """Records `TGS`: tokens per second per device, without padding.
 
-    Padding is what the batch's `attention_mask` marks, or else ids equal to `pad_token_id`. The devices of one
-    pipeline or tensor-parallel group work on the same tokens, so the rate is divided by `pp_size * tp_size`;
-    both are read from `config` when they are not given.
+    Args:
+        config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
+        pp_size: The devices in a pipeline, which all work on the same tokens. If unset, what `config` says, or 1.
+        tp_size: The same for tensor parallelism.
+        pad_token_id: The id of padding, for a batch that has no `attention_mask`.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[Monitors(TGSMonitor())])
     """
 
     def __init__(
@@ -61,21 +335,42 @@ class TGSMonitor(TimedMonitor):
 
 
 class LossMonitor(BaseMonitor):
-    """Records `Training Loss`."""
+    """Records `Training Loss`.
+
+    Args:
+        config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[Monitors(LossMonitor())])
+    """
 
     def measure(self) -> dict[str, Any]:
         return {"Training Loss": self.item.get("loss")}
 
 
 class LRMonitor(BaseMonitor):
-    """Records `Learning Rate`."""
+    """Records `Learning Rate`.
+
+    Args:
+        config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[Monitors(LRMonitor())])
+    """
 
     def measure(self) -> dict[str, Any]:
         return {"Learning Rate": self.item.get("lr")}
 
 
 class EvalMonitor(BaseMonitor):
-    """Records `Metric {name}` for each number among the results of an evaluation."""
+    """Records `Metric {name}` for each number that validation or an `Evaluator` gives.
+
+    Args:
+        config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
+
+    Example:
+        >>> trainer.fit(loader, validation_data=val_loader, run_dir="runs/a", callbacks=[Monitors(EvalMonitor())])
+    """
 
     mode = "eval"
 
@@ -117,7 +412,14 @@ def count_tokens(batch: Any, pad_token_id: int | None) -> int:
 
 
 class MemoryMonitor(BaseMonitor):
-    """Records `Memory Allocated`: bytes held by tensors on the accelerator, or on a CPU by the whole process."""
+    """Records `Memory Allocated`: bytes held by tensors on the accelerator, or on a CPU by the whole process.
+
+    Args:
+        config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[Monitors(MemoryMonitor())])
+    """
 
     def measure(self) -> dict[str, Any]:
         given = self.item.get("memory_allocated")
@@ -125,7 +427,14 @@ class MemoryMonitor(BaseMonitor):
 
 
 class CPUMemoryMonitor(BaseMonitor):
-    """Records `CPU Memory Used`: bytes in use on the whole machine, which includes the loader's workers."""
+    """Records `CPU Memory Used`: bytes in use on the whole machine, which includes the loader's workers.
+
+    Args:
+        config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[Monitors(CPUMemoryMonitor())])
+    """
 
     def measure(self) -> dict[str, Any]:
         return {"CPU Memory Used": psutil.virtual_memory().used}
@@ -149,7 +458,15 @@ class TrafficMonitor(TimedMonitor):
 
 
 class NetworkIOMonitor(TrafficMonitor):
-    """Records bytes per second sent and received by the whole machine, on one interface or on all."""
+    """Records the bytes per second that the whole machine sends and receives.
+
+    Args:
+        config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
+        interface: One network interface, such as "eth0". If unset, all.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[Monitors(NetworkIOMonitor())])
+    """
 
     def __init__(self, config: Any = None, interface: str | None = None) -> None:
         super().__init__(config)
@@ -163,7 +480,15 @@ class NetworkIOMonitor(TrafficMonitor):
 
 
 class DiskIOMonitor(TrafficMonitor):
-    """Records bytes per second read and written by the whole machine, on one disk or on all."""
+    """Records the bytes per second that the whole machine reads and writes.
+
+    Args:
+        config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
+        disk: One disk, such as "nvme0n1". If unset, all.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[Monitors(DiskIOMonitor())])
+    """
 
     def __init__(self, config: Any = None, disk: str | None = None) -> None:
         super().__init__(config)

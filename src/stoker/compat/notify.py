@@ -25,7 +25,20 @@ LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
 class RemoteMonitor(Callback):
-    """Posts each epoch's logs and its 0-based `epoch` to `root + path`: as JSON in the form field `field`, or bare."""
+    """Posts each epoch's logs and its 0-based `epoch` to a server. A failure is a warning, and training goes on.
+
+    Args:
+        root: The server, such as "http://localhost:9000". Without one, nothing is sent.
+        path: What follows `root` in the address.
+        field: The form field that holds the logs as JSON.
+        headers: More HTTP headers.
+        send_as_json: Whether the JSON is the whole body, in place of a form.
+        timeout: The seconds to wait for the server.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> trainer.fit(loader, callbacks=[RemoteMonitor("http://localhost:9000", send_as_json=True)])
+    """
 
     @accepts_aliases
     def __init__(
@@ -73,10 +86,24 @@ class RemoteMonitor(Callback):
 
 
 class EmailCallback(PeriodicCallback):
-    """Mails the logs after each epoch or every `interval` updates, and at the end.
+    """Mails the logs during training and at its end. A failure is a warning, and training goes on.
 
-    `mail_host` is "host" or "host:port". The connection is encrypted where the server offers it, and a password is
-    sent unencrypted only to this machine.
+    The connection is encrypted where the server offers it, and a password is sent unencrypted only to this machine.
+
+    Args:
+        receivers: One address or several.
+        subject: The start of each subject line.
+        method: "epoch" mails after each epoch, and "step" every `interval` steps.
+        interval: The steps between mails, for "step".
+        mail_host: The SMTP server, as "host" or "host:port". Without one, nothing is sent.
+        mail_user: The name to log in with.
+        mail_pwd: Its password.
+        sender: The From address. If unset, `mail_user` or the first receiver.
+        timeout: The seconds to wait for the server.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> trainer.fit(loader, callbacks=[EmailCallback("me@example.org", mail_host="smtp.example.org:587")])
     """
 
     @accepts_aliases

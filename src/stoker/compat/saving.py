@@ -14,10 +14,10 @@ from stoker.callbacks.early_stopping import agreed, not_logged
 from stoker.callbacks.validation import is_validated_by_steps
 from stoker.compat.aliases import accepts_aliases, view
 from stoker.compat.keras_callbacks import PeriodicCallback
-from stoker.compat.monitoring import Monitors
+from stoker.compat.monitors import Monitors
 from stoker.compat.weight_files import four_paths, read_file, write_file
 from stoker.run.writers.base import as_number
-from stoker.runtime.console import say, warn
+from stoker.runtime.console import say
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import PathLike
 
@@ -32,10 +32,32 @@ class Final:
 
 
 class Checkpoint(PeriodicCallback, StoredAttributes):
-    """Saves after each epoch, or every `step_interval` updates, to the paths given or into the folder `save_dir`.
+    """Saves the model, and what else is given a path, at regular intervals.
 
-    Paths are templates over `{epoch}`, `{step}` (both from 1) and any log, such as `{val_loss:.3f}`. With
-    `max_save_count`, only that many saves are kept: the latest, or the best by `monitor`.
+    Paths are templates over `{epoch}`, `{step}` (both from 1) and any log, such as `{val_loss:.3f}`. To resume a fit
+    bit for bit, use `fit(run_dir=...)`.
+
+    Args:
+        model_path: The file for the weights.
+        optimizer_path: The file for the optimizer's state.
+        scheduler_path: The file for the scheduler's state.
+        steps_params_path: The file for the epoch and the step.
+        method: "epoch" saves after each epoch, and "step" every `step_interval` steps.
+        step_interval: The steps between saves, for "step".
+        verbose: 1 prints each save.
+        save_dir: A folder for all four files, in place of the paths.
+        monitor: The metric that ranks the saves. A path with no `{field}` in it then holds the best one.
+        mode: "min", "max", or "auto" to tell from the name which is better.
+        max_save_count: How many saves to keep: the latest, or the best by `monitor`.
+        max_save_count_path: A file that remembers the kept saves across restarts, for a fit without `run_dir`.
+        save_on_train_end: Whether to save once more at the end, with "final" for the epoch and the step.
+        mapping: Renames the weights, as in `save_weights`.
+        trainable_only: Whether to leave out frozen weights.
+        run_callback: False switches the callback off, for example on all ranks but one.
+
+    Example:
+        >>> keep = Checkpoint("ckpt/{epoch}_{val_loss:.3f}.pt", monitor="val_loss", max_save_count=3)
+        >>> trainer.fit(loader, epochs=10, validation_data=val_loader, callbacks=[keep])
     """
 
     state_key = "Checkpoint"
@@ -86,7 +108,7 @@ class Checkpoint(PeriodicCallback, StoredAttributes):
         if self._needs_a_place:
             four_paths(*self._templates())
             if self.monitor and not self.max_save_count and "{" not in "".join(map(str, self._templates())):
-                warn(f"Checkpoint writes over its last save, whatever {self.monitor} is. Give max_save_count=1.")
+                self.max_save_count = 1  # One name holds one save, and `monitor` says which.
         if self.max_save_count_path and Path(self.max_save_count_path).exists():
             record = read_file(self.max_save_count_path)
             check_format_version(record.get("version"), RECORD_FORMAT_VERSION, self.max_save_count_path)
@@ -157,9 +179,25 @@ class Checkpoint(PeriodicCallback, StoredAttributes):
 
 
 class Evaluator(Checkpoint):
-    """Runs `evaluate`, adds its result to the logs, and saves as `Checkpoint` does whenever `monitor` is at its best.
+    """Runs your `evaluate`, adds its result to the logs, and saves whenever the monitored metric is at its best.
 
-    Without a path it only evaluates. Further keywords are those of `Checkpoint`.
+    Args:
+        monitor: The metric to compare: a key of the result or of the logs, or the name for a result that is one number.
+        mode: "min", "max", or "auto", which maximises all but a loss or an error.
+        verbose: 1 prints each result and each save.
+        model_path: The file for the weights, as for `Checkpoint`. Without any path, it only evaluates.
+        optimizer_path: The file for the optimizer's state.
+        scheduler_path: The file for the scheduler's state.
+        steps_params_path: The file for the epoch and the step.
+        method: "epoch" evaluates after each epoch, and "step" every `step_interval` steps.
+        step_interval: The steps between evaluations, for "step".
+        **saving: The other keywords of `Checkpoint`.
+
+    Example:
+        >>> class Accuracy(Evaluator):
+        ...     def evaluate(self):
+        ...         return {"acc": (self.trainer.predict(X_val).argmax(-1) == y_val).float().mean()}
+        >>> trainer.fit(loader, epochs=10, callbacks=[Accuracy("acc", model_path="best.pt")])
     """
 
     state_key = "Evaluator"
