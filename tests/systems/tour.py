@@ -20,14 +20,11 @@ DEVICE = os.environ.get("STOKER_TEST_DEVICE", "cpu")
 TINY = ("--preset", "nano", "--n-layer", 1, "--n-head", 2, "--n-embd", 16)
 SHORT = ("--max-steps", 3, "--batch-size", 4, "--eval-steps", 0, "--logging-steps", 1, "--precision", "fp32")
 
-pytestmark = [
-    pytest.mark.filterwarnings(r"error::EncodingWarning:stoker\..*"),
-    pytest.mark.usefixtures("hurried"),
-]
+pytestmark = pytest.mark.filterwarnings(r"error::EncodingWarning:stoker\..*")
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, hurried):
     return tmp_path / "运行"
 
 
