@@ -128,6 +128,7 @@ SHOWN = [
     (NOON, "dd/mm/yyyy hh:mm:ss", "05/03/2024 12:07:09"),
     (NOON, "dddd, mmmm d", "Tuesday, March 5"),
     (NOON, "d-mmm-yy", "5-Mar-24"),
+    (NOON, 'yyyy" {0.year}"', "2024 {0.year}"),
     (True, "General", "TRUE"),
     ("#N/A", "General", "#N/A"),
 ]

@@ -61,7 +61,10 @@ def test_an_unfinished_run_keeps_tokens_that_a_new_one_would_leave_out(cli, tmp_
     Path(data).rename(Path("download", "README.txt"))
 
     assert "README.txt" in cli("pretrain", "download", *flags, "--output-dir", "new", status=2).err
-    cli("pretrain", "download", *flags, "--output-dir", "pretrain")
+    Path("download", "more.txt").write_text("A file that the run has not seen.")
+    assert "--fork pretrain" in cli("pretrain", "download", *flags, "--output-dir", "pretrain", status=2).err
+    Path("download", "more.txt").unlink()
+    assert "an earlier release chose" in cli("pretrain", "download", *flags, "--output-dir", "pretrain").err
 
     losses = [[row["train/loss"] for row in rows_of(run)] for run in (Path("pretrain"), result)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)

@@ -39,19 +39,29 @@ _CURRENCY = re.compile(r"\[\$([^\]-]*)(-[\w-]+)?\]")
 _OTHER_LANGUAGE = re.compile(r"\[\$-(?!\w*09\]|en)", re.IGNORECASE)
 _ROUNDING = Context(prec=400, rounding=ROUND_HALF_UP)
 _DAY_ZERO = datetime(1899, 12, 30)
+_SECOND = timedelta(seconds=1)
+_HALF_A_SECOND = _SECOND / 2
+_DATE_NAMES = {
+    "yy": "{0:%y}",
+    "yyyy": "{0.year}",
+    "mmm": "{0:%b}",
+    "mmmm": "{0:%B}",
+    "ddd": "{0:%a}",
+    "dddd": "{0:%A}",
+    "am/pm": "{0:%p}",
+}
 
 
 class UnknownFormatError(ValueError):
     """The code has a part that is not written here, such as a fraction, an exponent or a condition."""
 
 
-def as_shown(value: object, code: str) -> str:
+@lru_cache(maxsize=4096)
+def as_shown(value: float | date | time | timedelta, code: str) -> str:
     """The text of a number, date, time or duration under a format code."""
     if isinstance(value, int | float):
         return _number(value, _sections(code))
-    if isinstance(value, date | time | timedelta) and not (_OTHER_LANGUAGE.search(code) and "mmm" in code.lower()):
-        return _moment(value, _sections(code)[0])
-    raise UnknownFormatError(code)
+    return _moment(value, code)
 
 
 def general(value: float) -> str:
@@ -116,32 +126,39 @@ def _digits(number: Decimal, pattern: str) -> str:
     return whole + point + decimals.rstrip("0").ljust(decimals_pattern.count("0"), "0")
 
 
-def _moment(value: date | time | timedelta, tokens: list[str]) -> str:
+def _moment(value: date | time | timedelta, code: str) -> str:
     if isinstance(value, timedelta):
         moment = _DAY_ZERO + value
     elif isinstance(value, time):
         moment = datetime.combine(_DAY_ZERO, value)
     else:
-        moment = value if isinstance(value, datetime) else datetime.combine(value, time())
-    moment += timedelta(milliseconds=500)
-    elapsed = int((moment - _DAY_ZERO).total_seconds())
+        moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
+    if moment < _DAY_ZERO:
+        raise UnknownFormatError(code)
+    moment += _HALF_A_SECOND
+    seconds = (moment - _DAY_ZERO) // _SECOND
+    return _template(code).format(moment, moment.hour % 12 or 12, seconds // 3600, seconds // 60, seconds).strip()
+
+
+@lru_cache(maxsize=256)
+def _template(code: str) -> str:
+    """A date's code as a format string over the moment, its hour up to 12, and the elapsed hours, minutes, seconds."""
+    if _OTHER_LANGUAGE.search(code) and re.search("mmm|ddd", code, re.IGNORECASE):
+        raise UnknownFormatError(code)
+    tokens = _sections(code)[0]
     lowered = [token.lower() for token in tokens]
-    if isinstance(value, timedelta) and elapsed < 0:
-        raise UnknownFormatError(tokens)
-    numbers = {"m": moment.month, "d": moment.day, "s": moment.second}
-    numbers["h"] = (moment.hour % 12 or 12) if "am/pm" in lowered else moment.hour
-    names = {"yy": "%y", "yyyy": "%Y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A", "am/pm": "%p"}
+    fields = {"m": "0.month", "d": "0.day", "h": "1" if "am/pm" in lowered else "0.hour", "s": "0.second"}
     units = "".join(token.strip("[]")[0] if re.fullmatch(r"\[?[ymdhs]+\]?", token) else " " for token in lowered)
     parts = []
     for place, (token, unit) in enumerate(zip(lowered, units, strict=True)):
-        if token in names:
-            parts.append(moment.strftime(names[token]))
+        if token in _DATE_NAMES:
+            parts.append(_DATE_NAMES[token])
         elif token[0] == "[" and unit in "hms":
-            parts.append(str(elapsed // {"h": 3600, "m": 60, "s": 1}[unit]).zfill(len(token) - 2))
-        elif unit in numbers and len(token) <= 2:
+            parts.append(f"{{{2 + 'hms'.index(unit)}:0{len(token) - 2}}}")
+        elif unit in fields and len(token) <= 2:
             # An m means minutes after hours or before seconds, and else the month.
             is_minutes = unit == "m" and (units[:place].rstrip()[-1:] == "h" or units[place + 1 :].lstrip()[:1] == "s")
-            parts.append(str(moment.minute if is_minutes else numbers[unit]).zfill(len(token)))
-        else:
-            parts.append(_literal(tokens[place]))
-    return "".join(parts).strip()
+            parts.append(f"{{{'0.minute' if is_minutes else fields[unit]}:0{len(token)}}}")
+        else:  # The workbook's own text stays text.
+            parts.append(_literal(tokens[place]).replace("{", "{{").replace("}", "}}"))
+    return "".join(parts)

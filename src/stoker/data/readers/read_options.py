@@ -26,6 +26,8 @@ class LoadReport:
     def __init__(self) -> None:
         self.counts = Counter[str]()
         """How much was left out for each reason."""
+        self.listed: list[Any] = []
+        """Every `Source` that the inputs hold, whether it was taken or left out."""
         self._notes: dict[str, dict[str, None]] = {}
         self._first_names: dict[str, list[str]] = {}
         self._unused_fields: dict[str, None] = {}

@@ -145,6 +145,7 @@ def _leave_out_copies(data: Data, besides: Sequence[DataFile], read_options: Rea
 def _find(name: PathLike, read_options: ReadOptions) -> list[DataFile]:
     """The data that one name stands for."""
     sources = _list(name, read_options, gitignore=True)
+    read_options.report.listed += sources
     if _is_single(sources, name):
         named = DataFile(sources[0], format_of(sources[0], read_options, named=True) or "text", is_named=True)
         return [named] if read_options.takes_names_whole else divide_by_column([named], read_options)

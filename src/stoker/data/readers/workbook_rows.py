@@ -169,7 +169,7 @@ def _xlsx_formats(source: Source, name: str, xml: bytes, codes: list[str]) -> Sh
 
     def show(value: Any, line: int, column: str) -> str:
         code = styled[column].get(line, codes[0])
-        return general(value) if code == GENERAL and isinstance(value, int | float) else as_shown(value, code)
+        return general(value) if code == GENERAL and type(value) is float else as_shown(value, code)
 
     return show
 

@@ -25,6 +25,7 @@ from stoker.data.text.prepared import (
     describe_sources,
     file_changes,
     is_prepared,
+    is_wider_choice,
     option_changes,
     size_of,
 )
@@ -85,8 +86,21 @@ def make_tokenizer(data: Data, options: TextOptions) -> Tokenizer:
 def _reuse(
     prepared: PreparedCorpus, find: Callable[[ReadOptions], Data], options: TextOptions, tokenizer: Tokenizer | None
 ) -> PreparedCorpus:
-    data = find(ReadOptions.from_settings(options))
-    if changes := option_changes(prepared, options, tokenizer) + file_changes(prepared, data):
+    read_options = ReadOptions.from_settings(options)
+    try:
+        data = find(read_options)
+    except InputError:
+        data = Data()
+        if prepared.notes or not is_wider_choice(prepared, data, read_options.report.listed, options):
+            raise
+    changes = file_changes(prepared, data)
+    if changes and is_wider_choice(prepared, data, read_options.report.listed, options):
+        console.warn(
+            f"{prepared.folder} keeps the files that an earlier release chose, though some would now be left out. "
+            "To have them chosen anew, give another --output-dir."
+        )
+        changes = []
+    if changes := option_changes(prepared, options, tokenizer) + changes:
         listed = "".join(f"\n  {change}" for change in changes[:10]) + "\n  ..." * (len(changes) > 10)
         run = next((folder for folder in prepared.folder.parents[:2] if RunFolder(folder).exists()), None)
         other = f"To train on these tokens as they are: stoker pretrain {shlex.quote(str(prepared.folder))}"

@@ -6,7 +6,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from stoker.data.readers import Data, DataFile
+from stoker.data.readers import Data, DataFile, Source
 from stoker.data.readers.streams import file_digest
 from stoker.data.text.options import TextOptions
 from stoker.data.text.token_file import INDEX_ROW, TokenFile, fingerprint_of, map_array, read_checked
@@ -168,6 +168,21 @@ def file_changes(prepared: PreparedCorpus, data: Data) -> list[str]:
         before = prepared.sources[side]
         changes += _file_changes(before, describe_sources(getattr(data, side), before))
     return changes
+
+
+def is_wider_choice(prepared: PreparedCorpus, data: Data, listed: Sequence[Source], options: TextOptions) -> bool:
+    """Whether the same inputs and flags made this folder, under a release that left out fewer of their files."""
+    stated = prepared.meta["options"]
+    if any(list(stated.get(name, ())) != list(getattr(options, name)) for name in ("include", "exclude")):
+        return False
+    train, val = ({file["fingerprint"] for file in prepared.sources[side]} for side in SIDES)
+    sizes = {file["bytes"] for side in SIDES for file in prepared.sources[side]}
+    return (
+        train | val <= {file_digest(source) for source in listed if source.size in sizes}
+        and all(file_digest(file.source) in train for file in data.train)
+        and all(file_digest(file.source) in (train | val if file.split else val) for file in data.val)
+        and len(data.train) < len(prepared.sources["train"])
+    )
 
 
 def _same_tokenizer(prepared: PreparedCorpus, spec: str | None, tokenizer: Tokenizer | None) -> bool:
