@@ -1,14 +1,16 @@
 """LoRA against PEFT, DPO against TRL, and adapter folders as models."""
 
 import copy
-import json
 import shutil
+import weakref
 
 import pytest
 import torch
 from huggingface_samples import disturb, gradients, loss_alone, sample_rows, tiny_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from stoker.data.tokenizer import Tokenizer
+from stoker.models import language
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.huggingface.adapters import adapter_weights, add_lora, describe_adapter, load_adapter
 from stoker.models.huggingface.scoring import padded
@@ -26,6 +28,7 @@ from stoker.runtime.weights import write_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
+CPU = torch.device("cpu")
 ROWS = sample_rows()
 IDS = torch.tensor(ROWS[0][0])[None]
 
@@ -49,7 +52,7 @@ def saved_adapter(model, base, in_4bit=False):
     folder = base.parent / "adapter"
     folder.mkdir()
     write_weights(adapter_weights(model, model.state_dict()), folder / ADAPTER_WEIGHTS)
-    describe_adapter(model, folder, str(base))
+    describe_adapter(model, folder, base)
     BaseRecord(base_fingerprint(base), in_4bit).save(folder)
     return folder
 
@@ -93,18 +96,89 @@ def test_a_swiglu_keeps_only_its_two_inputs_for_the_backward_pass(activation, wi
     assert len({tensor.data_ptr() for tensor in kept if tensor.shape[-2:] == (7, 48)}) == wide_tensors
 
 
-def test_frozen_weights_in_bf16_give_nearly_the_update_of_fp32(tmp_path):
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_frozen_weights_in_16_bits_give_nearly_the_update_of_fp32(precision, dtype, tmp_path):
     base = saved_base(tmp_path, initializer_range=0.05)
-    exact = disturb(with_new_adapter(load_frozen(base), 4, 4))
-    model = with_stored_adapter(load_frozen(base, bf16=True), saved_adapter(exact, base))
+    exact = disturb(with_new_adapter(load_frozen(base), 4, 4, trained_tokens=ROWS[0][0][-3:].tolist()))
+    model = with_stored_adapter(load_frozen(base, precision), saved_adapter(exact, base))
     assert model.forward.packs
     kinds = {(weight.requires_grad, weight.dtype) for weight in model.parameters()}
-    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
-    with torch.autocast("cpu", torch.bfloat16):
+    assert kinds == {(True, torch.float32), (False, dtype)}
+    with torch.autocast("cpu", dtype):
         loss = model(**padded(ROWS)).loss
     expected = gradients(exact, exact(**padded(ROWS)).loss)
     for name, gradient in gradients(model, loss).items():
         assert (gradient - expected[name]).norm() < 0.05 * expected[name].norm(), name
+
+
+@pytest.mark.parametrize(("family", "stays"), [("llama", True), ("mixtral", True), ("mamba", False)])
+def test_a_large_base_stays_in_16_bits_and_gives_the_update_of_fp32(family, stays, tmp_path, monkeypatch):
+    tiny_model(family).bfloat16().save_pretrained(base := tmp_path / "base")
+    exact = disturb(with_new_adapter(load_frozen(base, "fp32"), 4, 4, ["q_proj" if stays else "in_proj"]))
+    assert {weight.dtype for weight in exact.parameters()} == {torch.float32}
+    monkeypatch.setattr(language, "_MOST_BYTES_WIDENED", 0)
+    model = with_stored_adapter(load_frozen(base, "fp32"), saved_adapter(exact, base))
+    blocks = {weight.dtype for name, weight in model.named_parameters() if "_proj." in name and "lora" not in name}
+    assert blocks == {torch.bfloat16 if stays else torch.float32}
+    assert model.forward.packs == exact.forward.packs
+    found, expected = (gradients(each, each(**padded(ROWS)).loss) for each in (model, exact))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+class Fp32Peak(TorchDispatchMode):
+    """The most fp32 matrices of one shape that existed at once."""
+
+    def __init__(self, shape):
+        super().__init__()
+        self.shape, self.alive, self.peak = shape, weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and (result.dtype, result.shape) == (torch.float32, self.shape):
+            self.alive |= set() if result.is_meta else {result.untyped_storage()}
+            self.peak = max(self.peak, len(self.alive))
+        return result
+
+
+@pytest.mark.parametrize(("family", "tokens"), [("llama", (5, 9)), ("gemma2", ()), ("mixtral", ())])
+def test_an_adapter_is_merged_for_inference_a_layer_at_a_time(family, tokens, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # A mode sees only its own thread.
+    tiny_model(family, num_hidden_layers=4, initializer_range=0.05).bfloat16().save_pretrained(
+        base := tmp_path / "base"
+    )
+    adapter = saved_adapter(disturb(with_new_adapter(load_frozen(base), 2, 2, ["q_proj", "o_proj"], tokens)), base)
+    with Fp32Peak((32, 32)) as widened:
+        expected = language.prepare_for_decoding(load_language_model(adapter), CPU, "bf16")
+    with Fp32Peak((32, 32)) as by_layer:
+        model = language.load_for_inference(adapter, CPU, "bf16")
+    assert by_layer.peak < 8 <= widened.peak
+    with torch.autocast("cpu", torch.bfloat16):
+        found, wanted = (each(input_ids=IDS).logits for each in (model, expected))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0.05 if family == "mixtral" else 0)
+
+
+def test_a_qlora_adapter_stays_on_its_4_bit_base_for_a_gpu(tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    base = saved_base(tmp_path, hidden_size=64, intermediate_size=64)
+    trained = disturb(with_new_adapter(load_frozen(base, in_4bit=True), 2, 2))
+    monkeypatch.setattr(language, "prepare_for_decoding", lambda model, device, precision: model)
+    model = language.load_for_inference(saved_adapter(trained, base, in_4bit=True), torch.device("cuda"), "fp32")
+    assert model.model.layers[0].mlp.up_proj.base_layer.weight.dtype == torch.uint8
+    assert_same_logits(model, trained)
+
+
+def test_mistral_3_is_tuned_on_text_and_merges_for_stock_transformers(tmp_path):
+    from transformers import AutoModelForImageTextToText, Mistral3Config
+
+    text = tiny_model("mistral").config.to_dict()
+    vision = {"model_type": "pixtral", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = Mistral3Config(vision_config=vision | {"num_attention_heads": 2}, text_config=text, image_token_index=0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(base := tmp_path / "base")
+    model = disturb(with_new_adapter(load_frozen(base), 2, 2))
+    assert all(gradient.any() for gradient in gradients(model, model(**padded(ROWS)).loss).values())
+    (whole := tmp_path / "whole").mkdir()
+    merge_adapter(saved_adapter(model, base), whole)
+    assert_same_logits(AutoModelForImageTextToText.from_pretrained(whole), model)
 
 
 def test_our_own_architecture_as_a_base_does_not_bypass_its_adapters(tmp_path):
@@ -153,7 +227,7 @@ def test_a_folder_that_peft_wrote_is_a_model_and_merges_for_stock_transformers(o
     assert Tokenizer.load(whole).fingerprint == characters.fingerprint
 
 
-def test_a_base_that_has_changed_or_gone_is_refused_and_a_copy_will_do(tmp_path):
+def test_a_base_that_has_changed_or_gone_is_refused_and_a_copy_will_do(tmp_path, monkeypatch):
     base = saved_base(tmp_path)
     model = disturb(with_new_adapter(load_frozen(base), 2, 2))
     adapter = saved_adapter(model, base)
@@ -165,9 +239,7 @@ def test_a_base_that_has_changed_or_gone_is_refused_and_a_copy_will_do(tmp_path)
     other.save_pretrained(base)
     with pytest.raises(InputError, match="has changed since"):
         load_language_model(adapter)
-    config = json.loads((adapter / "adapter_config.json").read_text())
-    config["base_model_name_or_path"] = str(tmp_path / "moved")
-    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    monkeypatch.setenv("STOKER_BASE_MODEL", str(tmp_path / "moved"))
     assert_same_logits(load_language_model(adapter), model)
 
 
@@ -188,7 +260,7 @@ def test_an_adapter_that_is_not_whole_and_a_misspelt_layer_are_refused(tmp_path)
 def test_qlora_trains_on_4_bit_weights_and_loads_as_the_model_that_was_trained(bf16, tmp_path):
     pytest.importorskip("bitsandbytes")
     base = saved_base(tmp_path, hidden_size=64, intermediate_size=64)
-    model = disturb(with_new_adapter(load_frozen(base, bf16=bf16, in_4bit=True), 2, 2))
+    model = disturb(with_new_adapter(load_frozen(base, "bf16" if bf16 else "fp32", in_4bit=True), 2, 2))
     assert model.forward.packs
     assert model.model.layers[0].mlp.up_proj.base_layer.weight.dtype == torch.uint8
     with torch.autocast("cpu", enabled=bf16):

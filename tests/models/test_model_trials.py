@@ -3,6 +3,8 @@
 import copy
 import importlib.util
 import json
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,9 +14,11 @@ from torch.nn import functional as F
 
 from stoker.models.huggingface.scoring import score_from_logits
 from stoker.models.huggingface.trial import require_causal
-from stoker.models.language import new_language_model
+from stoker.models.language import new_language_model, precision_for
 from stoker.runtime.errors import InputError
+from stoker.settings import TrainingSettings
 from stoker.tasks.keywords.keyword_gpt import KeywordGPT
+from stoker.tasks.text.model import with_safe_precision
 
 IDS = torch.randint(1, 96, (3, 11), generator=torch.Generator().manual_seed(0))
 BATCH = {"input_ids": IDS[:, :-1], "shift_labels": IDS[:, 1:].masked_fill(IDS[:, 1:] % 3 == 0, -100)}
@@ -49,6 +53,42 @@ def test_a_weak_look_at_the_next_token_is_found(dtype):
     model.model.norm.register_forward_hook(lambda layer, args, output: output + 0.002 * output.roll(-1, 1))
     with pytest.raises(InputError, match="not a causal"):
         require_causal(model, "it")
+
+
+def test_the_trials_keep_the_users_choice_of_tf32(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    model, seen = tiny_model("llama"), set()
+    model.register_forward_hook(lambda *_: seen.add(matmul.fp32_precision))
+    require_causal(model, "it")
+    assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
+
+
+def test_a_model_that_does_not_run_on_the_host_is_still_checked(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    model, calls = tiny_model("llama"), []
+
+    def fail_once_and_look_ahead(layer, args, output):
+        calls.append(True)
+        if len(calls) == 1:
+            raise NotImplementedError("no kernel for the host")
+        return output + output.roll(-1, 1)
+
+    model.model.norm.register_forward_hook(fail_once_and_look_ahead)
+    with pytest.raises(InputError, match="not a causal"):
+        require_causal(model, "it")
+
+
+@pytest.mark.parametrize(("family", "picked"), [("gemma3_text", "fp32"), ("llama", "fp16")])
+def test_fp16_is_not_picked_for_a_model_that_overflows_in_it(family, picked, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    assert precision_for(tmp_path, "auto", torch.device("cuda")) == picked
+    assert with_safe_precision(replace(TrainingSettings(), precision="fp16"), tmp_path).precision == picked
+    if picked != "fp16":
+        with pytest.raises(InputError, match="overflows in fp16"):
+            precision_for(tmp_path, "fp16", torch.device("cuda"))
 
 
 def test_the_trials_leave_no_trace(tmp_path):

@@ -7,7 +7,7 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from stoker.models.gpt.config import GPTConfig, from_transformers, to_transformers
 from stoker.models.gpt.layers import Linear
 from stoker.models.gpt.model import GPT
+from stoker.models.huggingface.adapters import adapter_vocabulary, load_adapter, merged, read_adapter_weights
 from stoker.models.huggingface.trial import require_causal, runs
 from stoker.runtime.adapter_folder import (
     ADAPTER_CONFIG,
@@ -23,8 +24,9 @@ from stoker.runtime.adapter_folder import (
     base_folder,
     is_adapter,
     tokenizer_folder,
+    whole_weight_files,
 )
-from stoker.runtime.device import HALF_DTYPES, Precision
+from stoker.runtime.device import HALF_DTYPES, Precision, choose_precision
 from stoker.runtime.errors import InputError, require
 from stoker.runtime.files import PathLike, read_json, write_json
 from stoker.runtime.hub import DESCRIPTION_FILES, NO_DOWNLOADED_CODE, local_folder
@@ -38,13 +40,20 @@ _STORED_MASK = re.compile(r"\.attn\.(masked_)?bias$")
 _DROPOUT_OPTION = re.compile(r"dropout(_prob|_rate)?$|pdrop$")
 _CONTEXT_OPTIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 _UNLIMITED_CONTEXT = 2048
+_MOST_BYTES_WIDENED = 1e9
+_OVERFLOWING_FP16 = ("gemma3",)
 
 
 def load_language_model(name_or_folder: PathLike, dropout: float | None = None) -> nn.Module:
-    """A trained model in fp32 and evaluation mode, from a folder or a Hugging Face name.
+    """Load a trained model in fp32 and evaluation mode. No code that comes with a model is ever run.
 
-    An adapter comes merged into its base model.
-    `dropout`, when given, replaces the rates in its configuration. No code that comes with a model is ever run.
+    Args:
+        name_or_folder: A model folder or a Hugging Face name. An adapter comes merged into its base model, and
+            quantised weights come dequantised.
+        dropout: Replaces the dropout rates in the model's configuration.
+
+    Example:
+        >>> model = load_language_model("runs/a/best")
     """
     folder = local_folder(name_or_folder)
     whole = _load_merged(folder, dropout) if is_adapter(folder) else None
@@ -52,7 +61,7 @@ def load_language_model(name_or_folder: PathLike, dropout: float | None = None) 
         from_transformers(whole.config.to_dict(), dropout) if whole else _our_config(folder / "config.json", dropout)
     )
     if config is None:
-        return whole or load_with_transformers(folder, dropout)
+        return whole or _dequantized(load_with_transformers(folder, dropout), folder)
     with torch.device("meta"):
         model = GPT(config)
     model.load_state_dict(_fitted(whole.state_dict() if whole else read_state(folder), model, folder), assign=True)
@@ -60,10 +69,70 @@ def load_language_model(name_or_folder: PathLike, dropout: float | None = None) 
     return model.eval()
 
 
-def load_frozen(folder: Path, *, bf16: bool = False, in_4bit: bool = False, dropout: float | None = None) -> Any:
-    """A base model to put an adapter on. It is always transformers' class: our GPT reads some weights directly."""
-    model = load_with_transformers(folder, dropout, torch.bfloat16 if bf16 else torch.float32, in_4bit=in_4bit)
+def load_for_inference(folder: Path, device: torch.device, precision: Precision) -> nn.Module:
+    """A model as `prepare_for_decoding` leaves it. In half precision, its blocks are never all in fp32 on the way."""
+    base = base_folder(folder) if is_adapter(folder) else folder
+    in_4bit = BaseRecord.load(folder).load_in_4bit
+    # Merging needs the weights dequantised, and a GPU that holds a model in 4 bits may not hold it in 16.
+    stays_quantised = (in_4bit or stored_bits(base)) and (base == folder or device.type == "cuda")
+    if not stays_quantised and (precision == "fp32" or _our_config(base / "config.json", None)):
+        return prepare_for_decoding(load_language_model(folder), device, precision)
+    dtype = HALF_DTYPES.get(precision, torch.float32)
+    model = load_with_transformers(base, None, dtype if stays_quantised else "auto", in_4bit=in_4bit)
+    if not stays_quantised:
+        model = _dequantized(model, base)
+    _widen_all_but_blocks(model, dtype)
+    if base != folder:
+        model = load_adapter(model, folder).get_base_model() if stays_quantised else merged(model, folder, dtype)
+        _keep_generation_settings(model, folder)
+    return prepare_for_decoding(model, device, precision)
+
+
+def load_frozen(
+    folder: Path, precision: Precision | None = None, *, in_4bit: bool = False, dropout: float | None = None
+) -> Any:
+    """A base model to put an adapter on. It is always transformers' class: our GPT reads some weights directly.
+
+    Without a `precision` all of its weights are in fp32, even those of a model that `stays_in_16_bits`.
+    """
+    from stoker.models.huggingface.tuning import widen_on_use  # It imports torch's compiler, which takes a second.
+
+    if precision == "fp32" and not in_4bit and stays_in_16_bits(folder):
+        model = load_with_transformers(folder, dropout, "auto").requires_grad_(False)
+        _widen_all_but_blocks(model, torch.float32)
+        return widen_on_use(model)
+    model = load_with_transformers(folder, dropout, HALF_DTYPES.get(precision or "", torch.float32), in_4bit=in_4bit)
     return model.requires_grad_(False)
+
+
+def stays_in_16_bits(folder: Path) -> bool:
+    """Whether a frozen model keeps its stored type when it computes in fp32. A small one is faster widened at once."""
+    config = read_json(folder / "config.json")
+    is_half = config.get("dtype", config.get("torch_dtype")) in ("bfloat16", "float16")
+    size = sum(path.stat().st_size for path in whole_weight_files(folder))
+    return is_half and not stored_bits(folder) and size > _MOST_BYTES_WIDENED
+
+
+def stored_bits(folder: Path) -> int | None:
+    """The bits of a weight in a model that is stored quantised."""
+    if not isinstance(stored := read_json(folder / "config.json").get("quantization_config"), dict):
+        return None
+    return stored.get("bits") or (4 if stored.get("load_in_4bit") or stored.get("quant_method") == "mxfp4" else 8)
+
+
+def precision_for(folder: Path, name: str, device: torch.device) -> Precision:
+    """As `choose_precision`, but never fp16 for a model that overflows in it."""
+    precision = choose_precision(name, device)
+    return "fp32" if precision == "fp16" and overflows_in_fp16(folder, is_asked_for=name == "fp16") else precision
+
+
+def overflows_in_fp16(folder: Path, *, is_asked_for: bool) -> bool:
+    """Whether a model's activations outgrow fp16. If the user asked for fp16, that is an error."""
+    kind = str(read_json((base_folder(folder) if is_adapter(folder) else folder) / "config.json").get("model_type"))
+    overflows = kind.startswith(_OVERFLOWING_FP16)
+    if overflows and is_asked_for:
+        raise InputError(f"A {kind} model overflows in fp16. Leave out --precision, or give bf16 or fp32.")
+    return overflows
 
 
 def merge_adapter(adapter: Path, target: Path) -> None:
@@ -90,11 +159,26 @@ def new_language_model(
     path = Path(config).expanduser()
     if not path.is_file() and path.suffix != ".json":
         folder = local_folder(config, weights=False)
-        path = (base_folder(folder) if is_adapter(folder) else folder) / "config.json"
+        if is_adapter(folder):
+            return _new_like_adapter(folder, vocab_size, dropout, end_id)
+        path = folder / "config.json"
     ours = _our_config(path, dropout)
     model = new_language_model(ours, vocab_size) if ours else _new_with_transformers(path, vocab_size, dropout, end_id)
     if vocab_size is None and path.name == "config.json":  # With another vocabulary, its ids would mean other tokens.
         _keep_generation_settings(model, path.parent)
+    return model
+
+
+def _new_like_adapter(adapter: Path, vocab_size: int | None, dropout: float | None, end_id: int | None) -> nn.Module:
+    """An untrained model of the shape that the adapter has once it is merged."""
+    base = base_folder(adapter)
+    model: Any = new_language_model(base, vocab_size, dropout, end_id)
+    if vocab_size is None and (size := adapter_vocabulary(model, adapter, read_adapter_weights(adapter))):
+        if not isinstance(model, GPT):
+            model.resize_token_embeddings(size, mean_resizing=False)
+            return model
+        model = new_language_model(model.config, size)
+        _keep_generation_settings(model, base)
     return model
 
 
@@ -262,10 +346,12 @@ def _fitted(stored: dict[str, Tensor], model: GPT, folder: Path) -> dict[str, Te
 
 def _transformers_config(path: Path, dropout: float | None) -> Any:
     from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES
 
-    kind = read_json(path)["model_type"]
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    stored = read_json(path)
+    kind, text = stored["model_type"], stored.get("text_config")
+    if kind not in CAUSAL and not (kind in WITH_IMAGES and isinstance(text, dict) and text.get("model_type") in CAUSAL):
         raise InputError(
             f"{path} describes a {kind!r} model, which is not a causal language model that transformers has built in. "
             "Choose one that is, such as gpt2; stoker never runs code that comes with a model."
@@ -284,14 +370,35 @@ def _transformers_config(path: Path, dropout: float | None) -> Any:
 
 
 def _load_merged(adapter: Path, dropout: float | None) -> Any:
-    from stoker.models.huggingface.adapters import merged
-
     # An adapter that was trained on rounded weights has learnt to make up for their rounding.
-    is_rounded = BaseRecord.load(adapter).load_in_4bit
-    base = load_with_transformers(base_folder(adapter), dropout, in_4bit=is_rounded)
-    model: Any = merged(base.dequantize() if is_rounded else base, adapter)
+    base = base_folder(adapter)
+    model = load_with_transformers(base, dropout, in_4bit=BaseRecord.load(adapter).load_in_4bit)
+    model = merged(_dequantized(model, base), adapter)
     _keep_generation_settings(model, adapter)
     return model
+
+
+def _dequantized(model: Any, folder: Path) -> Any:
+    if not getattr(model, "is_quantized", False):
+        return model
+    try:
+        return model.dequantize().requires_grad_()
+    except NotImplementedError as error:
+        raise InputError(
+            f"The weights in {folder} are quantised in a form that transformers cannot undo, so they can be neither "
+            "trained nor merged. Give the model that they were made from."
+        ) from error
+
+
+def _widen_all_but_blocks(model: Any, dtype: torch.dtype) -> None:
+    """Put the embedding, the head and the norms in fp32, and experts in `dtype`. Linear layers stay as they are."""
+    head = model.get_output_embeddings()
+    for module in model.modules():
+        is_linear = module is not head and (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
+        for tensor in () if is_linear else (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            if tensor.is_floating_point():
+                is_experts = tensor.ndim == 3 and "Experts" in type(module).__name__
+                tensor.data = tensor.data.to(dtype if is_experts else torch.float32)
 
 
 def _attention_for(config: Any) -> dict[str, Any]:
@@ -300,24 +407,41 @@ def _attention_for(config: Any) -> dict[str, Any]:
     return {"attn_implementation": "eager"} if is_capped else {}
 
 
-def _quantisation(dtype: torch.dtype) -> dict[str, Any]:
-    from transformers import BitsAndBytesConfig
+def _quantisation(config: Any, in_4bit: bool) -> dict[str, Any]:
+    """The options of `from_pretrained` for weights that are stored quantised, or are to be as they load."""
+    from transformers import BitsAndBytesConfig, Mxfp4Config
 
-    require("bitsandbytes", "bitsandbytes")
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    return {"quantization_config": config, "device_map": "cpu"}
+    stored = getattr(config, "quantization_config", None)
+    if stored and stored.get("quant_method") == "mxfp4":
+        # Its kernels come from the Hub, and have no backward pass.
+        return {"quantization_config": Mxfp4Config(dequantize=True)}
+    if in_4bit or (stored and stored.get("quant_method") == "bitsandbytes"):
+        require("bitsandbytes", "bitsandbytes")
+    if stored:
+        return {"device_map": "cpu"}
+    if in_4bit:
+        return {
+            "device_map": "cpu",
+            "quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+        }
+    return {}
+
+
+def _auto_class(config: Any) -> Any:
+    """Some families, such as Mistral 3, come only with an image encoder, and run on text alone."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
 
 
 def load_with_transformers(
-    folder: Path, dropout: float | None, dtype: torch.dtype = torch.float32, *, in_4bit: bool = False
+    folder: Path, dropout: float | None, dtype: torch.dtype | Literal["auto"] = torch.float32, *, in_4bit: bool = False
 ) -> Any:
-    """The whole model in a folder as transformers' class, even where our GPT would do."""
-    from transformers import AutoModelForCausalLM
-
+    """The whole model in a folder as transformers' class, even where our GPT would do. "auto" is the stored type."""
     config = _transformers_config(folder / "config.json", dropout)
-    options = _attention_for(config) | (_quantisation(dtype) if in_4bit else {})
+    options = _attention_for(config) | _quantisation(config, in_4bit)
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = _auto_class(config).from_pretrained(
             folder, config=config, dtype=dtype, output_loading_info=True, **NO_DOWNLOADED_CODE, **options
         )
     except Exception as error:  # As above, and the weight readers have theirs.
@@ -329,12 +453,16 @@ def load_with_transformers(
         # backward pass and that transformers unpacks wrongly.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
+        if type(layer).__name__ == "Linear4bit":
+            layer.compute_dtype = model.config.dtype  # A stored choice was made for another device.
+            layer.compute_type_is_set = True
     require_causal(model, folder)
     return model.eval()
 
 
 def _new_with_transformers(path: Path, vocab_size: int | None, dropout: float | None, end_id: int | None) -> nn.Module:
     config = _transformers_config(path, dropout)
+    vars(config).pop("quantization_config", None)  # It describes stored weights, and these are new.
     options = config.get_text_config()
     ends = getattr(options, "eos_token_id", None)
     ends_alike = end_id is None or end_id in (ends if isinstance(ends, list) else [ends])
@@ -364,10 +492,8 @@ def _forget_token_ids(options: Any, stand_in: int) -> None:
 
 
 def _built(config: Any, path: Path) -> Any:
-    from transformers import AutoModelForCausalLM
-
     try:
         options = _attention_for(config)
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False, **options)
+        return _auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False, **options)
     except Exception as error:
         raise InputError(f"{path} does not describe a model that can be built: {error}") from error

@@ -19,7 +19,7 @@ _SHORT_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medi
 }
 
 
-def local_folder(name_or_folder: PathLike, *, weights: bool = True) -> Path:
+def local_folder(name_or_folder: PathLike, *, weights: bool = True, revision: str | None = None) -> Path:
     """The folder itself, or the cached download of a Hub name: configuration, tokenizer and, if asked, weights."""
     name, path = str(name_or_folder), Path(name_or_folder).expanduser()
     if path.is_dir():
@@ -29,9 +29,9 @@ def local_folder(name_or_folder: PathLike, *, weights: bool = True) -> Path:
     if not _HUB_NAME.fullmatch(name):
         raise InputError(f"There is no folder {name}. Check the path, or give a Hugging Face name such as gpt2.")
     name = _SHORT_NAMES.get(name, name)
-    folder = _download(name, DESCRIPTION_FILES + (WEIGHT_FILES if weights else ()))
+    folder = _download(name, DESCRIPTION_FILES + (WEIGHT_FILES if weights else ()), revision)
     if weights and not any(folder.glob("*.safetensors")):
-        folder = _download(name, ("pytorch_model*.bin", "adapter_model.bin"))  # Read later with weights_only=True.
+        folder = _download(name, ("pytorch_model*.bin", "adapter_model.bin"), revision)  # Read with weights_only=True.
     return folder
 
 
@@ -46,12 +46,33 @@ def downloaded_name(name: str) -> str | None:
         return None
 
 
-def _download(name: str, patterns: Sequence[str]) -> Path:
+def cached_snapshots(name: str) -> list[Path]:
+    """The folder of each commit of a Hugging Face model that has been downloaded."""
+    if not _HUB_NAME.fullmatch(name):
+        return []
+    return sorted(_cache().glob(f"models--{_SHORT_NAMES.get(name, name).replace('/', '--')}/snapshots/*"))
+
+
+def name_and_commit(folder: Path) -> tuple[str, str] | None:
+    """What a folder is a download of, if it is one of `cached_snapshots`."""
+    folder = folder.resolve()
+    if not folder.match("models--*/snapshots/*") or folder.parents[2] != _cache().resolve():
+        return None
+    return folder.parents[1].name.removeprefix("models--").replace("--", "/"), folder.name
+
+
+def _cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import GatedRepoError
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
     except GatedRepoError as error:
         raise InputError(
             f"{name} is gated. Ask for access at https://huggingface.co/{name}, "

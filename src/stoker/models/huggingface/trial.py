@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from stoker.runtime import console
+from stoker.runtime.device import choose_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.modes import evaluating, leaving_no_trace
 from stoker.runtime.randomness import forked_random
@@ -25,13 +25,8 @@ def require_causal(model: Any, source: object) -> None:
     """Refuse a model whose prediction of a token depends on that token or a later one."""
     name = type(model).__name__
     try:
-        with on_trial(model), in_fp32(model):
-            # Rounding can tip a router to another expert, but not on every draw of tokens.
-            sees_ahead = all(_sees_ahead(model, trial_rows(model, seed)[0]) for seed in range(2))
+        sees_ahead = _sees_ahead_on_any_device(model)
     except Exception as error:  # Each family fails in a way of its own.
-        if torch.accelerator.is_available():
-            console.warn(f"{name} does not run on the CPU ({cause_of(error)}), so it was not checked to be causal.")
-            return
         raise InputError(
             f"{source} describes a {name}, which does not run on token ids alone ({cause_of(error)}). "
             "Check its config.json, or choose another model."
@@ -69,13 +64,17 @@ def on_trial(model: Any) -> Iterator[None]:
 def in_fp32(model: Any) -> Iterator[None]:
     """Compute in full fp32, whatever the weights are stored in. Their rounding would hide what a check looks for."""
     is_half = any(weight.dtype in _HALF for weight in model.parameters())
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
+    # Unlike `get_float32_matmul_precision`, these can be read whichever of torch's two ways the user has set them.
+    libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    precisions = [library.fp32_precision for library in libraries]
+    for library in libraries:
+        library.fp32_precision = "ieee"
     try:
         with torch.autocast(_device_of(model).type, enabled=False), _Widening() if is_half else nullcontext():
             yield
     finally:
-        torch.set_float32_matmul_precision(precision)
+        for library, precision in zip(libraries, precisions, strict=True):
+            library.fp32_precision = precision
 
 
 def trial_rows(model: Any, seed: int = 0) -> Tensor:
@@ -100,7 +99,27 @@ def cause_of(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
 
 
-def _sees_ahead(model: Any, row: Tensor) -> bool:
+def _sees_ahead_on_any_device(model: Any) -> bool:
+    """A family whose kernels do not run on the host is tried on the accelerator, and then moved back."""
+    host = _device_of(model)
+    try:
+        return _sees_ahead(model)
+    except Exception:
+        if not torch.accelerator.is_available():
+            raise
+    try:
+        return _sees_ahead(model.to(choose_device()))
+    finally:
+        model.to(host)
+
+
+def _sees_ahead(model: Any) -> bool:
+    with on_trial(model), in_fp32(model):
+        # Rounding can tip a router to another expert, but not on every draw of tokens.
+        return all(_earlier_logits_move(model, trial_rows(model, seed)[0]) for seed in range(2))
+
+
+def _earlier_logits_move(model: Any, row: Tensor) -> bool:
     """Change the last token, and then the later half. No logit before them may move."""
     kept = (len(row) - 1, len(row) // 2)
     others = (row + 1) % len(model.get_input_embeddings().weight)

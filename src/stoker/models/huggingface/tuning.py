@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from stoker.kernels.matmul import compute_dtype, eager_on_cpu, product
 from stoker.models.huggingface.scoring import score_targets_only
+from stoker.models.huggingface.trial import trial_rows
 from stoker.runtime.randomness import forked_random
 
 
@@ -25,6 +26,39 @@ def ready_for_rows(model: Any) -> Any:
     _fuse_norms(model)
     score_targets_only(model.eval())
     return model
+
+
+def widen_on_use(model: Any) -> Any:
+    """The frozen model, computing in fp32 from linear layers in 16 bits. Only one is widened at a time."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear and layer.weight.dtype != torch.float32:
+            layer.forward = partial(_widened, layer)  # type: ignore[method-assign]
+    try:
+        with forked_random(), torch.no_grad():
+            model(input_ids=trial_rows(model), use_cache=False)
+    except RuntimeError:  # The family reads some of those weights itself.
+        return model.float()
+    return model
+
+
+def _widened(layer: nn.Linear, x: Tensor) -> Tensor:
+    output = _WidenedProduct.apply(x.to(compute_dtype(x)), layer.weight)
+    return output if layer.bias is None else output + layer.bias
+
+
+class _WidenedProduct(torch.autograd.Function):
+    """`x @ weight.T` for a frozen weight. Autograd would keep its widened copy for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return F.linear(x, weight.to(x.dtype))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (weight,) = ctx.saved_tensors
+        return grad @ weight.to(grad.dtype), None
 
 
 def _fuse_adapters(model: Any) -> None:

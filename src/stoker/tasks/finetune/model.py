@@ -1,26 +1,38 @@
 """The model that a fine-tuning run starts from, with the adapter that it gets."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from stoker.data.chat.chat_format import ChatFormat
+from stoker.data.chat.examples import ChatDataset
 from stoker.data.chat.messages import ASSISTANT, USER, Conversation, turn
-from stoker.generation.context import fast_paths_of
+from stoker.generation.context import Context, ContextWindow, FastPaths, fast_paths_of
 from stoker.models import language
-from stoker.models.huggingface.adapters import add_lora, describe_adapter, load_adapter, store_adapter_only
+from stoker.models.huggingface.adapters import (
+    add_lora,
+    describe_adapter,
+    linear_layers,
+    load_adapter,
+    store_adapter_only,
+)
 from stoker.models.huggingface.tuning import ready_for_rows
 from stoker.options import flag_of
 from stoker.run.model_folder import model_folder, stored_model
 from stoker.runner.task import ModelSize
 from stoker.runtime import adapter_folder, console
 from stoker.runtime.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BaseRecord, is_adapter
+from stoker.runtime.device import HALF_DTYPES, Precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json, remove, rename
+from stoker.runtime.run_folder import RunFolder
 from stoker.runtime.weights import WEIGHTS_FILE, count_parameters
 from stoker.tasks.finetune import FinetuneSettings
+from stoker.tasks.text.model import with_safe_precision
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ACCELERATOR_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -28,84 +40,83 @@ ACCELERATOR_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _OF_LORA = ("lora_alpha", "lora_targets", "load_in_4bit")
 _FINISHED_ANSWER = Conversation((turn(USER, "What is the capital of France?"), turn(ASSISTANT, "It is Paris.")))
 _LIKELY_TOKENS = 10
-
-
-@dataclass(frozen=True)
-class Base:
-    """The frozen model under an adapter."""
-
-    name: str
-    """What the adapter's folder calls it: a Hugging Face name or an absolute path."""
-    folder: Path
-
-    @classmethod
-    def of(cls, folder: Path, name: str) -> Self:
-        if is_adapter(folder):
-            return cls(adapter_folder.base_name(folder), adapter_folder.base_folder(folder))
-        if not Path(name).expanduser().is_dir():
-            return cls(name, folder)
-        if stored_model(name) != folder:
-            raise InputError(f"{name} is in shards, and an adapter needs a whole base. Give its `stoker export`.")
-        return cls(str(folder.absolute()), folder)
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
 class ChatModel:
-    """Where the weights come from. Without a `base`, all of them are trained."""
+    """Where the weights come from."""
 
     settings: FinetuneSettings
     folder: Path
     """The model that the run names, or the checkpoint that it goes on from."""
-    base: Base | None
+    base: Path | None
+    """The frozen model under the adapter. Without one, all weights are trained."""
+    origin: Path | None = None
+    """The checkpoint that the run resumes or forks."""
 
     @classmethod
     def choose(cls, settings: FinetuneSettings, device: torch.device, origin: Path | None = None) -> Self:
         settings = settings.suggest(model=CPU_MODEL if device.type == "cpu" else ACCELERATOR_MODEL, dropout=0.0)
-        assert settings.model is not None
-        folder = model_folder(origin or settings.model)
+        name = settings.model
+        assert name is not None
+        folder = model_folder(origin or name)
         if origin and is_adapter(folder) != bool(settings.lora_rank):
             raise InputError(f"{origin} was trained with another --lora-rank. Leave that flag out.")
+        moved_base = _moved_base(name, origin) if origin else None
         if not settings.lora_rank:
             if given := [name for name in _OF_LORA if settings.is_passed(name)]:
                 raise InputError(f"{flag_of(given[0])} needs an adapter, and --lora-rank 0 has none. Leave one out.")
-            return cls(settings, folder, None)
-        if is_adapter(folder) and not origin:
-            settings = _continuing_adapter(settings, folder)
-        return cls(settings, folder, Base.of(folder, settings.model or ""))
+            base = None
+        elif is_adapter(folder):
+            settings = settings if origin else _continuing_adapter(settings, folder)
+            base = adapter_folder.base_folder(folder, moved_base)
+        elif Path(name).expanduser().is_dir() and stored_model(name) != folder:
+            raise InputError(f"{name} is in shards, and an adapter needs a whole base. Give its `stoker export`.")
+        else:
+            base = folder
+        return cls(with_safe_precision(settings, base or folder), folder, base, origin)
 
     def meta_model(self) -> Any:
         """The model without its weights."""
         with torch.device("meta"):
-            return language.new_language_model(self.base.folder if self.base else self.folder)
+            return language.new_language_model(self.base or self.folder)
 
     def size(self, meta_model: Any) -> ModelSize:
         """An adapter is too small to count beside its base."""
         weights = count_parameters(meta_model.parameters())
         if self.base is None:
             return ModelSize(trained=weights)
-        bits = 4 if self.settings.load_in_4bit else 16 if self._is_frozen_in_bf16 else 32
-        return ModelSize(trained=0, frozen_bytes=weights * bits // 8)
+        bits = 16 if self._frozen_precision in HALF_DTYPES else 32
+        # Only the linear layers of the blocks are quantised: not the embedding, the head or a mixture's experts.
+        head = meta_model.get_output_embeddings()
+        linear = count_parameters(layer.weight for layer in linear_layers(meta_model).values() if layer is not head)
+        unquantised = 16 if self._frozen_precision and language.stays_in_16_bits(self.base) else bits
+        linear_bits = language.stored_bits(self.base) or (4 if self.settings.load_in_4bit else unquantised)
+        return ModelSize(trained=0, frozen_bytes=(linear * linear_bits + (weights - linear) * bits) // 8)
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        return {"base model": adapter_folder.base_fingerprint(self.base.folder)} if self.base else {}
+        return {"base model": adapter_folder.base_fingerprint(self.base)} if self.base else {}
 
     def load(self) -> Any:
         """The model with the weights in `folder`, and no new adapter."""
-        settings = self.settings
         if self.base is None:
-            return _with_fast_paths(language.load_language_model(self.folder, settings.dropout))
+            return _with_fast_paths(language.load_language_model(self.folder, self.settings.dropout))
         model = self._frozen(self.base)
         if is_adapter(self.folder):
             load_adapter(model, self.folder, trainable=True)
         return _with_fast_paths(model)
 
-    def build(self, chat: ChatFormat) -> Any:
-        """The model to train. With an adapter, that is all that its state dict holds."""
-        if self.base is None:
-            return self.load()
-        model = self.load() if is_adapter(self.folder) else self._with_new_adapter(self._frozen(self.base), chat)
-        store_adapter_only(model)
+    def build(self, chat: ChatFormat, rows: ChatDataset | None = None) -> Any:
+        """The model to train on these rows. With an adapter, that is all that its state dict holds."""
+        added = _added_tokens_in(rows or (), chat)
+        model = self.load() if self.base is None else self._with_adapter(self._frozen(self.base), chat, added)
+        if added and max(added) >= language.vocabulary_size(model):
+            raise InputError(
+                f"The rows hold {chat.tokenizer.tokens[max(added)]}, which the tokenizer has and the model has no "
+                "embedding for. Call `model.resize_token_embeddings(len(tokenizer))` and save the model again."
+            )
         return model
 
     def describe(self, chat: ChatFormat, model: Any, folder: Path) -> None:
@@ -116,38 +127,71 @@ class ChatModel:
         if self.base is None:
             return
         remove(folder / "config.json")  # transformers would take the folder for a whole model.
-        describe_adapter(model, folder, self.base.name)
-        BaseRecord(adapter_folder.base_fingerprint(self.base.folder), self.settings.load_in_4bit).save(folder)
+        describe_adapter(model, folder, self.base)
+        BaseRecord(adapter_folder.base_fingerprint(self.base), self.settings.load_in_4bit).save(folder)
         if (folder / WEIGHTS_FILE).exists():
             rename(folder / WEIGHTS_FILE, folder / ADAPTER_WEIGHTS)
 
     @property
-    def _is_frozen_in_bf16(self) -> bool:
+    def _frozen_precision(self) -> Precision | None:
         """Sharding wants one type for all the weights of a block, and an adapter's are in fp32."""
-        return self.settings.precision == "bf16" and not self.settings.is_sharded
+        precision = self.settings.precision
+        return None if precision == "auto" or self.settings.is_sharded else precision
 
-    def _frozen(self, base: Base) -> Any:
+    def _frozen(self, base: Path) -> Any:
         settings = self.settings
-        if settings.is_sharded and settings.load_in_4bit:
-            raise InputError("Weights in 4 bits cannot be sharded. Use --backend ddp, or leave out --load-in-4bit.")
+        if settings.is_sharded and (settings.load_in_4bit or language.stored_bits(base)):
+            remedy = "leave out --load-in-4bit" if settings.load_in_4bit else "a base that is not quantised"
+            raise InputError(f"Quantised weights cannot be sharded. Use --backend ddp, or {remedy}.")
         return language.load_frozen(
-            base.folder, bf16=self._is_frozen_in_bf16, in_4bit=settings.load_in_4bit, dropout=settings.dropout
+            base, self._frozen_precision, in_4bit=settings.load_in_4bit, dropout=settings.dropout
         )
 
-    def _with_new_adapter(self, model: Any, chat: ChatFormat) -> Any:
+    def _with_adapter(self, model: Any, chat: ChatFormat, added: Mapping[int, Sequence[int]]) -> Any:
         settings = self.settings
-        tokens = () if _can_end_a_turn(model, chat) else chat.marker_ids
+        is_resumed = self.origin and self.origin.resolve().parent == Path(settings.output_dir).expanduser().resolve()
+        tokens = [] if is_resumed else _unknown_tokens(model, chat, added)
+        if not is_adapter(self.folder):
+            if markers := () if _can_end_a_turn(model, chat) else chat.marker_ids:
+                names = _spelt(markers, chat)
+                console.say(f"The model has not learnt to end a turn, so the embeddings of {names} are trained too.")
+            add_lora(model, settings.lora_rank, settings.lora_alpha, settings.lora_targets, [*markers, *tokens])
+        else:
+            config = load_adapter(model, self.folder, trainable=True, trained_tokens=tokens).active_peft_config
+            rows_before = read_json(self.folder / ADAPTER_CONFIG).get("trainable_token_indices")
+            if self.origin and tokens and config.trainable_token_indices != rows_before:
+                raise InputError(
+                    f"The rows hold added tokens ({_spelt(tokens, chat)}) that the adapter has not all learnt, and a "
+                    "fork cannot gain weights for them. Give the run as --model, in place of --fork."
+                )
         if tokens:
-            names = ", ".join(chat.tokenizer.tokens[token] for token in tokens)
-            console.say(f"The model has not learnt to end a turn, so the embeddings of {names} are trained too.")
-        add_lora(model, settings.lora_rank, settings.lora_alpha, settings.lora_targets, tokens)
-        return _with_fast_paths(model)
+            console.say(f"The rows hold added tokens, whose embeddings are trained too: {_spelt(tokens, chat)}.")
+        store_adapter_only(_with_fast_paths(model))
+        return model
 
 
 def _with_fast_paths(model: Any) -> Any:
     """Those of generation are tried here too, since a back end may shard the model before it first generates."""
     fast_paths_of(ready_for_rows(model))
     return model
+
+
+def _moved_base(model: str, origin: Path) -> Path:
+    """Where --model says that the base of a resumed run is. It may name another place, but not another model."""
+    run = RunFolder(origin.parent)
+    before = run.config().get("model") if run.exists() else model
+    if model == before:
+        return Path(model).expanduser()
+    if not is_adapter(origin):
+        raise InputError(f"The run in {run.path} began from {before}, and has all of its weights. Leave out --model.")
+    folder = stored_model(model)
+    folder = adapter_folder.base_folder(folder) if is_adapter(folder) else folder
+    if not adapter_folder.has_fingerprint(folder, BaseRecord.load(origin).fingerprint):
+        raise InputError(
+            f"The run in {run.path} began from {before}, and {model} has other weights or another config.json. "
+            "To resume it, give --model the same model. To start afresh, choose another --output-dir."
+        )
+    return folder
 
 
 def _continuing_adapter(settings: FinetuneSettings, folder: Path) -> FinetuneSettings:
@@ -169,10 +213,50 @@ def _continuing_adapter(settings: FinetuneSettings, folder: Path) -> FinetuneSet
     return settings
 
 
-@torch.no_grad()
+def _added_tokens_in(rows: Any, chat: ChatFormat) -> dict[int, list[int]]:
+    """Each added token that the rows hold, with its row up to where it is first a target, if it ever is."""
+    tokenizer = chat.tokenizer
+    is_sought = np.zeros(tokenizer.vocab_size, bool)
+    is_sought[[token["id"] for token in tokenizer.definition["added_tokens"] if token["content"].strip()]] = True
+    is_sought[[*chat.marker_ids, *chat.end_ids]] = False
+    found: dict[int, list[int]] = {}
+    for index in range(len(rows)):
+        for ids, is_target in rows.threads(index):
+            for place in is_sought[ids].nonzero()[0]:
+                if not found.setdefault(token := int(ids[place]), []) and is_target[place]:
+                    found[token] = ids[: place + 1].tolist()
+                    is_sought[token] = False
+    return {token: row for token, row in found.items() if token != tokenizer.unknown_id}
+
+
+def _unknown_tokens(model: Any, chat: ChatFormat, added: Mapping[int, Sequence[int]]) -> list[int]:
+    """The added tokens to train. LoRA cannot tell apart tokens whose embeddings were never trained.
+
+    One that the template writes, such as <tool_call>, usually came with the model, and then the model predicts it.
+    """
+    return [
+        token
+        for token, row in sorted(added.items())
+        if chat.tokenizer.tokens[token] not in chat.template.source or (row and not _predicts_last(model, row))
+    ]
+
+
 def _can_end_a_turn(model: Any, chat: ChatFormat) -> bool:
-    """A base model may never have seen its template's tokens, and an adapter alone cannot tell them apart."""
+    """A base model may never have seen its template's tokens."""
     prepared = chat.prepared(_FINISHED_ANSWER)
-    *ids, end = chat.ids_of("".join(chat.split_at(prepared, len(prepared.messages) - 1)))
-    logits = model(input_ids=torch.tensor([ids[-language.context_length(model) :]]), use_cache=False).logits[0, -1]
-    return int((logits >= logits[end]).sum()) <= _LIKELY_TOKENS
+    return _predicts_last(model, chat.ids_of("".join(chat.split_at(prepared, len(prepared.messages) - 1))))
+
+
+@torch.no_grad()
+def _predicts_last(model: Any, row: Sequence[int]) -> bool:
+    """Whether the model finds the last token of a row among the likeliest."""
+    if max(row) >= language.vocabulary_size(model):
+        return False
+    limit = language.context_length(model)
+    [logits] = Context(model, [ContextWindow(tuple(row[:-1]))], limit, FastPaths()).next_logits()
+    return int((logits >= logits[row[-1]]).sum()) <= _LIKELY_TOKENS
+
+
+def _spelt(tokens: Sequence[int], chat: ChatFormat) -> str:
+    more = f" and {len(tokens) - _MOST_NAMED:,} more" if len(tokens) > _MOST_NAMED else ""
+    return ", ".join(chat.tokenizer.tokens[token] for token in tokens[:_MOST_NAMED]) + more

@@ -19,6 +19,7 @@ from stoker.run.model_folder import model_folder
 from stoker.runner.device import training_rate
 from stoker.runner.task import ModelSize, Workspace
 from stoker.runtime.errors import InputError, did_you_mean
+from stoker.settings import TrainingSettings
 from stoker.tasks.text import TextJobSettings
 from stoker.tasks.text.presets import (
     CLASSIC_RECIPE,
@@ -32,6 +33,7 @@ from stoker.tasks.text.presets import (
 )
 
 S = TypeVar("S", bound=TextJobSettings)
+T = TypeVar("T", bound=TrainingSettings)
 
 _SHAPE = {"architecture": "", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_embd": "hidden_size"}
 """Our flags for a model's shape, and transformers' names for them."""
@@ -69,6 +71,8 @@ class TextModel(Generic[S]):
             recipe = (recipe or {"batch_size": 4, "block_size": 256}) | _FINE_TUNING | {"tokenizer": None}
             settings = replace(settings, from_scratch=False)
         pretrained = (origin or model_folder(source)) if source else None
+        if pretrained:
+            settings = with_safe_precision(settings, pretrained)
         chosen = cls(_with_recipe(settings, recipe, fine_tunes=bool(source)), pretrained, origin)
         if not source and all(getattr(chosen.settings, name) for name in _SHAPE):
             chosen._config()  # An impossible shape is refused before the data is prepared.
@@ -128,6 +132,15 @@ class TextModel(Generic[S]):
     def _config(self) -> GPTConfig:
         shape = {name: getattr(self.settings, name) for name in (*_SHAPE, "n_inner", "block_size")}
         return GPTConfig(vocab_size=self.vocab_size or 1, tie_embeddings=self.tie_embeddings, **shape)
+
+
+def with_safe_precision(settings: T, folder: Path) -> T:
+    """The settings with fp32 in place of an fp16 that was picked for the device, if the model overflows in that."""
+    if settings.precision != "fp16" or not language.overflows_in_fp16(
+        folder, is_asked_for=settings.is_passed("precision")
+    ):
+        return settings
+    return replace(settings, precision="fp32")
 
 
 def picked_recipe(settings: TextJobSettings, train_tokens: int, vocab_size: int, workspace: Workspace) -> Recipe:
