@@ -33,6 +33,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy src/stoker/api.py  # The first run reads its stub instead.
 	$(BIN)/lint-imports
 
 # Installs a built wheel into a new venv, and runs the demo and each job there.

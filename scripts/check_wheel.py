@@ -1,6 +1,6 @@
 """Install stoker outside the checkout, into a new venv, and use it as a stranger would.
 
-It runs the demo and each job without extras, then installs each named extra alone, imports it and runs its export.
+It runs the demo and each task without extras, then installs each named extra alone, imports it and runs its export.
 """
 
 import argparse
@@ -21,9 +21,9 @@ MODULE_OF_EXTRA = {
     "deepspeed": "deepspeed",
     "gguf": "gguf",
     "heic": "pi_heif",
+    "mlflow": "mlflow",
     "onnx": "onnxruntime",
     "wandb": "wandb",
-    "progressbar2": "progressbar",
 }
 COMMANDS = [
     "demo",

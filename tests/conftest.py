@@ -1,6 +1,7 @@
 """Fixtures and skips that the whole suite shares."""
 
 import os
+import re
 import signal
 from dataclasses import dataclass
 from functools import cache
@@ -87,6 +88,20 @@ class Outcome:
     err: str
 
 
+def assert_advice_can_be_followed(said, arguments):
+    """Every flag in a message is one that the command has, unless the message names another command."""
+    from stoker.cli.commands import commands
+    from stoker.cli.parser import Parser
+
+    typed = " ".join(map(str, arguments))
+    if not (flags := set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", said)) - {"--help", "--nproc-per-node"}):
+        return
+    for name, command in commands().items():
+        if name == arguments[0] or f"stoker {name}" in said:
+            flags -= set(Parser(name, command.settings_class).flags)
+    assert {flag for flag in flags if flag not in typed.replace("_", "-")} == set(), said
+
+
 @pytest.fixture
 def cli(capsys):
     """Run a command in this process: `cli("generate", folder, "--prompt", "a")`. It must exit with `status`."""
@@ -96,6 +111,7 @@ def cli(capsys):
         capsys.readouterr()
         outcome = Outcome(main([str(argument) for argument in arguments]), *capsys.readouterr())
         assert outcome.status == status, outcome.err
+        assert_advice_can_be_followed(outcome.err, arguments)
         return outcome
 
     return run

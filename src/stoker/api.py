@@ -6,6 +6,7 @@ import re
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
@@ -35,17 +36,20 @@ S = TypeVar("S", bound=Settings)
 
 
 def _with_flags_of(settings: type[Settings]) -> Callable[[F], F]:
-    """Show each flag as a keyword to `help` and to notebooks. Editors read the same from __init__.pyi."""
+    """Show each flag as a keyword to `help` and to notebooks. Editors read the same from api.pyi."""
 
     def decorate(function: F) -> F:
         signature = inspect.signature(function)
         own = {name: parameter for name, parameter in signature.parameters.items() if name != "flags"}
         types = get_type_hints(settings)
+        keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
         flags = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=about.default, annotation=types[name])
+            keyword(spelling, default=about.default, annotation=types[name])
             for name, about in settings.options().items()
-            if about.flag and not about.positional and name not in (*own, "json", "val_file")
+            if about.flag and not about.positional and name not in (*own, "json")
+            for spelling in (name, *about.aliases)
         ]
+        flags.append(keyword("config", default=None, annotation=str | None))
         function.__signature__ = signature.replace(parameters=[*own.values(), *flags])  # type: ignore[attr-defined]
         return function
 
@@ -311,6 +315,9 @@ def load_model(model: PathLike) -> nn.Module:
 def _settings(settings_class: type[S], keywords: Mapping[str, Any]) -> S:
     """None stands for a keyword that was not given."""
     values = {name: value for name, value in keywords.items() if value is not None}
+    for name, about in settings_class.options().items():
+        if about.is_duration and isinstance(values.get(name), int | float):
+            values[name] = f"{values[name]:f}s"  # As in `Trainer.fit`.
     file = settings_class.parse(read_config(os.fspath(values.pop("config")))) if "config" in values else {}
     settings = settings_class.from_values(values, file)
     if missing := settings.missing_to_start():

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import stoker
 from stoker.cli.commands import commands
 from stoker.cli.parser import Parser
 from stoker.runtime.errors import InputError
@@ -109,3 +112,16 @@ assert main(["pretrain", "text.txt", "--preset", "nano", "--max-steps", "2", "--
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, stdout=subprocess.DEVNULL)
+
+
+def test_every_flag_that_the_source_names_exists():
+    """The fixture `cli` checks further that each message's flags are those of its own command."""
+    known = {flag for name, command in commands().items() for flag in Parser(name, command.settings_class).flags}
+    known |= {"--help", "--version", "--nproc-per-node"}
+    files = [path for path in Path(stoker.__file__).parent.rglob("*.py") if path.parent.name != "native"]
+    named = {
+        flag
+        for path in files
+        for flag in re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9](?![\w-])", path.read_text(encoding="utf-8"))
+    }
+    assert named - known == set()

@@ -6,8 +6,7 @@ import random
 
 import pytest
 from chat_samples import WEATHER, assistant, call, stock_ids, stock_tokenizer, system, user, write_tokenizer
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.dataset import encode_split, read_split

@@ -17,8 +17,7 @@ from chat_samples import (
     user,
     write_tokenizer,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.examples import ChatDataset

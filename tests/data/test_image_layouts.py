@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pyarrow
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from image_samples import encoded, picture
 from pyarrow import parquet
 

@@ -1,8 +1,7 @@
 """What counts as a keyword appearing, and the scores built on it."""
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from stoker.generation.keywords.matching import coverage, missing_keywords, spellings, split_words
 from stoker.tasks.keywords.bleu import corpus_bleu

@@ -11,8 +11,7 @@ import os
 import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from text_helpers import documents_of, parquet_bytes, records_of, write_jsonl
 
 from stoker.data.readers import ReadOptions, TextField, csv_rows, fields, json_rows, streams

@@ -6,8 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import tokenizers
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from text_helpers import documents_of, prose, stored_ids, word_tokenizer, write_jsonl
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from gpt_samples import relative_error
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 

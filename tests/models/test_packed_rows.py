@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_samples import PACKED, PADDED, disturb, gradients, log_probs_alone, loss_alone, sample_rows, tiny_model
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from stoker.backends.blocks import recompute_blocks
 from stoker.models.huggingface.packing import Pack

@@ -4,8 +4,7 @@ import json
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from stoker.optim.build import build_optimizer
 from stoker.optim.schedules import SCHEDULE_NAMES, get_scheduler, rate_factor

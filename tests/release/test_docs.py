@@ -5,6 +5,7 @@ import io
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -13,6 +14,7 @@ import torch
 from chat_samples import write_model
 from torch import nn
 
+import stoker
 from stoker.cli.commands import commands
 from stoker.cli.parser import Parser
 
@@ -69,6 +71,7 @@ def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
     shutil.copy(samples / "rows.jsonl", tmp_path)
     (tmp_path / "book.txt").write_text("\n".join(topics.values())[:20_000], encoding="utf-8")
     names = what_the_pages_take_as_given()
+    monkeypatch.setattr("stoker.finetune", partial(stoker.finetune, model=write_model(tmp_path / "tiny")))
     with contextlib.chdir(tmp_path):
         for kind, code in blocks_of(page):
             if kind == "python":

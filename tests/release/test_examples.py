@@ -1,9 +1,13 @@
+import json
 import re
 import runpy
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 import torch
+from chat_samples import write_model
 from logs_on_disk import jsonl_rows
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -39,6 +43,54 @@ def test_the_custom_callback_stops_and_the_custom_monitor_records(run_example):
     )
     assert updates < 200
     assert [row["Largest Input"] > 0 for row in jsonl_rows("runs/line/metrics.jsonl")] == [True] * updates
+
+
+@pytest.fixture
+def support(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model(tmp_path / "tiny")
+    Path("support.csv").write_text("question,answer\n" + "".join(f"Is {n} there?,No\n" for n in range(40)))
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_in_a_real_kernel(support):
+    notebook = nbformat.read(EXAMPLES / "finetune_dataframe.ipynb", as_version=4)
+    notebook.cells.insert(2, nbformat.v4.new_code_cell("MODEL, STEPS = 'tiny', 3"))
+    nbclient.execute(notebook, cwd=".")
+    shown = "".join(
+        output.get("data", {}).get("text/plain", "") for cell in notebook.cells for output in cell.get("outputs", ())
+    )
+    assert "exact_match" in shown
+    assert "prediction" in shown
+    assert Path("orders-model/model.safetensors").exists()
+    assert Path("runs/orders/report.html").exists()
+
+
+@pytest.mark.slow
+def test_the_search_names_the_trial_with_the_lowest_loss(support, run_example, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["search", "support.csv", "--model", "tiny", "--trials", "4", "--max-steps", "4"])
+    best = run_example("search_learning_rate").split()[-1]
+    losses = {
+        run: json.loads((run / "summary.json").read_text())["best_evaluation"]["loss"]
+        for run in Path("runs/search").iterdir()
+    }
+    assert len(losses) == 4
+    assert Path(best) == min(losses, key=losses.get) / "best"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("pretrain", ["support.csv"]),
+        ("finetune", ["support.csv", "tiny"]),
+        ("classify", [Path(__file__).with_name("samples") / "pictures" / "train"]),
+    ],
+)
+def test_a_plain_loop_learns(support, name, arguments):
+    if name == "pretrain":
+        Path("support.csv").write_text("Keep the fire burning. " * 20)
+    losses = runpy.run_path(str(EXAMPLES / "plain_loops" / f"{name}.py"))["train"](*arguments, steps=12)
+    assert losses[-1] < 0.8 * losses[0]
 
 
 def vae_loss(net, x, _):
@@ -83,6 +135,7 @@ PLAIN_LOOPS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] if "bert" in name else []) for name in PLAIN_LOOPS]
 )
+@pytest.mark.filterwarnings("error::stoker.StokerWarning")
 def test_an_example_equals_a_plain_loop_with_accumulation_and_a_resume(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     example = runpy.run_path(str(EXAMPLES / f"{name}.py"))
@@ -91,7 +144,6 @@ def test_an_example_equals_a_plain_loop_with_accumulation_and_a_resume(name, tmp
     trained = example["train"]().unwrap_model()
     printed = capsys.readouterr().err
     assert "Resuming" in printed
-    assert "Warning" not in printed
 
     net, data = example["build"]()
     turns = [

@@ -1,4 +1,4 @@
-"""What a release offered to programs is kept for good: names, arguments, defaults, attributes, hooks and flags.
+"""What a release offered to programs is still there: names, arguments, defaults, attributes, hooks and flags.
 
 scripts/store_surface.py wrote the files under surfaces/, and they are never edited. Additions are free.
 """
@@ -17,6 +17,9 @@ CORRECTED = {
     # With "auto", predict disagreed with evaluate on a processor that has bf16.
     "stoker predict --precision": "fp32",
 }
+
+REMOVED = {"stoker evaluate --max-sets"}
+"""The changelog gives the upgrade step for each."""
 
 
 def takes_the_same_calls(old, new):
@@ -42,6 +45,7 @@ def is_kept(old, new):
 def test_all_that_a_release_offered_is_still_there(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     released = json.loads(path.read_text()) | CORRECTED
+    released = {name: fact for name, fact in released.items() if name not in REMOVED}
     today = runpy.run_path(str(ROOT / "scripts" / "store_surface.py"))["surface"]()
 
     assert [name for name in released if name not in today] == []
@@ -66,11 +70,11 @@ def test_a_signature_may_only_gain_optional_parameters_at_its_end(positional, ot
     assert takes_the_same_calls(old, {"positional": positional, "others": others}) == is_allowed
 
 
-def test_the_flag_reference_is_current():
-    reference = runpy.run_path(str(ROOT / "scripts" / "flag_reference.py"))["reference"]
-    assert (ROOT / "docs" / "flags.md").read_text() == reference()
+def test_the_generated_references_are_current():
+    for path, make in runpy.run_path(str(ROOT / "scripts" / "write_references.py"))["GENERATED"].items():
+        assert path.read_text(encoding="utf-8") == make(), "Run scripts/write_references.py."
 
 
 def test_every_public_name_is_in_the_api_reference():
-    text = (ROOT / "docs" / "api.md").read_text()
+    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("api.md", "python.md"))
     assert [name for name in stoker.__all__ if name not in text] == []

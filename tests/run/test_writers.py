@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from logs_on_disk import csv_rows, jsonl_rows, tensorboard_scalars, wandb_history
 
 from stoker.run.writers import CsvWriter, JsonlWriter, TensorboardWriter, WandbWriter, WriterGroup, run_writers

@@ -10,8 +10,7 @@ import pytest
 import tokenizers
 import torch
 from gpt_samples import in_transformers
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tokenizers import decoders, normalizers, processors
 from torch.nn import functional as F
 from toys import rows_of

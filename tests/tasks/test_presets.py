@@ -7,8 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from stoker.data.text.vocabulary import suitable_bpe_size
 from stoker.models.gpt.config import GPTConfig

@@ -1,6 +1,5 @@
 """Data that a program holds in memory, written to a file so that the one reader of users' data reads it too."""
 
-import glob
 import json
 import math
 import os
@@ -15,8 +14,12 @@ from stoker.runtime.errors import InputError
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 """A path, several paths, a list of dicts or of strings, a pandas DataFrame or a `datasets.Dataset`."""
 
-_FILE_NAME = re.compile(r"[^\n]*\.[A-Za-z]\w{1,6}|\S*[/\\]\S*")
-_LONGEST_PATH = 1024
+_FILE_NAME = re.compile(
+    r"[^\n]*\.(txt|md|jsonl?|[ct]sv|parquet|arrow|xlsx?|bin|zip|tar|t?gz|zst|jpe?g|png|webp)|[~.]*/\S+|[\w.-]+/[\w./*-]*",
+    re.IGNORECASE,
+)
+_LONGEST_PATH = 255
+_LOOKED_AT = 100
 
 
 def rows_of(data: Data, text_field: str | None = None) -> list[dict[str, Any]] | None:
@@ -85,14 +88,14 @@ def _rows_of_frame(frame: Any) -> list[dict[str, Any]]:
 
 def _are_paths(items: list[Any]) -> bool:
     """A mistyped path must be reported, and not be trained on as text."""
-    if any(isinstance(item, os.PathLike) for item in items):
+    first = items[:_LOOKED_AT]
+    return 2 * sum(map(_is_path, first)) >= len(first)
+
+
+def _is_path(item: Any) -> bool:
+    if isinstance(item, os.PathLike):
         return True
-    if any(len(item) > _LONGEST_PATH or "\0" in item for item in items):
-        return False
-    return all(
-        (_FILE_NAME.fullmatch(item) and " " not in item) or next(glob.iglob(os.path.expanduser(item)), None)  # noqa: PTH111, PTH207
-        for item in items
-    )
+    return 0 < len(item) <= _LONGEST_PATH and bool(_FILE_NAME.fullmatch(item) or os.path.exists(item))  # noqa: PTH110
 
 
 def _plain(value: Any, image_paths: Iterator[Path]) -> Any:

@@ -1,4 +1,3 @@
 """Moved."""
 
-from stoker.kernels.pointwise import dropout as dropout
-from stoker.kernels.pointwise import keep_mask as keep_mask
+from stoker.kernels.pointwise import dropout as dropout, keep_mask as keep_mask

@@ -15,8 +15,7 @@ from stoker.run.checkpoint import newest_sound_checkpoint, set_aside_damaged, ve
 from stoker.run.identity import FIT, Identity
 from stoker.run.run import Run
 from stoker.run.writers.base import unused_path
-from stoker.runtime import console
-from stoker.runtime import run_folder as names
+from stoker.runtime import console, run_folder as names
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, clear_leftovers, remove, rename, write_json
 from stoker.runtime.run_folder import RunFolder, is_checkpoint

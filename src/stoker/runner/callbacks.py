@@ -12,6 +12,7 @@ from stoker.callbacks.spikes import SpikeDetector, Spikes
 from stoker.run.run import Run
 from stoker.run.writers import JsonlWriter
 from stoker.runner.plan import Plan
+from stoker.runner.result import CLOSING
 from stoker.runner.task import Task
 from stoker.runtime import clock, console
 from stoker.runtime.errors import NonFiniteError
@@ -72,6 +73,10 @@ class SaveModels(Callback):
     @property
     def has_best(self) -> bool:
         return math.isfinite(self.score.best)
+
+    def on_train_end(self, logs: Logs) -> None:
+        if self.task.validation_size:
+            self.trainer.run_log.summary[CLOSING] = None  # Still to come, even if a kill comes first.
 
     def on_epoch_begin(self, global_step: int, epoch: int, logs: Logs) -> None:
         if self.task.initial_weights == "fitted" and self.task.validation_size and not self.trainer.steps_done:

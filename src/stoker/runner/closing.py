@@ -1,17 +1,25 @@
 """Ends a run by answering "did it help?": best/ is loaded as a user would load it, scored, and set beside the start."""
 
+import gc
 import json
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from stoker.data.chat.preview import one_line
 from stoker.model_kind import ModelKind
+from stoker.registry import open_model
+from stoker.runner.memory import memory_cap
+from stoker.runner.result import CLOSING, TEST
 from stoker.runner.task import Task
-from stoker.runtime import console
+from stoker.runner.time_budget import seconds_to_limit
+from stoker.runtime import clock, console, memory
 from stoker.runtime.files import without_nan, write_json
 from stoker.runtime.run_folder import EVENTS, SUMMARY, RunFolder
 from stoker.runtime.world import World
+from stoker.settings import ModelUseSettings
 
 SHOWN_SAMPLES = 3
 _NOT_SCORES = ("step", "count", "block_size")
@@ -19,12 +27,37 @@ _NOT_SCORES = ("step", "count", "block_size")
 Evaluations = Mapping[str, Mapping[str, float]]
 
 
-def score_saved_model(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -> None:
-    """Add "closing_evaluation" and "test_evaluation" to the run's summary, and the saved model's samples to its events."""
+def is_closing_pending(folder: RunFolder) -> bool:
+    """Whether a finished run ended before it had scored its saved model."""
+    summary = folder.summary()
+    return CLOSING in summary and summary[CLOSING] is None
+
+
+def close_run(task: Task[Any], folder: RunFolder, device: torch.device, world: World) -> None:
+    if task.validation_size and _has_room(task, folder, device, world):
+        saved = open_model(ModelUseSettings(model=str(folder.path), device=str(device), precision="fp32"))
+        _score(task, saved, folder, world)
+    if world.is_main:
+        _print_before_and_after(folder)
+
+
+def _has_room(task: Task[Any], folder: RunFolder, device: torch.device, world: World) -> bool:
+    """Whether a whole second model fits in the run's memory, and an evaluation in its time limit."""
+    gc.collect()
+    memory.release(device)
+    weights = world.on_main(lambda: folder.summary()["parameters"])
+    # Loading briefly holds the fp32 weights twice.
+    fits = memory.in_use(device) + 2 * 4 * weights < memory_cap(task.settings, device, world)
+    seconds = seconds_to_limit(task.settings)
+    return not world.any(not fits or (seconds is not None and seconds < clock.elapsed() / 4))
+
+
+def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -> None:
+    """Add the scores to the run's summary, and the saved model's samples to its events."""
     task.samples = ()
-    evaluations = {"closing_evaluation": task.evaluate_saved(saved)}
+    evaluations = {CLOSING: task.evaluate_saved(saved)}
     samples = task.samples
-    evaluations["test_evaluation"] = task.evaluate_test(saved)
+    evaluations[TEST] = task.evaluate_test(saved)
 
     def record() -> None:
         summary = folder.summary()
@@ -41,14 +74,14 @@ def score_saved_model(task: Task[Any], saved: ModelKind, folder: RunFolder, worl
     world.on_main(record)
 
 
-def print_before_and_after(folder: RunFolder) -> None:
+def _print_before_and_after(folder: RunFolder) -> None:
     """It prints what the run's folder holds, so a resumed run tells the same."""
     summary = folder.summary()
-    if not (after := summary.get("closing_evaluation") or summary.get("best_evaluation")):
+    if not (after := summary.get(CLOSING) or summary.get("best_evaluation")):
         return
-    evaluations = {"before": summary.get("first_evaluation"), "after": after, "test": summary.get("test_evaluation")}
+    evaluations = {"before": summary.get("first_evaluation"), "after": after, "test": summary.get(TEST)}
     known = {name: scores for name, scores in evaluations.items() if scores}
-    how = "" if "closing_evaluation" in summary else ", as scored during training"
+    how = "" if summary.get(CLOSING) else ", as scored during training"
     console.say(f"\nOn the validation data, with the best model (step {after['step']:,}){how}:")
     console.say("\n".join([*_score_lines(known), *_sample_lines(known, folder.events()), ""]))
     if "test" in known:

@@ -192,7 +192,7 @@ class MicroBatchFinder:
         console.say(f"{reason} each update is made in {micro_batches} x {self.size} examples{recomputed}.")
         if self.size < self.plan.batch.micro_batch_size and (self.has_batch_norm or self.plan.task.mixes_examples):
             what = "BatchNorm" if self.has_batch_norm else "Mixing"
-            console.warn(f"{what} sees only {self.size} examples at a time, so the split changes the updates.")
+            console.say(f"{what} sees only {self.size} examples at a time, so the split changes the updates.")
 
 
 def _longest_batch(task: Task[Any], size: int) -> Any:

@@ -76,7 +76,7 @@ def make_plan(task: Task[Any], ranks: int, start: Start) -> Plan:
     """Resolve the batch and the length, and set up the task's loader for them."""
     settings = task.settings = task.settings.with_decay(start.parent["step"] if start.parent else None)
     if settings.decay_steps and settings.is_passed("decay_steps") and start.kind == "fork" and start.checkpoint:
-        _warn_unless_stable(start.checkpoint)
+        _tell_unless_stable(start.checkpoint)
     batch = settings.batch_plan(ranks)
     loader = task.loader
     loader.batch_size = batch.micro_batch_size
@@ -159,11 +159,11 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
     return trainer
 
 
-def _warn_unless_stable(checkpoint: Path) -> None:
+def _tell_unless_stable(checkpoint: Path) -> None:
     [schedule] = Snapshot(checkpoint).shared["schedulers"]
     share = max(schedule["_last_lr"]) / (max(schedule["base_lrs"]) or 1)
     if share < 0.99:
-        console.warn(
+        console.say(
             f"{checkpoint} is not in a stable phase: its learning rate is at {share:.0%} of the peak, and the decay "
             "starts from the peak. For a smooth one, fork a run that has --scheduler warmupconstant."
         )

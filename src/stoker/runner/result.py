@@ -7,6 +7,9 @@ from typing import Any, Self
 from stoker.runtime.files import PathLike
 from stoker.runtime.run_folder import RunFolder
 
+CLOSING, TEST = "closing_evaluation", "test_evaluation"
+"""The keys of summary.json for the scores of best/, loaded as a user would load it."""
+
 
 @dataclass(frozen=True)
 class RunResult:
@@ -44,9 +47,9 @@ class RunResult:
             path=folder.path,
             best=folder.path / "best",
             final=folder.path / "final",
-            scores=_without_step(summary.get("closing_evaluation") or summary.get("best_evaluation")),
+            scores=_without_step(summary.get(CLOSING) or summary.get("best_evaluation")),
             scores_before=_without_step(summary.get("first_evaluation")),
-            test_scores=_without_step(summary.get("test_evaluation")),
+            test_scores=_without_step(summary.get(TEST)),
             finished=summary.get("status") == "finished",
         )
 

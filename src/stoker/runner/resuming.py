@@ -13,7 +13,6 @@ from stoker.optim.schedules import schedule_name
 from stoker.options import flag_of
 from stoker.run.start import Start
 from stoker.runner.task import Task
-from stoker.runtime import console
 from stoker.runtime.device import choose_precision, has_native_bf16
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import remove, rename, temporary_path
@@ -30,8 +29,12 @@ def settings_for(passed: TrainingSettings, start: Start, device: torch.device) -
     if missing := settings.missing():
         flag = flag_of(missing[0])
         raise InputError(f"{flag} is required, since the checkpoint to fork has no run folder around it.")
-    if passed.fork and settings.optimizer != config.get("optimizer", settings.optimizer):
-        _warn_of_inherited_learning_rate(settings, config["optimizer"])
+    parents = config.get("optimizer", settings.optimizer)
+    if passed.fork and settings.optimizer != parents and settings.is_inherited("learning_rate"):
+        raise InputError(
+            f"The parent's learning rate, {settings.learning_rate:g}, was for {parents}. "
+            f"Give an --lr, and perhaps --betas, that suit {settings.optimizer}."
+        )
     schedule_name(settings.scheduler)  # A misspelt name is refused before the data is prepared.
     precision = settings.precision
     is_native = device.type == "cuda" if precision == "fp16" else precision != "bf16" or has_native_bf16(device)
@@ -43,14 +46,6 @@ def settings_for(passed: TrainingSettings, start: Start, device: torch.device) -
         settings = settings.suggest(num_workers=2)
     device_name = device.type if passed.device == "auto" else passed.device
     return replace(settings, device=device_name, precision=choose_precision(precision, device))
-
-
-def _warn_of_inherited_learning_rate(settings: TrainingSettings, before: str) -> None:
-    if settings.is_inherited("learning_rate"):
-        console.warn(
-            f"the fork keeps the learning rate, {settings.learning_rate:g}, and the betas of its parent's {before}. "
-            f"Give --lr and --betas that suit {settings.optimizer}."
-        )
 
 
 def goes_by_own_data(settings: TrainingSettings, start: Start) -> bool:

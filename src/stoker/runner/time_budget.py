@@ -15,6 +15,7 @@ from stoker.runner.schedule import PlanChange, ResizableSchedule
 from stoker.runtime import clock, console
 from stoker.runtime.errors import InputError
 from stoker.runtime.weights import count_parameters
+from stoker.settings import TrainingSettings
 from stoker.trainer import Trainer
 
 AIM = 0.95
@@ -30,6 +31,13 @@ LAST_EVALUATIONS = 2
 """One after the last step, and one of the saved model."""
 EXIT_SECONDS = 1.0
 SAVED_BYTES_PER_SECOND = 2e8
+
+
+def seconds_to_limit(settings: TrainingSettings) -> float | None:
+    """What `--time-limit` leaves."""
+    if not settings.time_limit:
+        return None
+    return max(clock.seconds_in(settings.time_limit) - clock.elapsed() - 2 * EXIT_SECONDS, 0)
 
 
 def ending_seconds(trainer: Trainer) -> float:
@@ -214,7 +222,7 @@ class TimeBudget(FollowPlan):
         if self.trainer.steps_done == self.plan.max_steps and self.spent < 0.85 * self.budget:
             console.say("The run ends before its time is up, since more epochs would overfit or were not asked for.")
         elif self.spent > 1.03 * self.budget:
-            console.warn(f"the run took {console.duration(self.spent)}, which is more than its budget.")
+            console.say(f"The run took {console.duration(self.spent)}, which is more than its budget.")
 
     def _better_plan(self, step: int) -> PlanChange | None:
         present = self.present

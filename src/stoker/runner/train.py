@@ -1,6 +1,5 @@
 """Runs a task: the run folder, resuming, forking, logging and saving are the same for all."""
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -17,12 +16,12 @@ from stoker.callbacks.spikes import Spikes
 from stoker.callbacks.throughput import Throughput
 from stoker.callbacks.validation import Validation
 from stoker.options import as_arguments
-from stoker.registry import TaskPackage, open_model
+from stoker.registry import TaskPackage
 from stoker.run.identity import Identity
 from stoker.run.run import Run
 from stoker.run.start import Start, open_run
 from stoker.runner.callbacks import Diagnosis, FirstEvaluation, KeepNotes, SaveModels
-from stoker.runner.closing import print_before_and_after, score_saved_model
+from stoker.runner.closing import close_run, is_closing_pending
 from stoker.runner.device import measure_budget, own_device, with_device_class
 from stoker.runner.dry_run import dry_run
 from stoker.runner.memory import MicroBatchFinder, memory_cap, refuse_too_large
@@ -30,14 +29,14 @@ from stoker.runner.plan import Plan, build_trainer, make_plan
 from stoker.runner.result import RunResult
 from stoker.runner.resuming import absolute, building_afresh, goes_by_own_data, settings_for
 from stoker.runner.task import Task, Workspace
-from stoker.runner.time_budget import EXIT_SECONDS, FollowPlan, TimeBudget, plan_for_budget
-from stoker.runtime import clock, console, memory
+from stoker.runner.time_budget import FollowPlan, TimeBudget, plan_for_budget, seconds_to_limit
+from stoker.runtime import clock, console
 from stoker.runtime.device import deterministic_kernels, varying_shapes
 from stoker.runtime.files import scratch_folder
 from stoker.runtime.run_folder import DATA
 from stoker.runtime.weights import count_parameters
 from stoker.runtime.world import World
-from stoker.settings import ModelUseSettings, TrainingSettings
+from stoker.settings import TrainingSettings
 from stoker.trainer import Trainer
 
 _ANNOUNCED = ("batch_size", "optimizer", "learning_rate", "scheduler", "warmup_steps")
@@ -62,6 +61,8 @@ def train(package: TaskPackage, passed: TrainingSettings, callbacks: Sequence[Ca
             plan = make_plan(task, world.size, start)
             world.on_main(lambda: start.refuse_changes(identify(plan)))
             if start.kind == "finished" and not settings.dry_run:
+                if world.on_main(lambda: is_closing_pending(run.folder)):
+                    close_run(task, run.folder, device, world)
                 console.say(f"The run in {run.path} has already finished. To train on, --fork it into a new folder.")
                 return RunResult.read(run.path)
 
@@ -82,7 +83,10 @@ def train(package: TaskPackage, passed: TrainingSettings, callbacks: Sequence[Ca
         identity = replace(identify(plan), fingerprints=fingerprints)
         _fit(plan, trainer, replace(start, identity=identity, make_room=finder.make_room), callbacks)
         if world.on_main(run.is_finished):
-            _close(plan, trainer, run, cap)
+            if not settings.is_sharded:
+                trainer.optimizer.state.clear()  # To make room for the saved model.
+            close_run(task, run.folder, device, world)
+            console.say(f"Finished. The models are in {run.folder.path / 'best'} and {run.folder.path / 'final'}.")
     return RunResult.read(run.path)
 
 
@@ -105,32 +109,8 @@ def _fit(plan: Plan, trainer: Trainer, start: Start, callbacks: Sequence[Callbac
         callbacks=_callbacks(plan, trainer, run, callbacks),
         run_dir=replace(start, run=run),
         max_steps=plan.total_steps,
-        time_limit=_seconds_left(settings),
+        time_limit=seconds_to_limit(settings),
     )
-
-
-def _close(plan: Plan, trainer: Trainer, run: Run, cap: int) -> None:
-    """Score the saved model, where that fits in the run's memory and time, and say how the run went."""
-    world = trainer.world
-    if plan.task.validation_size and not plan.settings.is_sharded:
-        trainer.optimizer.state.clear()
-        gc.collect()
-        memory.release(trainer.device)
-        # Loading a model briefly holds its fp32 weights twice.
-        need = memory.in_use(trainer.device) + 2 * 4 * count_parameters(trainer.module.parameters())
-        seconds_left = _seconds_left(plan.settings)
-        if not world.any(need > cap or (seconds_left is not None and seconds_left < clock.elapsed() / 4)):
-            settings = ModelUseSettings(model=str(run.folder.path), device=str(trainer.device), precision="fp32")
-            score_saved_model(plan.task, open_model(settings), run.folder, world)
-    if world.is_main:
-        print_before_and_after(run.folder)
-    console.say(f"Finished. The models are in {run.folder.path / 'best'} and {run.folder.path / 'final'}.")
-
-
-def _seconds_left(settings: TrainingSettings) -> float | None:
-    if not settings.time_limit:
-        return None
-    return max(clock.seconds_in(settings.time_limit) - clock.elapsed() - 2 * EXIT_SECONDS, 0)
 
 
 @contextmanager
@@ -182,8 +162,7 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run, users_own: Sequence[Callb
         validation = Validation(evaluate, every_steps=settings.eval_steps or 0, each_epoch=plan.evaluates_each_epoch)
         callbacks.append(validation)
     if settings.monitors:
-        from stoker.compat.monitoring import Monitors
-        from stoker.compat.monitors import monitors_by_name
+        from stoker.compat.monitors import Monitors, monitors_by_name
 
         callbacks.append(Monitors(monitors_by_name(settings.monitors)))
     callbacks += [*users_own, SaveModels(task, run), Diagnosis(plan, spikes)]

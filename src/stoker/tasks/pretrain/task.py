@@ -125,7 +125,7 @@ def _choose_model(settings: PretrainSettings, workspace: Workspace) -> TextModel
     model = TextModel.choose(settings, workspace.origin)
     if model.pretrained and settings.is_passed("init") and settings.init != "random":
         raise InputError("--init is for a new model, and this one is pretrained. Leave it out.")
-    _warn_of_dropped_weights(settings, workspace)
+    _tell_of_dropped_weights(settings, workspace)
     inputs = [[name] for name in settings.train_file] if settings.weights else [settings.train_file]
     if not settings.is_given("tokenizer") and not workspace.is_reopened and any(map(holds_tokens, inputs)):
         return replace(model, settings=replace(model.settings, tokenizer=None))  # Tokens come with their own.
@@ -140,13 +140,13 @@ def _largest_vocabulary(settings: PretrainSettings, workspace: Workspace) -> int
     return largest_vocabulary(CPU_FLOPS) if is_all_picked and workspace.device.type == "cpu" else None
 
 
-def _warn_of_dropped_weights(settings: PretrainSettings, workspace: Workspace) -> None:
+def _tell_of_dropped_weights(settings: PretrainSettings, workspace: Workspace) -> None:
     if not workspace.origin or settings.weights or len(settings.train_file) < 2:
         return
     parent = RunFolder(workspace.origin.parent)
     if parent.exists() and (weights := parent.config().get("weights")):
-        console.warn(
-            f"the parent mixed its inputs by --weights {' '.join(f'{weight:g}' for weight in weights)}, but this fork "
+        console.say(
+            f"The parent mixed its inputs by --weights {' '.join(f'{weight:g}' for weight in weights)}, but this fork "
             "names its own, and reads them as one corpus. Give --weights again for a mixture."
         )
 
