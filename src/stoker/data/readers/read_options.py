@@ -81,7 +81,6 @@ class ReadOptions:
     """The columns that the user has named, with any flag."""
     flags: Collection[str] = tuple(f"--{name.replace('_', '-')}" for name in _FLAGS)
     """The flags of the command in use, which are the only ones that a message may advise."""
-    legacy: bool = False
     report: LoadReport = field(default_factory=LoadReport, compare=False)
     advance: Callable[[float], None] = lambda amount: None
     """Told how many more bytes of a file have been read."""

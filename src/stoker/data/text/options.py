@@ -19,13 +19,12 @@ class TextOptions:
     skip_bad_rows: bool = False
     special_tokens: str | None = None
     start_token: bool = True
-    legacy: bool = False
     largest_vocabulary: int | None = None
     """No flag: what the run can afford, if the size of a BPE vocabulary is left to the data."""
 
     def flags(self) -> dict[str, Any]:
         """As a prepared folder records them."""
-        return {name: value for name, value in asdict(self).items() if name not in ("legacy", "largest_vocabulary")}
+        return {name: value for name, value in asdict(self).items() if name != "largest_vocabulary"}
 
     @classmethod
     def from_settings(cls, settings: object) -> Self:

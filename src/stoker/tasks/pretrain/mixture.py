@@ -21,6 +21,7 @@ from stoker.data.text.prepared import PreparedCorpus, is_prepared
 from stoker.data.text.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
 from stoker.runtime.errors import InputError
+from stoker.runtime.run_folder import RunFolder
 from stoker.tasks.pretrain.corpus import Corpus, TextOptions, holds_tokens, open_held_out, open_tokens, tokenizer_of
 from stoker.tasks.pretrain.windows import TokenWindows
 
@@ -104,7 +105,7 @@ def open_mixture(
         return Corpus.of(prepare_found(partial(find, name), options, folder, tokenizer))
 
     corpora = [open_source(name, folder) for name, folder in inputs]
-    if not as_kept:
+    if not as_kept and not RunFolder(workspace.parent).has_work():  # A run that has begun keeps its data.
         _refuse_shared_files(corpora)
     held = open_held_out(val, tokenizer, options, workspace / "val", (VAL, TEST))[0] if val else None
     return Mixture(dict(zip(_names(train), corpora, strict=True)), [weight / sum(weights) for weight in weights], held)

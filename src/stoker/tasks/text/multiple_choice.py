@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,12 +26,9 @@ from stoker.data.readers import (
 from stoker.data.readers.read_options import plain_name
 from stoker.data.tokenizer import Tokenizer
 from stoker.models.huggingface.scoring import padded, score_targets_only
-from stoker.models.kinds import kind_of
-from stoker.models.language import context_length, load_language_model
+from stoker.models.language import context_length
 from stoker.runtime import console
-from stoker.runtime.device import autocast, choose_device, choose_precision
 from stoker.runtime.errors import InputError, StokerError, naming
-from stoker.settings import EvaluationSettings
 
 _FIELDS = ("query", "choices", "gold")
 _ABOUT_THE_ANSWER = re.compile("answer|explanation|rationale|solution", re.IGNORECASE)
@@ -226,19 +222,3 @@ def _batches(rows: list[list[Row]], packs: bool, batch_size: int | None) -> Iter
         batch.append(index)
         tokens += cost
     yield batch
-
-
-def question_scores(folder: Path, settings: EvaluationSettings) -> dict[str, float] | None:
-    """None unless the data is questions."""
-    read_options = ReadOptions.from_settings(settings)
-    if kind_of(folder) == "classifier" or not holds_questions(settings.data, read_options):
-        return None
-    device = choose_device(settings.device)
-    precision = choose_precision(settings.precision, device)
-    questions = read_questions(settings.data, read_options)
-    for line in read_options.report.lines():
-        console.say(line)
-    tokenizer = Tokenizer.load(folder)
-    model = load_language_model(folder).to(device)
-    with autocast(device, precision):
-        return choice_scores(model, tokenizer, questions, settings.batch_size)
