@@ -11,7 +11,7 @@ from stoker.data.tokenizer import build_tokenizer
 from stoker.generation.keywords.matching import missing_keywords
 from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.runtime.errors import InputError
-from stoker.tasks.keywords.examples import KeywordExamples, LengthGroupedLoader
+from stoker.tasks.keywords.dataset import KeywordDataset, LengthGroupedLoader
 from stoker.tasks.keywords.extraction import extract_keywords
 from stoker.tasks.keywords.rows import KeywordRow, by_keyword_set, read_rows, split_keywords, split_rows
 
@@ -77,9 +77,11 @@ def test_bad_rows_are_named(tmp_path, write_rows, rows, field, message):
         read_rows([str(write_rows(tmp_path / "rows.jsonl", rows))], keywords_field=field)
 
 
-def test_keywords_that_their_passages_lack_draw_a_warning(tmp_path, write_rows, capsys):
-    read_rows([str(write_rows(tmp_path / "rows.jsonl", [{"keywords": "dog park", "text": "A dog is in the park."}]))])
-    assert "was read as ['dog park']" in capsys.readouterr().err
+def test_keywords_that_their_passages_lack_are_refused_only_if_commas_are_missing(tmp_path, write_rows):
+    path = tmp_path / "rows.jsonl"
+    with pytest.raises(InputError, match=r"line 1: .*\['dog park'\].*commas"):
+        read_rows([str(write_rows(path, [{"keywords": "dog park", "text": "A dog is in the park."}]))])
+    assert read_rows([str(write_rows(path, [{"keywords": "pet care", "text": "A dog is in the park."}]))])
 
 
 def test_only_passages_without_keywords_get_them_extracted(tmp_path, write_rows):
@@ -113,7 +115,7 @@ def test_no_keyword_set_is_on_both_sides_of_the_split():
 
 def test_targets_are_the_passage_and_its_end_token_but_not_the_padding(characters):
     rows = [KeywordRow(("cat", "red door"), "The cat"), KeywordRow(("dog",), "a")]
-    batch = KeywordExamples(rows, characters, PromptFormat(), 64).fetch(batch_indices(0, 1))
+    batch = KeywordDataset(rows, characters, PromptFormat(), 64).fetch(batch_indices(0, 1))
     assert shown(characters, batch, 0) == ("¶ cat, red door =", " The cat¶")
     assert shown(characters, batch, 1) == ("¶ dog =", " a¶")
     assert batch["attention_mask"].sum(1).tolist() == [25, 9]
@@ -121,7 +123,7 @@ def test_targets_are_the_passage_and_its_end_token_but_not_the_padding(character
 
 def test_keyword_order_changes_between_passes_and_not_with_the_batch(characters):
     rows = [KeywordRow(("cat", "dog", "door"), "cat dog door"), KeywordRow(tuple("abcdefg"), "a")]
-    examples = KeywordExamples(rows, characters, PromptFormat(), 64, shuffle_keywords=True)
+    examples = KeywordDataset(rows, characters, PromptFormat(), 64, shuffle_keywords=True)
     alone = [shown(characters, examples.fetch(batch_indices(0, start=start)))[0] for start in range(40)]
     assert len(set(alone)) == 6
     assert alone == [shown(characters, examples.fetch(batch_indices(0, 1, start=start)))[0] for start in range(40)]
@@ -129,7 +131,7 @@ def test_keyword_order_changes_between_passes_and_not_with_the_batch(characters)
 
 def test_borrowed_keywords_are_other_rows_keywords_that_the_passage_holds(characters):
     rows = [KeywordRow(("cat",), "The cat sat by dogs and a door")] * 12 + [KeywordRow(("dog", "door", "far"), "a")]
-    examples = KeywordExamples(rows, characters, PromptFormat(), 64, shuffle_keywords=True, extra_keywords=2)
+    examples = KeywordDataset(rows, characters, PromptFormat(), 64, shuffle_keywords=True, extra_keywords=2)
     batch = examples.fetch(batch_indices(*range(12)))
     sets = {frozenset(split_keywords(shown(characters, batch, row)[0].strip("¶="))) for row in range(12)}
     assert {frozenset(["cat"]), frozenset(["cat", "dog", "door"])} <= sets
@@ -139,7 +141,7 @@ def test_borrowed_keywords_are_other_rows_keywords_that_the_passage_holds(charac
 def test_a_word_in_another_case_that_matters_is_not_borrowed():
     rows = [KeywordRow(("cat",), "cat, us, 1.7")] * 12 + [KeywordRow(("US", "7"), "US 7")]
     tokenizer = build_tokenizer("char", lambda: ["cat, us, 1.7 US ="])
-    batch = KeywordExamples(rows, tokenizer, PromptFormat(), 64, shuffle_keywords=True, extra_keywords=2).fetch(
+    batch = KeywordDataset(rows, tokenizer, PromptFormat(), 64, shuffle_keywords=True, extra_keywords=2).fetch(
         batch_indices(*range(12))
     )
     assert {shown(tokenizer, batch, row)[0] for row in range(12)} == {"¶ cat ="}
@@ -155,7 +157,7 @@ def test_a_word_in_another_case_that_matters_is_not_borrowed():
     ],
 )
 def test_a_long_row_is_cut_and_counted_and_keeps_targets(characters, keywords, text, expected):
-    examples = KeywordExamples([KeywordRow(keywords, text), KeywordRow(("a",), "a")], characters, PromptFormat(), 24)
+    examples = KeywordDataset([KeywordRow(keywords, text), KeywordRow(("a",), "a")], characters, PromptFormat(), 24)
     batch = examples.fetch(batch_indices(0, 1))
     assert shown(characters, batch) == expected
     assert batch["input_ids"].shape[1] <= 24
@@ -164,7 +166,7 @@ def test_a_long_row_is_cut_and_counted_and_keeps_targets(characters, keywords, t
 
 def test_updates_hold_similar_lengths_and_every_row_once_at_any_micro_batch_size(characters):
     rows = [KeywordRow(("a",), "a" * int(size)) for size in np.random.default_rng(0).integers(1, 100, 403)]
-    examples = KeywordExamples(rows, characters, PromptFormat(), 128)
+    examples = KeywordDataset(rows, characters, PromptFormat(), 128)
 
     def padding(loader):
         masks = [batch["attention_mask"] for batch in loader]

@@ -10,7 +10,7 @@ from stoker.data.tokenizer import build_tokenizer
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.models.gpt.config import GPTConfig
-from stoker.tasks.keywords.repetition import repetition
+from stoker.tasks.keywords.scores import repetition
 
 
 class Stubborn(torch.nn.Module):

@@ -62,7 +62,7 @@ def test_stock_transformers_gives_the_same_text_and_loss_by_the_documented_forma
 
 
 def test_evaluation_shows_that_the_keywords_are_used_at_any_batch_size(cli, run, toy_file):
-    arguments = ("evaluate", run, toy_file, "--json", "--max-sets", 12, "--precision", "fp32")
+    arguments = ("evaluate", run, toy_file, "--json", "--max-scored", 12, "--precision", "fp32")
     scores, again = (json.loads(cli(*arguments, "--batch-size", size).out) for size in (5, 64))
     assert (scores["keyword_sets"], scores["coverage"], round(scores["bleu"])) == (12, 100, 100)
     assert scores["loss"] < 0.1 < 0.5 < scores["shuffled_loss"]
@@ -100,20 +100,20 @@ def test_another_architecture_trains_from_its_config(cli, toy_file, tmp_path):
     cli("keywords", toy_file, *arguments, "--log-to")
     losses = [row["train/loss"] for row in lines(tmp_path / "run" / "metrics.jsonl") if "train/loss" in row]
     assert losses[-1] < losses[0]
-    assert json.loads(cli("evaluate", tmp_path / "run", toy_file, "--max-sets", 2, "--json").out)["loss"] < losses[0]
+    assert json.loads(cli("evaluate", tmp_path / "run", toy_file, "--max-scored", 2, "--json").out)["loss"] < losses[0]
 
 
 @pytest.mark.parametrize("name", ["tang_poems_zh.jsonl", "advertisegen_zh.jsonl"])
 def test_real_chinese_trains_and_covers_every_keyword_on_request(cli, shared_data, tmp_path, write_rows, name):
     file = write_rows(tmp_path / name, lines(shared_data / name)[:60])
     cli("keywords", file, *TINY, "--max-steps", 3, "--output-dir", tmp_path / "run")
-    arguments = ("--require-keywords", "--max-sets", 3, "--max-new-tokens", 40, "--json")
+    arguments = ("--require-keywords", "--max-scored", 3, "--max-new-tokens", 40, "--json")
     assert json.loads(cli("evaluate", tmp_path / "run", file, *arguments).out)["coverage"] == 100
 
 
 def test_cut_rows_are_counted_aloud(cli, toy_file, tmp_path):
     arguments = ("--block-size", 8, "--max-steps", 1, "--val-fraction", 0, "--output-dir", tmp_path / "run")
-    assert "256 training and 0 validation rows are longer" in cli("keywords", toy_file, *TINY, *arguments).err
+    assert "256 of 256 rows are longer" in cli("keywords", toy_file, *TINY, *arguments).err
 
 
 def test_bad_data_leaves_no_run_behind(cli, tmp_path, write_rows):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stoker.options import option
-from stoker.settings import FileSettings, TrainingSettings
+from stoker.settings import DataSettings, TrainingSettings
 from stoker.tasks.text import GenerationEvaluationSettings, SystemTurnSettings
 
 
@@ -22,7 +22,7 @@ class ChatEvaluationSettings(ConversationFileSettings, GenerationEvaluationSetti
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(ConversationFileSettings, FileSettings, TrainingSettings):
+class FinetuneSettings(ConversationFileSettings, DataSettings, TrainingSettings):
     """Fine-tune a chat model on conversations, a table of prompts and answers, or chosen and rejected answers (DPO).
 
     The learning rate, the length and the size of an update are picked for the model and the data.
@@ -32,21 +32,12 @@ class FinetuneSettings(ConversationFileSettings, FileSettings, TrainingSettings)
     ways_to_save_memory = ("a smaller --block-size", "LoRA with --load-in-4bit")
     main_flags = (*TrainingSettings.main_flags, "model", "system", "prompt_field", "response_field", "val_file")
 
-    train_file: tuple[str, ...] = option(
-        (), "The training data.", positional="DATA", required=True, may_change=True, is_path=True
-    )
-    val_file: tuple[str, ...] = option(
-        (), "Validation data; split off the training data if unset.", may_change=True, is_path=True
-    )
-    val_fraction: float | None = option(
-        None, "Share held out for validation; if unset, a tenth and at most 256 rows.", at_least=0, at_most=0.9
-    )
-    encoding: str | None = option(None, "Encoding of files that are not UTF-8 or UTF-16, such as gbk or cp1252.")
     model: str | None = option(
         None,
         "A Hugging Face name, a model folder or a run; a small instruct model if unset.",
         aliases=("pretrained_model",),
         names_model=True,
+        may_change=True,
     )
     lora_rank: int = option(16, "Rank of the LoRA adapter; 0 trains every weight.", at_least=0, names_model=True)
     lora_alpha: float = option(16.0, "The adapter is scaled by this over its rank.", at_least=1e-6, names_model=True)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from stoker.data.chat.examples import ChatDataset, Example, Thread
 from stoker.data.loader import BatchIndices
-from stoker.models.huggingface.scorer import RowScores
-from stoker.models.huggingface.scoring import Batch, padded
+from stoker.models.huggingface.scoring import Batch, RowScores, padded
 from stoker.runtime.device import to_device
 from stoker.tasks.finetune.dpo import dpo_loss
 

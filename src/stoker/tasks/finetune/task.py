@@ -78,7 +78,7 @@ class FinetuneTask(Task[FinetuneSettings]):
         self.example_lengths = np.asarray(data.train.lengths)
 
     def build_model(self) -> nn.Module:
-        return self.model.build(self.data.chat)
+        return self.model.build(self.data.chat, self.data.train)
 
     def save_config(self, model: nn.Module, folder: Path) -> None:
         self.model.describe(self.data.chat, model, folder)

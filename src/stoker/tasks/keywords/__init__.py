@@ -1,4 +1,4 @@
-"""`stoker keywords`: a language model that writes a passage from keywords. Its flags are here, and need no torch."""
+"""`stoker keywords`: a language model that generates a passage from keywords. Its flags are here, and need no torch."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class KeywordEvaluationSettings(KeywordFileSettings, SpecialTokenSettings, Gener
 
 @dataclass(frozen=True, kw_only=True)
 class KeywordsSettings(KeywordFileSettings, TextJobSettings):
-    """Train a model that writes a passage from keywords. Passages that come without keywords get them extracted."""
+    """Train a model that generates a passage from keywords. Passages that come without keywords get them extracted."""
 
     evaluation = KeywordEvaluationSettings
     main_flags = (*TextJobSettings.main_flags, "pretrained_model", "keywords_field", "text_field", "val_file")
@@ -29,8 +29,6 @@ class KeywordsSettings(KeywordFileSettings, TextJobSettings):
         3, "Train each row with up to this many more keywords, of other rows, that its passage holds.", at_least=0
     )
     freeze_embeddings: bool | None = option(
-        None, "Keep the token embedding and head as they are; if unset, when a published model is tuned on spaced text."
-    )
-    word_rules: int = option(
-        2, "The version of the rules for words that the run began with.", flag=False, before=1, at_least=1, at_most=2
+        None,
+        "Keep the token embedding and head as they are; if unset, when a pretrained model is tuned on spaced text.",
     )

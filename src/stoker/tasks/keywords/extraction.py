@@ -6,21 +6,21 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 
-from stoker.tasks.keywords.word_rules import CURRENT, WordRules
+from stoker.generation.keywords.matching import split_words, word_key
 
 FEWEST, MOST = 3, 8
 WORDS_PER_KEYWORD = 12
 
 
-def extract_keywords(texts: Sequence[str], rules: WordRules = CURRENT) -> list[tuple[str, ...]]:
+def extract_keywords(texts: Sequence[str]) -> list[tuple[str, ...]]:
     """Return each text's most telling words, those that are frequent in it and rare in the others."""
-    key = cache(rules.key)
-    counts = [Counter(map(key, rules.words(text))) for text in texts]
+    key = cache(word_key)
+    counts = [Counter(map(key, split_words(text))) for text in texts]
     holders = Counter(word for count in counts for word in count)
     rarity = {word: math.log((1 + len(texts)) / held) for word, held in holders.items()}
     found = []
     for text, count in zip(texts, counts, strict=True):
-        spelling = {key(word): word for word in rules.words(text)}
+        spelling = {key(word): word for word in split_words(text)}
         found.append(tuple(spelling[word] for word in _most_telling(count, rarity)))
     return found
 

@@ -13,18 +13,18 @@ from stoker.generation.options import PENALTY_WINDOW
 from stoker.models.language import context_length, new_language_model
 from stoker.runner.task import Workspace
 from stoker.tasks.keywords import KeywordsSettings
-from stoker.tasks.keywords.repetition import repeated_share
 from stoker.tasks.keywords.rows import KeywordRow
+from stoker.tasks.keywords.scores import repeated_share
 from stoker.tasks.text.model import TextModel
 
 MEASURED_ROWS = 2000
 LONGEST_PICKED_BLOCK = 1024
 # Passages are short, so it takes this many to give the matrix products and the optimizer's step their due.
 FINE_TUNING_BATCH = 32
-# Copying keywords is a new skill, and takes a higher rate than a new subject does. Larger models get less.
-FINE_TUNING_RATE = 3e-4
-RATE_TUNED_ON_PARAMETERS = 82e6
-PUBLISHED_VOCABULARY = 30_000
+# Copying keywords is a new skill, and takes a higher learning rate than a new subject does. Larger models get less.
+FINE_TUNING_LEARNING_RATE = 3e-4
+TUNED_ON_PARAMETERS = 82e6
+LARGE_VOCABULARY = 30_000
 
 
 def fit_to_rows(
@@ -58,22 +58,22 @@ def _for_fine_tuning(model: TextModel[KeywordsSettings], rows: int, spaced: bool
     settings = model.settings
     with torch.device("meta"):
         meta_model = new_language_model(model.pretrained or "")
-    # A published embedding knows the words that training never shows, and staying put keeps them usable as keywords.
+    # A pretrained embedding knows the words that training never shows, and staying put keeps them usable as keywords.
     # It also spares the head's gradient and its share of the optimizer. On a script it hardly knows, it must learn.
-    knows_the_words = spaced and model.vocab_size >= PUBLISHED_VOCABULARY
+    knows_the_words = spaced and model.vocab_size >= LARGE_VOCABULARY
     settings = settings.suggest(freeze_embeddings=knows_the_words, block_size=context_length(meta_model))
     if settings.model_size:
         return settings
     if settings.optimizer == "adamw":
         parameters = sum(weight.numel() for weight in meta_model.parameters())
-        rate = FINE_TUNING_RATE * min(1.0, math.sqrt(RATE_TUNED_ON_PARAMETERS / parameters))
-        settings = settings.suggest(learning_rate=float(f"{rate:.1e}"))
+        learning_rate = FINE_TUNING_LEARNING_RATE * min(1.0, math.sqrt(TUNED_ON_PARAMETERS / parameters))
+        settings = settings.suggest(learning_rate=float(f"{learning_rate:.1e}"))
     settings = settings.suggest(batch_size=FINE_TUNING_BATCH, scheduler="warmuplinear")
     per_update = settings.batch_plan(ranks).examples_per_update
     settings = settings.suggest(num_epochs=_epochs(rows, per_update, fewest_updates=100, most_epochs=3))
-    passes = settings.num_epochs if settings.max_steps == -1 else settings.max_steps * per_update / rows
-    # Nothing is overfitted in a single pass, so dropout would only slow it.
-    return settings.suggest(dropout=0.0) if passes <= 1 else settings
+    epochs = settings.num_epochs if settings.max_steps == -1 else settings.max_steps * per_update / rows
+    # Nothing is overfitted in a single epoch, so dropout would only slow it.
+    return settings.suggest(dropout=0.0) if epochs <= 1 else settings
 
 
 def _from_scratch(settings: KeywordsSettings, rows: int, lengths: Sequence[int], ranks: int) -> KeywordsSettings:

@@ -3,107 +3,97 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
 
 from stoker.data.loader import BatchIndices, SeekableLoader
+from stoker.data.readers import ReadOptions
+from stoker.data.rows import RowStore, are_few
 from stoker.data.text.special_tokens import with_special_tokens
 from stoker.data.tokenizer import build_tokenizer, is_named
-from stoker.generation.generator import Prompt
+from stoker.generation.generator import Generator
 from stoker.generation.keywords.matching import coverage, is_unspaced
 from stoker.generation.keywords.prompt_format import PromptFormat
-from stoker.generation.options import DecodingOptions
 from stoker.model_kind import ModelKind
 from stoker.models.huggingface.tuning import ready_for_rows
-from stoker.runner.task import Example, Task, Workspace, fingerprint_with_heads
-from stoker.runtime import console
+from stoker.runner.task import Example, Sample, Task, Workspace, fingerprint_with_heads
+from stoker.runtime.errors import InputError
 from stoker.runtime.labels import IGNORED
+from stoker.runtime.modes import uncompiled
 from stoker.tasks.keywords import KeywordsSettings
-from stoker.tasks.keywords.data import read_data
-from stoker.tasks.keywords.examples import KeywordExamples, LengthGroupedLoader
+from stoker.tasks.keywords.dataset import KeywordDataset, LengthGroupedLoader
 from stoker.tasks.keywords.recipe import fit_to_rows
-from stoker.tasks.keywords.rows import KeywordRow, sample_sets
-from stoker.tasks.keywords.word_rules import WORD_RULES
-from stoker.tasks.text.generating import SampleLogger, generate_in_training
+from stoker.tasks.keywords.rows import KeywordRow, fingerprint, read_split, sample_sets
+from stoker.tasks.keywords.scores import generate_for, loss_scores, text_scores
+from stoker.tasks.text import DEFAULT_BEAMS, DecodingSettings
 from stoker.tasks.text.model import TextModel, describe, perplexity
 from stoker.trainer import Trainer
 
-# Generating costs far more than scoring, so each evaluation does it, greedily, for this many validation sets only.
-COVERAGE_SETS = 64
-SAMPLED_SETS = 4
+# Generating costs far more than scoring, so an evaluation does it for this many keyword sets only.
+GENERATED_SETS = 64
+SAMPLES = 4
 GENERATING_COST = 6
-"""Generating a passage takes about as long as scoring this many."""
+"""Generating a passage greedily takes about as long as scoring this many."""
 
 
 class KeywordsTask(Task[KeywordsSettings]):
-    """A language model learns to write each passage after its keywords."""
+    """A language model learns to generate each passage after its keywords."""
 
     evaluates_each_epoch = True
 
     def __init__(self, settings: KeywordsSettings, workspace: Workspace) -> None:
         model = TextModel.choose(settings, workspace.origin)
-        data = read_data(settings, workspace)
-        train_rows = data.train
-        val_rows = data.val
-        spaced = not is_unspaced(row.text for row in train_rows[:: max(1, len(train_rows) // 200)])
-        # By characters, a keyword is a long string to copy; as a token or two, it is learnt much sooner.
-        name = model.tokenizer_name or ("bpe" if spaced else None)
-        if workspace.origin and is_named(name) and not Path(str(name)).exists() and workspace.fingerprints:
+        is_resumed = bool(workspace.fingerprints)
+        name = model.tokenizer_name
+        if workspace.origin and is_named(name) and not Path(str(name)).exists() and is_resumed:
             name = str(workspace.origin)  # The checkpoint has a copy.
-        tokenizer = build_tokenizer(name, partial(_texts, train_rows + val_rows, spaced), model.settings.vocab_size)
-        texts = (row.text for row in train_rows + val_rows)
-        tokenizer = with_special_tokens(tokenizer, texts, settings.special_tokens, data.read_options)
-        model, form = fit_to_rows(model, tokenizer, train_rows, spaced, workspace)
-        settings = model.settings
+        tokenizer = build_tokenizer(name, list, model.settings.vocab_size) if is_named(name) else None
 
-        rules = WORD_RULES[settings.word_rules]
-        examples = KeywordExamples(
-            train_rows,
-            tokenizer,
-            form,
-            settings.block_size,
-            shuffle_keywords=True,
-            extra_keywords=settings.extra_keywords,
-            rules=rules,
-        )
-        val_examples = KeywordExamples(
-            sorted(val_rows, key=lambda row: len(row.text)), tokenizer, form, settings.block_size, rules=rules
-        )
-        if examples.cut or val_examples.cut:
-            console.warn(
-                f"{examples.cut:,} training and {val_examples.cut:,} validation rows are longer than "
-                f"--block-size {settings.block_size}, and were cut."
-            )
-        greedy = DecodingOptions(
-            temperature=0,
-            max_new_tokens=form.max_new_tokens,
-            no_repeat_ngram_size=form.no_repeat_ngram_size,
-            frequency_penalty=form.frequency_penalty,
-        )
+        read_options = ReadOptions.from_settings(settings)
+        store = RowStore(workspace.data, vars, KeywordRow.from_json)
+        is_checked = not is_resumed or store.path.exists()  # A run with no copy of its rows must read them as it did.
+        read_files = partial(read_split, settings, read_options, tokenizer, is_checked=is_checked)
+        self.rows = rows = store.rows_for_run(read_files, is_reopened=workspace.is_reopened, is_resumed=is_resumed)
 
-        self.settings = settings
-        self.model = model
-        self.examples = examples
-        self.loader = LengthGroupedLoader(examples, settings.batch_size, shuffle=True)
+        spaced = not is_unspaced(row.text for row in rows.train[:: max(1, len(rows.train) // 200)])
+        if tokenizer is None:
+            # By characters, a keyword is a long string to copy; as a token or two, it is learnt much sooner.
+            texts = partial(_texts, rows.train + rows.val, spaced)
+            tokenizer = build_tokenizer(name or ("bpe" if spaced else None), texts, model.settings.vocab_size)
+        passages = (row.text for row in rows.train + rows.val)
+        tokenizer = with_special_tokens(tokenizer, passages, settings.special_tokens, read_options)
+        self.model, prompt_format = fit_to_rows(model, tokenizer, rows.train, spaced, workspace)
+        self.settings = settings = self.model.settings
+
+        dataset = partial(
+            KeywordDataset, tokenizer=tokenizer, prompt_format=prompt_format, block_size=settings.block_size
+        )
+        self.examples = dataset(rows.train, shuffle_keywords=True, extra_keywords=settings.extra_keywords)
+        val_examples = dataset(sorted(rows.val, key=lambda row: len(row.text)))
+        _account_for_cut_rows(self.examples, val_examples, settings, read_options)
+        self.loader = LengthGroupedLoader(self.examples, settings.batch_size, shuffle=True)
         self.val_loader = SeekableLoader(val_examples, settings.eval_batch_size or settings.batch_size)
-        self.val_prompts = _prompts(val_rows, COVERAGE_SETS)
-        self.greedy = greedy
-        self.load_report = data.read_options.report
+        self.load_report = read_options.report
+        if not is_resumed:
+            store.write(rows)
 
-        self.fingerprints = data.fingerprints | {"tokenizer": tokenizer.fingerprint}
+        self.fingerprints = {
+            "train": fingerprint(rows.train),
+            "val": fingerprint(rows.val),
+            "tokenizer": tokenizer.fingerprint,
+        }
         self.description = (
-            f"{len(train_rows):,} training and {len(val_rows):,} validation rows, "
+            f"{len(rows.train):,} training and {len(rows.val):,} validation rows, "
             f"from a vocabulary of {tokenizer.vocab_size:,}"
         )
-        self.announced = model.announced
+        self.announced = self.model.announced
         self.initial_weights = "pretrained" if model.pretrained else "random"
         self.max_useful_epochs = 4 if model.pretrained else 20
-        self.size = model.size
-        self.example_lengths = np.asarray(examples.lengths)
-        self.validation_size = len(val_rows) + GENERATING_COST * min(COVERAGE_SETS, len(val_rows))
-        passages = [group[0].text for group in sample_sets(val_rows, SAMPLED_SETS)]
-        self.callbacks = [SampleLogger(tokenizer, _prompts(val_rows, SAMPLED_SETS), greedy, form, passages)]
+        self.size = self.model.size
+        self.example_lengths = np.asarray(self.examples.lengths)
+        self.validation_size = len(rows.val) + GENERATING_COST * min(GENERATED_SETS, len(rows.val))
 
     def build_model(self) -> nn.Module:
         model = ready_for_rows(self.model.build()).train()
@@ -120,14 +110,20 @@ class KeywordsTask(Task[KeywordsSettings]):
         return fingerprint_with_heads(model, self.settings.n_head)
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
+        """The weights before training get every score, for the closing table. On the way, the quick ones will do."""
+        if not trainer.steps_done:
+            scores = self._all_scores(trainer, self.rows.val)
+            return {name: value for name, value in scores.items() if not isinstance(value, str)}
         loss = trainer.evaluate(self.val_loader)["loss"]
-        prompts = self.val_prompts
-        completions = generate_in_training(trainer, self.examples.tokenizer, prompts, self.greedy, self.examples.format)
-        covered = coverage([prompt.keywords for prompt in prompts], [completion.text for completion in completions])
+        sets, texts = self._generate(trainer, self.rows.val, num_beams=1)
+        covered = coverage([rows[0].keywords for rows in sets], texts)
         return {"loss": loss, "perplexity": perplexity(loss), "coverage": covered}
 
-    def evaluate_saved(self, saved: ModelKind) -> dict[str, float]:
-        return self.evaluate(saved.trainer(ready_for_rows(saved.load())))
+    def evaluate_saved(self, saved: ModelKind) -> dict[str, Any]:
+        return self._all_scores(saved.trainer(ready_for_rows(saved.load())), self.rows.val)
+
+    def evaluate_test(self, saved: ModelKind) -> dict[str, Any]:
+        return self._all_scores(saved.trainer(ready_for_rows(saved.load())), self.rows.test) if self.rows.test else {}
 
     def notes(self, examples_trained_on: int) -> list[str]:
         return self.load_report.lines()
@@ -141,14 +137,49 @@ class KeywordsTask(Task[KeywordsSettings]):
             shown.append(Example(text, self.examples.rows[index].place))
         return shown
 
+    def _all_scores(self, trainer: Trainer, rows: Sequence[KeywordRow]) -> dict[str, Any]:
+        """Those of `stoker evaluate`. A time budget is better spent on training than on beams."""
+        sets, texts = self._generate(trainer, rows, num_beams=1 if self.settings.time_budget else DEFAULT_BEAMS)
+        batch_size = self.val_loader.batch_size
+        of_loss = loss_scores(
+            trainer, self._generator(trainer), sample_sets(rows), self.settings.block_size, batch_size
+        )
+        return of_loss | text_scores(texts, sets)
+
+    def _generate(
+        self, trainer: Trainer, rows: Sequence[KeywordRow], num_beams: int
+    ) -> tuple[list[list[KeywordRow]], list[str]]:
+        """Every rank generates the same text, so that sharded weights are gathered in step."""
+        sets = sample_sets(rows, GENERATED_SETS)
+        options = DecodingSettings(num_beams=num_beams, temperature=0).decoding(self.examples.format)
+        with uncompiled(), trainer.backend.autocast():
+            texts = generate_for(self._generator(trainer), sets, options)
+        samples = [Sample(", ".join(own[0].keywords), text, own[0].text) for own, text in zip(sets, texts, strict=True)]
+        self.samples = samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES]
+        return sets, texts
+
+    def _generator(self, trainer: Trainer) -> Generator:
+        return Generator(trainer.unwrap_model(), self.examples.tokenizer, self.examples.format, rows=GENERATED_SETS)
+
+
+def _account_for_cut_rows(
+    train: KeywordDataset, val: KeywordDataset, settings: KeywordsSettings, read_options: ReadOptions
+) -> None:
+    if not (cut := train.cut + val.cut):
+        return
+    total = len(train) + len(val)
+    too_long = f"{cut:,} of {total:,} rows are longer than {settings.block_size:,} tokens"
+    if not (are_few(cut, total) or settings.is_given("block_size")):
+        raise InputError(
+            f"{too_long}, and would lose their end. Shorten them, raise --block-size if the model allows, "
+            f"or give --block-size {settings.block_size} to have them cut."
+        )
+    read_options.report.note(f"{too_long} (--block-size), and are cut.")
+
 
 def _texts(rows: Sequence[KeywordRow], spaced: bool) -> Iterator[str]:
-    """Yield all that a new tokenizer must be able to write, spaced as the model will see it."""
+    """Yield all that a new tokenizer must be able to spell, spaced as the model will see it."""
     form = PromptFormat(space=" " if spaced else "")
     yield form.separator
     for row in rows:
         yield form.keyword_text(row.keywords) + form.space + form.closer + form.space + row.text
-
-
-def _prompts(rows: Sequence[KeywordRow], most: int) -> list[Prompt]:
-    return [Prompt(keywords=group[0].keywords) for group in sample_sets(rows, most)]

@@ -11,11 +11,11 @@ from torch import Tensor
 from stoker.data.loader import BatchIndices, Integers, SeekableLoader, Shuffle, scramble
 from stoker.data.tokenizer import Tokenizer
 from stoker.generation.keywords.inflection import word_forms
+from stoker.generation.keywords.matching import missing_keywords, split_words, word_key
 from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.runtime.errors import InputError, naming
 from stoker.runtime.labels import IGNORED
 from stoker.tasks.keywords.rows import KeywordRow
-from stoker.tasks.keywords.word_rules import CURRENT, WordRules
 
 SHORTEST_BLOCK = 8
 # Rows are sorted by length within this many updates: enough to leave little padding, and few enough to stay mixed.
@@ -34,8 +34,8 @@ class _Example:
     """How many of the spare ones it is shown with."""
 
 
-class KeywordExamples:
-    """Tokenized rows. For training, each pass shows a row's keywords in a new order, and with some borrowed ones.
+class KeywordDataset:
+    """Tokenized rows. For training, each epoch shows a row's keywords in a new order, and with some borrowed ones.
 
     A borrowed keyword is one of another row that this passage happens to hold. Each is one more lesson in using a
     keyword, at the cost of two tokens, and rows with few keywords then teach the model to handle many.
@@ -50,13 +50,11 @@ class KeywordExamples:
         *,
         shuffle_keywords: bool = False,
         extra_keywords: int = 0,
-        rules: WordRules = CURRENT,
     ) -> None:
         if block_size < SHORTEST_BLOCK:
             raise InputError(f"Keywords and a passage need a --block-size of at least {SHORTEST_BLOCK}.")
         self.rows, self.tokenizer, self.format, self.block_size = rows, tokenizer, prompt_format, block_size
         self._shuffle_keywords = shuffle_keywords
-        self._rules = rules
         self._examples = [self._example(row) for row in rows]
         if extra_keywords:
             self._lend_keywords(extra_keywords)
@@ -124,8 +122,8 @@ class KeywordExamples:
             keywords.pop()
         targets = targets[: self.block_size + 1 - self._prompt_length(keywords)]
         # A keyword that only the lost part holds would teach the model that keywords can be left out.
-        lost = set(self._rules.missing(keywords, self.tokenizer.decode(targets))) - set(
-            self._rules.missing(keywords, row.text)
+        lost = set(missing_keywords(keywords, self.tokenizer.decode(targets))) - set(
+            missing_keywords(keywords, row.text)
         )
         kept = tuple(keyword for keyword in keywords if keyword not in lost)
         return _Example(kept, np.array(targets), self.block_size, is_cut=True)
@@ -137,18 +135,14 @@ class KeywordExamples:
         popularity = Counter(keyword for row in self.rows for keyword in row.keywords)
         keyword_of: dict[str, str] = {}
         for keyword, _ in popularity.most_common():
-            for form in word_forms(self._rules.key(keyword)):
+            for form in word_forms(word_key(keyword)):
                 keyword_of.setdefault(form, keyword)
         # The number is fixed for a row, so that its length is known when batches are planned.
         numbers = (scramble(np.arange(len(self)), 0) % np.uint64(most + 1)).tolist()
         for index, (row, example, number) in enumerate(zip(self.rows, self._examples, numbers, strict=True)):
             if number and not example.is_cut:
-                own = {
-                    form
-                    for word in self._rules.words(self._rules.key(" ".join(row.keywords)))
-                    for form in word_forms(word)
-                }
-                words = [word for word in self._rules.words(self._rules.key(row.text)) if word not in own]
+                own = {form for word in split_words(word_key(" ".join(row.keywords))) for form in word_forms(word)}
+                words = [word for word in split_words(word_key(row.text)) if word not in own]
                 spare = tuple(dict.fromkeys(keyword_of[word] for word in words if word in keyword_of))
                 self._examples[index] = replace(example, spare=spare, borrowed=min(number, len(spare)))
 
@@ -156,7 +150,7 @@ class KeywordExamples:
 class LengthGroupedLoader(SeekableLoader):
     """Shuffles so that each update holds rows of about one length, and little is spent on padding."""
 
-    examples: KeywordExamples
+    examples: KeywordDataset
 
     def order(self, epoch: int) -> Integers:
         size, per_update = len(self.examples), self.global_batch_size or self.batch_size
