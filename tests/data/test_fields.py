@@ -85,6 +85,15 @@ def test_without_a_field_called_text_the_only_one_that_could_be_is_read(tmp_path
     assert documents_of(write_files(tmp_path, {"a.jsonl": lines(columns)})) == columns[chosen]
 
 
+def test_rows_that_were_given_in_memory_are_not_named_by_their_temporary_file(tmp_path):
+    path = write_files(tmp_path, {"data.in-memory.jsonl": lines({"text": ["one", "", 3]})}) / "data.in-memory.jsonl"
+    with pytest.raises(InputError, match=r"^data, row 3: "):
+        prepared(path)
+    notes = prepared(path, skip_bad_rows=True).notes
+    assert "Left out data, row 2 (blank documents)" in notes
+    assert str(tmp_path) not in notes
+
+
 def test_missing_values_are_no_text(tmp_path):
     missing = [None, float("nan"), "nan", "NaN", "#N/A", " #REF! ", "#DIV/0!", "NULL", "<NA>", "Err:502"]
     words = ["Nan", "None", "nan bread", "#1", "0"]

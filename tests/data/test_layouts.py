@@ -151,7 +151,7 @@ def test_every_layout_gives_the_clean_forms_examples_and_splits(tmp_path):
     assert len(refusals) < 4
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_what_the_datasets_library_writes_is_read_as_it_reads_it_back(tmp_path):
     datasets = pytest.importorskip("datasets")
     draw = random.Random(0)

@@ -39,7 +39,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize(("size", "bits"), [(2**16 - 2, 16), (70_001, 32)])
+@pytest.mark.parametrize(("size", "bits"), [pytest.param(2**16 - 2, 16, marks=pytest.mark.sweep), (70_001, 32)])
 def test_a_large_id_reads_back_as_itself(tmp_path, opened, size, bits):
     tokenizer = word_tokenizer(tmp_path / "words", map(str, range(size)))
     path = write_jsonl(tmp_path / "a.jsonl", [f"{size - 1} 1", "2"])
@@ -230,6 +230,7 @@ def test_bare_files_are_joined_and_split_at_their_end(tmp_path, opened, dtype):
     assert opened(shards[0], vocab_size=200, val_fraction=0).train.tokens.tolist() == list(range(100))
 
 
+@pytest.mark.sweep
 @pytest.mark.hub
 def test_a_nanogpt_folder_is_read_as_gpt2_tokens(tmp_path, opened):
     bare(tmp_path / "train.bin", [15496, 995])

@@ -55,7 +55,7 @@ def wrapped(backend):
     return Tokenizer(backend, {"eos_token": "</s>"})
 
 
-@pytest.mark.parametrize("kind", ["char", "bpe"])
+@pytest.mark.parametrize("kind", [pytest.param("char", marks=pytest.mark.sweep), "bpe"])
 @settings(max_examples=25)
 @given(texts=st.lists(ANY_TEXT, min_size=1, max_size=4))
 def test_decoding_the_tokens_gives_back_the_text(tmp_path, monkeypatch, kind, texts):

@@ -13,12 +13,13 @@ from stoker.data.readers.fields import (
 from stoker.data.readers.json_rows import json_in_cell
 from stoker.data.readers.layouts import TEST, TRAIN, VAL, find_splits, is_card, split_named
 from stoker.data.readers.listing import is_archive, list_files, open_archives
-from stoker.data.readers.read_options import LoadReport, ReadOptions, some_of
+from stoker.data.readers.read_options import IN_MEMORY, LoadReport, ReadOptions, shown_path, some_of
 from stoker.data.readers.selection import Data, find_data, find_held_out
 from stoker.data.readers.streams import READ_ERRORS, Source
 from stoker.data.readers.tables import DataFile, is_table, read_records, read_table
 
 __all__ = [
+    "IN_MEMORY",
     "READ_ERRORS",
     "TEST",
     "TRAIN",
@@ -47,6 +48,7 @@ __all__ = [
     "peek_rows",
     "read_records",
     "read_table",
+    "shown_path",
     "some_of",
     "split_named",
 ]

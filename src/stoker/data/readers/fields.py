@@ -11,7 +11,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
-from stoker.data.readers.read_options import TEXT, ReadOptions, plain_name, quoted
+from stoker.data.readers.read_options import IN_MEMORY, TEXT, ReadOptions, plain_name, quoted, shown_path
 from stoker.data.readers.streams import MAX_RECORD_CHARACTERS, too_long
 from stoker.runtime.errors import InputError, did_you_mean
 
@@ -52,7 +52,10 @@ class Record:
     @property
     def place(self) -> str:
         """The file and the line, for a message."""
-        return f"{self.path}, {self.position or f'line {self.line}'}"
+        path = str(self.path)
+        if IN_MEMORY in path:
+            return f"{shown_path(path)}, row {self.line}"
+        return f"{path}, {self.position or f'line {self.line}'}"
 
 
 class DoubtfulCell(str):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from stoker.runtime import console
@@ -13,6 +14,8 @@ from stoker.runtime.errors import InputError
 TEXT = "text"
 BAD_ROWS = "rows that cannot be read"
 BLANK = "blank documents"
+IN_MEMORY = ".in-memory"
+"""Marks a temporary file that holds a program's rows, as in data.in-memory.jsonl."""
 
 _FLAGS = ("encoding", "text_field", "include", "exclude", "skip_bad_rows")
 _COLUMN_FLAGS = ("--text-field", "--prompt-field", "--label-field", "--query-field")
@@ -136,6 +139,12 @@ class ReadOptions:
         if not self.skip_bad_rows:
             raise InputError(str(error) + self.advice("--skip-bad-rows leaves out such rows.")) from error
         self.report.leave_out(BAD_ROWS, str(error).partition(": ")[0])
+
+
+def shown_path(path: object) -> str:
+    """What messages call a file: its path, or the name of the argument if it holds rows that were given in memory."""
+    stem, mark, _ = str(path).rpartition(IN_MEMORY + ".")
+    return Path(stem).name if mark else str(path)
 
 
 def plain_name(name: str) -> str:

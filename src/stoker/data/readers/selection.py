@@ -12,7 +12,7 @@ from pathlib import Path
 from stoker.data.readers.fields import find_field
 from stoker.data.readers.layouts import TEST, TRAIN, VAL, data_files, is_card, is_code, split_named, splits_among_names
 from stoker.data.readers.listing import IGNORED, choose, expand, is_our_output, list_files
-from stoker.data.readers.read_options import ReadOptions, some_of
+from stoker.data.readers.read_options import ReadOptions, shown_path, some_of
 from stoker.data.readers.streams import HEAD_BYTES, Source, file_digest, read_head
 from stoker.data.readers.tables import DataFile, format_of, read_file
 from stoker.runtime import console
@@ -54,7 +54,7 @@ def find_data(
     data = Data(val=_held_out(val, read_options, (VAL, TEST), set(map(os.path.realpath, paths))))
     taken = set(map(_identity, [*data.val, *besides]))
     if val and all(file.is_named for file in data.val) and taken == set(map(os.path.realpath, paths)):
-        taken.clear()
+        taken.clear()  # The same files and no others are named for both sides, which is meant.
     splits = [None] * len(paths) if read_options.takes_names_whole else splits_among_names(paths)
     if any(splits):
         read_options.report.note("Splits: by the names of the inputs. To train on all of them, add --include '*'.")
@@ -221,7 +221,7 @@ def _leave_out(file: DataFile, where: str, read_options: ReadOptions) -> None:
 
 
 def _listed(files: Sequence[DataFile]) -> str:
-    names = [file.source.path if file.is_named else file.source.name for file in files]
+    names = [shown_path(file.source.path) if file.is_named else file.source.name for file in files]
     if split := next((file.split for file in files if file.rows_with), None):
         return f"the {_SPLIT_WORDS[split]} rows of {some_of(names)}"
     return f"{some_of(names)} ({console.byte_size(sum(file.source.size for file in files))})"
@@ -230,8 +230,8 @@ def _listed(files: Sequence[DataFile]) -> str:
 def _nothing_in(names: Sequence[PathLike], purpose: str, read_options: ReadOptions) -> InputError:
     report = "".join(f"\n  {line}" for line in read_options.report.lines())
     return InputError(
-        f"There are no text files {purpose} in {', '.join(map(str, names)) or 'the input'}. Give plain text, JSON, "
-        f"CSV, TSV, Parquet, Arrow or a workbook. To read a file that was left out, name it.{report}"
+        f"There are no text files {purpose} in {', '.join(map(shown_path, names)) or 'the input'}. Give plain "
+        f"text, JSON, CSV, TSV, Parquet, Arrow or a workbook. To read a file that was left out, name it.{report}"
     )
 
 

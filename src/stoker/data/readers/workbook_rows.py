@@ -73,7 +73,8 @@ def _read_sheets(source: Source) -> dict[str, Iterator[Row]]:
             file.seek(0)
             workbook = CalamineWorkbook.from_filelike(file)
             names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-            return {name: _rows(workbook.get_sheet_by_name(name), shows(name)) for name in names}
+            sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=False) for name in names}
+            return {name: _rows(sheet, shows(name)) for name, sheet in sheets.items()}
         except InputError:
             raise
         except (CalamineError, ElementTree.ParseError, KeyError, ValueError, *READ_ERRORS) as error:

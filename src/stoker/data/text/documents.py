@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
 
 from stoker.data.readers import DataFile, ReadOptions, TextField, peek_rows
 from stoker.data.readers.csv_rows import is_saved_sheet
-from stoker.data.readers.read_options import BLANK
+from stoker.data.readers.read_options import BLANK, shown_path
 from stoker.data.readers.streams import read_text
 from stoker.data.readers.tables import read_file
 
@@ -50,9 +49,9 @@ class Documents:
         self.markers = markers
         self._read_options = read_options
 
-    def path(self, piece: Piece) -> Path:
-        """The file that a piece is from."""
-        return self.files[piece.file].source.path
+    def path(self, piece: Piece) -> str:
+        """The file that a piece is from, for a message."""
+        return shown_path(self.files[piece.file].source.path)
 
     def pieces(self) -> Iterator[Piece]:
         """Read the files. Documents with no text are counted and left out."""

@@ -13,7 +13,7 @@ from typing import Any
 from stoker.data.readers import Data, DataFile, ReadOptions, find_data
 from stoker.data.readers.layouts import BINARY
 from stoker.data.readers.listing import HIDDEN
-from stoker.data.readers.read_options import BLANK, some_of
+from stoker.data.readers.read_options import BLANK, shown_path, some_of
 from stoker.data.text.documents import Documents
 from stoker.data.text.options import TextOptions
 from stoker.data.text.prepared import (
@@ -179,7 +179,7 @@ class _Preparation:
             staged = Staged(folder / f"{side}.bin", documents, tokenizer, markers, self._options.start_token)
             staged.write()
         if not staged.token_count:
-            names = some_of([file.source.path for file in files])
+            names = some_of([shown_path(file.source.path) for file in files])
             cause = "every row is blank or bad" if self._options.skip_bad_rows else "it is empty or blank"
             raise InputError(f"There is no text in {names}: {cause}. Give a file with text in it.")
         self._account_for(side, staged)

@@ -6,7 +6,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from stoker.data.readers import Data, DataFile, Source
+from stoker.data.readers import Data, DataFile, Source, shown_path
 from stoker.data.readers.streams import file_digest
 from stoker.data.text.options import TextOptions
 from stoker.data.text.token_file import INDEX_ROW, TokenFile, fingerprint_of, map_array, read_checked
@@ -132,7 +132,7 @@ def describe_sources(files: Sequence[DataFile], earlier: Sequence[FileDescriptio
     with console.progress("Fingerprinting", size_of(files)) as advance:
         for file in files:
             modified = int(file.source.stamp.partition("-")[0])  # Of a zip's member, its checksum.
-            source = {"path": str(file.source.path), "bytes": file.source.size, "modified": modified}
+            source = {"path": shown_path(file.source.path), "bytes": file.source.size, "modified": modified}
             fingerprint = known.get(_stamp(source)) or file_digest(file.source, advance)
             sources.append(source | {"format": file.format, "fingerprint": fingerprint})
     return sources
