@@ -12,7 +12,8 @@ import torch
 from huggingface_samples import disturb, gradients, tiny_model
 from torch.nn import functional as F
 
-from stoker.models.huggingface.scoring import score_from_logits
+from stoker.generation.context import fast_paths_of
+from stoker.models.huggingface.scoring import score_from_logits, score_targets_only
 from stoker.models.huggingface.trial import require_causal
 from stoker.models.language import new_language_model, precision_for
 from stoker.runtime.errors import InputError
@@ -89,6 +90,24 @@ def test_fp16_is_not_picked_for_a_model_that_overflows_in_it(family, picked, tmp
     if picked != "fp16":
         with pytest.raises(InputError, match="overflows in fp16"):
             precision_for(tmp_path, "fp16", torch.device("cuda"))
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_a_large_model_is_tried_once_and_other_weights_are_tried_again(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setattr("stoker.models.huggingface.trial._FEWEST_WEIGHTS_REMEMBERED", 0)
+
+    def start(model):
+        calls = []
+        model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(True))
+        require_causal(model, "it")
+        scorer = score_targets_only(model)
+        return (scorer.packs, scorer.picks_targets, scorer.has_plain_head, fast_paths_of(model)), calls
+
+    found, calls = start(tiny_model(family))
+    assert len(calls) > 10 and found[0] == (family == "llama")
+    assert start(tiny_model(family)) == (found, [])
+    assert start(disturb(tiny_model(family)))[1]
 
 
 def test_the_trials_leave_no_trace(tmp_path):

@@ -9,17 +9,19 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+from chat_samples import write_model
 from gpt_samples import in_transformers
 from hypothesis import given, strategies as st
 from tokenizers import decoders, normalizers, processors
 from torch.nn import functional as F
 from toys import rows_of
 
+import stoker
 from stoker.data.loader import BatchIndices
 from stoker.data.text.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
 from stoker.generation.characters import CharacterStream, Continuation
-from stoker.models.language import new_language_model
+from stoker.models.language import load_language_model, new_language_model, read_state
 from stoker.runtime.weights import read_weights, write_weights
 from stoker.tasks.pretrain.windows import TokenWindows
 
@@ -98,6 +100,7 @@ def test_a_model_that_sees_ahead_is_refused(cli, noise, toy_file, characters, sa
     config = edit(tmp_path / "bert.json", model_type="bert", is_decoder=True, **SIZES)
     bert = save_model(new_language_model(config, characters.vocab_size), characters)
     edit(bert / "config.json", is_decoder=False)
+    noise.write_text("a cat sat by a door. " * 30)
     training = ["--pretrained-model", bert, "--output-dir", tmp_path / "run"]
     arguments = {"pretrain": [noise, *training], "keywords": [toy_file, *training], "evaluate": [bert, noise]}
     assert "sees the tokens that it should predict" in cli(command, *arguments.get(command, [bert]), status=2).err
@@ -222,6 +225,57 @@ def test_an_added_token_without_an_embedding_is_refused_only_where_it_is_used(cl
     assert cli("generate", tmp_path / "run", "--max-new-tokens", 3, "--num-beams", 2).out
     noise.write_text("a <image> b")
     assert "no embedding" in cli("evaluate", base, noise, "--special-tokens", "parse", status=2).err
+
+
+def test_a_class_that_the_program_has_registered_is_tuned_generates_and_is_exported(tmp_path, noise):
+    from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+    class MirrorConfig(LlamaConfig):
+        model_type = "mirror"
+
+    class MirrorForCausalLM(LlamaForCausalLM):
+        config_class = MirrorConfig
+
+        def forward(self, input_ids, **options):
+            output = super().forward(input_ids, **options)
+            output.logits = output.logits.flip(-1)
+            return output
+
+    base = write_model(tmp_path / "base")
+    edit(base / "config.json", model_type="mirror", architectures=["MirrorForCausalLM"])
+    with pytest.raises(stoker.InputError, match=r"AutoModelForCausalLM\.register"):
+        stoker.generate(base, ["two"])
+    AutoConfig.register("mirror", MirrorConfig)
+    AutoModelForCausalLM.register(MirrorConfig, MirrorForCausalLM)
+
+    briefly = {"max_steps": 2, "val_fraction": 0, "precision": "fp32", "log_to": ()}
+    rows = [{"prompt": "two", "completion": "Four"}]
+    tuned = stoker.finetune(rows, model=base, output_dir=tmp_path / "tuned", **briefly)
+    trained = stoker.pretrain(noise, pretrained_model=base, block_size=16, output_dir=tmp_path / "trained", **briefly)
+    for result in (tuned, trained):
+        folder = stoker.export(result.final, result.path.with_suffix(".model"))
+        model, tokenizer = in_transformers(folder), Tokenizer.load(folder)
+        assert type(model) is MirrorForCausalLM and model.config.architectures == ["MirrorForCausalLM"]
+        token = model(torch.tensor([tokenizer.encode("two")])).logits[0, -1].argmax()
+        options = {"chat": False, "temperature": 0, "max_new_tokens": 1, "precision": "fp32"}
+        assert stoker.generate(result.final, ["two"], **options) == [tokenizer.decode([token]).rstrip("\ufffd")]
+
+
+def test_transformers_says_nothing_while_a_model_loads_and_is_left_as_it_was(tmp_path, capfd, caplog, monkeypatch):
+    from transformers import AutoModelForCausalLM
+    from transformers.utils import logging
+
+    base = write_model(tmp_path)
+    write_weights(read_state(base) | {"value_head.weight": torch.ones(1)}, tmp_path / "more.safetensors")
+    (tmp_path / "more.safetensors").replace(base / "model.safetensors")
+    monkeypatch.setattr(logging, "_tqdm_active", True)
+    monkeypatch.setattr(logging.get_logger(), "propagate", True)
+    caplog.set_level("INFO", "transformers")
+    capfd.readouterr()
+    load_language_model(base)
+    assert not capfd.readouterr().err and not caplog.records
+    AutoModelForCausalLM.from_pretrained(base)
+    assert "Loading weights" in capfd.readouterr().err and "value_head" in caplog.text
 
 
 def test_a_second_head_is_left_out(cli, base, noise):

@@ -12,7 +12,6 @@ from hypothesis import given, strategies as st
 from stoker.data.text.vocabulary import suitable_bpe_size
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
-from stoker.runner import budget
 from stoker.runner.device import with_device_class
 from stoker.runner.plan import Plan, _wants_compiling
 from stoker.runner.task import Workspace
@@ -76,7 +75,7 @@ BYTES_PER_TOKEN = 4
 
 
 def with_class(monkeypatch, device, rate, free, settings=None):
-    monkeypatch.setattr(budget, "peak_flops", lambda device, precision: rate)
+    monkeypatch.setattr("stoker.runner.device.peak_flops", lambda device, precision: rate)
     monkeypatch.setattr(memory, "available", lambda device: free)
     return with_device_class(settings or PretrainSettings(), torch.device(device), World())
 
@@ -91,7 +90,7 @@ def choices(monkeypatch, machine, text):
     settings = settings.suggest(**recipe)
     batch = settings.batch_plan(ranks)
     with torch.device("meta"), patch("torch.utils._triton.has_triton", lambda: True):
-        plan = Plan(SimpleNamespace(tokens_per_example=settings.block_size), settings, batch, settings.max_steps)
+        plan = Plan(SimpleNamespace(example_lengths=settings.block_size), settings, batch, settings.max_steps)
         compiles = _wants_compiling(plan, GPT(shape_of(recipe, vocab_size)), workspace.device)
     tokens = batch.examples_per_update * settings.block_size
     return (settings.n_layer, settings.n_embd), tokens, settings.max_steps, batch.micro_batch_size, compiles

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from stoker.generation.prefix_cache import PrefixCache
 from stoker.generation.search import Steps
 from stoker.models.gpt.model import GPT
-from stoker.models.huggingface.trial import in_fp32, is_rounding, on_trial, trial_rows
+from stoker.models.huggingface.trial import in_fp32, is_rounding, on_trial, remembered, trial_rows
 from stoker.runtime import console
 
 # When a row outgrows the model's context, this share of it is kept and read again. Sliding by a single token would
@@ -132,32 +132,38 @@ def fast_paths_of(model: Any) -> FastPaths:
     if isinstance(model, GPT):
         return _FASTEST_FIRST[0]
     if not hasattr(model, "decoding_fast_paths"):
-        # Rounding can tip a router to another expert, but not on every draw of tokens.
-        exact = (each for each in _FASTEST_FIRST if any(_is_exact(model, each, seed) for seed in range(2)))
-        model.decoding_fast_paths = next(exact, FastPaths())
+        model.decoding_fast_paths = next((each for each in _FASTEST_FIRST if _is_exact(model, each)), FastPaths())
         if not model.decoding_fast_paths.cache:
             console.record("This model generates without a cache, which would change its logits.")
     return model.decoding_fast_paths
 
 
-def _is_exact(model: Any, fast_paths: FastPaths, seed: int) -> bool:
+def _is_exact(model: Any, fast_paths: FastPaths) -> bool:
+    def trial() -> bool:
+        # Rounding can tip a router to another expert, but not on every draw of tokens.
+        return any(_decodes_as_alone(model, fast_paths, seed) for seed in range(2))
+
+    try:
+        return remembered(model, f"decodes with {fast_paths}", trial)
+    except Exception:  # A family that cannot take a fast path fails in a way of its own.
+        return False
+
+
+def _decodes_as_alone(model: Any, fast_paths: FastPaths, seed: int) -> bool:
     """Two rows are read, swap places as beams do, and grow by a token twice. Each must score as it does alone."""
     first, second, _ = trial_rows(model, seed).tolist()
     padding_id = getattr(model.config, "pad_token_id", None)
     if isinstance(padding_id, int) and 0 <= padding_id < len(model.get_input_embeddings().weight):
         first[1] = padding_id  # It may be an ordinary token to this tokenizer, and some families count it otherwise.
     rows = [first + second[4:], second[::-1][: 5 if fast_paths.padding else None] + first[4:]]
-    try:
-        with on_trial(model), in_fp32(model):
-            context = Context(model, [ContextWindow(tuple(row[:-2])) for row in rows], _LIMIT, fast_paths)
-            context.next_logits()
-            context.advance([(1, rows[1][-2]), (0, rows[0][-2])])
-            context.next_logits()
-            context.advance([(0, rows[1][-1]), (1, rows[0][-1])])
-            found = context.next_logits()
-            expected = torch.stack([_last_logits(model, row, found.device) for row in reversed(rows)])
-    except Exception:  # A family that cannot take a fast path fails in a way of its own.
-        return False
+    with on_trial(model), in_fp32(model):
+        context = Context(model, [ContextWindow(tuple(row[:-2])) for row in rows], _LIMIT, fast_paths)
+        context.next_logits()
+        context.advance([(1, rows[1][-2]), (0, rows[0][-2])])
+        context.next_logits()
+        context.advance([(0, rows[1][-1]), (1, rows[0][-1])])
+        found = context.next_logits()
+        expected = torch.stack([_last_logits(model, row, found.device) for row in reversed(rows)])
     slack = 1 if all(weight.is_floating_point() for weight in model.parameters()) else _SLACK_WHEN_QUANTISED
     return is_rounding(torch.where(found == expected, 0, found - expected) / slack, expected)
 

@@ -1,12 +1,12 @@
-"""How a model was shown its text, and `context_settings.json`, which keeps that in the model folder."""
+"""How a model was shown its text, and `framing.json`, which keeps that in the model folder."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
+from stoker import migrations
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import read_json, write_json
-from stoker.runtime.run_folder import RunFolder
 
 FILE_NAME = "framing.json"
 FORMAT_VERSION = 1
@@ -23,10 +23,10 @@ class ContextSettings:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """A model folder's. 0.1.0 wrote none, so the run that the folder lies in is asked next."""
+        """A folder's own, or else those of the pretraining run that it lies in."""
         path = folder / FILE_NAME
         if not path.exists():
-            return cls.of_run_around(folder) or cls()
+            return cls(**migrations.context_settings_from_run(folder))
         stored = read_json(path)
         check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
         block_size = stored.get("block_size")
@@ -34,15 +34,6 @@ class ContextSettings:
         if type(block_size) is not int or block_size < 1 or any(type(flag) is not bool for flag in flags):
             raise InputError(f"{path} is damaged. Restore it from a copy, or delete it.")
         return cls(block_size, stored["start_token"], stored["from_scratch"])
-
-    @classmethod
-    def of_run_around(cls, folder: Path) -> Self | None:
-        """That of the pretraining run of which this is a folder, such as best/ or data/."""
-        run = RunFolder(folder.resolve().parent)
-        config = run.config() if run.exists() else {}
-        if config.get("job") != "pretrain":
-            return None
-        return cls(config["block_size"], config.get("start_token", False), config["from_scratch"])
 
     def save(self, folder: Path) -> None:
         write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})

@@ -29,7 +29,7 @@ from stoker.runtime.adapter_folder import (
 from stoker.runtime.device import HALF_DTYPES, Precision, choose_precision
 from stoker.runtime.errors import InputError, require
 from stoker.runtime.files import PathLike, read_json, write_json
-from stoker.runtime.hub import DESCRIPTION_FILES, NO_DOWNLOADED_CODE, local_folder
+from stoker.runtime.hub import DESCRIPTION_FILES, NO_DOWNLOADED_CODE, local_folder, quiet_transformers
 from stoker.runtime.run_folder import MANIFEST
 from stoker.runtime.weights import WEIGHTS_FILE, read_weights, write_weights
 
@@ -241,7 +241,7 @@ def describe_language_model(model: Any, folder: PathLike, end_id: int | None) ->
         write_json(Path(folder, "config.json"), to_transformers(model.config) | tokens)
     else:
         config = copy.deepcopy(model.config)
-        config.architectures = [_stock_class_name(model)]
+        config.architectures = [type(model).__name__.removeprefix("FSDP")]  # Sharding swaps in a subclass.
         config.dtype = torch.float32
         if not end_ids(model):
             config.eos_token_id = end
@@ -276,12 +276,6 @@ def _loadable(config: dict[str, Any]) -> dict[str, Any]:
     if config["model_type"] in CLASSES or not kinds:
         return config
     return {"model_type": kinds[0], "architectures": config["architectures"], "text_config": config}
-
-
-def _stock_class_name(model: nn.Module) -> str:
-    # Sharding swaps a model's class for a subclass of its own making.
-    stock = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
-    return next(stock, type(model)).__name__
 
 
 def _our_config(path: Path, dropout: float | None) -> GPTConfig | None:
@@ -345,16 +339,29 @@ def _fitted(stored: dict[str, Tensor], model: GPT, folder: Path) -> dict[str, Te
 
 
 def _transformers_config(path: Path, dropout: float | None) -> Any:
-    from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
-    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES
+    from transformers import (
+        CONFIG_MAPPING,
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        AutoConfig,
+    )
+
+    def is_in(classes: Any, kind: object) -> bool:
+        """These mappings also hold what the calling program has registered."""
+        return isinstance(kind, str) and kind in CONFIG_MAPPING and CONFIG_MAPPING[kind] in classes
 
     stored = read_json(path)
-    kind, text = stored["model_type"], stored.get("text_config")
-    if kind not in CAUSAL and not (kind in WITH_IMAGES and isinstance(text, dict) and text.get("model_type") in CAUSAL):
+    kind = stored["model_type"]
+    if is_in(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, kind) and not is_in(MODEL_FOR_CAUSAL_LM_MAPPING, kind):
+        text = stored.get("text_config")
+        is_causal = isinstance(text, dict) and is_in(MODEL_FOR_CAUSAL_LM_MAPPING, text.get("model_type"))
+    else:
+        is_causal = is_in(MODEL_FOR_CAUSAL_LM_MAPPING, kind)
+    if not is_causal:
         raise InputError(
             f"{path} describes a {kind!r} model, which is not a causal language model that transformers has built in. "
-            "Choose one that is, such as gpt2; stoker never runs code that comes with a model."
+            "Choose one that is, such as gpt2, or register your own class with AutoModelForCausalLM.register before "
+            "you call stoker from Python. It never runs code that comes with a model."
         )
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
@@ -378,6 +385,7 @@ def _load_merged(adapter: Path, dropout: float | None) -> Any:
     return model
 
 
+@quiet_transformers()
 def _dequantized(model: Any, folder: Path) -> Any:
     if not getattr(model, "is_quantized", False):
         return model
@@ -434,6 +442,7 @@ def _auto_class(config: Any) -> Any:
     return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
 
 
+@quiet_transformers()
 def load_with_transformers(
     folder: Path, dropout: float | None, dtype: torch.dtype | Literal["auto"] = torch.float32, *, in_4bit: bool = False
 ) -> Any:
@@ -460,6 +469,7 @@ def load_with_transformers(
     return model.eval()
 
 
+@quiet_transformers()
 def _new_with_transformers(path: Path, vocab_size: int | None, dropout: float | None, end_id: int | None) -> nn.Module:
     config = _transformers_config(path, dropout)
     vars(config).pop("quantization_config", None)  # It describes stored weights, and these are new.

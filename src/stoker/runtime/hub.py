@@ -1,8 +1,10 @@
 """Turns a folder or a Hugging Face name into a local folder."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
@@ -46,6 +48,22 @@ def downloaded_name(name: str) -> str | None:
         return None
 
 
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Within, transformers shows no progress bars and logs only errors. Afterwards it is as the caller had it."""
+    from transformers.utils import logging
+
+    logger = logging.get_logger()
+    level = logger.level
+    hook = logging.set_tqdm_hook(lambda factory, args, options: logging.EmptyTqdm(*args, **options))
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logging.set_tqdm_hook(hook)
+
+
 def cached_snapshots(name: str) -> list[Path]:
     """The folder of each commit of a Hugging Face model that has been downloaded."""
     if not _HUB_NAME.fullmatch(name):
@@ -70,9 +88,20 @@ def _cache() -> Path:
 def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils import tqdm
+
+    class DelayedBar(tqdm):
+        """A model that is in the cache shows no bar."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 3})
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"], tqdm_class=DelayedBar
+            )
+        )
     except GatedRepoError as error:
         raise InputError(
             f"{name} is gated. Ask for access at https://huggingface.co/{name}, "

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from stoker import migrations
 from stoker.data.tokenizer import Tokenizer
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import read_json, write_json
@@ -51,8 +52,7 @@ class PromptFormat:
         path = folder / FILE_NAME
         if not path.exists():
             return None
-        stored: dict[str, Any] = {"start_token": False, "frequency_penalty": 0.0}  # 0.1.0 knew neither.
-        stored |= read_json(path)
+        stored: dict[str, Any] = migrations.KEYWORD_FORMAT_OF_0_1_0 | read_json(path)
         check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
         defaults = asdict(cls())
         for name, default in defaults.items():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from stoker.runtime.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_ADAPTER_WEIGHTS, base_reference
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.runtime.files import read_json, write_json
+from stoker.runtime.hub import quiet_transformers
 from stoker.runtime.weights import read_weights
 
 ALL_LINEAR = "all-linear"
@@ -21,6 +22,7 @@ _PREFIX = "base_model.model."
 _TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
+@quiet_transformers()
 def add_lora(
     model: Any, rank: int, alpha: float, targets: Sequence[str] = (), trained_tokens: Sequence[int] = ()
 ) -> None:
@@ -129,6 +131,7 @@ def _train_token_rows(model: Any, config: Any, tokens: Sequence[int], weights: d
     config.trainable_token_indices = rows or None
 
 
+@quiet_transformers()
 def load_adapter(model: Any, folder: Path, *, trainable: bool = False, trained_tokens: Sequence[int] = ()) -> Any:
     """Put the adapter in `folder` into its base model, and return PEFT's wrapper of the two.
 

@@ -6,7 +6,6 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from stoker.data.loader import Integers
 from stoker.kernels.head import head_logits, head_loss
 from stoker.models.gpt.model import GPT
 from stoker.models.huggingface.packing import IMPLEMENTATION, Pack, PackedAttention, attending_over
-from stoker.models.huggingface.trial import cause_of, in_fp32, is_rounding, on_trial, trial_rows
+from stoker.models.huggingface.trial import cause_of, in_fp32, is_rounding, on_trial, remembered, trial_rows
 from stoker.runtime import console
 from stoker.runtime.device import to_device
 from stoker.runtime.labels import IGNORED
@@ -276,15 +275,20 @@ def _install(model: Any) -> RowScorer:
         console.record(f"This model's head is computed at every position, not only for targets: {obstacle}.")
     elif not scorer.has_penalty and not _trying(scorer, _work_after_head):
         scorer.has_plain_head = True
-        scorer.has_plain_head = not _trying(scorer, partial(_difference, each=False))
+        scorer.has_plain_head = not _trying(scorer, _difference_of_mean)
     return scorer
 
 
 def _trying(scorer: RowScorer, find_obstacle: Callable[[RowScorer, Tensor], str | None]) -> str | None:
     """What stands in the way of a fast path, or None."""
-    try:
+
+    def trial() -> str | None:
         with on_trial(scorer.model):
             return find_obstacle(scorer, trial_rows(scorer.model))
+
+    fast_paths = (scorer.packs, scorer.picks_targets, scorer.has_penalty, scorer.has_plain_head)
+    try:
+        return remembered(scorer.model, f"{find_obstacle.__name__} with {fast_paths}", trial)
     except Exception as error:  # A family that cannot take a fast path fails in a way of its own.
         return f"it fails otherwise ({cause_of(error)})"
 
@@ -319,6 +323,10 @@ def _leak(scorer: RowScorer, ids: Tensor) -> str | None:
     with torch.enable_grad(), scorer.model.get_input_embeddings().register_forward_hook(watch):
         (gradient,) = torch.autograd.grad(scorer.losses(ids, ids, each=True)[-length:].sum(), embedded[:1])
     return "it has layers besides attention that look at earlier tokens" if gradient[0, :-length].any() else None
+
+
+def _difference_of_mean(scorer: RowScorer, ids: Tensor) -> str | None:
+    return _difference(scorer, ids, each=False)
 
 
 def _difference(scorer: RowScorer, ids: Tensor, *, each: bool = True) -> str | None:

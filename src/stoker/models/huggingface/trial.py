@@ -1,31 +1,42 @@
 """Trying a model of transformers on a few tokens, to find what its name and its configuration don't tell."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from stoker import __version__
 from stoker.runtime.device import choose_device
 from stoker.runtime.errors import InputError
+from stoker.runtime.files import read_json, write_json
+from stoker.runtime.hub import quiet_transformers
 from stoker.runtime.modes import evaluating, leaving_no_trace
 from stoker.runtime.randomness import forked_random
+from stoker.runtime.weights import count_parameters
 
 _HALF = (torch.bfloat16, torch.float16)
 # As a share of the largest logit. Rounding in fp32 stays under a tenth of it.
 _TOLERANCE = 1e-4
 _LENGTH = 8
 _ODD_LENGTH = 131
+_FEWEST_WEIGHTS_REMEMBERED = 3e8
+
+T = TypeVar("T")
 
 
 def require_causal(model: Any, source: object) -> None:
     """Refuse a model whose prediction of a token depends on that token or a later one."""
     name = type(model).__name__
     try:
-        sees_ahead = _sees_ahead_on_any_device(model)
+        sees_ahead = remembered(model, "sees ahead", partial(_sees_ahead_on_any_device, model))
     except Exception as error:  # Each family fails in a way of its own.
         raise InputError(
             f"{source} describes a {name}, which does not run on token ids alone ({cause_of(error)}). "
@@ -38,6 +49,40 @@ def require_causal(model: Any, source: object) -> None:
             f"{source} is not a causal language model: {name} sees the tokens that it should predict, so its loss "
             f"would mean nothing. Choose a causal model, such as gpt2{remedy}."
         )
+
+
+def remembered(model: Any, question: str, trial: Callable[[], T]) -> T:
+    """A trial's answer. That of a large model takes minutes, so it is kept in Hugging Face's cache of assets."""
+    is_stock = type(model).__module__.startswith("transformers.")  # The code of any other class may change.
+    if not is_stock or count_parameters(model.parameters()) < _FEWEST_WEIGHTS_REMEMBERED:
+        return trial()
+    from huggingface_hub import constants
+
+    path = Path(constants.HF_ASSETS_CACHE, "stoker", "trials", f"{_key(model, question)}.json")
+    with suppress(InputError, KeyError):
+        return read_json(path)["answer"]
+    answer = trial()
+    with suppress(OSError):  # The cache may be read-only.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"question": question, "answer": answer})
+    return answer
+
+
+def _key(model: Any, question: str) -> str:
+    """Of the code, the configuration, the layers and a few values of each weight but an adapter's."""
+    weights = [weight for name, weight in model.named_parameters() if "lora_" not in name]
+    values = torch.cat([weight.detach()[(0,) * (weight.ndim - 1)].flatten()[:8].float() for weight in weights])
+    parts = [
+        question,
+        *map(version, ("torch", "transformers")),
+        __version__,
+        model.config.to_json_string(),
+        model,
+        _device_of(model).type,
+        [weight.dtype for weight in weights],
+        values.tolist(),
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def runs(model: Any, context: int) -> bool:
@@ -56,7 +101,7 @@ def on_trial(model: Any) -> Iterator[None]:
     """Eval mode without gradients. Afterwards the model and the random state are as they were."""
     dtype = next((weight.dtype for weight in model.parameters() if weight.dtype in _HALF), None)
     autocast = torch.autocast(_device_of(model).type, dtype or torch.bfloat16, enabled=dtype is not None)
-    with forked_random(0), leaving_no_trace(model), evaluating(model), autocast:
+    with forked_random(0), leaving_no_trace(model), evaluating(model), quiet_transformers(), autocast:
         yield
 
 

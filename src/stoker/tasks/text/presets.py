@@ -105,7 +105,8 @@ _SIZES = (
 _ACCELERATOR_SECONDS = 3600
 """The most that a run with no flags takes, on one device."""
 _MOST_EPOCHS = 4
-MOST_PASSES_IN_A_BUDGET = 8
+MOST_EPOCHS_IN_A_BUDGET = 8
+MOST_PASSES_IN_A_BUDGET = MOST_EPOCHS_IN_A_BUDGET
 _FEWEST_UPDATES = 200
 _TOKENS_PER_WEIGHT = {2e14: 4.0, 1e18: 12.0}
 """At so many FLOPs: as found on CPUs, and as nanochat found on GPUs. A power law joins the two."""
@@ -140,7 +141,7 @@ def pick_for_accelerator(train_tokens: int, vocab_size: int, flops_per_second: f
 
 def pick_for_budget(train_tokens: int, vocab_size: int, flops: float, memory: float | None = None) -> Recipe:
     """The model and the update for `flops`, with `memory` bytes on each accelerator. The clock sets the length."""
-    size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, MOST_PASSES_IN_A_BUDGET * train_tokens)
+    size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, MOST_EPOCHS_IN_A_BUDGET * train_tokens)
     return size.fitted_recipe(weight_decay=_weight_decay(size, tokens, train_tokens, vocab_size))
 
 
