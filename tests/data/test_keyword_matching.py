@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from stoker.generation.keywords.matching import coverage, missing_keywords, spellings, split_words
-from stoker.tasks.keywords.bleu import corpus_bleu
+from stoker.tasks.keywords.scores import corpus_bleu
 
 
 def test_an_inflected_form_counts_and_a_fragment_of_another_word_does_not():

@@ -253,6 +253,14 @@ def test_streamed_text_is_the_output(random_gpt, bpe, beams):
     assert len(pieces) > 10 if beams == 1 else len(pieces) == 1
 
 
+def test_a_prompts_own_decoding_gives_the_text_and_its_stream(random_gpt, bpe):
+    pieces, options = [], DecodingOptions(max_new_tokens=30, temperature=2)
+    prompt = Prompt("白", decode=lambda tokens: bpe.decode(tokens[3:]))
+    [output] = Generator(random_gpt(bpe), bpe).generate([prompt], options, on_text=pieces.append)
+    assert "".join(pieces) == output.text == bpe.decode(output.token_ids[3:]).rstrip("\ufffd")
+    assert len(pieces) > 10
+
+
 def test_broken_weights_are_reported_and_not_sampled_from(random_gpt, characters):
     model = random_gpt(characters)
     torch.nn.init.constant_(model.get_input_embeddings().weight, float("nan"))

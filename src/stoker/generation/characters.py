@@ -3,7 +3,7 @@
 Decoding tokens alone is not enough: some tokenizers drop the leading space, and a token may hold part of a character.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stoker.data.tokenizer import Tokenizer
 
@@ -45,6 +45,22 @@ class CharacterStream:
             self._earlier += self._pending  # A lone space decodes to nothing, so it cannot be the anchor by itself.
             self._continuation = Continuation(self._tokenizer, self._earlier)
             self._pending, self._given = [], 0
+        return new
+
+
+class DecodedStream:
+    """The same for any function of all the new tokens whose text only ever grows."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+        self._decode = decode
+        self._tokens: list[int] = []
+        self._given = 0
+
+    def add(self, token: int) -> str:
+        """Return the characters that this token completes."""
+        self._tokens.append(token)
+        new = self._decode(self._tokens).rstrip(BROKEN)[self._given :]
+        self._given += len(new)
         return new
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stoker.data.tokenizer import Tokenizer
 from stoker.generation.beams import BeamSearch
-from stoker.generation.characters import BROKEN, CharacterStream, Continuation
+from stoker.generation.characters import BROKEN, CharacterStream, Continuation, DecodedStream
 from stoker.generation.context import Context, ContextWindow, fast_paths_of
 from stoker.generation.context_settings import ContextSettings
 from stoker.generation.keywords.matching import missing_keywords
@@ -37,6 +37,8 @@ class Prompt:
         place: Where the prompt came from, for messages.
         tokens: What the model reads in place of `text`, such as a whole conversation in its template.
         lead: What the model generates first, which is left out of the completion's text.
+        decode: Turns the new tokens into the completion's text, where a template wraps answers in markup. More tokens
+            may only add to what it returns.
 
     Example:
         >>> Prompt("A dog", keywords=("frisbee", "catch"))
@@ -47,6 +49,7 @@ class Prompt:
     place: str = ""
     tokens: tuple[int, ...] = ()
     lead: str = ""
+    decode: Callable[[Sequence[int]], str] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -192,7 +195,8 @@ class Generator:
         """Return what turns a search's tokens into calls of `on_text`."""
         if on_text is None:
             return None
-        stream, lead = CharacterStream(self.tokenizer, window.tokens), self._lead(prompt)
+        stream = DecodedStream(prompt.decode) if prompt.decode else CharacterStream(self.tokenizer, window.tokens)
+        lead = self._lead(prompt)
 
         def on_token(token: int) -> None:
             nonlocal lead
@@ -221,8 +225,8 @@ class Generator:
     def _completion(self, request: _Request, output: Output) -> Completion:
         prompt_ids = request.window.tokens
         spoken = output.token_ids[:-1] if output.finish_reason == "stop" else output.token_ids
-        text = Continuation(self.tokenizer, prompt_ids).text(spoken).rstrip(BROKEN)
-        text = text.removeprefix(self._lead(request.prompt))
+        decode = request.prompt.decode or Continuation(self.tokenizer, prompt_ids).text
+        text = decode(spoken).rstrip(BROKEN).removeprefix(self._lead(request.prompt))
         return Completion(
             request.prompt, text, output.token_ids, output.logprobs, len(prompt_ids), output.finish_reason
         )

@@ -38,6 +38,9 @@ class PromptFormat:
     start_token: bool = False
     """Whether a prompt opens with the tokenizer's start token, and not with its end token."""
     frequency_penalty: float = 0.0
+    keywords_field: str = ""
+    text_field: str = ""
+    """The columns that were named for training, if any were."""
 
     @classmethod
     def for_tokenizer(cls, tokenizer: Tokenizer, *, spaced: bool, start_token: bool = False) -> "PromptFormat":
@@ -52,7 +55,9 @@ class PromptFormat:
         path = folder / FILE_NAME
         if not path.exists():
             return None
-        stored: dict[str, Any] = migrations.KEYWORD_FORMAT_OF_0_1_0 | read_json(path)
+        stored: dict[str, Any] = (
+            {"keywords_field": "", "text_field": ""} | migrations.KEYWORD_FORMAT_OF_0_1_0 | read_json(path)
+        )
         check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
         defaults = asdict(cls())
         for name, default in defaults.items():

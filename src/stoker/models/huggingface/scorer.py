@@ -1,3 +1,0 @@
-"""Moved."""
-
-from stoker.models.huggingface.scoring import RowScores as RowScores
