@@ -81,11 +81,13 @@ class Documents:
 
     def _records(self, file: DataFile, number: int) -> Iterator[Piece]:
         field = TextField(self._read_options, besides=file.rows_with[:1] if file.rows_with else ())
-        only = None
         if file.format in ("parquet", "arrow"):  # Once the text's columns are known, the others need not be read.
-            only = field.choose(peek_rows(read_file(file, self._read_options.quietly()))[0])
-        records = read_file(file, self._read_options, only)
-        for record in records if only else field.looking_ahead(records):
+            sample = peek_rows(read_file(file, self._read_options.quietly()))[0]
+            records = read_file(file, self._read_options, field.choose(sample))
+        else:
+            sample, records = peek_rows(read_file(file, self._read_options))
+            field.choose(sample)
+        for record in records:
             text = field.read(record)
             if text is None:
                 continue
