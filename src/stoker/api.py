@@ -353,11 +353,7 @@ def _in_callers_process() -> Iterator[Path]:
             with forked_random(), torch.enable_grad():
                 yield scratch
         except InputError as error:
-            # The files in the scratch folder stand for the caller's arguments.
-            place = re.escape(f"{scratch}{os.sep}") + r"(\w+)\.(?:jsonl|parquet)"
-            message = re.sub(place, r"\1", re.sub(f"{place}, line", r"\1, row", str(error)))
-            error.args = (message,)
-            if flag := re.search(r"--([a-z][\w-]+)", message):
+            if flag := re.search(r"--([a-z][\w-]+)", str(error)):
                 error.add_note(f"In Python, {flag[0]} is the keyword {flag[1].replace('-', '_')}.")
             raise
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:

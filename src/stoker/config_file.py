@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stoker.migrations import RETIRED_SETTINGS
 from stoker.runtime.errors import InputError
 from stoker.runtime.run_folder import settings_in
 
@@ -30,7 +31,7 @@ def read_config(name: str) -> dict[str, Any]:
         raise InputError(f"Cannot read the config file {path}: {error}. Mend it and try again.") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no settings. It should map their names to values, as in max_steps: 100.")
-    return settings_in(content)
+    return {name: value for name, value in settings_in(content).items() if name not in RETIRED_SETTINGS}
 
 
 def _parse_yaml(text: str) -> Any:

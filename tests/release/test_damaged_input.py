@@ -71,12 +71,12 @@ def is_beyond_telling(command, file, how):
     return command.startswith("report") and file.name == "metrics.jsonl"
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("folder", READERS)
 @pytest.mark.parametrize("expected", ["0.1.0"], indirect=True)
 def test_a_damaged_file_is_refused_or_changes_no_result(expected, capsys, folder):
-    jobs = {job: about["command"] for job, about in expected.items()}
-    commands = [command.format(**jobs) for command in READERS[folder]]
+    tasks = {task: about["command"] for task, about in expected.items()}
+    commands = [command.format(**tasks) for command in READERS[folder]]
 
     def run(command):
         capsys.readouterr()

@@ -61,7 +61,7 @@ def run_line(cli, line):
     cli(command, *arguments, *(["--max-steps", 2] if is_open_ended else []))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("page", [page_case(page) for page in PAGES if blocks_of(page)])
 def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))

@@ -52,7 +52,7 @@ def support(tmp_path, monkeypatch):
     Path("support.csv").write_text("question,answer\n" + "".join(f"Is {n} there?,No\n" for n in range(40)))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_the_notebook_runs_in_a_real_kernel(support):
     notebook = nbformat.read(EXAMPLES / "finetune_dataframe.ipynb", as_version=4)
     notebook.cells.insert(2, nbformat.v4.new_code_cell("MODEL, STEPS = 'tiny', 3"))

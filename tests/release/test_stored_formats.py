@@ -64,7 +64,7 @@ def test_a_stored_model_scores_as_it_did(cli, expected, kind):
     assert scores["loss"] == pytest.approx(expected[kind]["loss"], rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @since_the_second_release
 def test_a_finished_run_is_left_as_it_is_and_can_be_drawn_inspected_and_forked(cli, expected):
     for kind, about in expected.items():

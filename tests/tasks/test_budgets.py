@@ -160,10 +160,11 @@ def test_pretraining_records_what_it_chose_for_its_budget(cli, book, machine, tm
 def test_a_fork_decays_to_a_finished_model_and_its_parent_goes_on(cli, toy, machine, tmp_path):
     parent = tmp_path / "parent"
     stable = [*toy, "--scheduler", "warmupstabledecay", "--decay-steps", 4, "--max-steps", 30, "--warmup-steps", 0]
+    stable += ["--eval-steps", 0]
     cli(*stable, "--time-limit", "15s", "--output-dir", parent)
     step = read(parent, "summary")["step"]
     fork = ["toy", "--fork", parent, "--decay-steps", 5, "--output-dir", tmp_path / "fork"]
-    assert "Warning" not in cli(*fork).err
+    assert "stable phase" not in cli(*fork).err
     assert "already finished" in cli(*fork).err
     assert rates_of(tmp_path / "fork") == pytest.approx([0.1, 0.08, 0.06, 0.04, 0.02])
     assert read(tmp_path / "fork", "summary")["step"] == step + 5

@@ -15,7 +15,6 @@ from toys import rows_of
 SABOTAGED = """
 import os, resource, signal, sys
 from stoker.cli.main import program
-from stoker.engine import update
 from stoker.run import checkpoint
 from stoker.callbacks.progress import StepBar
 
@@ -61,11 +60,11 @@ def contents(folder):
     ("moment", "harm", "status", "resumed_from", "why"),
     [
         (14, "SIGTERM", 143, 14, ""),
-        (15, "SIGINT", 130, 15, ""),
-        (14, "SIGINT,SIGINT", 130, 10, ""),
-        (14, "SIGKILL", -signal.SIGKILL, 10, ""),
+        pytest.param(15, "SIGINT", 130, 15, "", marks=pytest.mark.sweep),
+        pytest.param(14, "SIGINT,SIGINT", 130, 10, "", marks=pytest.mark.sweep),
+        pytest.param(14, "SIGKILL", -signal.SIGKILL, 10, "", marks=pytest.mark.sweep),
         ("optimizer.pt", "SIGKILL", -signal.SIGKILL, 10, "save of checkpoint-20 was cut off"),
-        (16, "full", 1, 10, "The last attempt ended with"),
+        pytest.param(16, "full", 1, 10, "The last attempt ended with", marks=pytest.mark.sweep),
     ],
 )
 def test_an_interruption_costs_only_time(cli, command, tmp_path, moment, harm, status, resumed_from, why):
@@ -178,7 +177,7 @@ def test_export_overwrites_nothing(cli, command, tmp_path):
     assert "already holds" in cli("export", tmp_path / "run", tmp_path, status=2).err
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_short_soak_of_mixed_interruptions_ends_bit_for_bit():
     soak = Path(__file__).parents[2] / "benchmarks" / "soak.py"
     done = subprocess.run(

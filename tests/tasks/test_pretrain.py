@@ -206,9 +206,31 @@ def test_published_gpt2_scores_as_in_transformers(cli, shared_data, tmp_path):
     assert (scores["loss"], scores["count"]) == (pytest.approx(loss, rel=1e-3), count)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_the_demo_learns_and_prints_a_sample(cli, tmp_path):
     shown = cli("demo", "--output-dir", tmp_path)
     assert rows_of(tmp_path)[-1]["eval/loss"] < 2
     assert len(shown.out) > 200 and "Try next" in shown.err
     assert cli("demo", "--output-dir", tmp_path).out == shown.out
+
+
+def test_a_test_split_is_scored_once_and_chooses_nothing(cli, small, book, tmp_path):
+    text = book.read_text(encoding="utf-8")
+    (data := tmp_path / "data").mkdir()
+    (data / "train.txt").write_text(text, encoding="utf-8")
+    (data / "test.txt").write_text(text[::-1][:2000], encoding="utf-8")
+    said = cli(*small, "--train-file", data, "--output-dir", tmp_path / "run").err
+    cli(*small, "--output-dir", tmp_path / "without")
+
+    summary, without = (json.loads((tmp_path / run / "summary.json").read_text()) for run in ("run", "without"))
+    assert summary["best_evaluation"] == without["best_evaluation"]
+    scores = json.loads(cli("evaluate", tmp_path / "run", data / "test.txt", "--json").out)
+    assert summary["test_evaluation"]["loss"] == pytest.approx(scores["loss"], rel=1e-4)
+    assert f"{scores['loss']:.4f}" in said
+
+
+@pytest.mark.parametrize(("steps", "evaluated"), [(102, [26, 52, 78, 102]), (25, [13, 25]), (12, [12])])
+def test_a_short_run_is_validated_at_even_steps(cli, book, tmp_path, steps, evaluated):
+    shape = "--n-layer 1 --n-head 2 --n-embd 8 --block-size 16 --val-fraction 0.01 --log-to"
+    cli("pretrain", book, *shape.split(), "--max-steps", steps, "--output-dir", tmp_path)
+    assert [row["step"] for row in rows_of(tmp_path) if "eval/loss" in row] == evaluated

@@ -9,6 +9,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from PIL import Image, ImageOps
+
+from stoker.data.readers import IN_MEMORY
 from stoker.runtime.errors import InputError
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
@@ -55,14 +58,14 @@ def as_files(data: Data, stem: Path, text_field: str | None = None) -> list[str]
         import pyarrow.parquet
 
         # Parquet keeps the names of its classes and the bytes of its images.
-        pyarrow.parquet.write_table(data.with_format("arrow")[:], path := stem.with_suffix(".parquet"))  # type: ignore[union-attr]
+        pyarrow.parquet.write_table(data.with_format("arrow")[:], path := Path(f"{stem}{IN_MEMORY}.parquet"))  # type: ignore[union-attr]
         return [str(path)]
     data = list(data) if isinstance(data, Iterator) else data
     rows = rows_of(data, text_field)
     if rows is None:
         return [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
     images = (stem.with_name(f"{stem.name}-{number}.png") for number in count())
-    path = stem.with_suffix(".jsonl")
+    path = Path(f"{stem}{IN_MEMORY}.jsonl")
     with path.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(_plain(row, images)) + "\n" for row in rows)
     return [str(path)]
@@ -114,8 +117,11 @@ def _plain(value: Any, image_paths: Iterator[Path]) -> Any:
         return str(Path(value).absolute())
     if hasattr(value, "tolist"):
         return _plain(value.tolist(), image_paths)
-    if type(value).__module__.startswith("PIL."):
-        value.save(path := next(image_paths))
+    if isinstance(value, Image.Image):
+        upright = ImageOps.exif_transpose(value)
+        if upright.mode in ("CMYK", "YCbCr", "HSV", "F"):  # PNG has no such modes.
+            upright = upright.convert("RGB")
+        upright.save(path := next(image_paths), compress_level=1)
         return str(path)
     if isinstance(value, bytes | set) or type(value).__str__ is object.__str__:
         raise InputError(f"A cell holds {value!r:.60}, which is no text, number, list or dict. Convert that column.")

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from stoker.data.chat.preview import one_line
 from stoker.model_kind import ModelKind
 from stoker.registry import open_model
+from stoker.reporting.terminal import printable
 from stoker.runner.memory import memory_cap
 from stoker.runner.result import CLOSING, TEST
 from stoker.runner.task import Task
@@ -22,7 +22,8 @@ from stoker.runtime.world import World
 from stoker.settings import ModelUseSettings
 
 SHOWN_SAMPLES = 3
-_NOT_SCORES = ("step", "count", "block_size")
+LINE_WIDTH = 108
+_NOT_SCORES = ("step", "count", "block_size", "pairs", "keyword_sets")
 
 Evaluations = Mapping[str, Mapping[str, float]]
 
@@ -55,6 +56,7 @@ def _has_room(task: Task[Any], folder: RunFolder, device: torch.device, world: W
 def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -> None:
     """Add the scores to the run's summary, and the saved model's samples to its events."""
     task.samples = ()
+    began = clock.now()
     evaluations = {CLOSING: task.evaluate_saved(saved)}
     samples = task.samples
     evaluations[TEST] = task.evaluate_test(saved)
@@ -63,6 +65,8 @@ def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -
         summary = folder.summary()
         step = summary.get("best_evaluation", summary)["step"]
         summary |= {name: {"step": step, **scores} for name, scores in evaluations.items() if scores}
+        if "budget" in summary:
+            summary["budget"]["spent"] = round(summary["budget"]["spent"] + clock.now() - began, 3)
         write_json(folder.path / SUMMARY, without_nan(summary))
         if not _samples_at(step, folder.events()):
             with (folder.path / EVENTS).open("a", encoding="utf-8") as file:
@@ -116,5 +120,12 @@ def _sample_lines(evaluations: Evaluations, events: Sequence[Mapping[str, Any]])
         if sample.get("expected"):
             texts = {"prompt": sample["prompt"], "expected": sample["expected"]}
             texts |= {name: own[number]["text"] for name, own in samples.items() if number < len(own)}
-            lines += ["", *(f"  {name:<10}{one_line(text)}" for name, text in texts.items())]
+            lines += ["", *(f"  {name:<10}{_one_line(text)}" for name, text in texts.items())]
     return lines
+
+
+def _one_line(text: str) -> str:
+    """The start and the end of a text."""
+    line = printable(" ".join(text.split()))
+    half = (LINE_WIDTH - 5) // 2
+    return line if len(line) <= LINE_WIDTH else f"{line[:half]} ... {line[-half:]}"

@@ -8,7 +8,9 @@ from statistics import fmean
 from torch import nn
 
 from stoker.data.loader import BatchIndices, SeekableLoader
+from stoker.data.readers import shown_path
 from stoker.data.text.prepared import is_prepared
+from stoker.data.text.token_file import TokenFile
 from stoker.generation.context_settings import ContextSettings
 from stoker.model_kind import ModelKind
 from stoker.models.gpt.cooccurrence import start_from_text
@@ -21,10 +23,10 @@ from stoker.tasks.pretrain import PretrainSettings
 from stoker.tasks.pretrain.corpus import Corpus, TextOptions, holds_tokens, open_corpus
 from stoker.tasks.pretrain.kind import LanguageScores, scoring_trainer_for
 from stoker.tasks.pretrain.mixture import MixedWindows, Mixture, open_mixture
+from stoker.tasks.pretrain.samples import SampleLogger
 from stoker.tasks.pretrain.windows import TokenWindows
-from stoker.tasks.text.generating import SampleLogger
 from stoker.tasks.text.model import TextModel, check_tokens_fit, describe, perplexity
-from stoker.tasks.text.presets import CPU_FLOPS, MOST_PASSES_IN_A_BUDGET, largest_vocabulary
+from stoker.tasks.text.presets import CPU_FLOPS, MOST_EPOCHS_IN_A_BUDGET, largest_vocabulary
 from stoker.trainer import Trainer
 
 _SIZE_OF_RUN = ("preset", "model_size", "model_config", "n_layer", "n_embd", "max_steps", "num_epochs")
@@ -37,7 +39,9 @@ class PretrainTask(Task[PretrainSettings]):
         model = _choose_model(settings, workspace)
         largest = _largest_vocabulary(settings, workspace)
         self.data = data = _open_data(model, workspace, largest)
-        self.corpora = data.sources if isinstance(data, Mixture) else {", ".join(settings.train_file): data}
+        self.corpora = (
+            data.sources if isinstance(data, Mixture) else {", ".join(map(shown_path, settings.train_file)): data}
+        )
         train_tokens = sum(len(corpus.train) for corpus in self.corpora.values())
         self.model = model = model.fitted_to(data.tokenizer, train_tokens, workspace)
         settings = model.settings
@@ -52,10 +56,7 @@ class PretrainTask(Task[PretrainSettings]):
 
         of_sources = [corpus.val for corpus in self.corpora.values() if settings.weights]
         held_out = [file for file in (data.val, *of_sources) if file and len(file) > 1]
-        batch_size = settings.eval_batch_size or settings.batch_size
-        self.scores = {
-            file: LanguageScores(file, settings.block_size, batch_size, settings.start_token) for file in held_out
-        }
+        self.scores = {file: self._scorer(file) for file in held_out}
         for file in [*(corpus.train for corpus in self.corpora.values()), *held_out]:
             check_tokens_fit(file, model.embeddings)
 
@@ -66,11 +67,11 @@ class PretrainTask(Task[PretrainSettings]):
         )
         self.announced = model.announced if model.pretrained else (*model.announced, "init", "betas", "momentum")
         self.initial_weights = "pretrained" if model.pretrained else "random"
-        self.max_useful_epochs = 4 if model.pretrained else MOST_PASSES_IN_A_BUDGET
+        self.max_useful_epochs = 4 if model.pretrained else MOST_EPOCHS_IN_A_BUDGET
         self.size = model.size
         self.example_lengths = settings.block_size
         self.validation_size = sum(len(scores.loader.examples) for scores in self.scores.values())
-        self.callbacks = [SampleLogger.of_text(held_out[0])] if held_out else []
+        self.callbacks = [SampleLogger(held_out[0])] if held_out else []
 
     def build_model(self) -> nn.Module:
         model = self.model.build()
@@ -106,6 +107,25 @@ class PretrainTask(Task[PretrainSettings]):
     def evaluate_saved(self, saved: ModelKind) -> dict[str, float]:
         count = sum(scores.count for scores in self.scores.values())
         return self.evaluate(scoring_trainer_for(saved)) | {"count": count, "block_size": self.settings.block_size}
+
+    def evaluate_test(self, saved: ModelKind) -> dict[str, float]:
+        """For a mixture, each source's loss."""
+        files = {name: corpus.test for name, corpus in self.corpora.items() if corpus.test and len(corpus.test) > 1}
+        if not files:
+            return {}
+        trainer = scoring_trainer_for(saved)
+        scores = {}
+        for name, file in files.items():
+            check_tokens_fit(file, self.model.embeddings)
+            scores[name] = self._scorer(file)(trainer)
+        if isinstance(self.data, Mixture):
+            return {f"loss/{name}": own["loss"] for name, own in scores.items()}
+        return scores.popitem()[1]
+
+    def _scorer(self, file: TokenFile) -> LanguageScores:
+        settings = self.settings
+        batch_size = settings.eval_batch_size or settings.batch_size
+        return LanguageScores(file, settings.block_size, batch_size, settings.start_token)
 
     def notes(self, examples_trained_on: int) -> Sequence[str]:
         if isinstance(self.windows, MixedWindows):

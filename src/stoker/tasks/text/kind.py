@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoker.data.readers import ReadOptions, Record, find_field, find_held_out, read_records
+from stoker.data.readers import ReadOptions, Record, find_field, find_held_out, read_records, shown_path
 from stoker.data.tokenizer import Tokenizer
 from stoker.exporting.checking import centred, probe_ids, token_scores
 from stoker.exporting.snippets import language_model_snippet, use_section
@@ -19,9 +19,16 @@ from stoker.generation.generator import Completion, Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.kinds import kind_of
-from stoker.models.language import context_length, end_ids, load_language_model, prepare_for_decoding, vocabulary_size
+from stoker.models.language import (
+    context_length,
+    end_ids,
+    load_for_inference,
+    load_language_model,
+    precision_for,
+    vocabulary_size,
+)
 from stoker.runtime import console
-from stoker.runtime.device import varying_shapes
+from stoker.runtime.device import Precision, varying_shapes
 from stoker.runtime.errors import InputError, require
 from stoker.tasks.text.model import check_tokenizer_fits
 from stoker.tasks.text.multiple_choice import choice_scores, holds_questions, read_questions
@@ -44,14 +51,17 @@ class LanguageKind(ModelKind):
         return load_language_model(self.folder)
 
     @cached_property
+    def precision(self) -> Precision:
+        return precision_for(self.folder, self.settings.precision, self.device)
+
+    @cached_property
     def generator(self) -> Generator:
         """On the command's device, with its weights in the command's precision."""
-        device, precision = self.device, self.precision
-        model = self.load()
+        model = load_for_inference(self.folder, self.device, self.precision)
         tokenizer = Tokenizer.load(self.folder)
         check_tokenizer_fits(tokenizer, model, self.folder)
         return Generator(
-            prepare_for_decoding(model, device, precision),
+            model,
             tokenizer,
             other_end_ids=frozenset(end_ids(model)),
             context_settings=ContextSettings.load(self.folder),
@@ -76,7 +86,9 @@ class LanguageKind(ModelKind):
         rows = self._read_rows(self.settings.inputs)
         columns = dict.fromkeys(name for row in rows for name in row.fields)
         if PREDICTION in columns:
-            raise InputError(f'{rows[0].path} has a column "{PREDICTION}", which would be overwritten. Rename it.')
+            raise InputError(
+                f'{shown_path(rows[0].path)} has a column "{PREDICTION}", which would be overwritten. Rename it.'
+            )
         for row, completion in zip(rows, self._complete(self.prompts_of_rows(rows)), strict=True):
             yield columns | row.fields | {PREDICTION: completion.text}
 
@@ -159,7 +171,9 @@ class LanguageKind(ModelKind):
         rows = list(read_records(find_held_out(inputs, read_options), read_options))
         read_options.report.say()
         if not rows:
-            raise InputError(f'{", ".join(inputs)} has no rows. Give one on each line, such as {{"prompt": "Why?"}}.')
+            raise InputError(
+                f'{shown_path(inputs[0])} has no rows. Give one on each line, such as {{"prompt": "Why?"}}.'
+            )
         return rows
 
     def _complete(
