@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from toys import rows_of
 
+from stoker import InputError
+
 # The real program, but for a signal that it sends itself at a chosen moment, or a disk that fills there.
 SABOTAGED = """
 import os, resource, signal, sys
@@ -184,3 +186,46 @@ def test_a_short_soak_of_mixed_interruptions_ends_bit_for_bit():
         [sys.executable, soak, "--interruptions", "7", "--jobs", "pretrain"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_run_whose_untouched_files_are_read_differently_goes_on_with_its_own_copy(
+    cli, tmp_path, write_rows, monkeypatch
+):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"keywords": ["cat"], "text": f"cat {n}"} for n in range(30)])
+    shape = "--n-layer 1 --n-head 2 --n-embd 8 --tokenizer char --max-steps 4 --save-steps 2 --log-to"
+    command = ["keywords", rows, *shape.split(), "--output-dir", run := tmp_path / "run"]
+    cli(*command)
+    whole = final_weights(run)
+
+    def cut_back():
+        for name in ("final", "checkpoint-4"):
+            shutil.rmtree(run / name)
+
+    def newer_reader(*arguments, **options):
+        raise InputError("Such a file is refused today.")
+
+    monkeypatch.setattr("stoker.data.readers.selection.DataFile.__init__", newer_reader)
+    cut_back()
+    assert "the data that it began with" in cli(*command).err
+    assert final_weights(run) == whole
+
+    cut_back()
+    rows.write_text(rows.read_text().replace("cat 1", "cat one"))
+    assert "refused today" in cli(*command, status=2).err
+
+
+def test_a_fork_with_another_optimizer_must_name_a_learning_rate(cli, command, tmp_path):
+    cli(*command, "--max-steps", 2, "--output-dir", tmp_path / "run")
+    fork = [
+        "pretrain",
+        "--fork",
+        tmp_path / "run",
+        "--optimizer",
+        "sgd",
+        "--max-steps",
+        3,
+        "--output-dir",
+        tmp_path / "fork",
+    ]
+    assert "Give an --lr" in cli(*fork, status=2).err
+    cli(*fork, "--lr", 0.1)

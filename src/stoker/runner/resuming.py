@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ import torch
 from stoker.optim.schedules import schedule_name
 from stoker.options import flag_of
 from stoker.run.start import Start
-from stoker.runner.task import Task
+from stoker.runner.task import Task, Workspace
+from stoker.runtime import console
 from stoker.runtime.device import choose_precision, has_native_bf16
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import remove, rename, temporary_path
-from stoker.runtime.run_folder import DATA, RunFolder
+from stoker.runtime.run_folder import CONFIG, DATA, RunFolder
 from stoker.settings import TrainingSettings
 
 
@@ -55,11 +56,55 @@ def goes_by_own_data(settings: TrainingSettings, start: Start) -> bool:
     passed = {name: about for name, about in settings.options().items() if settings.is_passed(name)}
     if not start.checkpoint and any(name not in TrainingSettings.options() for name in passed):
         return False  # It starts afresh, so these flags may ask for other data.
-    paths = {name: absolute(getattr(settings, name)) for name, about in passed.items() if about.is_path}
-    if any(value != start.config.get(name) for name, value in paths.items()):
+    named = _same_files_named(settings, start)
+    return named is not None and (not named or not all(Path(name).exists() or _files_of(name) for name in named))
+
+
+def build_or_reopen(
+    build: Callable[[Any, Workspace], Task[Any]], settings: TrainingSettings, workspace: Workspace, start: Start
+) -> Task[Any]:
+    """The task of a run that is continued.
+
+    Where its files are as they were and yet give other data, a newer stoker reads them differently. The run then
+    goes on with its own copy.
+    """
+    if workspace.is_reopened or not workspace.fingerprints or not _is_input_unchanged(settings, start):
+        return build(settings, workspace)
+    with suppress(InputError):
+        task = build(settings, workspace)
+        if all(workspace.fingerprints.get(name, value) == value for name, value in task.fingerprints.items()):
+            return task
+    task = build(settings, replace(workspace, is_reopened=True))
+    console.say("This run's files are read differently today, so it goes on with the data that it began with.")
+    return task
+
+
+def _is_input_unchanged(settings: TrainingSettings, start: Start) -> bool:
+    """Whether the command repeats the run's own, and no file that it names has been touched since the run's start."""
+    named = _same_files_named(settings, start)
+    own = {name: getattr(settings, name) for name in settings.options() if name not in TrainingSettings.options()}
+    stored = type(settings)().with_stored(start.config)
+    if named is None or any(own[name] != getattr(stored, name) for name in own if not settings.options()[name].is_path):
         return False
-    named = [path for value in paths.values() for path in (value if isinstance(value, list) else [value]) if path]
-    return not named or not all(Path(path).exists() or glob.glob(path, recursive=True) for path in named)  # noqa: PTH207
+    started = (start.run.folder.path / CONFIG).stat().st_mtime_ns
+    # A rename or a copy may keep a file's time of modification, but not its time of change.
+    times = (file.stat() for name in named for file in _files_of(name) if file.exists())
+    return all(max(each.st_mtime_ns, each.st_ctime_ns) < started for each in times)
+
+
+def _same_files_named(settings: TrainingSettings, start: Start) -> list[str] | None:
+    """The paths that the command names, or None if they are not the run's own."""
+    passed = [name for name, about in settings.options().items() if about.is_path and settings.is_passed(name)]
+    paths = {name: absolute(getattr(settings, name)) for name in passed}
+    if any(value != start.config.get(name) for name, value in paths.items()):
+        return None
+    return [path for value in paths.values() for path in (value if isinstance(value, list) else [value]) if path]
+
+
+def _files_of(name: str) -> list[Path]:
+    """What a path or a pattern stands for."""
+    path = Path(name)
+    return [path, *path.rglob("*")] if path.exists() else list(map(Path, glob.glob(name, recursive=True)))  # noqa: PTH207
 
 
 def absolute(paths: str | tuple[str, ...] | None) -> Any:

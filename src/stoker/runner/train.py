@@ -27,7 +27,7 @@ from stoker.runner.dry_run import dry_run
 from stoker.runner.memory import MicroBatchFinder, memory_cap, refuse_too_large
 from stoker.runner.plan import Plan, build_trainer, make_plan
 from stoker.runner.result import RunResult
-from stoker.runner.resuming import absolute, building_afresh, goes_by_own_data, settings_for
+from stoker.runner.resuming import absolute, build_or_reopen, building_afresh, goes_by_own_data, settings_for
 from stoker.runner.task import Task, Workspace
 from stoker.runner.time_budget import FollowPlan, TimeBudget, plan_for_budget, seconds_to_limit
 from stoker.runtime import clock, console
@@ -133,7 +133,7 @@ def _built_task(
         seconds = clock.seconds_in(settings.time_budget)
         budget = world.broadcast(measure_budget(seconds, device, settings.precision, world.size))
     workspace = Workspace(data, device, world.size, start.checkpoint, is_reopened, budget, stored)
-    build_own: Callable[[], Task[Any]] = partial(build, settings, workspace)
+    build_own: Callable[[], Task[Any]] = partial(build_or_reopen, build, settings, workspace, start)
     with ExitStack() as held:
         if world.is_main and is_fresh and data.exists():
             build_own = held.enter_context(building_afresh(folder, build_own, may_reuse=settings.checks_its_data))

@@ -19,7 +19,6 @@ _EXAMPLE_HEADERS = {
     "--text-field": "text",
     "--prompt-field": "question,answer",
     "--label-field": "path,label",
-    "--query-field": "query,document",
 }
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
 _SENTENCE = re.compile(r".{41,}|(\S+\s+){4,}.*|.{6,}[.!?]|.*[。！？，\n].*", re.DOTALL)

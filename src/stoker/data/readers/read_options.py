@@ -18,7 +18,7 @@ IN_MEMORY = ".in-memory"
 """Marks a temporary file that holds a program's rows, as in data.in-memory.jsonl."""
 
 _FLAGS = ("encoding", "text_field", "include", "exclude", "skip_bad_rows")
-_COLUMN_FLAGS = ("--text-field", "--prompt-field", "--label-field", "--query-field")
+_COLUMN_FLAGS = ("--text-field", "--prompt-field", "--label-field")
 _NAMES_SHOWN = 3
 _FIELDS_SHOWN = 40
 
