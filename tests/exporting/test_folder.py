@@ -8,6 +8,8 @@ import runpy
 import shutil
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,8 +19,9 @@ from chat_samples import write_model
 from image_samples import write_classes
 from safetensors.torch import load_file, save_file
 
-from stoker import InputError, load_model
+from stoker import InputError, export, load_model
 from stoker.cli.main import main
+from stoker.exporting import destination
 
 IDS = torch.arange(10)[None]
 SHAPE = ("--n-layer", 1, "--n-head", 2, "--n-embd", 16, "--block-size", 16, "--batch-size", 4, "--tokenizer", "char")
@@ -73,7 +76,7 @@ def test_the_card_has_the_runs_record_and_a_snippet_that_runs(
 ):
     cli("export", run, tmp_path / "out")
     card = card_of(tmp_path / "out")
-    loss = json.loads((run / "summary.json").read_text())["best_evaluation"]["loss"]
+    loss = json.loads((run / "summary.json").read_text())["closing_evaluation"]["loss"]
     assert yaml.safe_load(card.split("---\n")[1])["pipeline_tag"] == "text-generation"
     for fact in ("`book.txt`", "| `architecture` | `llama` |", f"| `loss` | {loss:.4f} |"):
         assert fact in card
@@ -83,7 +86,7 @@ def test_the_card_has_the_runs_record_and_a_snippet_that_runs(
     assert snippet_output(tmp_path / "out", monkeypatch, capsys).startswith(json.loads(greedy)["text"])
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_keyword_models_snippet_writes_what_generate_does(cli, toy_file, tmp_path, monkeypatch, capsys):
     cli("keywords", toy_file, *SHAPE, "--tokenizer", "bpe", "--max-steps", 5, "--output-dir", tmp_path / "run")
     cli("export", tmp_path / "run", tmp_path / "out")
@@ -93,9 +96,31 @@ def test_a_keyword_models_snippet_writes_what_generate_does(cli, toy_file, tmp_p
     assert snippet_output(tmp_path / "out", monkeypatch, capsys).lstrip().startswith(text.strip())
 
 
+def test_the_card_has_the_scores_of_the_saved_model_and_of_the_test_split(cli, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    summary = json.loads((run / "summary.json").read_text())
+    step = summary["best_evaluation"]["step"]
+    summary |= {"closing_evaluation": {"step": step, "loss": 1.5}, "test_evaluation": {"step": step, "loss": 2.5}}
+    (copy / "summary.json").write_text(json.dumps(summary))
+    cli("export", copy, tmp_path / "out")
+    assert "Validation | Test |" in card_of(tmp_path / "out")
+    assert "1.5000 | 2.5000 |" in card_of(tmp_path / "out")
+
+
+def test_what_lies_beside_a_model_is_not_exported(cli, model, tmp_path):
+    own = {path.name for path in model.iterdir()}
+    for name in ("customer_rows.json", "notes.txt", "model-old.safetensors", "mail.jinja"):
+        (model / name).write_text("{}")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"_name_or_path": str(model)}))
+    cli("export", model, tmp_path / "out")
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {*own, "README.md"}
+    assert_names_no_path(tmp_path / "out", tmp_path)
+
+
 def test_the_card_of_a_checkpoint_has_no_scores_of_other_weights(cli, run, tmp_path):
     cli("export", run / "checkpoint-3", tmp_path / "out")
-    assert "| Updates | 3 |" in card_of(tmp_path / "out")
+    assert "| Steps | 3 |" in card_of(tmp_path / "out")
     assert "`loss`" not in card_of(tmp_path / "out")
 
 
@@ -115,17 +140,17 @@ def test_a_classifiers_snippet_gives_the_probabilities_of_predict(cli, tmp_path,
     assert not load_model(tmp_path / "run").training
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_scores_of_a_sample_of_the_validation_rows_are_said_to_be_so(cli, write_rows, tmp_path):
     base = write_model(tmp_path / "base")
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n} and one?", "response": "More."} for n in range(10)])
     flags = ["--max-steps", 1, "--val-fraction", 0.4, "--max-scored", 2]
     cli("finetune", rows, "--model", base, *flags, "--output-dir", tmp_path / "run")
     note = "are of 2 of the 4 validation rows"
-    assert note in (tmp_path / "run" / "log.txt").read_text().split("On the validation data")[1]
+    assert note in (tmp_path / "run" / "log.txt").read_text()
     assert any(note in line for line in json.loads((tmp_path / "run" / "summary.json").read_text())["data"])
     cli("export", tmp_path / "run", tmp_path / "out")
-    assert "answers to at most 2 of its rows" in card_of(tmp_path / "out")
+    assert "answers to at most 2 rows" in card_of(tmp_path / "out")
 
 
 @pytest.mark.slow
@@ -142,11 +167,14 @@ def test_an_adapter_is_merged_into_a_folder_that_needs_no_base(cli, write_rows, 
     flags = ["--temperature", 0, "--max-new-tokens", 40, "--precision", "fp32"]  # The card's snippet computes in fp32.
     greedy = cli("generate", tmp_path / "run", "--prompt", "Hello!", *flags).out
 
+    for folder in (base, tmp_path / "run" / "best"):
+        (folder / "customer_rows.json").write_text("{}")
     cli("export", tmp_path / "run", tmp_path / "out")
+    assert not (tmp_path / "out" / "customer_rows.json").exists()
     shutil.rmtree(base)
     torch.testing.assert_close(stock(tmp_path / "out")(IDS).logits, expected, atol=1e-3, rtol=0)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
-    before, after = (summary[name]["loss"] for name in ("first_evaluation", "best_evaluation"))
+    before, after = (summary[name]["loss"] for name in ("first_evaluation", "closing_evaluation"))
     assert f"| `loss` | {before:.4f} | {after:.4f} |" in card_of(tmp_path / "out")
     assert "| Base model | `base` |" in card_of(tmp_path / "out")
     assert f"| Parameters | {stock(tmp_path / 'out').num_parameters():,} |" in card_of(tmp_path / "out")
@@ -185,17 +213,20 @@ def test_a_truncated_model_is_refused(cli, run, tmp_path, name, target):
 
 
 @pytest.mark.parametrize("target", ["out", "out.gguf"])
-@pytest.mark.parametrize(("value", "message"), [(1e6, "too large for fp16"), (torch.nan, "not finite")])
-def test_weights_that_would_not_survive_are_refused(cli, model, tmp_path, value, message, target):
+@pytest.mark.parametrize(
+    ("value", "flags", "message"),
+    [(1e6, ["--dtype", "fp16"], "too large for fp16"), (torch.nan, [], "not finite"), (torch.inf, [], "not finite")],
+)
+def test_weights_that_would_not_survive_are_refused(cli, model, tmp_path, value, flags, message, target):
     weights = load_file(model / "model.safetensors")
     weights["transformer.h.0.mlp.c_fc.weight"][0, 0] = value
     save_file({name: weight.clone() for name, weight in weights.items()}, model / "model.safetensors")
-    assert message in cli("export", model, tmp_path / target, "--dtype", "fp16", status=2).err
+    assert message in cli("export", model, tmp_path / target, *flags, status=2).err
     assert list(tmp_path.iterdir()) == [model]
 
 
 def test_a_copy_that_computes_something_else_never_takes_its_name(cli, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.exporting.folder._rounded", lambda weight, _: weight.flip(0))
+    monkeypatch.setattr("stoker.exporting.export._rounded", lambda _, weight, __: weight.flip(0))
     assert "failed its check" in cli("export", model, tmp_path / "out", "--dtype", "bf16", status=1).err
     assert list(tmp_path.iterdir()) == [model]
 
@@ -217,21 +248,40 @@ def test_an_export_that_is_cut_short_leaves_nothing(cli, model, tmp_path, monkey
     if exists:
         (tmp_path / "out").mkdir()
     before = set(tmp_path.rglob("*"))
-    monkeypatch.setattr("stoker.exporting.folder.model_card", fault)
+    monkeypatch.setattr("stoker.exporting.export.model_card", fault)
     cli("export", model, tmp_path / "out", status=status)
     assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(("target", "exists"), [("new/out", False), ("out", True), ("out.gguf", False)])
+def test_of_two_exports_to_one_target_one_wins_and_the_other_is_told(model, tmp_path, monkeypatch, target, exists):
+    target = tmp_path / target
+    if exists:
+        target.mkdir()
+    is_written, is_told, sync = threading.Event(), threading.Event(), destination.sync
+    monkeypatch.setattr(destination, "sync", lambda path: (is_written.set(), is_told.wait(), sync(path)))
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(export, model, target)
+        try:
+            assert is_written.wait(120)
+            with pytest.raises(InputError, match="Another export is writing"):
+                export(model, target)
+        finally:
+            is_told.set()
+    assert first.result() == target
+    assert target.is_file() or load_model(target)
+    assert list(tmp_path.rglob(".*")) == []
 
 
 def test_a_file_that_appears_meanwhile_is_not_replaced(cli, model, tmp_path, monkeypatch):
     (tmp_path / "out").mkdir()
     monkeypatch.setattr(
-        "stoker.exporting.folder.compare", lambda *_: (tmp_path / "out" / "README.md").write_text("mine")
+        "stoker.exporting.export.compare", lambda *_: (tmp_path / "out" / "README.md").write_text("mine")
     )
     assert "README.md exists" in cli("export", model, tmp_path / "out", status=2).err
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]
 
 
-@pytest.mark.parametrize(("package", "extra"), [("gguf", "gguf"), ("onnxruntime", "onnx"), ("onnxscript", "onnx")])
-def test_a_missing_exporter_is_told_with_its_install_line(cli, model, tmp_path, monkeypatch, package, extra):
-    monkeypatch.setitem(sys.modules, package, None)
-    assert f'pip install ".[{extra}]"' in cli("export", model, tmp_path / f"out.{extra}", status=2).err
+def test_a_missing_exporter_is_told_with_its_install_line(cli, model, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    assert 'pip install ".[gguf]"' in cli("export", model, tmp_path / "out.gguf", status=2).err

@@ -123,9 +123,11 @@ def assert_follows(post, folder, prompt="The dog's ball", random=False):
     return written["content"]
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("architecture", "tokenizer"), [("llama", "bpe"), ("llama", "char"), ("gpt2", "bpe")])
-def test_llama_cpp_writes_the_text_of_a_model_from_scratch(cli, small, llama_server, tmp_path, architecture, tokenizer):
+def test_llama_cpp_generates_the_text_of_a_model_from_scratch(
+    cli, small, llama_server, tmp_path, architecture, tokenizer
+):
     (tmp_path / "text.txt").write_text("\n".join(CORPUS), encoding="utf-8")
     flags = ["--train-file", tmp_path / "text.txt", "--architecture", architecture, "--tokenizer", tokenizer]
     cli(*small, *flags, "--block-size", 64, "--val-fraction", 0, "--output-dir", tmp_path / "run")
@@ -147,7 +149,7 @@ def test_llama_cpp_writes_the_text_of_a_model_from_scratch(cli, small, llama_ser
         ("mistral", "llama2", {"sliding_window": None}),
     ],
 )
-def test_llama_cpp_follows_each_published_layout(
+def test_llama_cpp_follows_each_published_architecture(
     cli, published, llama_server, tmp_path, model_type, tokenizer, options
 ):
     folder = published(TOKENIZERS[tokenizer](), model_type, **options)
@@ -165,7 +167,7 @@ def perplexity_in_llama_cpp(file, text):
     pytest.fail(done.stdout + done.stderr)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_narrow_formats_keep_the_perplexity_in_llama_cpp(cli, small, book, llama_server, tmp_path):
     shape = ["--architecture", "llama", "--tokenizer", "bpe", "--n-embd", 64, "--block-size", 64, "--max-steps", 40]
     cli(*small, *shape, "--output-dir", tmp_path / "run")
@@ -224,7 +226,7 @@ def test_ollama_builds_the_prompts_of_stoker_chat(cli, published, ollama, tmp_pa
     assert "top_k" not in post("/api/show")["parameters"]
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
 def test_a_fine_tuned_model_answers_as_in_stoker_chat_and_stops(
     cli, published, random_gpt, save_model, bpe, write_rows, llama_server, ollama, tmp_path, monkeypatch, family
@@ -253,7 +255,7 @@ def test_a_fine_tuned_model_answers_as_in_stoker_chat_and_stops(
     assert other["prompt_eval_count"] == reply["usage"]["prompt_tokens"] == len(prompt)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("style", ["qwen", "llama3"])
 def test_ollama_puts_keywords_to_a_model_as_stoker_does(cli, published, ollama, tmp_path, style):
     tokenizer = TOKENIZERS[style]()
@@ -293,7 +295,7 @@ def test_a_model_that_would_change_is_refused(cli, published, bpe, tmp_path, mod
     assert not (tmp_path / "out").exists()
 
 
-def test_the_modern_layout_is_refused_with_the_one_that_works(cli, random_gpt, save_model, bpe, tmp_path):
+def test_the_modern_architecture_is_refused_with_the_one_that_works(cli, random_gpt, save_model, bpe, tmp_path):
     folder = save_model(random_gpt(bpe, "modern"), bpe)
     assert "--architecture llama" in cli("export", folder, tmp_path / "mine.gguf", status=2).err
     assert list(tmp_path.iterdir()) == [folder]
@@ -313,14 +315,6 @@ def test_a_tokenizer_that_llama_cpp_would_not_follow_is_refused(cli, random_gpt,
     setattr(backend, *next(iter(change.items())))
     backend.save(str(folder / "tokenizer.json"))
     assert "--tokenizer bpe" in cli("export", folder, tmp_path / "mine.gguf", status=2).err
-
-
-def test_a_file_that_computes_something_else_never_takes_its_name(cli, random_gpt, save_model, bpe, monkeypatch):
-    folder = save_model(random_gpt(bpe, "llama"), bpe)
-    monkeypatch.setattr("stoker.exporting.gguf.network.pair_up", lambda rows, heads: rows)
-    for flags in ([], ["--quantize", "q8_0"]):
-        assert "failed its check" in cli("export", folder, folder.parent / "mine.gguf", *flags, status=1).err
-    assert list(folder.parent.iterdir()) == [folder]
 
 
 @pytest.mark.parametrize("name", ["mine.gguf", "mine.Modelfile"])

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,7 @@ def test_our_convnet(cli, photos, unseen, tmp_path):
     assert_serves(cli, tmp_path / "run", unseen)
 
 
+@pytest.mark.sweep
 def test_our_gpt2_with_several_labels(cli, photos, unseen, tmp_path):
     tags = {"a": "red|warm", "b": "green", "c": "blue|warm"}
     rows = [f"{path},{tags[path.parent.name[-1]]}" for path in sorted(photos.rglob("*.png"))]
@@ -100,6 +102,7 @@ def test_our_gpt2_with_several_labels(cli, photos, unseen, tmp_path):
         assert given == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "shape", "processor", "flags"),
     [
@@ -121,9 +124,14 @@ def test_published_classifiers(cli, photos, unseen, tmp_path, model_type, shape,
     assert not any(bytes(tmp_path) in file.read_bytes() for file in (tmp_path / "folder").iterdir())
 
 
-def test_what_does_not_fit_a_format_is_told_the_one_that_does(cli, photos, random_gpt, save_model, bpe, tmp_path):
+def test_what_does_not_fit_a_format_is_told_the_one_that_does(
+    cli, photos, random_gpt, save_model, bpe, tmp_path, monkeypatch
+):
     cli("classify", photos, "--n-embd", 32, *TRAINING, "--output-dir", tmp_path / "run")
     assert "FILE.gguf" in cli("export", save_model(random_gpt(bpe), bpe), tmp_path / "out" / "a.onnx", status=2).err
     assert "FILE.onnx" in cli("export", tmp_path / "run", tmp_path / "out" / "a.gguf", status=2).err
     assert "--dtype" in cli("export", tmp_path / "run", tmp_path / "out" / "a.onnx", "--dtype", "fp16", status=2).err
+    for package in ("onnxscript", "onnxruntime"):
+        monkeypatch.setitem(sys.modules, package, None)
+        assert 'pip install ".[onnx]"' in cli("export", tmp_path / "run", tmp_path / "out" / "a.onnx", status=2).err
     assert not (tmp_path / "out").exists()

@@ -32,7 +32,7 @@ def flagged(losses):
     return [step for step, loss in enumerate(losses, 1) if detector.observe(loss) is not None]
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_planted_foreign_text_is_named_and_a_fork_without_it_has_no_spike(cli, inspect, shared_data, tmp_path):
     plays = (shared_data / "tinyshakespeare.txt").read_text()
     poems = (shared_data / "tang_poems_zh.jsonl").read_text(encoding="utf-8").splitlines()
@@ -117,7 +117,7 @@ def test_changed_data_is_never_shown_as_the_runs(cli, inspect, keywords_run, tmp
     (run / "config.json").write_text(json.dumps(config | {"train_file": [str(rows)]}))
     shown = [[example["text"] for example in inspect(each, "--step", 2)["examples"]] for each in (run, keywords_run)]
     assert shown[0] == shown[1]
-    (run / "data" / "rows.json.gz").unlink()  # A run of 0.1.0 has no copy of its rows.
+    (run / "data" / "rows.jsonl.gz").unlink()  # A run of 0.1.0 has no copy of its rows.
     assert "training data" in cli("inspect", run, "--step", 2, status=2).err
 
 
@@ -169,25 +169,20 @@ def test_the_hard_batches_of_a_nearly_fitted_classifier_are_not_spikes():
     assert [step for step in flagged(losses) if step > 100] == [2501]
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_short_run_is_logged_often_enough_for_a_curve(cli, tmp_path):
-    (tmp_path / "book.txt").write_text("abc" * 500)
-    for steps, flags, logged in [(8, [], range(1, 9)), (60, [], range(2, 61, 2)), (8, ["--logging-steps", 10], [8])]:
-        run = tmp_path / f"{steps}-{len(flags)}"
-        cli(
-            "pretrain",
-            tmp_path / "book.txt",
-            *TINY,
-            "--block-size",
-            8,
-            "--max-steps",
-            steps,
-            *flags,
-            "--output-dir",
-            run,
-        )
-        assert [row["step"] for row in rows_of(run) if "train/loss" in row] == list(logged)
-    assert [row["step"] for row in rows_of(tmp_path / "60-0") if "eval/loss" in row] == [20, 40, 60]
+    (book := tmp_path / "book.txt").write_text("abc" * 500)
+
+    def logged(name, *flags):
+        cli("pretrain", book, *TINY, "--block-size", 8, *flags, "--output-dir", tmp_path / name)
+        rows = rows_of(tmp_path / name)
+        return [[row["step"] for row in rows if tag in row] for tag in ("train/loss", "eval/loss")]
+
+    assert logged("a", "--max-steps", 8)[0] == list(range(1, 9))
+    assert logged("b", "--max-steps", 8, "--logging-steps", 10, "--eval-steps", 8)[0] == [8]
+    trained, validated = logged("c", "--max-steps", 60)
+    assert validated == [15, 30, 45, 60]
+    assert trained == sorted({*range(2, 61, 2), *validated})
 
 
 def test_one_spike_does_not_hide_the_next_and_a_new_level_is_accepted():

@@ -7,9 +7,10 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from report_runs import data_of, write_run
+from report_runs import data_of, state_of, write_run
 
-from stoker.reporting.metrics import Series, thinned
+from stoker.reporting.charts import thinned
+from stoker.reporting.history import Series
 
 HOSTILE = "</script><img src=x onerror=alert(1)><a href='https:x'>{{7*7}}%{y}"
 QUIET = [
@@ -68,9 +69,7 @@ def test_a_run_in_progress_with_a_torn_line_and_gaps_is_drawn(cli, tmp_path):
 
 
 def test_comparison_has_only_the_settings_that_differ_and_tells_like_names_apart(report, tmp_path):
-    runs = [
-        write_run(tmp_path / str(rate) / "run", [2.0], config={"learning_rate": rate, "seed": 5}) for rate in (1, 2)
-    ]
+    runs = [write_run(tmp_path / str(lr) / "run", [2.0], config={"learning_rate": lr, "seed": 5}) for lr in (1, 2)]
     words = words_of(report(*runs, runs[0]))
     assert all(text in words for text in ("learning_rate", "1/run", "2/run", "Comparison of 2 runs"))
     assert "seed" not in words
@@ -130,16 +129,67 @@ def test_scores_classes_and_samples_are_of_the_best_step_beside_those_before(rep
     text = text_of(report(run))
     assert "Scores of step 2 , the model in best/ validation loss 1.25 3.5 before training" in text
     assert "90.0% 11.0% before training 85.0% by always answering dog" in text
-    assert "Samples step 2 Q written A2 expected gold before training A0 Other evaluations step 3" in text
+    assert "Samples step 2 Q generated A2 expected gold before training A0 Other evaluations step 3" in text
     assert "Confusion at step 2" in text
 
 
-def test_a_run_that_kept_only_its_last_confusion_is_shown_at_that_step(report, tmp_path):
-    run = write_run(tmp_path / "run", [3.0, 2.0, 1.0], summary=SCORED)
-    write_classes(run, 3)
-    text = text_of(report(run))
-    assert "Scores of step 3 , but best/ is from step 2 validation loss 1.75" in text
-    assert "90.0%" not in text
+def test_the_headline_is_of_the_saved_model_with_the_test_split_beside_it(cli, report, tmp_path):
+    saved = {"closing_evaluation": {"step": 2, "acc1": 87.0, "count": 9}, "test_evaluation": {"step": 2, "acc1": 84.0}}
+    run = write_run(tmp_path / "run", [3.0, 2.0, 1.0], summary=SCORED | saved)
+    for runs in ([run], [run, write_run(tmp_path / "other")]):
+        text = text_of(report(*runs))
+        assert "87.0% 84.0% on the test split" in text
+        assert "90.0%" not in text
+    assert re.search(r"Saved model: +top-1 accuracy 87, .*\nTest split: +top-1 accuracy 84,", cli("inspect", run).out)
+    assert json.loads(cli("inspect", run, "--json").out).items() >= saved.items()
+
+
+@pytest.mark.parametrize("home", ["/srv/Private Person/work", "C:\\Users\\Private Person\\work"])
+def test_a_page_holds_no_absolute_path(report, tmp_path, home):
+    def path(*parts):
+        return ("/" if home.startswith("/") else "\\").join([home, *parts])
+
+    config = {"train_file": [path("my rows.csv")], "model": path("a", "best"), "val_file": ["https://u:key@h/v?k=key"]}
+    summary = {
+        "data": [f"Training: {path('my rows.csv')} (2 kB), and/or '/mnt/Private/more.csv'."],
+        "error": f"Cannot read {path('gone.txt')}: it is not there.",
+        "best_evaluation": {"step": 1, f"loss/{path('my rows.csv')}": 1.0},
+    }
+    events = [
+        {"kind": "failure", "step": 1, "message": f"{tmp_path / 'a' / 'checkpoint-1'} is damaged."},
+        {"kind": "sample", "step": 1, "prompt": path("cat.txt"), "text": "#!/usr/bin/env sh"},
+    ]
+    rows = [{"step": step, f"eval/loss/{path('my rows.csv')}": 1.0} for step in (1, 2)]
+    run = write_run(tmp_path / "a", [2.0, 1.0], config=config, summary=summary, events=events, rows=rows)
+    write_classes(run, 1, mistake={"source": path("photos", "a.jpg")})
+    other = {"model": path("b", "best"), "train_file": ["/tmp/stoker-abcd_123/data.jsonl"]}
+    for runs in ([run], [run, write_run(tmp_path / "b", config=other)]):
+        page = report(*runs)
+        own = words_of(page) + json.dumps(data_of(page))
+        assert [text for text in ("Private", "Person", str(tmp_path), "key@", "=key", "abcd_123") if text in own] == []
+        assert "Training: my rows.csv (2 kB), and/or &#39;more.csv&#39;." in own
+        assert all(text in own for text in ("Cannot read gone.txt:", "#!/usr/bin/env sh", "a.jpg"))
+    assert "train_file my rows.csv data in memory model a/best b/best" in text_of(page)
+
+
+@pytest.mark.parametrize("inside", ["a", "b/logs"])
+def test_a_comparison_is_written_into_neither_run(cli, tmp_path, monkeypatch, inside):
+    runs = [write_run(tmp_path / name, [2.0]) for name in "ab"]
+    (tmp_path / "b" / "logs").mkdir()
+    before = [state_of(run) for run in runs]
+    monkeypatch.chdir(tmp_path / inside)
+    assert cli("report", *runs).out.strip() == str(tmp_path / "report.html")
+    assert [state_of(run) for run in runs] == before
+
+
+def test_by_default_only_a_page_of_stokers_is_replaced(cli, tmp_path, monkeypatch):
+    runs = [write_run(tmp_path / name, [2.0]) for name in "ab"]
+    monkeypatch.chdir(tmp_path)
+    cli("report", *runs)
+    cli("report", *runs)
+    (tmp_path / "report.html").write_text("<h1>Sales</h1>")
+    assert "--output" in cli("report", *runs, status=2).err
+    assert (tmp_path / "report.html").read_text() == "<h1>Sales</h1>"
 
 
 def test_several_labels_per_image_have_scores_and_no_matrix(report, tmp_path):
@@ -147,7 +197,7 @@ def test_several_labels_per_image_have_scores_and_no_matrix(report, tmp_path):
     scores = {"precision": [50, None], "f1": [40, 0], "support": [3, 17]}
     write_classes(run, 1, confusion=None, mistake={"label": ["cat", "dog"], "predicted": []}, **scores)
     page = report(run)
-    assert "recall precision F1 images cat 33% 50% 40% 3 dog 100% 0% 17" in text_of(page)
+    assert "recall precision F1 examples cat 33% 50% 40% 3 dog 100% 0% 17" in text_of(page)
     assert "label cat, dog model nothing" in text_of(page)
     assert 'src="data:image/jpeg;base64,' in page
 
@@ -155,8 +205,8 @@ def test_several_labels_per_image_have_scores_and_no_matrix(report, tmp_path):
 @pytest.mark.parametrize("kind", ["diverged", "worse", "overfit"])
 def test_a_run_with_a_verdict_has_no_green_badge(cli, report, tmp_path, kind):
     run = write_run(tmp_path / "run", [2.0], summary={"verdict": {"kind": kind, "message": "Lower --lr."}})
-    sound = write_run(tmp_path / "sound", [2.0])
-    for runs in ([run], [run, sound]):
+    valid = write_run(tmp_path / "valid", [2.0])
+    for runs in ([run], [run, valid]):
         words = words_of(report(*runs))
         assert "Lower --lr." in words
         assert words.count("status finished") == len(runs) - 1
@@ -226,7 +276,7 @@ def test_pretraining_report_is_drawn(opened, pretrain_run):
     assert (shown, {shown, *others}) == (f"step {best}", {"step 12", "step 8", "step 4"})
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_keywords_report_is_drawn(opened, keywords_run):
     page = opened(keywords_run)
     assert {"Loss", "Keyword coverage"} <= drawn_charts(page)
@@ -234,7 +284,7 @@ def test_keywords_report_is_drawn(opened, keywords_run):
     assert " saw a " in page.locator("#samples .expected").first.inner_text()
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_classifier_report_is_drawn(opened, classify_run):
     page, details = opened(classify_run), json.loads((classify_run / "classification.json").read_text())
     assert {"Loss", "Top-1 accuracy", "Images per second"} <= drawn_charts(page)
@@ -246,7 +296,7 @@ def test_classifier_report_is_drawn(opened, classify_run):
     assert page.locator("[onclick]").count() == 0
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_comparison_is_drawn_against_tokens_and_time(opened, pretrain_run, keywords_run):
     page = opened(pretrain_run, keywords_run)
     assert "tokenizers differ" in " ".join(page.locator(".caution").all_inner_texts())
@@ -259,7 +309,7 @@ def test_comparison_is_drawn_against_tokens_and_time(opened, pretrain_run, keywo
     assert "Loss" in drawn_charts(page)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_axes_have_no_half_steps_and_no_scores_below_zero(opened, tmp_path):
     rows = [{"step": step, "eval/exact_match": 0.0} for step in (0, 3)]
     page = opened(write_run(tmp_path / "run", [3.0, 2.0, 1.0], rows=rows))
@@ -268,7 +318,7 @@ def test_axes_have_no_half_steps_and_no_scores_below_zero(opened, tmp_path):
     assert scores.evaluate("plot => plot.layout.yaxis.range[0]") == 0
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_text_from_users_stays_text(opened, tmp_path):
     events = [
         {"kind": "sample", "step": 1, "prompt": HOSTILE, "text": HOSTILE + "\udc80", "expected": HOSTILE},

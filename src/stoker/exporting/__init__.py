@@ -1,1 +1,1 @@
-"""Writes a model in the forms in which it is served. Each is loaded again and compared before it takes its name."""
+"""Writes a model in the forms in which it is served. What is particular to a task comes from its `ModelKind`."""

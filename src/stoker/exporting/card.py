@@ -3,25 +3,22 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import yaml
 
+from stoker import registry
 from stoker.model_kind import ModelKind
 from stoker.models.language import read_state
+from stoker.reporting.history import best_scores, scores_in, settings_in_effect
+from stoker.reporting.paths import PathRemover
+from stoker.run.identity import FIT
 from stoker.runtime import console
 from stoker.runtime.adapter_folder import is_adapter
 from stoker.runtime.errors import InputError
 from stoker.runtime.hub import downloaded_name
 from stoker.runtime.run_folder import RunFolder
 
-_DATA = {"Training data": ("train_file", "data_path", "data"), "Validation data": ("val_file",)}
-_SETTINGS = (
-    *("architecture", "n_layer", "n_head", "n_embd", "n_inner", "block_size", "input_size", "freeze_backbone"),
-    *("lora_rank", "lora_alpha", "load_in_4bit", "train_on", "dpo_beta"),
-    *("global_batch_size", "optimizer", "learning_rate", "scheduler", "warmup_steps", "weight_decay", "dropout"),
-    *("precision", "seed"),
-)
 _MOST_NAMES = 50
 
 
@@ -31,6 +28,7 @@ def model_card(title: str, exported: ModelKind, stored: Path) -> str:
     run = RunFolder(stored.parent)
     config = run.config() if run.exists() else {}
     base = _base_model(config)
+    config = PathRemover(config).clean(config)
     hub_base = downloaded_name(base) if base else None
     header = {
         "pipeline_tag": exported.pipeline_tag,
@@ -42,12 +40,12 @@ def model_card(title: str, exported: ModelKind, stored: Path) -> str:
         f"# {_code(title)}",
     ]
     if config:
-        summary = _summary(run)
+        summary = PathRemover(run.config()).clean(_summary(run))
         if is_adapter(stored):  # The run counted the adapter's too.
             summary["parameters"] = sum(tensor.numel() for tensor in set(read_state(exported.stored).values()))
         step = _step_of(stored.name, summary)
         facts = _facts(config, summary, step, hub_base or (base and _last_part(base)))
-        parts += [_table(["", ""], facts), *_scores(config, summary, step), "## Settings", _settings(config, summary)]
+        parts += [_table(["", ""], facts), *_scores(config, summary, step), *_settings(config, summary)]
     else:
         parts.append("Exported with stoker from a model that is not part of a run, so its training is not on record.")
     return "\n\n".join([*parts, *exported.card_sections()]) + "\n"
@@ -57,22 +55,27 @@ def names_section(title: str, names: Sequence[str]) -> list[str]:
     return [f"## {title}", _names(list(names))]
 
 
+def usage_section(program: str) -> list[str]:
+    return ["## Use", "Run this in the model's folder.", f"```python\n{program}\n```"]
+
+
 def _summary(run: RunFolder) -> dict[str, Any]:
-    """A damaged record must not keep a sound model from being exported."""
+    """A damaged record must not keep a valid model from being exported."""
     try:
         return run.summary()
     except InputError as error:
-        console.warn(f"The model card has no scores. {error}")
+        console.say(f"The model card has no scores. {error}")
         return {}
 
 
 def _base_model(config: dict[str, Any]) -> str | None:
-    named = config.get("pretrained_model") or config.get("model")
-    # These name a layout, whose published weights are taken only on request.
-    layout = "gpt2" if named == "gpt2" and config.get("job") == "classify" else config.get("model_size")
-    if layout and not config.get("pretrained_model"):
-        return None if config.get("from_scratch") else layout
-    return named if isinstance(named, str) and named != "convnet" else None
+    """With `from_scratch`, a model's name gives only its architecture."""
+    named = None if config.get("from_scratch") else config.get("model_size") or config.get("model")
+    return config.get("pretrained_model") or named
+
+
+def _settings_class(config: dict[str, Any]) -> Any:
+    return registry.task_named(config["job"]).settings_class()
 
 
 def _step_of(name: str, summary: dict[str, Any]) -> int | None:
@@ -84,13 +87,14 @@ def _step_of(name: str, summary: dict[str, Any]) -> int | None:
 
 
 def _facts(config: dict[str, Any], summary: dict[str, Any], step: int | None, base: str | None) -> list[list[str]]:
-    job = f"stoker {config['job']}" if config["job"] != "fit" else "Trainer.fit"
+    command = "Trainer.fit" if config["job"] == FIT else f"stoker {config['job']}"
     facts = [
-        ["Trained by", f"{_code(job)}, version {config.get('versions', {}).get('stoker', 'unknown')}"],
+        ["Trained by", f"{_code(command)}, version {config.get('versions', {}).get('stoker', 'unknown')}"],
         ["Base model", _code(base) if base else "None on record"],
     ]
-    for label, keys in _DATA.items():
-        if given := next((config[key] for key in keys if config.get(key)), None):
+    data = {} if config["job"] == FIT else {"Training data": _settings_class(config).data_setting()}
+    for label, key in (data | {"Validation data": "val_file"}).items():
+        if given := config.get(key):
             facts.append(
                 [label, _names([_last_part(path) for path in (given if isinstance(given, list) else [given])])]
             )
@@ -98,41 +102,56 @@ def _facts(config: dict[str, Any], summary: dict[str, Any], step: int | None, ba
         facts.append(["Parameters", f"{summary['parameters']:,}"])
     if step is not None:
         facts.append(
-            ["Updates", f"{step:,}" + (", with those of the run that it forked" if config.get("parent") else "")]
+            ["Steps", f"{step:,}" + (", with those of the run that it forked" if config.get("parent") else "")]
         )
     return facts
 
 
 def _scores(config: dict[str, Any], summary: dict[str, Any], step: int | None) -> list[str]:
-    """Only scores of these very weights stand under "This model"."""
-    evaluations = (summary.get(name) or {} for name in ("best_evaluation", "last_evaluation"))
-    own = [scores for scores in evaluations if step is not None and scores.get("step") == step]
-    if not own:
+    """Only scores of these very weights are given."""
+
+    def own(*evaluations: dict[str, Any] | None) -> dict[str, Any]:
+        return next((each for each in evaluations if each and step is not None and each.get("step") == step), {})
+
+    validation = own(best_scores(summary), summary.get("last_evaluation"))
+    test = own(summary.get("test_evaluation"))
+    if not validation and not test:
         return ["## Scores", "The run has none for these weights. `stoker evaluate` gives them."]
-    columns = {"This model": own[0] | own[-1]}
-    if summary.get("first_evaluation"):
-        columns = {"Before training": summary["first_evaluation"]} | columns
-    numbers = [name for name, value in columns["This model"].items() if isinstance(value, int | float)]
-    names = [name for name in numbers if name not in ("step", "count")]
-    rows = [[_code(name), *(_score(name, scores.get(name)) for scores in columns.values())] for name in names]
-    scope = "On the run's validation data."
-    if "chrf" in names and config["job"] == "finetune" and (most := config.get("max_scored")):
-        scope += f" `exact_match`, `chrf` and `ended` are from answers to at most {most:,} of its rows."
-    return ["## Scores", scope, _table(["", *columns], rows)]
+    columns = {"Validation, before training": summary.get("first_evaluation"), "Validation": validation, "Test": test}
+    shown = {title: scores for title, scores in columns.items() if scores}
+    names = [name for name, value in scores_in(validation | test).items() if isinstance(value, int | float)]
+    rows = [[_code(name), *(_score(name, scores.get(name)) for scores in shown.values())] for name in names]
+    most = config.get("max_scored")
+    scope = [f"Scores of generated text are from answers to at most {most:,} rows."] if most else []
+    return ["## Scores", _table(["", *shown], rows), *scope]
 
 
-def _settings(config: dict[str, Any], summary: dict[str, Any]) -> str:
-    had_effect = {
-        "lora_alpha": config.get("lora_rank"),
-        "dpo_beta": "preference_accuracy" in (summary.get("last_evaluation") or {}),
-    }
-    names = [name for name in _SETTINGS if config.get(name) is not None and had_effect.get(name, True)]
-    return _table(["", ""], [[_code(name), _code(str(config[name]))] for name in names])
+def _settings(config: dict[str, Any], summary: dict[str, Any]) -> list[str]:
+    """The shape and the recipe, and whatever else moved the weights. Free text, such as a prompt, stays out."""
+    settings = settings_in_effect(config, summary)
+    if config["job"] != FIT:
+        declared = _settings_class(config)
+        settings = {
+            name: settings[name]
+            for name, option in declared.options().items()
+            if name in settings
+            and (option.names_model or name in declared.picked or settings[name] != option.default)
+            and (not option.may_change or name in ("precision", *declared.picked))
+            and (not isinstance(settings[name], str) or name in _choices(declared))
+        }
+    rows = [[_code(name), _code(str(value))] for name, value in settings.items() if value not in (None, [], -1)]
+    return ["## Settings", _table(["", ""], rows)]
+
+
+def _choices(settings_class: Any) -> set[str]:
+    """The settings whose values come from a fixed list."""
+    hints = get_type_hints(settings_class).items()
+    return {name for name, hint in hints if any(get_origin(each) is Literal for each in (hint, *get_args(hint)))}
 
 
 def _last_part(path: str) -> str:
     """A file's or folder's own name. The run may have been made on either kind of system."""
-    parts = PureWindowsPath(re.sub(r"\?\w+=.*", "", str(path)))  # A link's query may hold a key.
+    parts = PureWindowsPath(str(path))
     return parts.name if parts.name not in ("", "..", "~") else "a folder"
 
 

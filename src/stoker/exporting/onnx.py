@@ -1,64 +1,54 @@
-"""A classifier as ONNX, with all that a program needs to prepare its input and read its output."""
+"""Writes a module as ONNX, and checks the file in ONNX Runtime."""
 
-import json
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from stoker.exporting.checking import compare, probe_pixels
 from stoker.exporting.destination import new_files
-from stoker.models.vision.classifier import Classifier, class_scores
-from stoker.models.vision.loading import load_classifier
-from stoker.models.vision.preprocessing import MAX_ASPECT, Preprocessing
-from stoker.runtime.errors import InputError
+from stoker.exporting.export import compare
+from stoker.runtime.errors import InputError, require
 
-INPUT = "pixel_values"
 OUTPUT = "logits"
 
 
-def export_onnx(source: Path, path: Path) -> float:
-    """Write the classifier in the folder `source`, and return how far ONNX Runtime's logits are from its own."""
+def write_onnx(
+    module: nn.Module, inputs: dict[str, Tensor], metadata: dict[str, str], path: Path, dtype: str | None
+) -> float:
+    """Return how far ONNX Runtime's logits are from the module's. `inputs` are its arguments, in a batch of three."""
+    if dtype not in (None, "fp32"):
+        raise InputError("ONNX files are written in fp32. Leave out --dtype, or export a model folder.")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report the check to its makers.
+    require("onnxruntime", "onnx")
+    require("onnxscript", "onnx")
+    one, two = ({name: tensor[:size] for name, tensor in inputs.items()} for size in (1, 2))
     with new_files(path) as temporary:
-        classifier = load_classifier(source)
-        network = _Logits(classifier.model).eval()
-        pixels = probe_pixels(classifier.preprocessing.size)
         with torch.no_grad():
-            expected = network(pixels)
-        program = _convert(network, pixels[:2])
-        _forget_source_lines(program.model)
-        program.model.metadata_props.update(_metadata(classifier))
+            expected = module.eval()(**inputs)
+        program = _convert(module, two)
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # It says where each operation came from, with the paths of this machine.
+        program.model.metadata_props.update(metadata)
         program.save(temporary / path.name)
-        # Neither batch has the size that was traced.
-        found = _run(temporary / path.name, [pixels, pixels[:1]])
+        found = _run(temporary / path.name, [inputs, one])  # Neither batch has the size that was traced.
         return compare(found, torch.cat([expected, expected[:1]]), "fp32")
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, pixel_values: Tensor) -> Tensor:
-        return class_scores(self.model(pixel_values))
-
-
-def _convert(network: nn.Module, pixels: Tensor) -> Any:
+def _convert(module: nn.Module, inputs: dict[str, Tensor]) -> Any:
     try:
         with _quietly():
             return torch.onnx.export(
-                network,
-                (pixels,),
-                input_names=[INPUT],
+                module,
+                tuple(inputs.values()),
+                input_names=list(inputs),
                 output_names=[OUTPUT],
-                dynamic_shapes=({0: "batch"},),
+                dynamic_shapes=tuple({0: "batch"} for _ in inputs),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -78,41 +68,20 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _forget_source_lines(model: Any) -> None:
-    """The exporter notes where each operation came from, with the paths of this machine."""
-    for node in model.graph.all_nodes():
-        node.metadata_props.clear()
+def _run(path: Path, batches: list[dict[str, Tensor]]) -> Tensor:
+    import onnxruntime
 
-
-def _metadata(classifier: Classifier) -> dict[str, str]:
-    return {
-        "classes": json.dumps(classifier.classes, ensure_ascii=False),
-        "activation": "sigmoid" if classifier.multi_label else "softmax",
-        "preprocessing": json.dumps(_steps(classifier.preprocessing)),
-    }
-
-
-def _steps(preprocessing: Preprocessing) -> dict[str, Any]:
-    """In the order in which they are applied, and in the words of transformers' image processors where it has them."""
-    edge = preprocessing.edge
-    return {
-        "jpeg_draft_size": 2 * edge,
-        "exif_transpose": True,
-        "background": "white",
-        "max_aspect_ratio": None if preprocessing.stretch else MAX_ASPECT,
-        "size": {"height": edge, "width": edge} if preprocessing.stretch else {"shortest_edge": edge},
-        "resample": Image.Resampling(preprocessing.resample).name.lower(),
-        "crop_size": {"height": preprocessing.size, "width": preprocessing.size},
-        "channel_order": "BGR" if preprocessing.bgr else "RGB",
-        "rescale_factor": 1 / 255,
-        "image_mean": preprocessing.mean,
-        "image_std": preprocessing.std,
-    }
-
-
-def _run(path: Path, batches: list[Tensor]) -> Tensor:
     try:
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        return torch.cat([torch.from_numpy(session.run([OUTPUT], {INPUT: batch.numpy()})[0]) for batch in batches])
+        arrays = ({name: tensor.numpy() for name, tensor in batch.items()} for batch in batches)
+        return torch.cat([torch.from_numpy(session.run([OUTPUT], batch)[0]) for batch in arrays])
     except Exception as error:  # Its errors share no base class.
         raise InputError(f"ONNX Runtime cannot run this model ({error}). Export a model folder instead.") from error
+
+
+def export_onnx(source: Path, path: Path) -> float:
+    from importlib import import_module
+
+    from stoker.models.vision.loading import load_classifier
+
+    return import_module("stoker.tasks.classify.exporting").export_classifier(load_classifier(source), path, None)

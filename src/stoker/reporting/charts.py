@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.callbacks.spikes import SPIKE_TAG
-from stoker.reporting.events import SOURCE_LOSS, Entry, label
-from stoker.reporting.history import RunHistory
-from stoker.reporting.metrics import BLOCK_TAG, Numbers, Series, by_block, smoothed, thinned
+from stoker.reporting.history import BLOCK_TAG, SOURCE_LOSS, Entry, Numbers, RunHistory, Series, by_block, label
 
 POINTS_IN_A_PAGE = 60_000
 MOST_POINTS = 3000
@@ -19,8 +17,6 @@ SMOOTH_POINTS = 300
 CELLS_IN_A_MAP = 20_000
 MOST_COLUMNS = 400
 
-_AXES = {"tokens": "train/tokens", "images": "train/images", "epoch": "epoch", "time": "time"}
-_UNDRAWN = {*_AXES.values(), SPIKE_TAG, "eval/count"}
 _BY_SOURCE = "validation loss by source"
 _HEAT_MAPS = {
     "grad_norm": "Gradient norm",
@@ -31,13 +27,24 @@ _HEAT_MAPS = {
 
 def common_axes(histories: Sequence[RunHistory]) -> list[str]:
     """What the runs can be drawn against."""
-    logged = [history for history in histories if history.metrics]
-    return ["step", *(axis for axis, tag in _AXES.items() if logged and all(tag in run.metrics for run in logged))]
+    logged = [_axes_of(history) for history in histories if history.metrics]
+    return ["step", *(axis for axis in (logged[0] if logged else ()) if all(axis in axes for axes in logged))]
+
+
+def _axes_of(history: RunHistory) -> dict[str, str]:
+    """The tag of each."""
+    tags = {unit: f"train/{unit}" for unit in history.units} | {"epoch": "epoch", "time": "time"}
+    return {axis: tag for axis, tag in tags.items() if tag in history.metrics}
+
+
+def _drawn_tags(history: RunHistory) -> list[str]:
+    undrawn = {*_axes_of(history).values(), SPIKE_TAG, "eval/count"}
+    return [tag for tag in history.metrics if tag not in undrawn and not BLOCK_TAG.fullmatch(tag)]
 
 
 def curve_charts(histories: Sequence[RunHistory]) -> list[dict[str, Any]]:
     """A chart for each quantity, in which training and validation, and all the runs, lie over each other."""
-    tags = [[tag for tag in run.metrics if tag not in _UNDRAWN and not BLOCK_TAG.fullmatch(tag)] for run in histories]
+    tags = [_drawn_tags(history) for history in histories]
     points = min(max(POINTS_IN_A_PAGE // max(sum(map(len, tags)), 1), FEWEST_POINTS), MOST_POINTS)
     axes = common_axes(histories)
     curves: dict[str, list[dict[str, Any]]] = {}
@@ -95,11 +102,32 @@ def as_chart_text(text: str) -> str:
     return html.escape(text, quote=False)
 
 
+def thinned(series: Series, most: int) -> Series:
+    """At most `most` of the points: the two ends, and the least and the greatest of each stretch between."""
+    count = len(series.steps)
+    if count <= most:
+        return series
+    width = math.ceil(count / (most // 2 - 1))
+    stretches = np.pad(series.values, (0, -count % width), mode="edge").reshape(-1, width)
+    starts = np.arange(len(stretches)) * width
+    kept = np.unique(np.concatenate([[0, count - 1], starts + stretches.argmin(1), starts + stretches.argmax(1)]))
+    return Series(series.steps[kept], series.values[kept])
+
+
+def _smoothed(series: Series, most: int) -> Series:
+    """A running median at up to `most` places. Its window narrows at the ends, so that it neither lags nor leads."""
+    count = len(series.steps)
+    places = np.unique(np.linspace(0, count - 1, min(most, count)).astype(np.int64))
+    reaches = np.minimum(max(count // 100, 3), np.minimum(places, count - 1 - places))
+    windows = (series.values[place - reach : place + reach + 1] for place, reach in zip(places, reaches, strict=True))
+    return Series(series.steps[places], np.array([np.median(window[:: len(window) // 500 + 1]) for window in windows]))
+
+
 def _styled(tag: str, series: Series, points: int) -> dict[str, Series]:
     if tag.startswith("eval/"):
         return {"validation": thinned(series, points)}
     if tag != "train/lr" and len(series.steps) >= 100 and tag.startswith("train/"):
-        return {"raw": thinned(series, points), "trend": smoothed(series, SMOOTH_POINTS)}
+        return {"raw": thinned(series, points), "trend": _smoothed(series, SMOOTH_POINTS)}
     return {"plain": thinned(series, points)}
 
 
@@ -115,7 +143,7 @@ def _cells(series: Series, starts: Numbers, take_mean: bool) -> Numbers:
 
 def places(history: RunHistory, steps: Numbers, axes: Sequence[str]) -> dict[str, list[float | None]]:
     """Where these steps lie on each axis."""
-    others = {axis: history.metrics.get(_AXES[axis]) for axis in axes[1:]}
+    others = {axis: history.metrics.get(_axes_of(history).get(axis, "")) for axis in axes[1:]}
     found = {axis: _rounded(np.interp(steps, *series), 7) if series else [] for axis, series in others.items()}
     return {"step": steps.astype(np.int64).tolist(), **found}
 

@@ -1,17 +1,24 @@
-"""What `stoker inspect` finds in a run's files alone, as plain data."""
+"""What `stoker inspect` finds in a run's files alone: first as plain data, then as lines for a terminal."""
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from stoker.callbacks.spikes import SPIKE_TAG
-from stoker.reporting.events import timeline
-from stoker.reporting.history import RunHistory
-from stoker.reporting.metrics import BLOCK_TAG, by_block
+from stoker.reporting.history import BLOCK_TAG, Entry, RunHistory, by_block, label, number, scores_in, timeline
+from stoker.runtime.console import duration
 from stoker.runtime.errors import InputError
 
+_EVALUATIONS = {
+    "first_evaluation": "First evaluation",
+    "best_evaluation": "Best evaluation",
+    "last_evaluation": "Last evaluation",
+    "closing_evaluation": "Saved model",
+    "test_evaluation": "Test split",
+}
 RECORDS_BEFORE = 20
 """How many earlier records of a block say what its usual gradient is."""
 
@@ -26,8 +33,7 @@ def describe_run(history: RunHistory) -> dict[str, Any]:
         "step": history.step,
         "seconds": history.seconds,
         "loss": history.last("train/loss"),
-        **{key: summary.get(key) for key in ("total_steps", "parameters", "best_evaluation", "last_evaluation")},
-        **{key: summary.get(key) for key in ("first_evaluation", "verdict", "error")},
+        **{key: summary.get(key) for key in ("total_steps", "parameters", *_EVALUATIONS, "verdict", "error")},
         "parent": history.parent,
         "checkpoints": list(history.folder.checkpoints()),
         "spikes": [asdict(spike) for spike in history.spikes],
@@ -96,3 +102,94 @@ def _repair(history: RunHistory, step: int) -> str | None:
     skips = [*history.config.get("skip_steps", ()), f"{first}-{last}" if last > first else str(first)]
     fork = ["--fork", str(earlier[-1]), "--skip-steps", *dict.fromkeys(skips), "--output-dir", "NEW_RUN"]
     return shlex.join(["stoker", history.config["job"], *fork])
+
+
+MOST_LISTED = 10
+MOST_BLOCKS = 5
+SHOWN_CHARACTERS = 240
+
+
+def format_run(run: dict[str, Any]) -> Iterator[str]:
+    yield _fact("Run", f"{run['run']} ({run['job']})")
+    yield _fact("Status", run["status"] + (f": {run['error']}" if run["error"] else ""))
+    if run["verdict"]:
+        yield _fact("Warning", run["verdict"]["message"])
+    yield _fact("Progress", _progress(run))
+    if run["parent"]:
+        yield _fact("Forked from", run["parent"]["checkpoint"])
+    if run["loss"] is not None:
+        yield _fact("Training loss", number(run["loss"]))
+    for key, title in _EVALUATIONS.items():
+        repeats_best = key in ("first_evaluation", "last_evaluation") and run[key] == run["best_evaluation"]
+        if run[key] and not repeats_best:
+            scores = ", ".join(f"{label(name)} {number(value)}" for name, value in scores_in(run[key]).items())
+            yield _fact(title, f"{scores}, after step {run[key]['step']}")
+    yield _fact("Checkpoints", ", ".join(map(str, run["checkpoints"])) or "none")
+    yield from _events(run["events"][-MOST_LISTED:], len(run["events"]))
+    yield from _spikes(run["spikes"], run["run"])
+
+
+def format_step(found: dict[str, Any], most_examples: int) -> Iterator[str]:
+    logged = {name: found["logged"].get(f"train/{name}") for name in ("loss", "lr", "grad_norm")}
+    figures = ", ".join(f"{label(name)} {number(value)}" for name, value in logged.items() if value is not None)
+    state = figures or ("no figures were logged" if found["taken"] else "not taken yet")
+    yield f"Step {found['step']} of {found['run']}: {state}"
+    yield from (f"  {event['kind']}: {event['text']}" for event in found["events"])
+    yield from ("", found["note"])
+    for place, example in enumerate(found["examples"][:most_examples]):
+        loss = f"loss {number(example['loss'])}  " if found["checkpoint"] else ""
+        # The worst is shown whole, since what is wrong with it may begin anywhere.
+        text = example["text"][: SHOWN_CHARACTERS if place else None]
+        yield f"{place + 1:>3}. {loss}{example['source']}"
+        yield f"     {text!r}" if text == example["text"] else f"     {text!r} ..."
+    if (rest := len(found["examples"]) - most_examples) > 0:
+        lowest = f", down to a loss of {number(found['examples'][-1]['loss'])}" if found["checkpoint"] else ""
+        yield f"     and {rest} more{lowest}; --examples shows more of them."
+    yield from _blocks(found["blocks"])
+    if found["repair"]:
+        yield from ("", "To train on without it:", f"  {found['repair']}")
+
+
+def printable(line: str) -> str:
+    """A line without the control characters that would drive a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+
+
+def _fact(name: str, text: str) -> str:
+    return f"{name + ':':<18}{text}"
+
+
+def _progress(run: dict[str, Any]) -> str:
+    step = run["step"]
+    total = run["total_steps"]
+    text = f"step {step}" + (f" of {total} ({step * 100 // total}%)" if total else "")
+    text += f" in {duration(run['seconds'])}"
+    if run["status"] == "running" and total and step:
+        text += f", about {duration(run['seconds'] / step * max(total - step, 0))} left"
+    return text + ("; the same training command continues it" if run["status"] in ("stopped", "interrupted") else "")
+
+
+def _events(shown: list[dict[str, Any]], count: int) -> Iterator[str]:
+    if shown:
+        yield _fact("Events", f"{count}" + (f", the last {len(shown)} shown" if count > len(shown) else ""))
+    for event in shown:
+        yield f"  step {Entry(**event).steps}: {event['text']}"
+
+
+def _spikes(spikes: list[dict[str, Any]], run: str) -> Iterator[str]:
+    largest = sorted(spikes, key=lambda spike: spike["expected"] - spike["loss"])[:MOST_LISTED]
+    cut = f", the largest {MOST_LISTED} shown" if len(spikes) > MOST_LISTED else ""
+    yield _fact("Spikes", f"{len(spikes) or 'none'}{cut}")
+    for spike in sorted(largest, key=lambda spike: spike["step"]):
+        until = f"-{spike['last_step']}" if spike["last_step"] > spike["step"] else ""
+        yield f"  step {spike['step']}{until}: loss {number(spike['loss'])}, from about {number(spike['expected'])}"
+    if largest:
+        yield f"To see what the largest one trained on: stoker inspect {shlex.quote(run)} --step {largest[0]['step']}"
+
+
+def _blocks(blocks: list[dict[str, Any]]) -> Iterator[str]:
+    if blocks:
+        yield from ("", f"Blocks whose gradient rose most, as recorded at step {blocks[0]['step']}:")
+    for block in blocks[:MOST_BLOCKS]:
+        rise = f", {block['ratio']:.1f} times its usual {number(block['usual'])}" if block["ratio"] else ""
+        yield f"  {block['block']:>3}  {block['name']}: norm {number(block['grad_norm'])}{rise}"

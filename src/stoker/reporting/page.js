@@ -109,7 +109,7 @@ function colouring(map) {
     return { z: map.z, zmin: -reach, zmax: reach, colorscale: [[0, "#b8430b"], [0.5, "#f7f7f7"], [1, "#065a8c"]] };
   }
   const log = (value) => (value > 0 ? Math.log10(value) : null);
-  // Neither the first steps nor a rate that decays to nothing may use up the whole scale.
+  // Neither the first steps nor a learning rate that decays to nothing may use up the whole scale.
   const logs = values.map(log).filter((value) => value !== null).sort((a, b) => a - b);
   const low = logs[Math.floor(logs.length * 0.03)] ?? 0, high = Math.max(logs[Math.floor(logs.length * 0.99)] ?? 0, low + 0.1);
   const tickvals = [0, 1, 2, 3].map((third) => low + ((high - low) * third) / 3);

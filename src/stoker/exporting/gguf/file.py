@@ -5,17 +5,17 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import torch
 from torch import Tensor
 
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.messages import Conversation
 from stoker.data.chat.template import EXCHANGE
 from stoker.data.tokenizer import Tokenizer
-from stoker.exporting.checking import centred, compare, probe_ids, token_scores
 from stoker.exporting.destination import new_files
+from stoker.exporting.export import check_weights
 from stoker.exporting.gguf.modelfile import modelfile
 from stoker.exporting.gguf.network import Network, architecture_of
-from stoker.exporting.gguf.replay import Replay
 from stoker.exporting.gguf.vocabulary import Vocabulary
 from stoker.generation.context_settings import ContextSettings
 from stoker.generation.keywords.prompt_format import PromptFormat
@@ -33,8 +33,8 @@ _FORMATS = {
 _Q8_BLOCK = gguf.GGML_QUANT_SIZES[_TYPES.Q8_0][0]
 
 
-def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | None) -> float:
-    """Write the model in the folder `source`, and return how far the file's logits are from its own."""
+def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | None) -> None:
+    """Write the model in the folder `source`."""
     architecture = architecture_of(base_folder(source) if is_adapter(source) else source)
     tokenizer = Tokenizer.load(source)
     vocabulary = Vocabulary.of(tokenizer)
@@ -42,12 +42,10 @@ def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | Non
     chat = ChatFormat.load(source) if tokenizer.config.get("chat_template") and not keywords else None
     adds_start = _adds_start(tokenizer, chat, (keywords or ContextSettings.load(source)).start_token)
     dtype = dtype or ("fp16" if quantize else "fp32")
-    recipe = modelfile_beside(path)
-    with new_files(path, recipe) as temporary:
+    beside = path.with_suffix(".Modelfile")
+    with new_files(path, beside) as temporary:
         network = Network(load_language_model(source, dropout=0.0))
         size = min(tokenizer.vocab_size, vocabulary_size(network.model))
-        ids = probe_ids(size, network.context)
-        expected = centred(token_scores(network.model, ids)[:, :size])
 
         writer = gguf.GGUFWriter(temporary / path.name, architecture)
         writer.add_name(path.stem)
@@ -56,21 +54,18 @@ def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | Non
         network.describe(writer)
         vocabulary.describe(writer, size)
         ends = chat.end_ids if chat else end_ids(network.model)
-        _add_framing(writer, tokenizer, chat, [end for end in sorted(ends) if end < size])
+        _add_special_tokens(writer, tokenizer, chat, [end for end in sorted(ends) if end < size])
         writer.add_add_bos_token(adds_start)
         _add_tensors(writer, network, size, dtype, quantize)
         _finish(writer)
 
         text = modelfile(path.name, tokenizer, chat, keywords, adds_start=adds_start)
-        (temporary / recipe.name).write_text(text, encoding="utf-8", newline="\n")
-        return compare(centred(Replay(temporary / path.name).logits(ids[0])), expected, quantize or dtype)
+        (temporary / beside.name).write_text(text, encoding="utf-8", newline="\n")
 
 
-def modelfile_beside(path: Path) -> Path:
-    return path.with_suffix(".Modelfile")
-
-
-def _add_framing(writer: gguf.GGUFWriter, tokenizer: Tokenizer, chat: ChatFormat | None, ends: list[int]) -> None:
+def _add_special_tokens(
+    writer: gguf.GGUFWriter, tokenizer: Tokenizer, chat: ChatFormat | None, ends: list[int]
+) -> None:
     """The tokens that begin and end a text, and the template."""
     named_start = (index for index, token in tokenizer.tokens.items() if token == tokenizer.config.get("bos_token"))
     writer.add_bos_token_id([*tokenizer.opening_ids, *named_start, tokenizer.end_id][0])
@@ -120,10 +115,12 @@ def _add_tensors(writer: gguf.GGUFWriter, network: Network, vocab_size: int, dty
             number_format = dtype
             unfit += 1
         kind = _FORMATS[number_format][0]
-        with np.errstate(over="ignore"):  # The check tells of weights that are too large.
-            writer.add_tensor(name, gguf.quantize(tensor.contiguous().numpy(), kind), raw_dtype=kind)
+        with np.errstate(all="ignore"):  # The check tells of weights that are too large.
+            stored = gguf.quantize(tensor.contiguous().numpy(), kind)
+            check_weights(name, tensor, torch.from_numpy(gguf.dequantize(stored, kind)), number_format)
+        writer.add_tensor(name, stored, raw_dtype=kind)
     if unfit:
-        console.warn(f"{unfit} matrices stay in {dtype}, because q8_0 needs a width that is a multiple of {_Q8_BLOCK}.")
+        console.say(f"{unfit} matrices stay in {dtype}, because q8_0 needs a width that is a multiple of {_Q8_BLOCK}.")
 
 
 def _format_of(name: str, tensor: Tensor, wanted: str) -> str:

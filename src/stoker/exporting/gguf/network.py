@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.kernels.rotary import frequencies, pair_up
-from stoker.models.gpt.config import GPTConfig
-from stoker.models.gpt.exchange import to_transformers
+from stoker.models.gpt.config import GPTConfig, to_transformers
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
 from stoker.runtime.run_folder import CONFIG
@@ -26,15 +25,17 @@ OTHER_WAY = "Export a model folder instead, which transformers runs and llama.cp
 
 
 def architecture_of(folder: Path) -> str:
-    """llama.cpp's name for the layout of the model in `folder`."""
+    """llama.cpp's name for the architecture of the model in `folder`."""
     kind = read_json(folder / CONFIG).get("model_type")
     if kind == "nanochat":
         raise InputError(
-            "llama.cpp does not know the modern layout. Train with --architecture llama for a model that it runs, "
-            "or export this one as a model folder, which transformers runs."
+            "llama.cpp does not know the modern architecture. Train with --architecture llama for a model that it "
+            "runs, or export this one as a model folder, which transformers runs."
         )
     if not isinstance(kind, str) or kind not in _ARCHITECTURES:
-        raise InputError(f"stoker writes GGUF for the layouts {', '.join(_ARCHITECTURES)}, not {kind}. {OTHER_WAY}")
+        raise InputError(
+            f"stoker writes GGUF for the architectures {', '.join(_ARCHITECTURES)}, not {kind}. {OTHER_WAY}"
+        )
     return gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[kind]]
 
 
