@@ -8,6 +8,7 @@ from typing import Any
 
 _PART = r"""[^\s/\\'"`<>|,;:()\[\]]+"""
 _ANY_PATH = rf"(?:file://|~)?(?:/{_PART}){{2,}}|[A-Za-z]:(?:[/\\]{{1,2}}{_PART})+|\\(?:\\{_PART}){{2,}}"
+_START = r"(?:(?<![\w./\\<+])|(?<=loss/))"  # A metric's name may end in a path.
 _WHOLE_PATH = re.compile(r"(/|~/|[A-Za-z]:[/\\]|\\\\)[^\n]+")
 _IN_MEMORY = re.compile(r"[/\\]stoker-\w{8}[/\\](val_)?data\.\w+$")
 _NOT_TEXT = {"thumbnail"}
@@ -32,8 +33,8 @@ class PathRemover:
         folders = (str(folder) for path in paths.values() for folder in path.parents[:-1])
         known = "|".join(map(re.escape, sorted({*paths, *folders, str(Path.home())}, key=len, reverse=True)))
         known = rf"(?:{known})(?![\w-]|\.\w)(?:[/\\]{_PART})*"
-        self._known = re.compile(rf"(?<![\w./\\<+])(?:{known})")
-        self._any = re.compile(rf"(?<![\w./\\<+])(?:{known}|{_ANY_PATH})")
+        self._known = re.compile(rf"{_START}(?:{known})")
+        self._any = re.compile(rf"{_START}(?:{known}|{_ANY_PATH})")
 
     def clean(self, value: Any, *, only_known: bool = False) -> Any:
         """A copy of JSON data without paths. Links lose their passwords and queries, which may hold keys."""

@@ -62,8 +62,8 @@ class Vocabulary:
         if found is None:
             raise InputError(
                 "llama.cpp would cut text differently from this model's tokenizer. stoker carries over characters, and "
-                "BPE in the styles of GPT-2, SmolLM, Qwen and Llama 2 and 3. Train with --tokenizer bpe, or export a "
-                "model folder, which transformers runs."
+                "BPE in the styles of GPT-2, SmolLM, Qwen and Llama 2 and 3. Export a model folder, which "
+                "transformers runs, or train with `stoker pretrain --tokenizer bpe`."
             )
         return found
 
