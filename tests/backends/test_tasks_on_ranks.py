@@ -97,6 +97,15 @@ def test_export_from_a_sharded_run_loads_in_stock_transformers(both_ways, pretra
     assert_near(exported(ids).logits, expected(ids).logits)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_fsdp_in_bf16_steps_sharded_and_whole_weights_of_one_group_as_ddp_does(pair, pretrain, tmp_path, optimizer):
+    arguments = [*pretrain, "--architecture", "gpt2", "--precision", "bf16", "--optimizer", optimizer, "--max-steps", 2]
+    for backend in ("ddp", "fsdp"):
+        pair(command, *arguments, "--backend", backend, "--output-dir", tmp_path / backend)
+    assert_near(final_weights(tmp_path / "fsdp"), final_weights(tmp_path / "ddp"))
+
+
 def cut_back(run, step):
     """Leave the run as a kill after this step's checkpoint would."""
     for folder in [run / "final", *run.glob("checkpoint-*")]:

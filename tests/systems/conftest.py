@@ -50,5 +50,5 @@ def hurried(monkeypatch):
     """Writing samples and timing the device would take most of a tiny run's time."""
     monkeypatch.setattr("stoker.runner.device.peak_flops", lambda device, precision: 3e12)
     monkeypatch.setattr("stoker.runner.dry_run.TIMED_SECONDS", 0)
-    monkeypatch.setattr("stoker.tasks.text.generating.NEW_TOKENS", 3)
+    monkeypatch.setattr("stoker.tasks.pretrain.samples.NEW_TOKENS", 3)
     monkeypatch.setattr("stoker.tasks.finetune.scores._ROOM_TOKENS", 1)

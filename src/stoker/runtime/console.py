@@ -101,9 +101,10 @@ class ProgressBar(tqdm):
     _lock = threading.RLock()  # tqdm's own is a semaphore between processes, which a kill leaks.
 
     def __init__(self, **options: Any) -> None:
-        status("")
-        if not (_speaks() and is_live()):
+        if options.pop("disable", False) or not (_speaks() and is_live()):
             options["disable"] = True
+        else:
+            status("")
         # All bars share one line, since a notebook cannot move up to another.
         columns = shutil.get_terminal_size().columns - 1 if sys.stderr.isatty() else NOTEBOOK_COLUMNS
         super().__init__(file=sys.stderr, leave=False, position=0, ncols=columns, nrows=20, **options)
@@ -154,14 +155,16 @@ def log_to(path: Path) -> None:
 @contextmanager
 def progress(description: str, total: float | None = None, *, quiet: bool = False) -> Iterator[Callable[[float], None]]:
     """Show the progress of a task other than training. Call the yielded function with each amount done."""
-    if quiet:
-        yield lambda amount=1: None
-    elif is_live():
-        layout = "{desc} {percentage:3.0f}% |{bar}| {remaining} left" if total else "{desc} {n:,.0f}"
-        with ProgressBar(desc=description, total=total, bar_format=layout, delay=0.2, miniters=0) as bar:
-            yield lambda amount=1: bar.update(min(amount, total - bar.n) if total else amount)
-    else:
+    if not (quiet or is_live()):
         yield _plain_progress(description, total)
+        return
+    layout = "{desc} {percentage:3.0f}% |{bar}| {remaining} left" if total else "{desc} {n:,.0f}"
+    with ProgressBar(desc=description, total=total, bar_format=layout, delay=0.2, miniters=0, disable=quiet) as bar:
+
+        def advance(amount: float = 1) -> None:
+            bar.update(min(amount, total - bar.n) if total else amount)  # A total is sometimes an estimate.
+
+        yield advance
 
 
 def _plain_progress(description: str, total: float | None) -> Callable[[float], None]:
