@@ -11,8 +11,8 @@ from hypothesis import given, strategies as st
 from image_samples import encoded, picture
 from PIL import Image, ImageOps, PngImagePlugin
 
-from stoker.tasks.classify.images import decoding
-from stoker.tasks.classify.images.decoding import BrokenImageError, decode_image
+from stoker.tasks.classify.images import files
+from stoker.tasks.classify.images.files import BrokenImageError, decode_image
 
 HEIC = Path(__file__).with_name("red_over_blue.heic")  # Stored on its side, as a phone held upright does.
 
@@ -85,7 +85,7 @@ def test_a_heic_photo_comes_out_upright():
 
 
 def test_a_heic_photo_names_the_extra_that_is_missing(monkeypatch):
-    monkeypatch.setattr(decoding, "_readable_formats", lambda: ["JPEG", "PNG"])
+    monkeypatch.setattr(files, "_readable_formats", lambda: ["JPEG", "PNG"])
     with pytest.raises(BrokenImageError, match=r"stoker\[heic\]"):
         decode_image(HEIC.read_bytes())
 

@@ -17,10 +17,10 @@ from pyarrow import parquet
 
 from stoker.data.readers import ReadOptions
 from stoker.runtime.errors import InputError
-from stoker.tasks.classify.images.columns import Fields
 from stoker.tasks.classify.images.files import read_bytes
-from stoker.tasks.classify.images.labels import merge_spellings
 from stoker.tasks.classify.images.layout import find_labelled_images
+from stoker.tasks.classify.images.table import LabelOptions
+from stoker.tasks.classify.labels import merge_spellings
 
 PICTURES = [encoded(picture(seed=seed, size=(2, 2))) for seed in range(12)]
 CLEAN = [(number, ("cat", "dog")[number % 2], ("train", "train", "val", "test")[number // 3]) for number in range(12)]
@@ -42,7 +42,9 @@ def images(*names):
 def read(path, *, fields=None, **flags):
     """The number, the labels and the split of each picture."""
     read_options = ReadOptions(**flags)
-    files = merge_spellings(find_labelled_images(path, read_options, fields or Fields()).files, read_options.report)
+    files = merge_spellings(
+        find_labelled_images(path, read_options, fields or LabelOptions()).files, read_options.report
+    )
     read.notes = "\n".join(read_options.report.lines())
     return sorted((PICTURES.index(read_bytes(item.file)), "+".join(item.labels), item.split) for item in files)
 
@@ -94,8 +96,8 @@ def test_folders_that_leave_doubt_are_refused(tmp_path, names, message):
 
 def test_the_flags_that_a_refusal_names_settle_it(tmp_path):
     write(tmp_path, images("first/cat", "first/dog", "second/cat", "second/dog"))
-    assert places(tmp_path, fields=Fields(label_field="1")) == "train/first train/first train/second train/second"
-    assert places(tmp_path, fields=Fields(label_field="2")) == "train/cat train/dog train/cat train/dog"
+    assert places(tmp_path, fields=LabelOptions(label_field="1")) == "train/first train/first train/second train/second"
+    assert places(tmp_path, fields=LabelOptions(label_field="2")) == "train/cat train/dog train/cat train/dog"
     assert places(tmp_path, include=["first"]) == places(tmp_path, exclude=["second"]) == "train/cat train/dog"
 
 
@@ -119,12 +121,19 @@ def test_several_labels_come_from_one_hot_columns_a_separator_or_a_list(tmp_path
     write(tmp_path, {"_classes.csv": "filename, sky, sea\na.png, 1, 1\nb.png, 1, 0\nc.png, 0, 0\n"})
     assert places(tmp_path) == expected
     write(tmp_path, {"_classes.csv": "image,tags\na,sky | sea\nb,sky\nc,\n"})
-    assert places(tmp_path, fields=Fields(label_separator="|")) == expected
+    assert places(tmp_path, fields=LabelOptions(label_separator="|")) == expected
     write(tmp_path, {"_classes.csv": "image,labels\na,\"['sky', 'sea']\"\nb,['sky']\nc,[]\n"})
     assert places(tmp_path) == expected
     for cells in (["[0 1]", "[1]", "[]"], ["[1. 1. 0.]", "[0. 1. 0.]", "[0. 0. 0.]"]):
         write(tmp_path, {"_classes.csv": "image,labels\na,{}\nb,{}\nc,{}\n".format(*cells)})
         assert places(tmp_path) == "train/0+1 train/1 train/"
+
+
+def test_every_column_is_used_or_named_as_left_out(tmp_path):
+    rows = [{"id": 1, "path": "a.png", "label": "x", "split": "train"}, {"path": "b.png", "label": "y", "caption": "B"}]
+    write(tmp_path, images("a.png", "b.png") | {"labels.jsonl": "\n".join(map(json.dumps, rows))})
+    assert places(tmp_path) == "train/x train/y"
+    assert "Left out the fields 'id', 'caption'." in read.notes
 
 
 def test_labels_that_differ_only_in_spelling_are_merged_and_named(tmp_path):
@@ -166,7 +175,7 @@ def test_class_folders_yield_to_a_table_only_where_it_is_meant(tmp_path):
     with pytest.raises(InputError, match=r"--exclude list.csv for the folders, or --image-field 'path'"):
         read(tmp_path)
     assert places(tmp_path, exclude=["list.csv"]) == by_folders
-    assert places(tmp_path, fields=Fields(image_field="path")) == "train/manx train/sphynx train/pug"
+    assert places(tmp_path, fields=LabelOptions(image_field="path")) == "train/manx train/sphynx train/pug"
 
 
 def test_an_archive_beside_what_was_unpacked_from_it_is_not_read_again(tmp_path):

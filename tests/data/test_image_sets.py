@@ -15,11 +15,10 @@ from stoker.data.readers import ReadOptions
 from stoker.models.vision.preprocessing import Preprocessing
 from stoker.runtime.errors import InputError
 from stoker.tasks.classify.images import cache, files
-from stoker.tasks.classify.images.augmentation import Augmentation
-from stoker.tasks.classify.images.columns import Fields
-from stoker.tasks.classify.images.dataset import load_training_sets
-from stoker.tasks.classify.images.examples import EvaluationExamples, TrainingExamples
+from stoker.tasks.classify.images.batches import Augmentation, EvaluationExamples, TrainingExamples
+from stoker.tasks.classify.images.dataset import load_splits
 from stoker.tasks.classify.images.layout import find_labelled_images
+from stoker.tasks.classify.images.table import LabelOptions
 
 RAW = Preprocessing(16, 16, mean=(0, 0, 0), std=(1 / 255,) * 3)
 SPLIT = {"train/a": 3, "train/b": 3, "val/a": 1, "val/b": 2}
@@ -29,10 +28,11 @@ SPLIT = {"train/a": 3, "train/b": 3, "val/a": 1, "val/b": 2}
 def load(tmp_path):
     def load(path, preprocessing=RAW, **options):
         read_options = ReadOptions()
-        found = find_labelled_images(path, read_options, Fields())
-        sets = load_training_sets(found, preprocessing, tmp_path / "cache", read_options.report, **options)
+        found = find_labelled_images(path, read_options, LabelOptions())
+        sets = load_splits(found, preprocessing, tmp_path / "cache", read_options.report, **options)
         load.notes = "\n".join(read_options.report.lines())
-        return sets
+        load.test = sets.test
+        return sets.train, sets.val
 
     return load
 
@@ -48,8 +48,8 @@ def fingerprints(sets):
 
 def first_epoch(examples, batch_size, epoch=0, **options):
     size = len(examples)
-    draws = SeekableLoader(examples, batch_size, **options).batch_indices(epoch * size, (epoch + 1) * size)
-    return [torch.cat(parts) for parts in zip(*map(examples.fetch, draws), strict=True)]
+    batches = SeekableLoader(examples, batch_size, **options).batch_indices(epoch * size, (epoch + 1) * size)
+    return [torch.cat(parts) for parts in zip(*map(examples.fetch, batches), strict=True)]
 
 
 @pytest.mark.parametrize("kind", ["tar", "gztar", "xztar", "zip"])
@@ -166,7 +166,7 @@ def test_an_unusable_layout_is_refused(load, tmp_path, counts, message):
         ({"a/2019": 3, "a/2020": 2, "b": 5}, ("a", "b"), [8, 2]),
         ({"set/train/a": 5, "set/train/b": 5, "set/test": 9}, ("a", "b"), [8, 2]),
         ({"Train/a": 2, "Train/b": 2, "valid/b": 3, "test/b": 9}, ("a", "b"), [4, 3]),
-        ({"train/caf\u00e9": 2, "train/b": 2, "test/cafe\u0301": 1}, ("b", "caf\u00e9"), [4, 1]),
+        ({"train/caf\u00e9": 2, "train/b": 2, "val/cafe\u0301": 1}, ("b", "caf\u00e9"), [4, 1]),
     ],
 )
 def test_common_layouts_are_understood(load, tmp_path, counts, classes, sizes):
@@ -184,15 +184,50 @@ def test_the_split_is_stratified_and_keeps_copies_together(load, tmp_path):
     assert load(folder, val_fraction=0)[1] is None
 
 
-def test_an_image_in_both_splits_is_reported(load, photos):
-    Image.open(photos / "train/a/1.png").save(photos / "val/a/again.bmp")
-    load(photos)
-    assert "1 of 4 validation images" in load.notes
-    assert "val/a/again.bmp = train/a/1.png" in load.notes
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_a_copy_of_a_held_out_image_is_not_trained_on(load, photos, split):
+    (photos / split / "a").mkdir(parents=True, exist_ok=True)
+    Image.open(photos / "train/a/1.png").save(photos / split / "a/again.bmp")
+    assert [name for name in load(photos)[0].names if "/a/" in name] == ["train/a/0.png", "train/a/2.png"]
+    assert f"train/a/1.png = {split}/a/again.bmp" in load.notes
+    assert len(load(photos, separate_splits=False)[0]) == 6
+
+
+def test_images_that_differ_by_a_scratch_are_no_copies(load, photos):
+    part = np.tile(np.linspace(0, 255, 64).astype(np.uint8), (64, 1))
+    Image.fromarray(part).save(photos / "train/a/part.png")
+    part[20:24, 40:42] = 0
+    Image.fromarray(part).save(photos / "val/a/part.png")
+    assert "train/a/part.png" in load(photos, Preprocessing(64, 64))[0].names
+
+
+def test_a_validation_split_that_repeats_the_training_images_gives_way_to_a_held_out_one(load, tmp_path):
+    folder = write_classes(tmp_path / "photos", {"train/a": 5, "train/b": 5})
+    shutil.copytree(folder / "train", folder / "val")
+    train, val = load(folder)
+    assert (len(train), len(val)) == (8, 2)
+    assert all(name.startswith("train/") and name not in train.names for name in val.names)
+
+
+def test_a_class_of_one_picture_keeps_its_training_images(load, photos):
+    for path in photos.glob("*/a/*.png"):
+        picture().save(path)
+    assert len(load(photos)[0]) == 6
+    assert "Most images of a are the same few pictures" in load.notes
+
+
+def test_a_test_split_is_kept_apart_and_cannot_stop_a_run(load, tmp_path):
+    folder = write_classes(tmp_path / "photos", {"train/a": 5, "train/b": 5, "test/a": 2, "test/b": 1, "test/zebra": 1})
+    (folder / "test/b/empty.png").touch()
+    train, val = load(folder)
+    assert all(name.startswith("train/") for name in train.names + val.names)
+    assert load.test.names == ["test/a/0.png", "test/a/1.png", "test/b/0.png"]
+    assert "test/zebra/0.png" in load.notes
+    assert "test/b/empty.png" in load.notes
 
 
 @pytest.mark.slow
-def test_photos_that_were_scaled_and_saved_again_are_reported_and_no_others(load, shared_data, tmp_path):
+def test_photos_that_were_scaled_and_saved_again_are_left_out_and_no_others(load, shared_data, tmp_path):
     with tarfile.open(shared_data / "flowers_uneven.tar") as archive:
         photos = [Image.open(archive.extractfile(file)) for file in archive if "train/tulips/" in file.name]
         for number, photo in enumerate(photos):
@@ -200,10 +235,10 @@ def test_photos_that_were_scaled_and_saved_again_are_reported_and_no_others(load
             folder.mkdir(parents=True, exist_ok=True)
             photo.save(folder / f"{number}.jpg", quality=95)
     for number, photo in enumerate(photos[:10]):
-        photo.resize((photo.width * 2 // 3, photo.height * 2 // 3)).save(folder / f"copy{number}.jpg", quality=60)
-    load(tmp_path / "photos", Preprocessing(64, 73))
-    assert "10 of 30 validation images" in load.notes
-    assert all(f"copy{number}.jpg = train/{'ab'[number % 2]}/{number}.jpg" in load.notes for number in range(10))
+        copy = photo.resize((photo.width * 2 // 3, photo.height * 2 // 3))
+        copy.save(folder.with_name("ab"[number % 2]) / f"copy{number}.jpg", quality=60)
+    train, _ = load(tmp_path / "photos", Preprocessing(64, 73))
+    assert sorted(train.names) == sorted(f"train/{'ab'[number % 2]}/{number}.jpg" for number in range(10, 80))
 
 
 def test_classes_too_small_to_validate_are_named(load, tmp_path):
@@ -280,7 +315,7 @@ def test_smoothed_targets_give_torchs_smoothed_loss(load, photos):
 
 def test_a_label_is_one_class_however_its_accent_is_stored(tmp_path):
     (tmp_path / "labels.csv").write_text("path,label\na.png,caf\u00e9\nb.png,cafe\u0301\n", encoding="utf-8")
-    found = find_labelled_images(tmp_path / "labels.csv", ReadOptions(), Fields())
+    found = find_labelled_images(tmp_path / "labels.csv", ReadOptions(), LabelOptions())
     assert [item.labels for item in found.files] == [("caf\u00e9",)] * 2
 
 

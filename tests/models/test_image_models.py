@@ -43,13 +43,31 @@ def test_the_stem_whitens_the_patches_it_was_fitted_to():
     torch.testing.assert_close(features @ features.T / features.shape[1], torch.eye(12), atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize("contrast", [1, 0.1])
+def test_a_convnet_that_learnt_grey_images_in_bf16_scores_them_alike_in_fp32(contrast):
+    torch.manual_seed(0)
+    labels = torch.arange(64) % 4
+    grey = (1 + contrast * torch.randn(64, 1, 8, 8).cumsum(-1) / 4).expand(-1, 3, -1, -1)
+    model = ConvNet(ConvNetConfig((24, 24), mirror=False), 4)
+    model.fit_stem(grey)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(25):
+        with torch.autocast("cpu", torch.bfloat16):
+            F.cross_entropy(model(grey), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.autocast("cpu", torch.bfloat16):
+        in_bf16 = model.eval()(grey).float()
+    assert (model(grey) - in_bf16).norm() < 0.03 * in_bf16.norm()
+
+
 def test_layer_decay_counts_blocks_from_the_head_and_spares_new_layers():
     model = PatchGPT(GPTConfig(n_layer=2, n_head=1, n_embd=4, block_size=4), 4, 2)
     names = ["positions", "h.0.ln_1.weight", "h.1.mlp.c_fc.bias", "ln_f.weight", "head.weight"]
     new = Classifier(model, ("a", "b"), Preprocessing(8, 8))
-    assert list(map(new.rate_scale(0.5), names)) == [0.125, 0.25, 0.5, 1, 1]
+    assert list(map(new.lr_scale(0.5), names)) == [0.125, 0.25, 0.5, 1, 1]
     tuned = Classifier(model, ("a", "b"), Preprocessing(8, 8), frozenset(names[:-1]))
-    assert list(map(tuned.rate_scale(0.5), names)) == [0.125, 0.25, 0.5, 1, 10]
+    assert list(map(tuned.lr_scale(0.5), names)) == [0.125, 0.25, 0.5, 1, 10]
 
 
 def test_scores_in_uneven_batches_equal_those_of_torchmetrics():
@@ -68,7 +86,7 @@ def test_scores_in_uneven_batches_equal_those_of_torchmetrics():
     confusion = reference.multiclass_confusion_matrix(logits, labels, 8).tolist()
     assert [[scores.pairs[row, column] for column in range(8)] for row in range(8)] == confusion
     confidence = logits.softmax(1).amax(1).where(logits.argmax(1) != labels, 0)
-    assert [mistake.image for mistake in scores.mistakes] == confidence.topk(24).indices.tolist()
+    assert [mistake.example for mistake in scores.mistakes] == confidence.topk(24).indices.tolist()
 
 
 def test_multi_label_scores_in_uneven_batches_equal_those_of_scikit_learn():
@@ -172,6 +190,12 @@ def test_a_vit_trained_at_another_size_loads_in_stock_transformers(cli, photos, 
 
 
 @pytest.mark.slow
+def test_a_model_without_its_image_processor_is_not_run_on_a_guess(cli, photos, tmp_path):
+    (stock_model("vit", tmp_path) / "preprocessor_config.json").unlink()
+    assert "has no preprocessor_config.json" in cli("predict", tmp_path, photos, status=2).err
+
+
+@pytest.mark.slow
 def test_a_frozen_backbone_keeps_its_weights_and_batch_statistics(cli, photos, tmp_path):
     source, run = stock_model("resnet", tmp_path / "source"), tmp_path / "run"
     cli("classify", photos, "--model", source, "--output-dir", run, "--max-steps", 3, "--freeze-backbone")
@@ -188,7 +212,7 @@ def test_a_last_batch_of_one_image_trains_through_batch_norm(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_gpt2_takes_the_first_blocks_of_a_language_model_which_cannot_itself_predict(cli, photos, tmp_path):
+def test_gpt2_takes_the_first_blocks_of_a_language_model(cli, photos, tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     source, run = GPT2LMHeadModel(GPT2Config(n_layer=3, n_head=2, n_embd=16, vocab_size=9)), tmp_path / "run"
@@ -198,7 +222,6 @@ def test_gpt2_takes_the_first_blocks_of_a_language_model_which_cannot_itself_pre
     blocks = {name: weight for name, weight in load_file(run / "final/model.safetensors").items() if name[:2] == "h."}
     torch.testing.assert_close(blocks, dict(source.transformer.h[:2].state_dict(prefix="h.")), atol=0, rtol=0)
     assert len(cli("predict", run, photos).out.splitlines()) == 10
-    assert "no image classifier" in cli("predict", tmp_path / "source", photos, status=2).err
 
 
 @pytest.mark.slow

@@ -10,12 +10,12 @@ import shutil
 import pytest
 import torch
 from image_samples import COLOURS, picture, write_classes
+from logs_on_disk import tensorboard_scalars
 from PIL import Image
 from safetensors.torch import load_file
 
 from stoker.cli.commands import as_text_cell
 from stoker.cli.main import main
-from stoker.run.writers.tensorboard import read_records
 
 SMALL = ("--n-embd", 64, "--device", "cpu", "--precision", "fp32")
 
@@ -147,14 +147,7 @@ def test_patience_stops_the_run(classify):
 
 
 def test_curves_are_also_drawn_against_thousandths_of_an_epoch(trained):
-    (path,) = (trained / "logs/by_epoch").iterdir()
-    messages = [message for _, message in read_records(path.read_bytes())]
-    curve = {
-        message.step: value.simple_value
-        for message in messages
-        for value in message.summary.value
-        if value.tag == "loss"
-    }
+    curve = dict(tensorboard_scalars(trained / "logs/by_epoch")["loss"])
     assert curve == pytest.approx(
         {500 * row["step"]: row["train/loss"] for row in rows(trained) if row["step"] % 10 == 0}
     )

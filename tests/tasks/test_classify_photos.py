@@ -4,17 +4,19 @@ import base64
 import csv
 import io
 import json
+import shlex
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from image_samples import picture, write_classes
+from image_samples import arrow, picture, write_classes, write_drawings
 from PIL import Image
 from safetensors.torch import load_file
 
-from stoker.models.vision.frozen import FrozenModel
-from stoker.tasks.classify import data, features, recipe
+from stoker.runtime.errors import InputError
+from stoker.tasks.classify import features, recipe
+from stoker.tasks.classify.features import FrozenModel
 
 pytestmark = pytest.mark.slow
 
@@ -126,20 +128,35 @@ def test_many_tiny_images_learn_from_scratch(classify, tmp_path, backbone):
     assert "many and tiny" in classify.said
 
 
-def test_without_the_backbone_a_run_learns_from_scratch_and_stays_so(classify, photos, backbone, tmp_path):
-    away = backbone.rename(tmp_path / "away")
-    whole = classify(photos, "--max-steps", 6, "--save-steps", 3, "--batch-size", 2, "--eval-steps", 0)
-    assert "Training convnet from scratch instead" in classify.said
-    away.rename(backbone)
-    shutil.copytree(whole, tmp_path / "resumed", ignore=UNFINISHED)
-    torch.testing.assert_close(weights(classify(photos, run="resumed") / "final"), weights(whole / "final"))
+def test_a_backbone_that_cannot_be_had_stops_the_run(classify, photos, backbone):
+    shutil.rmtree(backbone)
+    assert not classify(photos, status=2).exists()
+    assert "add --from-scratch" in classify.said
+
+
+def test_classes_are_told_before_the_features_and_a_later_refusal_leaves_nothing(
+    classify, photos, backbone, monkeypatch
+):
+    def refuse(*arguments):
+        raise InputError("Too late.")
+
+    monkeypatch.setattr("stoker.runner.train.MicroBatchFinder", refuse)
+    assert not classify(photos, status=2).exists()
+    assert "Computing features for 16 training and 6 validation images in 2 classes (a, b)" in classify.said
+
+
+def test_classes_that_a_mirror_changes_are_not_left_to_the_frozen_backbone(classify, backbone, tmp_path):
+    folder = write_drawings(tmp_path / "arrows", arrow, ("left", "right"), 10, size=80)
+    assert read(classify(folder, "--max-steps", 1, run="picked") / "config.json")["model"] == "convnet"
+    config = read(classify(folder, "--max-steps", 1, "--no-from-scratch") / "config.json")
+    assert (config["head_first"], config["freeze_backbone"], config["flip"]) == (True, False, False)
 
 
 def test_features_give_the_weights_that_images_give_and_only_without_augmentation(
     classify, photos, backbone, seen, monkeypatch
 ):
     flags = (photos, "--model", backbone, "--freeze-backbone", "--max-steps", 5, "--batch-size", 5, "--no-crop")
-    classify(*flags, run="flipped")
+    classify(*flags, "--flip", run="flipped")
     assert not seen
     on_features = classify(*flags, "--no-flip", run="features")
     assert sum(seen) == 22
@@ -157,7 +174,7 @@ def test_a_fork_that_freezes_takes_the_features_of_its_parents_backbone(classify
 
 def test_more_time_tunes_the_backbone_which_is_kept_only_if_validation_gains(classify, photos, backbone, monkeypatch):
     monkeypatch.setattr("stoker.runner.device.peak_flops", lambda *arguments: 1e12)
-    run = classify(photos, "--time-budget", "1h", "--max-steps", 3, "--lr", 3)  # A rate that ruins it.
+    run = classify(photos, "--time-budget", "1h", "--max-steps", 3, "--lr", 3)  # A learning rate that ruins it.
 
     summary = read(run / "summary.json")
     assert (summary["best_evaluation"]["step"], summary["best_evaluation"]["acc1"]) == (0, 100)
@@ -252,15 +269,52 @@ def test_a_refused_resume_and_a_dry_run_write_nothing(classify, photos, backbone
     assert contents(run) == before
 
 
-def test_an_unfinished_run_keeps_the_classes_that_the_first_release_gave_it(classify, tmp_path, monkeypatch):
-    counts = {"training_set/a": 3, "training_set/b": 3, "test_set/a": 2, "test_set/b": 2}
-    folder = write_classes(tmp_path / "data", counts)
-    with monkeypatch.context() as earlier:
-        earlier.setattr(data, "find_labelled_images", lambda path, *_: data.find_as_first_released(path, None))
-        whole = classify(folder, *SMALL, "--max-steps", 6, "--save-steps", 3, run="whole")
+def test_a_run_with_no_copy_of_data_that_gives_other_classes_is_told_a_command_that_works(classify, cli, tmp_path):
+    folder = write_classes(tmp_path / "data", {"a": 3, "b": 3})
+    whole = classify(folder, *SMALL, "--max-steps", 6, "--save-steps", 3, run="whole")
     (shutil.copytree(whole, tmp_path / "run", ignore=UNFINISHED) / "data/image_sets.json").unlink()
+    (folder / "b").rename(folder / "c")
 
-    run = classify(folder)
+    classify(status=2)
 
-    assert read(run / "final/config.json")["id2label"] == {"0": "test_set", "1": "training_set"}
+    *command, _ = shlex.split(classify.said.rpartition(": stoker ")[2])
+    cli(*command, tmp_path / "branch", "--max-steps", 1, "--log-to")
+    assert read(tmp_path / "branch/final/config.json")["id2label"] == {"0": "a", "1": "c"}
+
+
+def test_the_test_split_is_scored_once_at_the_end_also_after_the_files_have_gone(classify, cli, tmp_path):
+    folder = write_classes(tmp_path / "data", {"train/a": 5, "train/b": 5, "test/a": 3, "test/b": 4})
+    whole = classify(folder, *SMALL, "--max-steps", 6, "--save-steps", 3, run="whole")
+    summary = read(whole / "summary.json")
+    scores = json.loads(cli("evaluate", whole, folder / "test", "--json").out)
+    assert (summary["closing_evaluation"]["count"], summary["test_evaluation"]["count"]) == (2, 7)
+    assert summary["test_evaluation"]["loss"] == pytest.approx(scores["loss"], abs=1e-5)
+
+    shutil.copytree(whole, tmp_path / "run", ignore=UNFINISHED)
+    shutil.rmtree(folder)
+    assert read(classify() / "summary.json")["test_evaluation"] == summary["test_evaluation"]
+
+
+def test_an_unfinished_run_that_validated_on_the_test_split_keeps_its_split(classify, tmp_path):
+    folder = write_classes(tmp_path / "data", {"train/a": 5, "train/b": 5, "test/a": 3, "test/b": 4})
+    (tmp_path / "earlier.json").write_text('{"separate_splits": false}')
+    flags = ("--max-steps", 6, "--save-steps", 3, "--config", tmp_path / "earlier.json")
+    whole = classify(folder, *SMALL, *flags, run="whole")
+    run = shutil.copytree(whole, tmp_path / "run", ignore=UNFINISHED)
+    config = read(run / "config.json")
+    del config["separate_splits"]
+    (run / "config.json").write_text(json.dumps(config))
+
+    classify(folder)
+
+    assert "10 training and 7 validation images" in classify.said
     torch.testing.assert_close(weights(run / "final"), weights(whole / "final"), atol=0, rtol=0)
+
+
+def test_labels_that_may_be_lists_stop_the_run_until_a_separator_is_given(classify, tmp_path):
+    folder = write_classes(tmp_path / "data", {"images": 3})
+    (folder / "labels.csv").write_text("id,label\n0,sea\n1,sea;sky\n2,sand\n")
+    classify(folder, *SMALL, status=2)
+    assert "--label-separator ';'" in classify.said
+    run = classify(folder, *SMALL, "--max-steps", 1, "--label-separator", "")
+    assert list(read(run / "final/config.json")["id2label"].values()) == ["sand", "sea", "sea;sky"]

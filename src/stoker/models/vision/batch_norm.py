@@ -7,7 +7,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 def allow_single_images(model: nn.Module) -> None:
     """Where a layer gets one value per channel, which has no variance, have it use its running statistics.
 
-    That happens when a pass ends on one image and the network has reduced it to one cell.
+    That happens when an epoch ends on one image and the network has reduced it to one cell.
     """
     resting: set[nn.Module] = set()
 

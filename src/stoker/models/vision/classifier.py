@@ -71,10 +71,10 @@ class Classifier:
 
         self.model.register_forward_pre_hook(hold_batch_statistics)
 
-    def rate_scale(self, layer_decay: float) -> Callable[[str], float]:
+    def lr_scale(self, layer_decay: float) -> Callable[[str], float]:
         """Each parameter's factor on the learning rate: `layer_decay` once for every block between it and the head.
 
-        New layers beside trained ones have everything still to learn, and get ten times the rate instead.
+        New layers beside trained ones have everything still to learn, and get ten times the learning rate instead.
         """
         names = [name for name, _ in self.model.named_parameters()]
         inside = {id(parameter) for parameter in self._backbone().parameters()}
@@ -112,6 +112,15 @@ def class_scores(output: Any) -> Tensor:
 def is_own_classifier(folder: Path) -> bool:
     """Whether the folder holds a `convnet` or a `gpt2` classifier, rather than a model of transformers'."""
     return read_json(folder / "config.json").get("model_type") in (CONVNET, PATCH_GPT)
+
+
+def load_classifier(folder: Path) -> Classifier:
+    """The trained classifier in `folder`, on the CPU and in evaluation mode."""
+    if is_own_classifier(folder):
+        return load_own_classifier(folder)
+    from stoker.models.vision.pretrained import load_pretrained
+
+    return load_pretrained(folder)
 
 
 def load_own_classifier(

@@ -71,6 +71,9 @@ class ConvNet(nn.Module):
         patches = F.unfold(images, self.stem.shape[-1], stride=self.config.stride).mT.flatten(0, 1).double()
         variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
         filters = (directions / (variances + _WHITENING_FLOOR).sqrt()).T[-_PATCH_COMPONENTS:].flip(0)
+        # Where patches hardly vary, as in colour for grey images, a filter is large weights that cancel. Once rounded
+        # they cancel no more and give another feature, so they are stored as every precision will see them.
+        filters = filters.bfloat16()
         self.stem.copy_(torch.cat([filters, -filters]).view_as(self.stem))  # Both signs, since GELU passes only one.
 
     def forward(self, pixel_values: Tensor) -> Tensor:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from stoker.models.gpt.blocks import Block
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.layers import INIT_STD
+from stoker.models.gpt.model import Block
 
 
 class PatchGPT(nn.Module):

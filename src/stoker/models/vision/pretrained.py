@@ -36,6 +36,11 @@ def load_pretrained(folder: Path) -> Classifier:
             f"The model in {folder} has no weights for {some_of(new)}, so it can't name classes. "
             "Train a head on it with `stoker classify --model`."
         )
+    if not _has_processor(folder, config):
+        raise InputError(
+            f"{folder} has no {PROCESSOR_FILE}, which says how the model's images are resized and normalised. Copy "
+            "it from the model that this one was trained from, or save the image processor there."
+        )
     return Classifier(
         model,
         _classes(config),
@@ -138,10 +143,14 @@ def _reset_head(model: Any) -> list[str]:
     return names
 
 
+def _has_processor(folder: Path, config: Any) -> bool:
+    return (folder / PROCESSOR_FILE).exists() or config.model_type == "timm_wrapper"  # timm's is in its config.
+
+
 def _preprocessing(folder: Path, config: Any) -> Preprocessing:
-    if not (folder / PROCESSOR_FILE).exists() and config.model_type != "timm_wrapper":
+    if not _has_processor(folder, config):
         size = config.image_size if isinstance(getattr(config, "image_size", None), int) else 224
-        console.warn(f"{folder} has no {PROCESSOR_FILE}; assuming {size} pixels and ImageNet's normalisation.")
+        console.say(f"{folder} has no {PROCESSOR_FILE}, so it is trained at {size} pixels, normalised as for ImageNet.")
         return Preprocessing(size, size)
     if config.model_type == "timm_wrapper" and (folder / PROCESSOR_FILE).exists():
         with suppress(InputError):  # 0.1.0 wrote the size that it trained at only here.
@@ -216,4 +225,4 @@ def _set_dropout(model: nn.Module, rate: float) -> None:
     for layer in layers:
         layer.p = rate
     if rate and not layers:
-        console.warn("This model has no dropout layers, so --dropout does nothing.")
+        console.say("This model has no dropout layers, so --dropout does nothing.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stoker.options import Settings, option
-from stoker.settings import EvaluationSettings, FileSettings, PredictionSettings, TrainingSettings
+from stoker.settings import EvaluationSettings, PredictionSettings, TrainingSettings, ValidationSettings
 
 SHAPE_SETTINGS = ("n_layer", "n_head", "n_embd", "patch_size")
 
@@ -16,7 +16,9 @@ class LabelSettings(Settings):
     label_field: str | None = option(
         None, "A table's column of labels, or its one-hot columns as a,b,c. For folders, their level: 1, 2, ..."
     )
-    label_separator: str | None = option(None, "What stands between several labels in one cell, such as ';'.")
+    label_separator: str | None = option(
+        None, "What stands between several labels in one cell, such as ';'. '' if each cell is one label."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,14 +36,14 @@ class ImagePredictionSettings(PredictionSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifySettings(LabelSettings, FileSettings, TrainingSettings):
+class ClassifySettings(LabelSettings, ValidationSettings, TrainingSettings):
     """Train or fine-tune an image classifier."""
 
     evaluation = ImageEvaluationSettings
     prediction = ImagePredictionSettings
     ways_to_save_memory = ("a smaller --input-size",)
     checks_its_data = True
-    main_flags = (*TrainingSettings.main_flags, "model", "from_scratch", "label_field")
+    main_flags = (*TrainingSettings.main_flags, "model", "from_scratch", "label_field", "val_file")
 
     data_path: str = option(
         "",
@@ -51,16 +53,13 @@ class ClassifySettings(LabelSettings, FileSettings, TrainingSettings):
         may_change=True,
         is_path=True,
     )
-    val_fraction: float | None = option(
-        None,
-        "Share of each class held out when the data has no validation split; 0 for no validation.",
-        at_least=0,
-        at_most=0.9,
+    separate_splits: bool = option(
+        True,
+        "Never validate on the test split, and never train on a copy of a held-out image.",
+        flag=False,
+        before=False,
     )
     skip_bad_files: bool = option(False, "Leave out images that can't be read, instead of stopping.", may_change=True)
-    encoding: str | None = option(
-        None, "Encoding of a table, or of the names in an archive, if not UTF-8.", may_change=True
-    )
     balance: bool | None = option(None, "Make up for uneven classes; on when they are.", before=False)
     random_labels: float = option(0.0, "Share of the training labels to replace at random.", at_least=0, at_most=1)
 
@@ -85,12 +84,16 @@ class ClassifySettings(LabelSettings, FileSettings, TrainingSettings):
     patch_size: int | None = option(None, "Edge of gpt2's patches; an eighth of the input if unset.", at_least=1)
     freeze_backbone: bool = option(False, "Train only the head; for gpt2, only the layers around the blocks.")
     head_first: bool = option(False, "Fit the head before tuning; best/ stays that model until validation gains.")
-    layer_decay: float = option(1.0, "Factor on the rate for each block below the head.", at_least=0, at_most=1)
+    layer_decay: float = option(
+        1.0, "Factor on the learning rate for each block below the head.", at_least=0, at_most=1
+    )
     ema: bool = option(False, "Evaluate and save a moving average of the weights.")
     ema_decay: float = option(0.999, "The average's decay per update, once warmed up.", at_least=0, at_most=1)
 
-    crop: bool = option(True, "Train on random crops.")
-    flip: bool = option(True, "Train on mirror images too. Turn it off for text, digits and signs.")
+    crop: bool = option(True, "Train on random crops, unless a test on the data shows that they change the classes.")
+    flip: bool = option(
+        True, "Train on mirror images too, unless a test on the data shows that they change the classes."
+    )
     mixup: float = option(0.0, "Alpha of mixup, such as 0.8; 0 is off.", at_least=0)
     cutmix: float = option(0.0, "Alpha of cutmix, such as 1; 0 is off.", at_least=0)
     smoothing: float = option(0.1, "Label smoothing of the training loss.", at_least=0, at_most=0.99)

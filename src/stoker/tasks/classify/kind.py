@@ -18,16 +18,21 @@ from stoker.exporting.checking import probe_pixels
 from stoker.exporting.snippets import classifier_snippet, use_section
 from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.kinds import kind_of
-from stoker.models.vision.classifier import Classifier, class_scores
-from stoker.models.vision.loading import load_classifier
+from stoker.models.vision.classifier import Classifier, class_scores, load_classifier
 from stoker.models.vision.preprocessing import PROCESSOR_FILE, Pixels, Preprocessing
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, require
+from stoker.runtime.files import scratch_folder
 from stoker.settings import EvaluationSettings, PredictionSettings
-from stoker.tasks.classify.evaluation import evaluate
+from stoker.tasks.classify.images.batches import EvaluationExamples
 from stoker.tasks.classify.images.cache import decode_files
-from stoker.tasks.classify.images.dataset import report_broken
+from stoker.tasks.classify.images.dataset import load_evaluation_set, report_broken
 from stoker.tasks.classify.images.files import is_image
+from stoker.tasks.classify.images.layout import find_labelled_images
+from stoker.tasks.classify.images.table import LabelOptions
+from stoker.tasks.classify.scores import ClassLoss, details_of, score_examples, tables_of
+
+_BATCH_SIZE = 32
 
 
 class ImageClassifierKind(ModelKind):
@@ -64,7 +69,34 @@ class ImageClassifierKind(ModelKind):
         report_broken(problems, len(files), self.settings.skip_bad_files)
 
     def evaluate(self) -> Evaluation:
-        return evaluate(self, self.classifier)
+        """Score the model on the data's validation split, else on its test split, else on all of it."""
+        settings, classifier = self.settings, self.classifier
+        if len(settings.data) != 1:
+            raise InputError("A classifier is scored on one folder, archive or table of images. Give just one.")
+        preprocessing = classifier.preprocessing
+        trainer = self.trainer(classifier.model, ClassLoss(classifier.multi_label), "examples")
+        read_options = ReadOptions.from_settings(settings, text_field=None)
+        separator = settings.label_separator or classifier.label_separator
+        fields = LabelOptions(settings.image_field, settings.label_field, separator, classifier.multi_label)
+        with scratch_folder() as scratch:
+            images = load_evaluation_set(
+                find_labelled_images(Path(settings.data[0]).expanduser(), read_options, fields),
+                classifier.classes,
+                preprocessing,
+                scratch / "images",
+                read_options.report,
+                multi_label=classifier.multi_label,
+                skip_bad_files=settings.skip_bad_files,
+            )
+            read_options.report.say()
+            examples = EvaluationExamples(images, preprocessing)
+            scores = score_examples(trainer, examples, images, settings.batch_size or _BATCH_SIZE)
+        details = details_of(scores, images)
+        means = scores.means(len(images.classes)) | {"count": len(images)}
+        tables = tables_of(details, images)
+        if images.multi_label:  # The means have taken these names.
+            details["by_class"] = {name: details.pop(name) for name in ("precision", "recall", "f1")}
+        return Evaluation(means | details, tables)
 
     @torch.no_grad()
     def probe(self) -> Tensor:

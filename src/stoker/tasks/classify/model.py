@@ -22,7 +22,7 @@ from stoker.runtime.files import read_json, write_json
 from stoker.runtime.randomness import forked_random
 from stoker.runtime.run_folder import DATA
 from stoker.tasks.classify import SHAPE_SETTINGS, ClassifySettings
-from stoker.tasks.classify.images.augmentation import SMALL_IMAGE
+from stoker.tasks.classify.images.batches import SMALL_IMAGE
 
 _SMALLEST_SIZE = 16
 _PHOTO_SIZE = 64
@@ -46,7 +46,7 @@ def classifier_for(
 
 
 def keep_origin(classifier: Classifier, folder: Path) -> None:
-    """Note which weights were new, which sets their rates and which no checkpoint tells."""
+    """Note which weights were new, which sets their learning rates and which no checkpoint tells."""
     if classifier.loaded:
         write_json(folder / _ORIGIN_FILE, {"format_version": 1, "new": classifier.new_weights})
 

@@ -1,4 +1,4 @@
-"""What an evaluation of a classifier finds: loss, scores by class, and the most confident mistakes."""
+"""A classifier's loss and scores, whatever its inputs are: means, figures by class, and the most confident mistakes."""
 
 import heapq
 from collections import Counter
@@ -15,18 +15,52 @@ from torch.nn import functional as F
 
 from stoker.data.loader import BatchDataset, SeekableLoader
 from stoker.models.vision.classifier import class_scores
-from stoker.tasks.classify.images.dataset import ImageSet
+from stoker.tasks.classify.labels import LabelledSet
 from stoker.trainer import Trainer
 
 _MISTAKES_KEPT = 24
+_MISTAKES_SHOWN = 10
+_WIDEST_MATRIX = 20
 _LARGEST_MATRIX = 1000  # Classes. The matrix grows with their square.
+
+
+@dataclass(frozen=True)
+class ClassLoss:
+    """Cross-entropy over the classes, or with `multi_label` the mean of that of each class's yes or no."""
+
+    multi_label: bool = False
+    offsets: Tensor | None = None
+    """Added to the logits in training only, so that the model need not learn how common each class is."""
+
+    @classmethod
+    def for_training(cls, labelled: LabelledSet, *, balance: bool) -> Self:
+        if not balance:
+            return cls(labelled.multi_label)
+        sizes = torch.from_numpy(labelled.class_sizes()).clamp(min=1)
+        offsets = (sizes / sizes.max()).log()
+        # Halfway for several labels: a rare one that is given on every doubt would seldom be right.
+        return cls(labelled.multi_label, offsets / 2 if labelled.multi_label else offsets)
+
+    def __call__(self, output: Any, targets: Tensor) -> Tensor:
+        logits = class_scores(output)
+        if self.offsets is not None and targets.is_floating_point():
+            logits = logits + self.offsets.to(logits.device, non_blocking=True)
+        if self.multi_label:
+            return F.binary_cross_entropy_with_logits(logits, targets.float())
+        return F.cross_entropy(logits, targets)
+
+
+def accuracy(output: Any, targets: Tensor) -> Tensor:
+    """In percent."""
+    labels = targets.argmax(1) if targets.ndim > 1 else targets
+    return 100 * (class_scores(output).argmax(1) == labels).mean(dtype=torch.float32)
 
 
 class Mistake(NamedTuple):
     """Ordered from the least confident to the most."""
 
     probability: float
-    image: int
+    example: int
     predicted: tuple[int, ...]
 
 
@@ -51,7 +85,7 @@ class Scores:
             F.nll_loss(log_probabilities, labels, reduction="sum").item(),
             int((leading == labels[:, None]).sum()),
             Counter(zip(labels.tolist(), answers, strict=True)),
-            [Mistake(chance, image, (answer,)) for chance, image, answer, label in guesses if answer != label],
+            [Mistake(chance, example, (answer,)) for chance, example, answer, label in guesses if answer != label],
         )
 
     def add(self, other: Self) -> None:
@@ -69,11 +103,11 @@ class Scores:
             means["acc5"] = 100 * self.top_five / count
         return means | {"balanced_acc": fmean(self._recall().values())}
 
-    def by_class(self, images: ImageSet) -> dict[str, Any]:
+    def by_class(self, labelled: LabelledSet) -> dict[str, Any]:
         """The confusion matrix has a row per true class."""
-        numbers = range(len(images.classes))
+        numbers = range(len(labelled.classes))
         is_small = len(numbers) <= _LARGEST_MATRIX
-        commonest, baseline = commonest_class(images)
+        commonest, baseline = _commonest_class(labelled)
         return {
             "confusion": [[self.pairs[row, column] for column in numbers] for row in numbers] if is_small else None,
             "recall": list(map(self._recall().get, numbers)),
@@ -113,8 +147,8 @@ class MultiLabelScores:
             int((~is_wrong).sum()),
             torch.stack([given & there, given, there]).sum(1).numpy(),
             [
-                Mistake(chance, image, tuple(np.flatnonzero(row).tolist()))
-                for chance, image, row, wrong in guesses
+                Mistake(chance, example, tuple(np.flatnonzero(row).tolist()))
+                for chance, example, row, wrong in guesses
                 if wrong
             ],
         )
@@ -141,7 +175,7 @@ class MultiLabelScores:
             "balanced_acc": float((sides / np.count_nonzero([there, absent], axis=0)).mean()),
         }
 
-    def by_class(self, images: ImageSet) -> dict[str, Any]:
+    def by_class(self, labelled: LabelledSet) -> dict[str, Any]:
         hits, given, there = self.tallies
         return {
             "confusion": None,
@@ -153,17 +187,17 @@ class MultiLabelScores:
         }
 
 
-def score_images(
-    trainer: Trainer, examples: BatchDataset, images: ImageSet, batch_size: int
+def score_examples(
+    trainer: Trainer, examples: BatchDataset, labelled: LabelledSet, batch_size: int
 ) -> Scores | MultiLabelScores:
-    """The scores of all the images, of which `examples` are the batches. Every rank must call it."""
-    kind: Any = MultiLabelScores if images.multi_label else Scores
+    """The scores of the whole set, of which `examples` are the batches. Every rank must call it."""
+    kind: Any = MultiLabelScores if labelled.multi_label else Scores
     loader = SeekableLoader(examples, batch_size)
-    draws = loader.batch_indices(0, len(examples), trainer.world.rank, trainer.world.size)
+    batches = loader.batch_indices(0, len(examples), trainer.world.rank, trainer.world.size)
     own = kind()
 
-    def add_batch(pixels: Tensor, labels: Tensor, output: Any) -> None:
-        own.add(kind.of_batch(next(draws).indices.tolist(), class_scores(output), labels.cpu()))
+    def add_batch(inputs: Tensor, labels: Tensor, output: Any) -> None:
+        own.add(kind.of_batch(next(batches).indices.tolist(), class_scores(output), labels.cpu()))
 
     trainer.evaluate(loader, on_batch=add_batch)
     scores = kind()
@@ -172,31 +206,78 @@ def score_images(
     return scores
 
 
-def details_of(scores: Scores | MultiLabelScores, images: ImageSet) -> dict[str, Any]:
+def details_of(scores: Scores | MultiLabelScores, labelled: LabelledSet) -> dict[str, Any]:
     """The classes, the figures of each, and the most confident mistakes."""
 
     def named(names: Sequence[str]) -> Any:
-        return names if images.multi_label else names[0]
+        return names if labelled.multi_label else names[0]
 
     mistakes = [
         {
-            "source": images.names[mistake.image],
-            "label": named(images.label_names(mistake.image)),
-            "predicted": named([images.classes[number] for number in mistake.predicted]),
+            "source": labelled.names[mistake.example],
+            "label": named(labelled.label_names(mistake.example)),
+            "predicted": named([labelled.classes[number] for number in mistake.predicted]),
             "probability": round(mistake.probability, 4),
         }
         for mistake in scores.mistakes
     ]
-    sizes = images.class_sizes().tolist()
-    return {"classes": list(images.classes), "support": sizes, **scores.by_class(images), "mistakes": mistakes}
+    sizes = labelled.class_sizes().tolist()
+    return {"classes": list(labelled.classes), "support": sizes, **scores.by_class(labelled), "mistakes": mistakes}
 
 
-def commonest_class(images: ImageSet) -> tuple[str, dict[str, float]]:
+def _commonest_class(labelled: LabelledSet) -> tuple[str, dict[str, float]]:
     """Its name, and the scores of always giving it."""
-    sizes = images.class_sizes()
-    scores = {"acc1": 100 * int(sizes.max()) / len(images), "balanced_acc": 100 / int(np.count_nonzero(sizes))}
-    return images.classes[sizes.argmax()], scores
+    sizes = labelled.class_sizes()
+    scores = {"acc1": 100 * int(sizes.max()) / len(labelled), "balanced_acc": 100 / int(np.count_nonzero(sizes))}
+    return labelled.classes[sizes.argmax()], scores
 
 
 def _percent(part: NDArray[np.int64], whole: NDArray[np.int64]) -> NDArray[np.float64]:
     return 100 * part / np.maximum(whole, 1)
+
+
+def baseline_line(labelled: LabelledSet) -> str:
+    """What a score has to beat to mean anything."""
+    name, scores = _commonest_class(labelled)
+    return (
+        f"Always giving the commonest class, {name}, scores {scores['acc1']:.1f}% on the {len(labelled):,} examples "
+        f"that are scored, and {scores['balanced_acc']:.1f}% balanced."
+    )
+
+
+def tables_of(details: dict[str, Any], labelled: LabelledSet) -> str:
+    """The figures of each class, and the most confident mistakes."""
+    lines = _label_table(details) if labelled.multi_label else [*_recall_table(details), "", baseline_line(labelled)]
+    if details["mistakes"]:
+        lines += ["", "Most confident mistakes:"]
+    for mistake in details["mistakes"][:_MISTAKES_SHOWN]:
+        label, predicted = (_joined(mistake[key]) for key in ("label", "predicted"))
+        lines.append(f"  {mistake['source']}: {label} taken for {predicted} ({mistake['probability']:.0%})")
+    return "\n".join(lines).encode(errors="backslashreplace").decode() + "\n"
+
+
+def _recall_table(details: dict[str, Any]) -> list[str]:
+    """With the confusion matrix, if that fits a screen."""
+    classes = details["classes"]
+    width = max(map(len, classes))
+    columns = range(len(classes) if len(classes) <= _WIDEST_MATRIX else 0)
+    cell = len(str(max(map(max, details["confusion"])))) + 2 if columns else 0
+    lines = [f"{'':<{width + 4}}recall" + "".join(f"{column:>{cell}}" for column in columns)]
+    for number, (name, recall) in enumerate(zip(classes, details["recall"], strict=True)):
+        if recall is not None:
+            row = "".join(f"{details['confusion'][number][column]:>{cell}}" for column in columns)
+            lines.append(f"{number:>3} {name:<{width}}{recall:6.1f}{row}")
+    return lines
+
+
+def _label_table(details: dict[str, Any]) -> list[str]:
+    width = max(map(len, details["classes"]))
+    lines = [f"{'':<{width}}  precision  recall     f1   count"]
+    rows = zip(*(details[key] for key in ("classes", "precision", "recall", "f1", "support")), strict=True)
+    for name, precision, recall, f1, size in rows:
+        lines.append(f"{name:<{width}}{precision:11.1f}{recall or 0:8.1f}{f1:7.1f}{size:8,}")
+    return lines
+
+
+def _joined(labels: str | list[str]) -> str:
+    return labels if isinstance(labels, str) else " + ".join(labels) or "nothing"

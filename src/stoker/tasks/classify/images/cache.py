@@ -18,8 +18,7 @@ from stoker.models.vision.preprocessing import Pixels, Preprocessing
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_folder, read_json, write_json
-from stoker.tasks.classify.images.decoding import BrokenImageError, decode_image
-from stoker.tasks.classify.images.files import read_bytes
+from stoker.tasks.classify.images.files import BrokenImageError, decode_image, read_bytes
 
 CACHE_FORMAT = 1
 _PIXELS, _INDEX, _ABOUT = "pixels.bin", "index.npy", "about.json"
@@ -92,7 +91,8 @@ class ImageCache:
         if (cache := cls.open(folder, key)) is not None:
             return cache
         folder = spare / key if spare else folder
-        with writing(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):  # One rank decodes them, and the others wait.
             if cls.open(folder, key) is None:
                 with atomic_folder(folder) as temporary:
                     problems = _fill(temporary, files, preprocessing)
@@ -104,12 +104,6 @@ class ImageCache:
         if self.open(folder, self.key) is None:
             with atomic_folder(folder) as temporary:
                 shutil.copytree(self.folder, temporary, dirs_exist_ok=True)
-
-
-def writing(path: Path) -> FileLock:
-    """A lock under which one rank makes `path`, while the others wait and then find it made."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(path.with_name(f".{path.name}.lock"))
 
 
 def _fill(folder: Path, files: Sequence[Source], preprocessing: Preprocessing) -> dict[int, str]:
@@ -149,5 +143,5 @@ def _hash(data: bytes) -> int:
 def _key(files: Sequence[Source], preprocessing: Preprocessing) -> str:
     digest = hashlib.sha256(repr((CACHE_FORMAT, preprocessing)).encode())
     for file in files:
-        digest.update(f"ImageFile(name={file.name!a}, size={file.size}, stamp={file.stamp!a})".encode())  # As stored.
+        digest.update(f"ImageFile(name={file.name!a}, size={file.size}, stamp={file.stamp!a})".encode())
     return digest.hexdigest()

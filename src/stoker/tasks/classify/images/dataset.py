@@ -1,76 +1,58 @@
-"""From labelled files to checked training and validation sets."""
+"""From labelled files to checked sets of decoded images for training, validation and testing."""
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from stoker.data.loader import Integers, scramble
-from stoker.data.readers import TEST, TRAIN, VAL, LoadReport, Source
+from stoker.data.loader import Integers
+from stoker.data.readers import TEST, TRAIN, VAL, LoadReport, Source, some_of
 from stoker.models.vision.preprocessing import Pixels, Preprocessing
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.tasks.classify.images.cache import ImageCache
-from stoker.tasks.classify.images.duplicates import find_duplicates
-from stoker.tasks.classify.images.files import LabelledFile, LabelledImages, some_of
-from stoker.tasks.classify.images.labels import likely_separator, spelt_as
+from stoker.tasks.classify.images.files import LabelledImages
+from stoker.tasks.classify.labels import LabelledFile, LabelledSet, label_array, spelt_as
 
 _LISTED = 1000
 _FEW_IMAGES = 1000
 _FEWEST_TO_VALIDATE = 5  # With fewer, one image moves the recall of its class by a quarter or more.
 
+_SKETCH_EDGE = 16
+_SAME_PICTURE = 0.999  # The correlation of two sketches. Saving or scaling a photo again stays above it.
+_MOST_DIFFERENCE = 24  # In any level of a pixel, at twice that size. A scratch on a part is more.
+_MOST_PAIRS = 10**9  # Some ten seconds. Beyond it, only identical pixels are looked for.
+_BLOCK = 2048
 
-@dataclass(frozen=True)
-class ImageSet:
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSet(LabelledSet):
     """Decoded images with their names and class numbers."""
 
     cache: ImageCache
     rows: Integers
-    names: list[str]
-    labels: NDArray[Any]
-    """The class of each image, or for several labels a row with a yes or no for each class."""
-    classes: tuple[str, ...]
     originals: Mapping[int, Source] = field(default_factory=dict)
     """The file of each row of the cache, where it is at hand."""
 
-    @property
-    def multi_label(self) -> bool:
-        return self.labels.ndim == 2
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
     def pixels(self, index: int) -> Pixels:
         return self.cache[self.rows[index]]
-
-    def class_sizes(self) -> Integers:
-        return self.labels.sum(0) if self.multi_label else np.bincount(self.labels, minlength=len(self.classes))
-
-    def label_names(self, index: int) -> list[str]:
-        numbers = np.flatnonzero(self.labels[index]) if self.multi_label else [self.labels[index]]
-        return [self.classes[number] for number in numbers]
 
     def fingerprint(self) -> str:
         """A hash of the files' content, order and classes, wherever they are kept."""
         described = self.cache.contents[self.rows].tobytes() + self.labels.tobytes() + ascii(self.classes).encode()
         return hashlib.sha256(described).hexdigest()[:16]
 
-    def with_random_labels(self, share: float, seed: int) -> "ImageSet":
-        """Draw the labels of exactly this share of the images from all classes, their own included.
 
-        Several labels are replaced together, by those of another image.
-        """
-        places = np.arange(len(self))
-        chosen = np.argsort(scramble(places, seed, 0, 0), kind="stable")[: round(share * len(self))]
-        labels = self.labels.copy()
-        draws = scramble(chosen, seed, 0, 1)
-        labels[chosen] = self.labels[draws % len(self)] if self.multi_label else draws % len(self.classes)
-        return replace(self, labels=labels)
+class Splits(NamedTuple):
+    train: ImageSet
+    val: ImageSet | None
+    test: ImageSet | None
 
 
 @dataclass(frozen=True)
@@ -80,10 +62,14 @@ class _Catalog:
     files: Sequence[LabelledFile]
     cache: ImageCache
 
-    def usable_rows(self, skip_bad_files: bool, report: LoadReport) -> list[int]:
-        """In the order of the names, so that a folder and any archive of it give the same run."""
+    def usable_rows(self, skip_bad_files: bool, report: LoadReport, forgiven: str | None = None) -> list[int]:
+        """In the order of the names, so that a folder and any archive of it give the same run.
+
+        A broken file of the `forgiven` split is only counted.
+        """
         problems = self.cache.problems
-        report_broken([f"{self.name(row)}: {why}" for row, why in problems.items()], len(self.files), skip_bad_files)
+        named = [f"{self.name(row)}: {why}" for row, why in problems.items() if self.files[row].split != forgiven]
+        report_broken(named, len(self.files), skip_bad_files)
         for row in problems:
             report.leave_out("images that can't be read", self.name(row))
         return sorted((row for row in range(len(self.files)) if row not in problems), key=self.name)
@@ -91,27 +77,21 @@ class _Catalog:
     def name(self, row: int) -> str:
         return self.files[row].file.name
 
+    def class_sizes(self, rows: Iterable[int]) -> Counter[str]:
+        return Counter(label for row in rows for label in self.files[row].labels)
+
     def take(self, rows: list[int], classes: tuple[str, ...], multi_label: bool) -> ImageSet:
-        numbers = {name: number for number, name in enumerate(classes)}
-        labels = label_array(
-            [[numbers[name] for name in self.files[row].labels] for row in rows], len(classes), multi_label
+        return ImageSet(
+            names=[self.name(row) for row in rows],
+            labels=label_array([self.files[row].labels for row in rows], classes, multi_label),
+            classes=classes,
+            cache=self.cache,
+            rows=np.array(rows, np.int64),
+            originals={row: self.files[row].file for row in rows},
         )
-        originals = {row: self.files[row].file for row in rows}
-        names = [self.name(row) for row in rows]
-        return ImageSet(self.cache, np.array(rows, np.int64), names, labels, classes, originals)
 
 
-def label_array(numbers: Sequence[Sequence[int]], classes: int, multi_label: bool) -> NDArray[Any]:
-    """`ImageSet.labels`, from the class numbers of each image."""
-    if not multi_label:
-        return np.array([number for (number,) in numbers], np.int64)
-    labels = np.zeros((len(numbers), classes), bool)
-    for row, own in zip(labels, numbers, strict=True):
-        row[list(own)] = True
-    return labels
-
-
-def load_training_sets(
+def load_splits(
     found: LabelledImages,
     preprocessing: Preprocessing,
     cache_folder: Path,
@@ -119,39 +99,45 @@ def load_training_sets(
     *,
     val_fraction: float | None = None,
     skip_bad_files: bool = False,
+    separate_splits: bool = True,
     spare_folder: Path | None = None,
-) -> tuple[ImageSet, ImageSet | None]:
-    """Decode everything, and return the training set and the validation set, if there is to be one.
+) -> Splits:
+    """Decode everything, and hold out validation images if the data has none.
 
     With a `spare_folder`, nothing is written in `cache_folder`.
     """
     classes = training_classes(found.files)
-    val_files = [] if val_fraction == 0 else held_out(found.files)
-    _check_classes(val_files, classes, "the training images")
-    used = _of_splits(found.files, {TRAIN, *(item.split for item in val_files)}, report)
-    cache = ImageCache.build([item.file for item in used], preprocessing, cache_folder, spare_folder)
-    catalog = _Catalog(used, cache)
-    rows = catalog.usable_rows(skip_bad_files, report)
-    train_rows = [row for row in rows if used[row].split == TRAIN]
-    if emptied := sorted(set(classes) - {label for row in train_rows for label in used[row].labels}):
+    val_split = VAL if separate_splits or any(item.split == VAL for item in found.files) else TEST
+    held_out = set() if val_fraction == 0 else {VAL, TEST} if separate_splits else {val_split}
+    used = _of_splits(found.files, {TRAIN, *held_out}, report)
+    _check_classes([item for item in used if item.split == val_split], classes, "the training images")
+    used = _of_known_classes(used, classes, report)
+    catalog = _Catalog(used, ImageCache.build([item.file for item in used], preprocessing, cache_folder, spare_folder))
+    rows = catalog.usable_rows(skip_bad_files, report, forgiven=TEST if separate_splits else None)
+    train = [row for row in rows if used[row].split == TRAIN]
+    val = [row for row in rows if used[row].split == val_split]
+    test = [row for row in rows if used[row].split not in (TRAIN, val_split)]
+    if emptied := sorted(set(classes) - catalog.class_sizes(train).keys()):
         raise InputError(f"No training image of the class {some_of(emptied)} can be read. Mend or remove the class.")
 
-    val_rows = [row for row in rows if used[row].split != TRAIN]
-    if val_rows:
-        report.note(f"Validation: the {val_files[0].split} split ({catalog.name(val_rows[0])}, ...).")
-    if val_rows and val_files[0].split == TEST:
-        report.note("Warning: there is no val split, so the test split picks the best model, which flatters its score.")
-    if val_rows and val_fraction:
-        report.note("Warning: the data has a validation split of its own, so --val-fraction is not used.")
-    if not val_rows and val_fraction != 0:
-        train_rows, val_rows = _split(catalog, train_rows, val_fraction, report)
-    train = catalog.take(train_rows, classes, found.multi_label)
-    _describe_labels(train, report)
-    if not val_rows:
-        return train, None
-    val = catalog.take(val_rows, classes, found.multi_label)
-    _check_validation(train, val, report)
-    return train, val
+    copies = _find_copies(catalog, train, val) if separate_splits else {}
+    if 2 * len(copies) > len(train):
+        report.note("The validation data is not used, since it repeats most of the training images.")
+        val = []
+    if val:
+        unused = " --val-fraction is not needed." if val_fraction else ""
+        report.note(f"Validation: the {val_split} split ({catalog.name(val[0])}, ...).{unused}")
+    elif val_fraction != 0:
+        train, val = _hold_out(catalog, train, val_fraction, report)
+        copies = _find_copies(catalog, train, val) if separate_splits else {}
+    train = _without_copies(catalog, train, _find_copies(catalog, train, test) | copies, report)
+    if test:
+        report.note(f"The test split ({catalog.name(test[0])}, ...) is scored once, at the end.")
+
+    held = (catalog.take(rows, classes, found.multi_label) if rows else None for rows in (val, test))
+    splits = Splits(catalog.take(train, classes, found.multi_label), *held)
+    _describe(splits, report)
+    return splits
 
 
 def load_evaluation_set(
@@ -164,10 +150,10 @@ def load_evaluation_set(
     multi_label: bool = False,
     skip_bad_files: bool = False,
 ) -> ImageSet:
-    """The held-out split if the data has one, else all of it, numbered as a model's `classes` are."""
+    """The validation split, else the test split, else all of it, numbered as a model's `classes` are."""
     if not found.files:
         raise InputError("--include and --exclude leave no image to score. Check the patterns.")
-    split = (held_out(found.files) or found.files)[0].split
+    split = min({item.split for item in found.files}, key=(VAL, TEST, TRAIN).index)
     used = spelt_as(_of_splits(found.files, {split}, report), classes)
     if not multi_label and (odd := next((item for item in used if len(item.labels) != 1), None)):
         raise InputError(
@@ -177,11 +163,6 @@ def load_evaluation_set(
     _check_classes(used, classes, "the model")
     catalog = _Catalog(used, ImageCache.build([item.file for item in used], preprocessing, cache_folder))
     return catalog.take(catalog.usable_rows(skip_bad_files, report), classes, multi_label)
-
-
-def held_out(files: Sequence[LabelledFile]) -> list[LabelledFile]:
-    """The validation split, or failing that the test split."""
-    return [item for item in files if item.split == VAL] or [item for item in files if item.split == TEST]
 
 
 def training_classes(files: Sequence[LabelledFile]) -> tuple[str, ...]:
@@ -209,7 +190,7 @@ def report_broken(problems: Sequence[str], total: int, skip_bad_files: bool) -> 
         raise InputError(f"{text}\nCheck the paths and the files.")
     if not skip_bad_files:
         raise InputError(f"{text}\nMend or remove them, or leave them out with --skip-bad-files.")
-    console.warn(f"{text}\nGoing on without them.")
+    console.say(f"{text}\nGoing on without them.")
 
 
 def _of_splits(files: Sequence[LabelledFile], splits: set[str], report: LoadReport) -> list[LabelledFile]:
@@ -219,6 +200,15 @@ def _of_splits(files: Sequence[LabelledFile], splits: set[str], report: LoadRepo
     return [item for item in files if item.split in splits]
 
 
+def _of_known_classes(files: Sequence[LabelledFile], classes: Sequence[str], report: LoadReport) -> list[LabelledFile]:
+    """A test split does not stop a run: competitions fill its labels with placeholders."""
+    known = set(classes)
+    for item in files:
+        if not known.issuperset(item.labels):
+            report.leave_out("test images of classes that training lacks", item.file.name)
+    return [item for item in files if known.issuperset(item.labels)]
+
+
 def _check_classes(files: Sequence[LabelledFile], classes: tuple[str, ...], owner: str) -> None:
     known = set(classes)
     strangers = {label: item.file.name for item in files for label in item.labels if label not in known}
@@ -226,12 +216,12 @@ def _check_classes(files: Sequence[LabelledFile], classes: tuple[str, ...], owne
         name, example = min(strangers.items())
         raise InputError(
             f"The images to be scored have the class {some_of(sorted(strangers))} (as in {example}), which is not "
-            f"among the classes of {owner}: {some_of(classes, 10)}.{did_you_mean(name, classes)} "
+            f"among the classes of {owner}: {some_of(classes)}.{did_you_mean(name, classes)} "
             "Rename or remove it, or train with it."
         )
 
 
-def _split(
+def _hold_out(
     catalog: _Catalog, rows: list[int], fraction: float | None, report: LoadReport
 ) -> tuple[list[int], list[int]]:
     """Hold out a share of each class, chosen by content so that runs with different seeds are scored alike.
@@ -242,7 +232,7 @@ def _split(
     pictures = catalog.cache.pictures.tolist()
     contents = catalog.cache.contents.tolist()
     copies = Counter(pictures[row] for row in rows)
-    sizes = Counter(label for row in rows for label in catalog.files[row].labels)
+    sizes = catalog.class_sizes(rows)
     by_class = defaultdict(list)
     for row in rows:
         by_class[min(catalog.files[row].labels, key=sizes.__getitem__, default=None)].append(row)
@@ -251,39 +241,77 @@ def _split(
         members.sort(key=lambda row: (copies[pictures[row]] > 1, contents[row]))  # Copies stay together if they can.
         chosen.update(members[: min(max(1, round(fraction * len(members))), len(members) - 1)])
     # A label that is never an image's rarest could have gone to validation whole.
-    lost = set(sizes) - {label for row in rows if row not in chosen for label in catalog.files[row].labels}
+    lost = set(sizes) - catalog.class_sizes(set(rows) - chosen).keys()
     chosen = {row for row in chosen if lost.isdisjoint(catalog.files[row].labels)}
     if chosen:
         report.note(f"Validation: {fraction:.0%} of each class, since the data has no split for it.")
     else:
-        report.note("Warning: no class has a second image to hold out, so there will be no evaluation.")
+        report.note("No class has a second image to hold out, so there will be no evaluation.")
     return [row for row in rows if row not in chosen], [row for row in rows if row in chosen]
 
 
-def _describe_labels(train: ImageSet, report: LoadReport) -> None:
-    if train.multi_label:
-        counts = train.labels.sum(1)
+def _describe(splits: Splits, report: LoadReport) -> None:
+    if splits.train.multi_label:
+        counts = splits.train.labels.sum(1)
         report.note(
             f"Each class is a yes or no of its own. Training images with several labels: {(counts > 1).sum():,}; "
             f"with none: {(counts == 0).sum():,}."
         )
-    if joined := likely_separator(train.classes):
-        report.note(
-            f"Warning: {joined[1]!r} is taken as one class. If it is several labels in a table, "
-            f"add --label-separator {joined[0]!r}."
-        )
-
-
-def _check_validation(train: ImageSet, val: ImageSet, report: LoadReport) -> None:
-    sizes = zip(val.class_sizes().tolist(), val.classes, strict=True)
+    sizes = zip(splits.val.class_sizes().tolist(), splits.val.classes, strict=True) if splits.val else ()
     if small := [f"{name} ({size})" for size, name in sorted(sizes) if size < _FEWEST_TO_VALIDATE]:
         report.note(
-            f"Warning: classes with fewer than {_FEWEST_TO_VALIDATE} images to validate on, whose scores say little: "
+            f"Classes with fewer than {_FEWEST_TO_VALIDATE} images to validate on, whose scores say little: "
             f"{some_of(small)}."
         )
-    copies = find_duplicates(train.cache, train.rows, val.rows)
-    if pairs := [f"{val.names[held]} = {train.names[trained]}" for held, trained in sorted(copies.items())]:
+
+
+def _without_copies(catalog: _Catalog, train: list[int], copies: Mapping[int, int], report: LoadReport) -> list[int]:
+    """Copies of held-out images would flatter the scores. A class that is mostly such copies can't spare them."""
+    sizes = catalog.class_sizes(train)
+    repetitive = {label for label, count in catalog.class_sizes(copies).items() if 2 * count > sizes[label]}
+    if repetitive:
         report.note(
-            f"Warning: {len(pairs):,} of {len(val):,} validation images show the same picture as a training image, "
-            f"and such duplicates flatter the scores: {some_of(pairs, 20)}."
+            f"Most images of {some_of(sorted(repetitive))} are the same few pictures, in training and held out alike, "
+            "so their scores say nothing of new pictures."
         )
+    dropped = {row for row in copies if repetitive.isdisjoint(catalog.files[row].labels)}
+    for row in sorted(dropped, key=catalog.name):
+        pair = f"{catalog.name(row)} = {catalog.name(copies[row])}"
+        report.leave_out("training images that are copies of held-out ones", pair)
+    return [row for row in train if row not in dropped]
+
+
+def _find_copies(catalog: _Catalog, train: list[int], held_out: list[int]) -> dict[int, int]:
+    """For rows of `train`, a held-out row with the same labels and picture, also in another size or quality."""
+    if not held_out:
+        return {}
+    pictures = catalog.cache.pictures.tolist()
+    seen = {pictures[row]: row for row in held_out}
+    found = _alike(catalog.cache, train, held_out) if len(train) * len(held_out) <= _MOST_PAIRS else {}
+    found |= {row: seen[pictures[row]] for row in train if pictures[row] in seen}
+    return {row: twin for row, twin in found.items() if catalog.files[row].labels == catalog.files[twin].labels}
+
+
+def _alike(cache: ImageCache, train: list[int], held_out: list[int]) -> dict[int, int]:
+    held = _sketches(cache, held_out)
+    found = {}
+    block = min(_BLOCK, _BLOCK**2 // len(held) + 1)
+    for start in range(0, len(train), block):
+        correlations = _sketches(cache, train[start : start + block]) @ held.T
+        for place in np.flatnonzero(correlations.max(1) > _SAME_PICTURE).tolist():
+            row, twin = train[start + place], held_out[correlations[place].argmax()]
+            first, second = (_shrunk(Image.fromarray(cache[each]), 2 * _SKETCH_EDGE) for each in (row, twin))
+            if np.abs(first - second).max() <= _MOST_DIFFERENCE:
+                found[row] = twin
+    return found
+
+
+def _shrunk(image: Image.Image, edge: int) -> NDArray[np.float32]:
+    return np.asarray(image.resize((edge, edge), Image.Resampling.BILINEAR), np.float32)
+
+
+def _sketches(cache: ImageCache, rows: list[int]) -> NDArray[np.float32]:
+    """Each image as a few grey levels, without its brightness and contrast. A blank one is like no other."""
+    levels = np.stack([_shrunk(Image.fromarray(cache[row]).convert("L"), _SKETCH_EDGE).ravel() for row in rows])
+    levels -= levels.mean(1, keepdims=True)
+    return levels / np.linalg.norm(levels, axis=1, keepdims=True).clip(min=1)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from stoker.data.readers import TEST, TRAIN, VAL, LoadReport, Source, split_named
+from stoker.data.readers import TEST, TRAIN, VAL, LoadReport, Source, some_of, split_named
 from stoker.runtime.errors import InputError
-from stoker.tasks.classify.images.files import LabelledFile, some_of
-from stoker.tasks.classify.images.labels import class_name, spelling_key
+from stoker.tasks.classify.labels import LabelledFile, class_name, spelling_key
 
 HOW_TO_LABEL = (
     "Put each image in a folder named after its class, such as train/cat/1.jpg, or add a table of labels, "
@@ -60,11 +59,9 @@ def label_by_folders(
     else:
         places = _places(paths, images, root)
     if not any(places):
-        found = some_of([file.name for file in images], 3)
+        found = some_of([file.name for file in images])
         tops = sorted({folders[0] for folders in paths if folders})
-        otherwise = (
-            f" If {some_of(tops, 3)} are the classes, add --label-field 1." if len(tops) > 1 and not level else ""
-        )
+        otherwise = f" If {some_of(tops)} are the classes, add --label-field 1." if len(tops) > 1 and not level else ""
         raise InputError(f"The images in {root} are not in class folders ({found}). {HOW_TO_LABEL}{otherwise}")
     labelled = []
     for file, place in zip(images, places, strict=True):
@@ -135,7 +132,7 @@ def _refuse_whole_sets(classes: Sequence[_Top], paths: Sequence[Folders], root: 
     for top in classes:
         is_nearly_all = len(top.subfolders) > 1 and top.images >= _NEARLY_ALL * total
         if len(classes) > 1 and (is_nearly_all or len(trained[top.name]) > 1):
-            others = some_of([other.name for other in classes if other is not top], 3)
+            others = some_of([other.name for other in classes if other is not top])
             raise InputError(
                 f"{root / top.name} is either a data set of its own or a class beside {others}. "
                 f"Add --include {top.name} to read it alone, or --label-field 1 to make it a class."
@@ -170,7 +167,7 @@ def _split_folders(tops: Sequence[_Top], root: Path) -> dict[str, str | None]:
     for top in named:
         if top.name.lower() in HELD_OUT_WORDS and others:
             raise InputError(
-                f"In {root}, {top.name}/ is either a class beside {some_of([top.name for top in others], 3)} or "
+                f"In {root}, {top.name}/ is either a class beside {some_of([top.name for top in others])} or "
                 f"images without labels. Add --label-field 1 to make it a class, or --exclude {top.name}."
             )
     return {}
@@ -208,8 +205,8 @@ def _sharing_classes(tops: Sequence[_Top], classes: frozenset[str]) -> list[_Top
 
 
 def _unnamed_splits(tops: Sequence[_Top], root: Path) -> InputError:
-    outer = some_of([top.name for top in tops], 3)
-    inner = some_of(sorted({name for top in tops for name in top.subfolders}), 3)
+    outer = some_of([top.name for top in tops])
+    inner = some_of(sorted({name for top in tops for name in top.subfolders}))
     return InputError(
         f"In {root}, {outer} hold the same folders ({inner}), as splits do, but no name says which to train on. "
         "Name them train, val and test, or choose one with --include. To pool them, add --label-field 2; "

@@ -7,7 +7,9 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from stoker.data.readers import (
+    TEST,
     TRAIN,
+    VAL,
     LoadReport,
     ReadOptions,
     Source,
@@ -16,16 +18,17 @@ from stoker.data.readers import (
     is_card,
     is_table,
     open_archives,
+    shown_path,
+    some_of,
     split_named,
 )
 from stoker.data.readers.listing import choose
 from stoker.runtime.errors import InputError
-from stoker.tasks.classify.images.columns import Evidence, Fields
-from stoker.tasks.classify.images.files import IMAGE_SUFFIXES, LabelledFile, LabelledImages, is_image, list_all, some_of
+from stoker.tasks.classify.images.files import IMAGE_SUFFIXES, LabelledImages, is_image, list_all
 from stoker.tasks.classify.images.folders import label_by_folders
-from stoker.tasks.classify.images.labels import spelling_key
 from stoker.tasks.classify.images.lookup import ImageFinder, folder_split
-from stoker.tasks.classify.images.table import Table, TableReader
+from stoker.tasks.classify.images.table import Evidence, LabelOptions, Table, TableReader
+from stoker.tasks.classify.labels import LabelledFile, spelling_key
 
 _EXPECTED = "Give a folder with one subfolder of images per class, a tar or zip of one, or a table of paths and labels."
 _ARCHIVE_SUFFIX = re.compile(r"\.(zip|t[gbx]z2?|tzst|tar(\.\w+)?)(?=/)", re.IGNORECASE)
@@ -33,7 +36,7 @@ _PREDICTIONS = ["path", "label", "probability"]
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
 
 
-def find_labelled_images(path: Path, read_options: ReadOptions, fields: Fields) -> LabelledImages:
+def find_labelled_images(path: Path, read_options: ReadOptions, fields: LabelOptions) -> LabelledImages:
     """The images of a folder, an archive or a table, with their labels as they are spelt there."""
     if not path.exists():
         raise InputError(f"{path} does not exist. {_EXPECTED}")
@@ -44,7 +47,34 @@ def find_labelled_images(path: Path, read_options: ReadOptions, fields: Fields) 
     return _from_download(path, read_options, fields)
 
 
-def _from_named_table(path: Path, read_options: ReadOptions, fields: Fields) -> LabelledImages:
+def with_validation_files(
+    found: LabelledImages, paths: Sequence[Path], read_options: ReadOptions, fields: LabelOptions
+) -> LabelledImages:
+    """`found`, with the images of `--val-file` as its validation split."""
+    files = [item for item in found.files if item.split != VAL]
+    multi_label = found.multi_label
+    # Whoever gives a table of validation rows has chosen them, whichever folders their images lie in.
+    fields = replace(fields, folders_give_splits=False, multi_label=found.multi_label)
+    for path in paths:
+        given = find_labelled_images(path, replace(read_options, include=()), fields)
+        splits = {item.split for item in given.files}
+        if splits == {TRAIN, TEST}:
+            raise InputError(
+                f"{shown_path(path)} has a training and a test split, but none for validation. Give one part of it as "
+                "--val-file, or leave that out to have validation images held out of training."
+            )
+        files += [replace(item, split=VAL) for item in given.files if item.split == VAL or VAL not in splits]
+        multi_label |= given.multi_label
+    taken = {item.file.path for item in files if item.split == VAL}
+    for item in found.files:
+        if item.split == VAL and item.file.path not in taken:
+            read_options.report.leave_out("images of the val split, which --val-file replaces", item.file.name)
+    # A test split that is given for validation is no test any more.
+    files = [item for item in files if item.split != TEST or item.file.path not in taken]
+    return replace(found, files=files, multi_label=multi_label)
+
+
+def _from_named_table(path: Path, read_options: ReadOptions, fields: LabelOptions) -> LabelledImages:
     @cache
     def nearby() -> list[Source]:
         files = _with_members(list_all(path.parent, read_options.quietly()), read_options.quietly())
@@ -53,13 +83,14 @@ def _from_named_table(path: Path, read_options: ReadOptions, fields: Fields) -> 
     unwanted = (
         set(nearby()) - set(_chosen(nearby(), read_options)) if read_options.include or read_options.exclude else ()
     )
-    reader = TableReader(ImageFinder(lambda: _not_excluded(nearby(), read_options)), read_options, fields, unwanted)
+    finder = ImageFinder(lambda: _not_excluded(nearby(), read_options), tries_working_directory=True)
+    reader = TableReader(finder, read_options, fields, unwanted)
     table = reader.open(Source.on_disk(path), named=True)
     assert table is not None
     return reader.label([table])
 
 
-def _from_download(root: Path, read_options: ReadOptions, fields: Fields) -> LabelledImages:
+def _from_download(root: Path, read_options: ReadOptions, fields: LabelOptions) -> LabelledImages:
     everything = _with_members(list_all(root, read_options), read_options)
     if any(map(_may_hold_labels, everything)):
         everything = _without_top_folder(everything)
@@ -195,7 +226,7 @@ def _overrule_folders(tables: Sequence[Table], by_folders: Sequence[LabelledFile
         return True
     table = tables[0]
     raise InputError(
-        f"The labels could be the folders ({some_of(sorted(name for (name,) in in_folders), 3)}) or those in "
+        f"The labels could be the folders ({some_of(sorted(name for (name,) in in_folders))}) or those in "
         f"{table.source.path}, which differ. Add --exclude {table.source.path.name} for the folders, or "
         f"--image-field {table.image_column!r} for the table."
     )
@@ -212,7 +243,7 @@ def _by_tables(tables: Sequence[Table], images: Sequence[Source], reader: TableR
 
 
 def _no_table(
-    root: Path, images: Sequence[Source], others: Sequence[Source], read_options: ReadOptions, fields: Fields
+    root: Path, images: Sequence[Source], others: Sequence[Source], read_options: ReadOptions, fields: LabelOptions
 ) -> InputError:
     names = [file.name for file in others]
     if not images and not fields.image_field:

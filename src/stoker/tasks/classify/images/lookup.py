@@ -10,8 +10,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
-from stoker.data.readers import TEST, TRAIN, ReadOptions, Record, Source, read_table, split_named
-from stoker.tasks.classify.images.labels import class_name
+from stoker.data.readers import TEST, TRAIN, ReadOptions, Record, Source, read_table, shown_path, split_named
+from stoker.tasks.classify.labels import class_name
 
 _NUMBER = re.compile(r"0*(\d+)(\.0)?")
 
@@ -36,8 +36,9 @@ def folder_split(file: Source) -> str | None:
 class ImageFinder:
     """The images that lie around some tables. They are listed only if a path does not lead straight to its file."""
 
-    def __init__(self, list_images: Callable[[], Sequence[Source]]) -> None:
+    def __init__(self, list_images: Callable[[], Sequence[Source]], *, tries_working_directory: bool = False) -> None:
         self._list_images = list_images
+        self._tries_working_directory = tries_working_directory
 
     def find(self, written: str, table: Source, split: str | None = None) -> list[Source]:
         """The images that fit best. `split` is that of the row."""
@@ -55,6 +56,8 @@ class ImageFinder:
         if split not in (None, TEST):
             found = [file for file in found if folder_split(file) != TEST]
         found = [file for file in found if last in (file.path.name, file.path.stem)] or found
+        if not found and self._tries_working_directory and os.path.isfile(path := os.path.expanduser(written)):  # noqa: PTH111, PTH113
+            return [Source.on_disk(Path(path).absolute(), posixpath.normpath(written))]
         return [file for file in found if folder_split(file) == (split or TRAIN)] or found
 
     @cached_property
@@ -87,7 +90,7 @@ class StoredImages:
 
     def source(self, table: Source, record: Record, column: str, size: int) -> Source:
         """The image in one row, as a file."""
-        name = f"{table.name}, row {record.line}"
+        name = f"{shown_path(table.name)}, row {record.line}"
         return Source(
             name, table.path / str(record.line), size, table.stamp, partial(self._open, table, column, record.line)
         )

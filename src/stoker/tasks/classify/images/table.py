@@ -1,22 +1,47 @@
-"""Read tables that give images their labels."""
+"""Reads tables that give images their labels: which columns hold the image, its labels and its split, then the rows."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
 
-from stoker.data.readers import TEST, TRAIN, VAL, ReadOptions, Record, Source, class_names, read_table, split_named
-from stoker.runtime.errors import InputError
-from stoker.tasks.classify.images import columns
-from stoker.tasks.classify.images.columns import Evidence, Fields, LabelColumns
-from stoker.tasks.classify.images.files import IMAGE_SUFFIXES, LabelledFile, LabelledImages, some_of
+from stoker.data.readers import (
+    TEST,
+    TRAIN,
+    VAL,
+    ReadOptions,
+    Record,
+    Source,
+    check_characters,
+    class_names,
+    find_field,
+    is_missing,
+    read_table,
+    shown_path,
+    some_of,
+    split_named,
+)
+from stoker.data.readers.read_options import quoted
+from stoker.runtime.errors import InputError, did_you_mean
+from stoker.tasks.classify.images.files import IMAGE_SUFFIXES, LabelledImages
 from stoker.tasks.classify.images.folders import HELD_OUT_WORDS
-from stoker.tasks.classify.images.labels import class_name, is_missing, spelling_key
 from stoker.tasks.classify.images.lookup import ImageFinder, StoredImages, bytes_in, folder_split, path_in
+from stoker.tasks.classify.labels import LabelledFile, class_name, spelling_key
+
+# In order of preference, in lower case and without spaces or underscores.
+_PATH_COLUMNS = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagename", "paths")
+_LABEL_COLUMNS = ("label", "class", "classname", "labelname", "category", "target", "labels")
+_SPLIT_COLUMNS = ("split", "set", "subset")
+
+_ID_COLUMNS = ("filepaths", "filenames", "imageid", "imgid", "id")
+_PERHAPS_SPLIT = ("dataset", "datasplit", "partition", "usage", "phase")
+_ABOUT_THE_ROW = re.compile(r"|unnamed:\d+|index|idx")
+_FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 _SAMPLE_ROWS = 50
 _BINARY_TABLES = (".parquet", ".pq", ".arrow", ".feather")
@@ -24,6 +49,159 @@ _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|(\d{1,9})(?:\.0?)?(?![\d.])""")
 _LIST = re.compile(rf"\[((?:{_ITEM.pattern}|[\s,])*+)\]")  # As pandas and NumPy write one into a CSV.
 _WITHHELD = "test images without labels"
 _PRECEDENCE = (None, TRAIN, VAL, TEST)
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """The flags that say how to read a table of labels."""
+
+    image_field: str | None = None
+    label_field: str | None = None
+    label_separator: str | None = None
+    multi_label: bool = False
+    """Whether the images are for a model that is known to give several labels."""
+    folders_give_splits: bool = True
+    """Whether a row without a split takes the one that its image's folder is named after."""
+
+    @property
+    def header_names(self) -> list[str]:
+        """What a header row is known by."""
+        usual = [*_PATH_COLUMNS, *_LABEL_COLUMNS, "file_name", "file name", "file_path", "image_path", "image_id", "id"]
+        return [*usual, *filter(None, (self.image_field, self.label_field))]
+
+
+class Evidence(IntEnum):
+    """What says that some columns hold the labels, from the strongest."""
+
+    NAME = 0
+    ONE_HOT = 1
+    NO_OTHER = 2
+    NONE = 3
+
+
+@dataclass(frozen=True)
+class LabelColumns:
+    """One column of labels, or a yes or no for each class. Without evidence, all that are left to choose from."""
+
+    names: tuple[str, ...]
+    evidence: Evidence
+    is_one_hot: bool = False
+
+
+def _column_named(columns: Iterable[str], names: Sequence[str]) -> str | None:
+    """The column with the first of these names that there is."""
+    present = {_plain(column): column for column in columns}
+    return next((present[name] for name in names if name in present), None)
+
+
+def _image_column(sample: Sequence[Record], fields: LabelOptions, exists: Callable[[str], bool]) -> str | None:
+    """The column that holds images, or paths or ids for which one `exists`."""
+    first = sample[0]
+    if fields.image_field:
+        return find_field(first, fields.image_field)
+    columns = [column for column in first.fields if not _ABOUT_THE_ROW.fullmatch(_plain(column))]
+    columns = [column for column in columns if _plain(column) not in _LABEL_COLUMNS and column != fields.label_field]
+    cells = {column: [record.fields.get(column) for record in sample] for column in columns}
+    candidates = [column for column in columns if any(isinstance(cell, Source) for cell in cells[column])]
+    if not candidates:
+        paths = {column: set(map(path_in, cells[column])) - {""} for column in columns}
+        for name in (*_PATH_COLUMNS, *_ID_COLUMNS):
+            if (column := _column_named(columns, [name])) and any(map(exists, paths[column])):
+                return column
+        candidates = [column for column in columns if 2 * sum(map(exists, paths[column])) > len(sample)]
+    if len(candidates) > 1 and not _column_named(candidates, _PATH_COLUMNS):
+        raise InputError(
+            f"{shown_path(first.path)}: the images could be those of {' or '.join(map(repr, candidates))}. "
+            "Name the column with --image-field."
+        )
+    return _column_named(candidates, _PATH_COLUMNS) or next(iter(candidates), None)
+
+
+def _split_column(records: Sequence[Record]) -> str | None:
+    """One that is called split, or has a name of that kind and holds nothing but splits."""
+    columns = records[0].fields
+    if column := _column_named(columns, _SPLIT_COLUMNS):
+        return column
+    column = _column_named(columns, _PERHAPS_SPLIT)
+    return column if column and all(split_named(str(record.fields.get(column))) for record in records) else None
+
+
+def _label_columns(records: Sequence[Record], taken: Sequence[str | None], fields: LabelOptions) -> LabelColumns:
+    """The labels among the columns that are not `taken`."""
+    first = records[0]
+    free = tuple(
+        column
+        for column in first.fields
+        if column not in taken and not _ABOUT_THE_ROW.fullmatch(_plain(column)) and _plain(column) not in _PATH_COLUMNS
+    )
+    if fields.label_field:
+        if column := find_field(first, fields.label_field):
+            return LabelColumns((column,), Evidence.NAME)
+        listed = [find_field(first, name) for name in fields.label_field.split(",")]
+        if all(listed):
+            return LabelColumns(tuple(filter(None, listed)), Evidence.NAME, is_one_hot=True)
+        return LabelColumns(free, Evidence.NONE)
+    if column := _column_named(free, _LABEL_COLUMNS):
+        return LabelColumns((column,), Evidence.NAME)
+    free = tuple(column for column in free if _plain(column) not in _ID_COLUMNS)
+    flags = tuple(column for column in free if _holds_flags(records, column))
+    if len(flags) > 1 and not any(_repeats(records, column) for column in free if column not in flags):
+        return LabelColumns(flags, Evidence.ONE_HOT, is_one_hot=True)
+    if len(free) == 1 and (fields.label_separator or _repeats(records, free[0])):
+        return LabelColumns(free, Evidence.NO_OTHER)
+    return LabelColumns(free, Evidence.NONE)
+
+
+def _no_labels(record: Record, choices: Sequence[str], fields: LabelOptions) -> InputError:
+    """The refusal of a table in which `_label_columns` finds none."""
+    columns = quoted(record.fields)
+    if name := fields.label_field:
+        hint = did_you_mean(name, record.fields)
+        return InputError(
+            f"{shown_path(record.path)} has no column {name!r} for --label-field. Its columns are {columns}.{hint}"
+        )
+    if not choices:
+        return InputError(
+            f"{shown_path(record.path)} has no column of labels, only {columns}. Add one with the header label."
+        )
+    return InputError(
+        f"{shown_path(record.path)}: cannot tell which column holds the labels: "
+        f"{quoted(choices)}. Name it with --label-field, or one-hot columns as a,b,c."
+    )
+
+
+def _as_flag(cell: Any) -> bool | None:
+    """The yes or no in a one-hot column, or None if the cell holds something else."""
+    text = str(cell).strip().lower()
+    try:
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    except ValueError:
+        return _FLAG_WORDS.get(text)
+
+
+def _holds_flag_lists(records: Sequence[Record], column: str) -> bool:
+    """Whether every cell is a list with a 0 or 1 for each class."""
+    cells = [record.fields.get(column) for record in records]
+    if not all(isinstance(cell, list) and all(item in (0, 1) for item in cell) for cell in cells):
+        return False
+    lengths = {len(cell or ()) for cell in cells}
+    return len(lengths) == 1 and min(lengths) > 1
+
+
+def _repeats(records: Sequence[Record], column: str) -> bool:
+    """Whether a column's values recur as labels do, and captions or measurements do not."""
+    values = [value for record in records if (value := record.fields.get(column)) not in (None, "")]
+    return any(isinstance(value, list) for value in values) or 0 < 2 * len(set(map(str, values))) <= len(values)
+
+
+def _holds_flags(records: Sequence[Record], column: str) -> bool:
+    """A few other cells are faults in their rows, and are reported as such."""
+    faults = sum(_as_flag(record.fields.get(column)) is None for record in records)
+    return faults <= max(len(records) // 10, len(records) > 4)
+
+
+def _plain(column: str) -> str:
+    return re.sub(r"[\s_-]", "", column.lower())
 
 
 @dataclass(frozen=True)
@@ -40,7 +218,7 @@ class Table:
 
     @cached_property
     def has_flag_lists(self) -> bool:
-        return columns.holds_flag_lists(self.records, self.labels.names[0])
+        return _holds_flag_lists(self.records, self.labels.names[0])
 
     @property
     def holds_images(self) -> bool:
@@ -59,7 +237,7 @@ class TableReader:
     """Reads the tables of one data set."""
 
     def __init__(
-        self, finder: ImageFinder, read_options: ReadOptions, fields: Fields, unwanted: Collection[Source] = ()
+        self, finder: ImageFinder, read_options: ReadOptions, fields: LabelOptions, unwanted: Collection[Source] = ()
     ) -> None:
         """The rows of `unwanted` images are passed over."""
         self._unwanted = ImageFinder(lambda: list(unwanted)) if unwanted else None
@@ -75,22 +253,24 @@ class TableReader:
         sample = list(islice(rows, _SAMPLE_ROWS))
         if not sample:
             if named:
-                raise InputError(f"{source.path} lists no images. Below the header path,label, give a row for each.")
+                raise InputError(
+                    f"{shown_path(source.path)} lists no images. Below the header path,label, give a row for each."
+                )
             return None
         if source.suffix != ".json" and any(
             PurePosixPath(name).suffix.lower() in IMAGE_SUFFIXES for name in sample[0].fields
         ):
             raise _no_header(source)
-        column = columns.image_column(sample, self.fields, lambda path: bool(self.finder.find(path, source)))
+        column = _image_column(sample, self.fields, lambda path: bool(self.finder.find(path, source)))
         if column is None and named:
             column = self._column_of_missing_files(sample[0])
         if column is None:
             return None
-        if not columns.named([column], columns.PATH_COLUMNS) and self.finder.find(column, source):
+        if not _column_named([column], _PATH_COLUMNS) and self.finder.find(column, source):
             raise _no_header(source)  # The first row is one of ids.
         records = [*sample, *rows]
-        split_column = columns.split_column(records)
-        labels = columns.label_columns(records, (column, split_column), self.fields)
+        split_column = _split_column(records)
+        labels = _label_columns(records, (column, split_column), self.fields)
         return Table(source, split, records, column, split_column, labels)
 
     def images_of(self, table: Table, record: Record, split: str | None = None) -> list[Source]:
@@ -105,18 +285,20 @@ class TableReader:
         labelled = self._with_labels(tables)
         rows = [row for table in labelled for row in self._rows(table)]
         if not rows:
-            raise InputError(f"No row of {labelled[0].source.path} has both an image and a label. Check its columns.")
+            raise InputError(
+                f"No row of {shown_path(labelled[0].source.path)} has both an image and a label. Check its columns."
+            )
         sources = {table.source for table in labelled}
         held_out = self._held_out([table for table in tables if table.source not in sources])
         rows = [replace(row, split=row.split or held_out.get(row.file.name)) for row in rows]
-        rows = self._each_image_once(_split_by_folders(rows))
+        rows = self._each_image_once(_split_by_folders(rows) if self.fields.folders_give_splits else rows)
         if not (self.fields.label_separator or self.fields.multi_label or any(len(row.labels) > 1 for row in rows)):
             for row in rows:
                 if not row.labels:
                     self._pass_over_unlabelled(row)
             rows = [row for row in rows if row.labels]
         files = [LabelledFile(row.file, row.labels, row.split or TRAIN) for row in rows]
-        return LabelledImages(files, multi_label=any(len(item.labels) != 1 for item in files))
+        return LabelledImages(files, multi_label=any(len(item.labels) != 1 for item in files), from_table=True)
 
     def _records(self, source: Source) -> Iterator[Record]:
         """Memory must not grow with the images, so their bytes become files that are read again when needed."""
@@ -131,7 +313,7 @@ class TableReader:
         except InputError as error:
             if "no header row" in str(error):
                 raise _no_header(source) from error
-            raise InputError(str(error).replace("--text-field", "--label-field")) from error
+            raise
 
     def _pass_over_unlabelled(self, row: _Row) -> None:
         """Where no image has two labels, one with none may show no class, or may just not have been labelled."""
@@ -152,12 +334,12 @@ class TableReader:
         }
 
     def _column_of_missing_files(self, record: Record) -> str:
-        column = None if self.fields.image_field else columns.named(record.fields, columns.PATH_COLUMNS)
+        column = None if self.fields.image_field else _column_named(record.fields, _PATH_COLUMNS)
         if column is None:
             wanted = f"no column {self.fields.image_field!r}" if self.fields.image_field else "no column of paths"
             raise InputError(
-                f"{record.path} has {wanted} that leads to images in or below its folder. Its columns are "
-                f"{some_of([repr(name) for name in record.fields], 20)}. Begin the file with the header path,label, "
+                f"{shown_path(record.path)} has {wanted} that leads to images. Its columns are "
+                f"{quoted(record.fields)}. Begin the file with the header path,label, "
                 "or name the column with --image-field."
             )
         return column
@@ -166,7 +348,7 @@ class TableReader:
         report = self.read_options.report
         leading = min(tables, key=lambda table: (table.split == TEST, table.labels.evidence, table.split != TRAIN))
         if leading.labels.evidence == Evidence.NONE:
-            raise columns.no_labels(leading.records[0], leading.labels.names, self.fields)
+            raise _no_labels(leading.records[0], leading.labels.names, self.fields)
         chosen = []
         for table in tables:
             if not leading.labels.is_one_hot and set(leading.labels.names) <= table.records[0].fields.keys():
@@ -178,11 +360,14 @@ class TableReader:
             else:
                 chosen.append(table)
         _refuse_several_sets(chosen)
+        for table in chosen:
+            used = {table.image_column, table.split_column, *table.labels.names}
+            report.leave_out_fields(name for record in table.records for name in record.fields if name not in used)
         labels = leading.labels
         kind = "one-hot columns" if labels.is_one_hot else "column"
+        names = some_of([shown_path(table.source.name) for table in chosen])
         report.note(
-            f"Labels: the {kind} {some_of([repr(name) for name in labels.names])} of "
-            f"{some_of([table.source.name for table in chosen], 3)}, for the images in {leading.image_column!r}."
+            f"Labels: the {kind} {quoted(labels.names)} of {names}, for the images in {leading.image_column!r}."
         )
         return chosen
 
@@ -195,6 +380,7 @@ class TableReader:
             split = None
             try:
                 split = self._split(table, record)
+                check_characters(record, [record.fields.get(name) for name in table.labels.names])
                 labels = self._labels(table, record, names)
             except InputError as error:
                 if split == TEST:  # Competitions withhold these.
@@ -223,7 +409,9 @@ class TableReader:
 
     def _image(self, table: Table, record: Record, split: str | None, labels: Sequence[str]) -> Source:
         found = self.images_of(table, record, split)
-        path = path_in(record.fields.get(table.image_column))
+        path = path_in(cell := record.fields.get(table.image_column))
+        if path and not found:
+            check_characters(record, cell)
         if len(found) > 1:
             found = [file for file in found if class_name(file.path.parent.name) in labels] or found
         if len(found) > 1:
@@ -291,14 +479,14 @@ def _label(value: Any, names: list[str] | None, record: Record) -> str:
         raise InputError(f"{record.place}: {value!r:.60} is no label. Name another column with --label-field.")
     elif value is None or not str(value).strip():
         raise InputError(f"{record.place}: the label is empty. Fill it in, or remove the row.")
-    elif is_missing(str(value).strip()):
+    elif is_missing(value):
         raise InputError(f"{record.place}: the label is {value!r}, a missing value. Fill it in, or remove the row.")
     return class_name(str(value).strip())
 
 
 def _flag(record: Record, column: str) -> bool:
     cell = record.fields.get(column)
-    flag = columns.as_flag(cell)
+    flag = _as_flag(cell)
     if flag is None:
         raise InputError(f"{record.place}: the one-hot column {column!r} holds {cell!r:.60}. Make it 0 or 1.")
     return flag
