@@ -30,6 +30,8 @@ class ModelKind(ABC):
 
     noun: ClassVar[str]
     """For messages, such as "an image classifier"."""
+    own_files: ClassVar[tuple[str, ...]] = ()
+    """Patterns of what its folder holds beyond `model_folder.MODEL_FILES`. An export copies no other file."""
     pipeline_tag: str | None = None
     """The Hugging Face Hub's name for what it does."""
 

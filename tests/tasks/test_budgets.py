@@ -11,8 +11,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from toys import rows_of
 
 from stoker import registry
-from stoker.reporting.comparison import settings_table
 from stoker.reporting.history import RunHistory
+from stoker.reporting.page import settings_table
 from stoker.runtime import clock
 from stoker.tasks.text.presets import largest_vocabulary, pick_for_budget
 

@@ -99,4 +99,5 @@ def test_report_draws_it(cli, command, tmp_path):
     cli(*command, "--output-dir", tmp_path / "run")
     page = Path(cli("report", tmp_path / "run").out.strip()).read_text(encoding="utf-8")
     assert "points.txt" in page
+    assert str(tmp_path) not in page
     assert "points_per_sec" in page or "Points per second" in page

@@ -164,8 +164,7 @@ def _report(settings: ReportSettings) -> None:
 
 def _inspect(settings: InspectSettings) -> None:
     from stoker.reporting.history import RunHistory
-    from stoker.reporting.inspection import describe_run, describe_step
-    from stoker.reporting.terminal import format_run, format_step, printable
+    from stoker.reporting.inspection import describe_run, describe_step, format_run, format_step, printable
 
     record = RunHistory(settings.run)
     if settings.step is None:

@@ -10,7 +10,7 @@ import torch
 
 from stoker.model_kind import ModelKind
 from stoker.registry import open_model
-from stoker.reporting.terminal import printable
+from stoker.reporting.inspection import printable
 from stoker.runner.memory import memory_cap
 from stoker.runner.result import CLOSING, TEST
 from stoker.runner.task import Task
@@ -35,29 +35,32 @@ def is_closing_pending(folder: RunFolder) -> bool:
 
 
 def close_run(task: Task[Any], folder: RunFolder, device: torch.device, world: World) -> None:
-    if task.validation_size and _has_room(task, folder, device, world):
+    if _has_room(task, folder, device, world):
         saved = open_model(ModelUseSettings(model=str(folder.path), device=str(device), precision="fp32"))
         _score(task, saved, folder, world)
+    else:
+        console.say("There is no room to load and score the saved model here. `stoker evaluate` does that.")
     if world.is_main:
-        _print_before_and_after(folder)
+        _print_before_and_after(folder, task.score_notes)
 
 
 def _has_room(task: Task[Any], folder: RunFolder, device: torch.device, world: World) -> bool:
     """Whether a whole second model fits in the run's memory, and an evaluation in its time limit."""
-    gc.collect()
-    memory.release(device)
     weights = world.on_main(lambda: folder.summary()["parameters"])
     # Loading briefly holds the fp32 weights twice.
-    fits = memory.in_use(device) + 2 * 4 * weights < memory_cap(task.settings, device, world)
+    most_in_use = memory_cap(task.settings, device, world) - 2 * 4 * weights
+    if memory.in_use(device) > most_in_use:
+        gc.collect()
+        memory.release(device)
     seconds = seconds_to_limit(task.settings)
-    return not world.any(not fits or (seconds is not None and seconds < clock.elapsed() / 4))
+    return not world.any(memory.in_use(device) > most_in_use or (seconds is not None and seconds < clock.elapsed() / 4))
 
 
 def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -> None:
     """Add the scores to the run's summary, and the saved model's samples to its events."""
     task.samples = ()
     began = clock.now()
-    evaluations = {CLOSING: task.evaluate_saved(saved)}
+    evaluations = {CLOSING: task.evaluate_saved(saved) if task.validation_size else {}}
     samples = task.samples
     evaluations[TEST] = task.evaluate_test(saved)
 
@@ -78,26 +81,26 @@ def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -
     world.on_main(record)
 
 
-def _print_before_and_after(folder: RunFolder) -> None:
+def _print_before_and_after(folder: RunFolder, notes: Sequence[str]) -> None:
     """It prints what the run's folder holds, so a resumed run tells the same."""
     summary = folder.summary()
     if not (after := summary.get(CLOSING) or summary.get("best_evaluation")):
+        if test := summary.get(TEST):
+            console.say(f"On the test split: {console.scores({name: test[name] for name in _names_in(test)})}")
         return
     evaluations = {"before": summary.get("first_evaluation"), "after": after, "test": summary.get(TEST)}
     known = {name: scores for name, scores in evaluations.items() if scores}
     how = "" if summary.get(CLOSING) else ", as scored during training"
     console.say(f"\nOn the validation data, with the best model (step {after['step']:,}){how}:")
-    console.say("\n".join([*_score_lines(known), *_sample_lines(known, folder.events()), ""]))
+    console.say(
+        "\n".join([*_score_lines(known), *(f"  {note}" for note in notes), *_sample_lines(known, folder.events()), ""])
+    )
     if "test" in known:
         console.say("The last column is on the test split, which played no part in training or in choosing the model.")
 
 
 def _score_lines(evaluations: Evaluations) -> list[str]:
-    names = [
-        name
-        for name, value in evaluations["after"].items()
-        if isinstance(value, int | float) and name not in _NOT_SCORES
-    ]
+    names = _names_in(evaluations["after"])
     width = max(20, *map(len, names))
     lines = [" " * (width + 2) + "".join(f"{name:>12}" for name in evaluations)]
     for name in names:
@@ -106,6 +109,10 @@ def _score_lines(evaluations: Evaluations) -> list[str]:
         )
         lines.append(f"  {name.replace('_', ' '):<{width}}" + "".join(f"{cell:>12}" for cell in cells))
     return lines
+
+
+def _names_in(scores: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in scores.items() if isinstance(value, int | float) and name not in _NOT_SCORES]
 
 
 def _samples_at(step: float, events: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

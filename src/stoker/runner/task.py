@@ -96,6 +96,8 @@ class Task(ABC, Generic[S]):
     """How many examples an evaluation scores, or as many as would take as long. 0 without validation data."""
     monitored = MonitoredMetric("loss")
     evaluates_each_epoch = False
+    score_notes: Sequence[str] = ()
+    """What to know in reading the scores. It is said below the closing table."""
     samples: Sequence[Sample] = ()
     """A few from the latest evaluation, for the report and the closing table."""
 

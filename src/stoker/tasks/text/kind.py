@@ -7,18 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from stoker.data.readers import ReadOptions, Record, find_field, find_held_out, read_records, shown_path
 from stoker.data.tokenizer import Tokenizer
-from stoker.exporting.checking import centred, probe_ids, token_scores
-from stoker.exporting.snippets import language_model_snippet, use_section
 from stoker.generation.context_settings import ContextSettings
 from stoker.generation.generator import Completion, Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.kinds import kind_of
+<<<<<<< ours
 from stoker.models.language import (
     context_length,
     end_ids,
@@ -27,9 +25,13 @@ from stoker.models.language import (
     precision_for,
     vocabulary_size,
 )
+=======
+from stoker.models.language import end_ids, load_language_model, prepare_for_decoding
+>>>>>>> theirs
 from stoker.runtime import console
 from stoker.runtime.device import Precision, varying_shapes
 from stoker.runtime.errors import InputError, require
+from stoker.tasks.text import exporting
 from stoker.tasks.text.model import check_tokenizer_fits
 from stoker.tasks.text.multiple_choice import choice_scores, holds_questions, read_questions
 
@@ -109,26 +111,24 @@ class LanguageKind(ModelKind):
     def scores(self) -> dict[str, Any]:
         """On the kind of data that the model's task trains on."""
 
-    @torch.no_grad()
     def probe(self) -> Tensor | None:
         if not self.is_known:
             return None
         if (self.folder / "tokenizer.json").exists():
             Tokenizer.load(self.folder)  # A user of the folder will need it.
-        model = self.load()
-        return centred(token_scores(model, probe_ids(vocabulary_size(model), context_length(model))))
+        return exporting.probe_logits(self.load())
 
     def card_sections(self) -> list[str]:
         can_run = self.is_known and (self.folder / "tokenizer.json").exists()
-        return use_section(language_model_snippet(self.folder)) if can_run else []
+        return exporting.card_sections(self.folder) if can_run else []
 
-    def export_file(self, target: Path) -> float | None:
+    def export_file(self, target: Path) -> None:
         if target.suffix.lower() != ".gguf":
             raise InputError(f"{self.settings.model} is {self.noun}, and ONNX is for classifiers. Export a FILE.gguf.")
         require("gguf", "gguf")
         from stoker.exporting.gguf.file import export_gguf
 
-        return export_gguf(self.folder, target, self.settings.dtype, self.settings.quantize)
+        export_gguf(self.folder, target, self.settings.dtype, self.settings.quantize)
 
     def read_options(self) -> ReadOptions:
         """How to read a table of prompts."""
