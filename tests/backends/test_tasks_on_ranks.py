@@ -97,13 +97,22 @@ def test_export_from_a_sharded_run_loads_in_stock_transformers(both_ways, pretra
     assert_near(exported(ids).logits, expected(ids).logits)
 
 
+def one_tensor_at_a_time(*arguments):
+    def looping(kind):
+        return lambda *settings, **options: kind(*settings, **options | {"fused": False, "foreach": False})
+
+    with patch.multiple("stoker.optim.build", AdamW=looping(torch.optim.AdamW), SGD=looping(torch.optim.SGD)):
+        command(*arguments)
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
-def test_fsdp_in_bf16_steps_sharded_and_whole_weights_of_one_group_as_ddp_does(pair, pretrain, tmp_path, optimizer):
-    arguments = [*pretrain, "--architecture", "gpt2", "--precision", "bf16", "--optimizer", optimizer, "--max-steps", 2]
-    for backend in ("ddp", "fsdp"):
-        pair(command, *arguments, "--backend", backend, "--output-dir", tmp_path / backend)
-    assert_near(final_weights(tmp_path / "fsdp"), final_weights(tmp_path / "ddp"))
+def test_fsdp_in_bf16_steps_the_sharded_and_whole_weights_of_a_group_together(pair, pretrain, tmp_path, optimizer):
+    arguments = [*pretrain, "--architecture", "gpt2", "--precision", "bf16", "--backend", "fsdp", "--max-steps", 1]
+    arguments += ["--optimizer", optimizer, "--output-dir"]
+    pair(command, *arguments, tmp_path / "together")
+    pair(one_tensor_at_a_time, *arguments, tmp_path / "apart")
+    assert_near(final_weights(tmp_path / "together"), final_weights(tmp_path / "apart"), 1e-7)
 
 
 def cut_back(run, step):
