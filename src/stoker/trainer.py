@@ -1,8 +1,10 @@
-"""compile, fit, evaluate and predict: the wiring around the engine."""
+"""compile, fit, evaluate and predict. `fit` sets a run up, and `engine/loop.py` runs it."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from functools import partial
+from dataclasses import replace
+from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,50 +16,45 @@ from stoker.backends.blocks import recompute_blocks
 from stoker.backends.choose import choose_backend
 from stoker.backends.parallel import move_to_own_gpu
 from stoker.backends.wrappers import unwrap
-from stoker.callbacks.averaging import WeightAveraging
 from stoker.callbacks.base import Callback
 from stoker.callbacks.history import History
 from stoker.callbacks.progress import progress_bar
 from stoker.callbacks.run_log import RunLog
 from stoker.callbacks.validation import Validation
-from stoker.compat.aliases import accepts_aliases, view
-from stoker.compat.mixin import CompatMixin
 from stoker.data.loader import SeekableLoader
-from stoker.engine.arguments import (
-    check_backend,
-    check_choice,
-    check_loader,
-    check_optimizers,
-    check_schedules,
-    check_weight_format,
-    check_whole_number,
-    named_loaders,
-)
+from stoker.engine.arguments import check_choice, check_loader, check_whole_number, first_batch_at_hand, named_loaders
 from stoker.engine.batches import as_list
 from stoker.engine.callback_list import CallbackList
 from stoker.engine.counting import Count
-from stoker.engine.evaluation import Evaluation, evaluation_pass, mean_scores
-from stoker.engine.feed import Feed, SeekingFeed
-from stoker.engine.loop import Loop
+from stoker.engine.data_iterators import DataIterator, ReplayingIterator, SeekingIterator
+from stoker.engine.evaluation import Evaluation, predict_all
+from stoker.engine.loop import Loop, MicroStep, Steps
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
-from stoker.engine.prediction import predict_all
-from stoker.engine.replaying_feed import ReplayingFeed
+from stoker.engine.optimizers import (
+    ScheduleFree,
+    check_backend,
+    check_optimizers,
+    check_schedule_has_not_ended,
+    check_schedules,
+    check_weight_format,
+    outlasts,
+)
 from stoker.engine.self_check import SelfCheck
-from stoker.engine.state import Duration, FitState
-from stoker.engine.update import MicroStep, Steps, dry_update
-from stoker.run.checkpointing import CheckpointingLoop
+from stoker.engine.state import Checkpointer, Duration, FitState
+from stoker.run.checkpointer import RunCheckpointer, TimeLimit
 from stoker.run.identity import Identity, identify_fit
 from stoker.run.recorder import Recorder
 from stoker.run.run import Run
 from stoker.run.snapshot import Snapshot
 from stoker.run.start import Start, open_run
-from stoker.run.time_limit import TimeLimit
+from stoker.run.weight_files import WeightFiles
 from stoker.runtime import clock, console
+from stoker.runtime.aliases import accepts_aliases, view
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
-from stoker.runtime.modes import RunningStatistics, TrainingMode, evaluating, uncompiled
+from stoker.runtime.modes import evaluating, uncompiled
 from stoker.runtime.randomness import forked_random
 from stoker.runtime.signals import Interrupted, OutOfTime, StopSignals
 from stoker.runtime.weights import WEIGHTS_FILE, read_weights
@@ -70,8 +67,20 @@ class NotCompiledError(InputError, RuntimeError):
     """`fit` or `evaluate` came before `compile`."""
 
 
-class Trainer(Steps, CompatMixin):
-    """Trains any `nn.Module`. Batch size, accumulation and the number of devices change speed, never the result."""
+class Trainer(Steps, WeightFiles):
+    """Trains any `nn.Module`: `compile` says what to minimise, and `fit` runs the loop.
+
+    A step is one optimizer update, however many micro-batches and ranks share it. A subclass may override
+    `train_step`, `eval_step`, `predict_step`, `loss_backward` and `step`.
+
+    Args:
+        module: The model. It is trained in place.
+
+    Example:
+        >>> trainer = Trainer(net)
+        >>> trainer.compile(nn.CrossEntropyLoss(), torch.optim.AdamW(net.parameters()), metrics=["acc"])
+        >>> history = trainer.fit(loader, epochs=5, validation_data=val_loader, run_dir="runs/a")
+    """
 
     run_start: Start | None = None
     """How the latest fit began, if it has a run folder."""
@@ -84,8 +93,26 @@ class Trainer(Steps, CompatMixin):
     steps_done = view("fit_state.progress.steps")
     """Steps completed, which is what files and flags call the step. It counts the update in `on_batch_end`."""
     skipped_steps = view("fit_state.progress.skipped")
-    window = view("fit_state.window")
-    data_seconds = view("fit_state.window.data_seconds")
+    accumulation_group = view("fit_state.group")
+    data_seconds = view("fit_state.group.data_seconds")
+    global_step = view("fit_state.position.global_step")
+    local_step = view("fit_state.position.local_step")
+    epoch = view("fit_state.position.epoch")
+    epochs = view("fit_state.duration.epochs")
+    steps_per_epoch = view("fit_state.duration.steps_per_epoch")
+    total_steps = view("fit_state.duration.total_steps")
+    stop_training = view("fit_state.should_stop")
+
+    train_X = view("last_micro_step.X")
+    train_y = view("last_micro_step.y")
+    output = view("last_micro_step.output")
+    loss = view("last_micro_step.loss")
+    loss_detail = view("last_micro_step.detail")
+
+    criterion = view("objective.criterion")
+    clip_grad_norm = view("backend.max_grad_norm")
+    run_callbacks = view("callbacks.enabled")
+    largest_evaluation_batch = view("evaluation.largest_batch")
 
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
@@ -93,9 +120,6 @@ class Trainer(Steps, CompatMixin):
         super().__init__(module)
         self.fit_state = FitState()
         self.optimizer = None
-        self.grad_accumulation_steps = 1
-        self.stateful_metrics: frozenset[str] = frozenset()
-        self.on_nonfinite = "stop"
         self.train_dataloader: Iterable[Any] = ()
         self.batch_size: int | None = None
         self.verbose = 1
@@ -110,6 +134,8 @@ class Trainer(Steps, CompatMixin):
         self._optimizer = one_or_many
         self.optimizer_turns = {}
         self.backend.optimizers = as_list(one_or_many)
+        self.schedule_free.eval()
+        self.schedule_free = ScheduleFree(self.backend.optimizers)
 
     @property
     def device(self) -> torch.device:
@@ -124,7 +150,11 @@ class Trainer(Steps, CompatMixin):
         return self.backend.world
 
     def unwrap_model(self) -> nn.Module:
-        """The user's own module, without the wrappers of torch.compile or a back end."""
+        """The user's own module, without the wrappers of torch.compile or a back end.
+
+        Example:
+            >>> trainer.unwrap_model().save_pretrained("model")
+        """
         return unwrap(self.module)
 
     @accepts_aliases
@@ -146,13 +176,36 @@ class Trainer(Steps, CompatMixin):
         on_nonfinite: str = "stop",
         activation_checkpointing: bool = False,
         self_check: bool = True,
+        scheduler_interval: str | None = None,
     ) -> None:
         """Say what to minimise, and how.
 
-        What the loss is a mean over is measured on the first batch, unless `self_check` is off or `count` tells:
-        a function of the batch or of (X, y), "examples", or "sum" for a loss that is not a mean.
-        The optimizers of a list step together. Those of a dict take turns, each with a pass of its own over the update.
+        Args:
+            loss: `loss(output, y)` gives a tensor, a dict with "loss" and further terms, or a tuple. With None, the
+                model's own `.loss` is used.
+            optimizer: One, a list whose members step together, or a dict whose members take turns, as a GAN's do.
+            scheduler: One learning-rate scheduler, or a list.
+            clip_grad_norm: The largest norm of an update's gradient. None or 0 is off.
+            mixed_precision: False, True for the device's best, "fp16" or "bf16".
+            metrics: Names such as "acc" or "f1", `{name: function}`, torchmetrics objects, or a list of these.
+            stateful_metrics: Names that show their latest value instead of a mean.
+            grad_accumulation_steps: How many batches make one update, on each rank.
+            bar: "keras", "tqdm", "progressbar2" or None.
+            to_model_device: Move each batch to the model's device.
+            count: What the loss is a mean over: "examples", "sum", or a function of the batch or of (X, y).
+                "whole_batch" takes the loss once, on the outputs of all micro-batches and ranks. With None, a test on
+                the first batch decides.
+            backend: "auto", "ddp", "fsdp", "accelerate" or "deepspeed".
+            on_nonfinite: What follows a NaN or an infinity: "stop", "skip" or "rollback".
+            activation_checkpointing: Run each block again in the backward pass, to save memory.
+            self_check: False leaves out the test of a loss that the model or `train_step` makes, and never stops.
+            scheduler_interval: Step the schedulers after each "step" or each "epoch". None is "step", but refuses a
+                schedule that seems to count epochs.
+
+        Example:
+            >>> trainer.compile(nn.MSELoss(), optimizer, clip_grad_norm=1.0, grad_accumulation_steps=4)
         """
+        check_choice("scheduler_interval", scheduler_interval, (None, "step", "epoch"))
         check_whole_number("grad_accumulation_steps", grad_accumulation_steps)
         check_choice("mixed_precision", mixed_precision, tuple(_PRECISIONS))
         check_choice("on_nonfinite", on_nonfinite, ("stop", "skip", "rollback"))
@@ -170,14 +223,14 @@ class Trainer(Steps, CompatMixin):
             move_to_own_gpu(loss)
         check_backend(self.backend, optimizer, mixed_precision, takes_turns=bool(turns))
         optimizer, scheduler = self.backend.complete(self.unwrap_model(), optimizer, scheduler)
-        self.self_check = SelfCheck(self.objective, self.backend, is_on=self_check, moves_batches=to_model_device)
+        self.self_check = SelfCheck(self, is_on=self_check, is_for_training=True)
         self.metrics = Metrics(metrics, self.self_check, self.world)
-        self._evaluation_metrics = Metrics(metrics, self.self_check, self.world)
-        self.self_check.finds_targets = bool(self.metrics.builtin or self.metrics.whole_set)
-        self.evaluation_step = Evaluation(self)
+        self.self_check.finds_targets = self.metrics.needs_targets
+        self.evaluation = Evaluation(self, metrics, self_check=self_check)
         self.optimizer = optimizer
         self.optimizer_turns = turns
         self.scheduler = scheduler
+        self.scheduler_interval = scheduler_interval
         self.bar = bar
         self.stateful_metrics = frozenset(
             [stateful_metrics] if isinstance(stateful_metrics, str) else stateful_metrics or ()
@@ -213,41 +266,60 @@ class Trainer(Steps, CompatMixin):
     ) -> History:
         """Train for `epochs`, or for `max_steps` updates if that is given.
 
-        With `run_dir` the run is checkpointed there, and the same call again continues it. So it does after
-        `time_limit` seconds, within which the run is saved and the call returns.
+        Args:
+            train_dataloader: Any iterable of batches. A batch is (X, y), or a dict that the model takes as keywords.
+            steps_per_epoch: Make an epoch this many updates. The loader then carries on across epochs.
+            epochs: How many epochs to train for.
+            callbacks: One `Callback`, or a list.
+            verbose: 0 hides the progress bar.
+            validation_data: A loader, or a dict of loaders by name, to score after each epoch.
+            run_dir: A folder or a `Run` to checkpoint in. The same call again continues the run.
+            save_steps: Save a checkpoint every so many updates, in place of after each epoch.
+            max_steps: Stop after this many updates, whatever `epochs` is.
+            eval_steps: Also score `validation_data` every so many updates.
+            time_limit: Seconds within which the run is saved and the call returns, finished or not.
+
+        Returns:
+            The logs of each epoch.
+
+        Example:
+            >>> trainer.fit(loader, epochs=5, validation_data=val_loader, run_dir="runs/a").history["val_loss"]
         """
         limit = None if time_limit is None else TimeLimit.of_fit(time_limit, self.module, has_run=run_dir is not None)
-        check_loader("fit", train_dataloader, self.objective.criterion, steps_per_epoch)
-        validation = self._validation_of(validation_data, eval_steps)
+        check_loader("fit", train_dataloader, self.criterion, steps_per_epoch)
         self._check_fit(
             has_run=run_dir is not None, epochs=epochs, steps_per_epoch=steps_per_epoch, max_steps=max_steps
         )
+        validation = self._validation_of(validation_data, eval_steps)
         self.backend.begin()
         self.backend.clear_gradients()
         self.train_dataloader = train_dataloader
         self.verbose = verbose
         self.batch_size = getattr(train_dataloader, "batch_size", None)
         self.backend.check_batch_size(self.batch_size)
-        feed = self._open_feed(endless=steps_per_epoch is not None, resumable=run_dir is not None)
-        duration = Duration.of(epochs, steps_per_epoch, max_steps, None if steps_per_epoch else feed.steps_per_pass())
-        check_schedules(self.scheduler, duration.epochs, duration.total_steps)
+        data = self._open_data(endless=steps_per_epoch is not None, resumable=run_dir is not None)
+        duration = Duration.of(epochs, steps_per_epoch, max_steps, None if steps_per_epoch else data.steps_in_data())
+
         with _opened(run_dir, save_steps, self.world) as start:
+            self.fit_state = state = self._state_to_start_from(duration, start)
+            self.prepare_updates(is_split=self._splits_updates(), is_resumable=start is not None)
+            self.evaluation.may_score_by_batch = True
+            identity = None
+            if start:
+                start, identity = (start, start.identity) if start.identity else self._identify_fit(start)
             self.run_start = start
-            self._refuse_restart(start)
-            self.fit_state = FitState(duration, self._progress_to_start_from(duration))
             history = self._install_callbacks(as_list(callbacks), validation)
-            settings = (self, self.fit_state, feed, self.on_nonfinite, self.stateful_metrics)
-            if start is None:
-                self._run_loop(Loop(*settings))
+            if start is None or identity is None:
+                self._run(Loop(self, state, data, Checkpointer(state, self.world)))
                 return history
-            identity = start.identity or self._identify_fit(start.run)
-            self.world.on_main(lambda: start.register(identity, feed.size))
+
+            self.world.on_main(lambda: start.register(identity, data.size))
             if start.kind == "finished":
-                self._reopen_finished(start, Loop(*settings))
+                self._reopen_finished(start, data)
                 return history
             with StopSignals() as signals, suppress(OutOfTime):
-                self._run_loop(CheckpointingLoop(*settings, start, identity, signals, limit))
-                self._finish(start.run)
+                self._run(Loop(self, state, data, RunCheckpointer(self, state, data, start, identity, signals, limit)))
+                self._save_final_model(start.run)
             if number := max(self.world.gather(signals.received)):
                 raise Interrupted(number)  # It came too late to cut this run short, but the script must end.
         return history
@@ -257,29 +329,39 @@ class Trainer(Steps, CompatMixin):
     ) -> dict[str, float]:
         """The loss and each metric over all of the data. With several ranks, all of them must call this.
 
-        `on_batch(X, y, output)` sees each batch that this rank scores.
+        Args:
+            dataloader: Any iterable of batches.
+            on_batch: `on_batch(X, y, output)` sees each batch that this rank scores.
+
+        Example:
+            >>> trainer.evaluate(val_loader)
+            {'loss': 0.31, 'acc': 0.92}
         """
         if not self._is_compiled:
             raise NotCompiledError("Call compile(loss=...) before evaluate.")
         self.backend.begin()
-        check_loader("evaluate", dataloader, self.objective.criterion)
-        options = {"quiet": not self.verbose, "without_targets": on_batch is not None}
-        with evaluation_pass(self, dataloader, **options) as results:
-            return mean_scores(results, self._evaluation_metrics, self.world, on_batch)
+        check_loader("evaluate", dataloader, self.criterion)
+        return self.evaluation.scores(dataloader, quiet=not self.verbose, on_batch=on_batch)
 
     def predict(self, *inputs: Any, **kwargs: Any) -> Any:
-        """The model's output in eval mode and without gradients. The mode is restored afterwards.
+        """What `predict_step` makes of the inputs, in eval mode and without gradients. The mode is restored afterwards.
 
-        For a DataLoader it is every example's output, in order and joined on the host. All ranks must then call this.
+        Args:
+            *inputs: The model's arguments. Or a DataLoader, for every example's output, in order and joined on the
+                host. All ranks must then call this.
+            **kwargs: Keywords for the model.
+
+        Example:
+            >>> trainer.predict(test_loader).argmax(-1)
         """
         self.backend.begin()
         if len(inputs) == 1 and isinstance(inputs[0], DataLoader):
             return predict_all(self, inputs[0], kwargs, quiet=not self.verbose)
         if self.to_model_device:
             inputs, kwargs = to_device((inputs, kwargs), self.backend.device)
-        module = partial(self.backend.inference_module(), **kwargs)
-        with evaluating(self.module):
-            return self.objective.forward(module, inputs[0] if len(inputs) == 1 else inputs)
+        X = inputs[0] if len(inputs) == 1 else inputs
+        with self.schedule_free.evaluating(), evaluating(self.module):
+            return self.objective.without_gradients(lambda: self.predict_step(X, **kwargs))
 
     def dry_step(self, batches: Sequence[Any], *, step_optimizer: bool = False) -> float:
         """Run one update's forward and backward passes, to measure time or memory. All ranks must call this.
@@ -298,30 +380,31 @@ class Trainer(Steps, CompatMixin):
         """
         backend = self.backend
         modes = [(module, module.training) for module in backend.module.modules()]
-        statistics = RunningStatistics(backend.module)
         loss_scale = backend.state_dict()
         callbacks, self.callbacks = self.callbacks, CallbackList()
-        TrainingMode(backend.module)
+        self.prepare_updates(is_split=len(batches) > 1 or self._splits_updates())
         try:
-            with forked_random(), uncompiled():
-                window = self.self_check.plan(batches)
-                if not (window and window.parts):
+            with forked_random(own=self.own_generators), uncompiled():
+                group = self.self_check.plan_update(batches, step=0)
+                if not (group and group.count):
                     return 0.0
-                is_finite = dry_update(window, self)
-                began = clock.now()
-                if step_optimizer and is_finite:
+                self.accumulate_gradients(group)
+                seconds = 0.0
+                if step_optimizer and isfinite(self.grad_norm):
+                    began = clock.now()
                     self.step()
                     if self.device.type != "cpu":
                         torch.accelerator.synchronize()
+                    seconds = clock.now() - began
                 backend.update_loss_scale(overflowed=False)
-                return clock.now() - began if step_optimizer and is_finite else 0.0
+                return seconds
         finally:
             self.callbacks = callbacks
             self.last_micro_step = MicroStep()
             self.metrics.reset()
             backend.clear_gradients()
             backend.load_state_dict(loss_scale)
-            statistics.put_back()
+            self.statistics.put_back()
             for module, was_training in modes:
                 module.training = was_training
 
@@ -344,19 +427,14 @@ class Trainer(Steps, CompatMixin):
         for name, value in lengths.items():
             if value is not None or name == "epochs":
                 check_whole_number(name, value)
-        check_weight_format(self.backend)
         if self.on_nonfinite == "rollback" and not has_run:
             raise InputError('on_nonfinite="rollback" needs checkpoints to return to. Give fit a run_dir.')
         if hasattr(self.unwrap_model(), "training_step") and not self.override("train_step"):
-            console.warn("training_step is not called. Give compile its loss, or move it to train_step(X, y).")
-        overrides = (getattr(getattr(owner, "train_step", None), "__code__", None) for owner in (self, self.module))
-        if self.grad_accumulation_steps > 1 and any(
-            code and "grad_accumulation_steps" in code.co_names for code in overrides
-        ):
-            console.warn(
-                "train_step seems to divide by grad_accumulation_steps. Each micro-batch is weighted already, "
-                "so hand loss_backward the plain mean loss."
-            )
+            console.say("training_step is not called. To train with it, move it to train_step(X, y).")
+
+    def _splits_updates(self) -> bool:
+        splits_itself = getattr(self.train_dataloader, "global_batch_size", None) is not None
+        return self.grad_accumulation_steps > 1 or self.world.size > 1 or splits_itself
 
     def _validation_of(self, validation_data: Any, eval_steps: int | None) -> Validation | None:
         if eval_steps is not None:
@@ -365,7 +443,10 @@ class Trainer(Steps, CompatMixin):
                 raise InputError("eval_steps needs something to score. Give fit validation_data too.")
         if validation_data is None:
             return None
-        loaders = named_loaders(validation_data, self.objective.criterion)
+        loaders = named_loaders(validation_data, self.criterion)
+        self.evaluation.choose_step()
+        for batch in filter(lambda batch: isinstance(batch, tuple | list), map(first_batch_at_hand, loaders.values())):
+            self.inputs_and_labels(batch, "eval_step")  # A form that cannot be scored fails now, not after an epoch.
 
         def evaluate() -> dict[str, float]:
             scores = {prefix: self.evaluate(loader) for prefix, loader in loaders.items()}
@@ -373,39 +454,60 @@ class Trainer(Steps, CompatMixin):
 
         return Validation(evaluate, every_steps=eval_steps or 0)
 
-    def _open_feed(self, *, endless: bool, resumable: bool) -> Feed:
+    def _open_data(self, *, endless: bool, resumable: bool) -> DataIterator:
         def on_end() -> None:
             self.callbacks("on_dataloader_end")
 
         loader = self.train_dataloader
         accumulation = self.grad_accumulation_steps
         if isinstance(loader, SeekableLoader):
-            return SeekingFeed(loader, accumulation, self.world, endless=endless, on_end=on_end)
-        return ReplayingFeed(
+            return SeekingIterator(loader, accumulation, self.world, endless=endless, on_end=on_end)
+        return ReplayingIterator(
             lambda: self.train_dataloader, accumulation, self.world, endless=endless, on_end=on_end, resumable=resumable
         )
 
-    def _refuse_restart(self, start: Start | None) -> None:
+    def _state_to_start_from(self, duration: Duration, start: Start | None) -> FitState:
+        """Refuses what would make a new run go wrong. One that is under way keeps its recipe."""
+        state = FitState(duration, self._progress_to_start_from(duration))
+        if start and start.kind in ("resume", "finished"):
+            return state
         if start and start.kind == "new" and self.steps_done and self.world.on_main(start.run.folder.exists):
             raise InputError(
                 f"{start.run.path} has no checkpoint, and this Trainer has already changed its model, so the run "
                 "cannot start over. Build the model and the optimizer anew, or choose another run_dir to train on."
             )
+        check_weight_format(self.backend, is_deliberate=not self.self_check.is_on)
+        if self.scheduler_interval is None:
+            check_schedules(self.scheduler, duration.epochs, duration.total_steps)
+            if not (state.progress.steps or state.progress.finished or (start and start.checkpoint)):
+                check_schedule_has_not_ended(self.scheduler, self.backend.optimizers)
+        return state
 
-    def _identify_fit(self, run: Run) -> Identity:
+    def _identify_fit(self, start: Start) -> tuple[Start, Identity]:
+        """What makes this fit the same run as a stored one. More epochs or steps make it go on."""
         duration = self.fit_state.duration
         batches = self.grad_accumulation_steps * self.world.size
         settings = {
             "epochs": duration.epochs,
             "steps_per_epoch": duration.epoch_length,
             "max_steps": duration.max_steps,
-            "skip_steps": list(run.skip_steps),
+            "skip_steps": list(start.run.skip_steps),
             "examples_per_update": self.batch_size and self.batch_size * batches,
             "batches_per_update": batches,
         }
-        return identify_fit(self, self.train_dataloader, settings, follows_device=self.mixed_precision is True)
+        identity = identify_fit(self, self.train_dataloader, settings, follows_device=self.mixed_precision is True)
+        if not (start.kind in ("resume", "finished") and start.checkpoint and identity.is_longer_than(start.config)):
+            return start, identity
+        length = duration.epochs if self.scheduler_interval == "epoch" else duration.total_steps or sys.maxsize
+        if not all(outlasts(scheduler, length) for scheduler in as_list(self.scheduler)):
+            raise InputError(
+                f"The run in {start.run.path} cannot go on for longer, since its schedule would end first. "
+                "Give a longer schedule to a fork: run_dir=Run(NEW, fork=OLD)."
+            )
+        identity = replace(identity, may_change=identity.may_change | {"epochs", "max_steps"})
+        return replace(start, kind="resume", is_lengthened=True), identity
 
-    def _run_loop(self, loop: Loop) -> None:
+    def _run(self, loop: Loop) -> None:
         with console.speaking(self.shows_progress), closing(self.fit_recorder):
             loop.run()
         self.resume_epoch = self.resume_step = 0  # They have served; a later fit starts at its beginning.
@@ -414,11 +516,10 @@ class Trainer(Steps, CompatMixin):
         for callback in own:
             if not isinstance(callback, Callback):
                 raise InputError(f"callbacks takes instances of Callback, not {callback!r}.")
-        own = self._with_config_monitors(own)
-        own = sorted(own, key=lambda callback: not isinstance(callback, WeightAveraging))  # The others read it.
         self.fit_recorder = Recorder(self)
         history = History()
         self.run_log = RunLog(self.run_start) if self.run_start else None
+        # The user's callbacks find the validation's scores in the logs, and what they add to those is recorded.
         first = as_list(validation)
         bar = [progress_bar(self.bar)] if self.verbose and self.bar else []
         last = [history, *as_list(self.run_log)]
@@ -437,20 +538,21 @@ class Trainer(Steps, CompatMixin):
             callback.set_params(params)
         return history
 
-    def _finish(self, run: Run) -> None:
+    def _save_final_model(self, run: Run) -> None:
         weights = self.backend.full_state_dict()
         self.world.on_main(lambda: run.save_model("final", weights, self.unwrap_model()))
         if self.run_log:
             self.run_log.write_summary("finished")
 
-    def _reopen_finished(self, start: Start, loop: Loop) -> None:
+    def _reopen_finished(self, start: Start, data: DataIterator) -> None:
         """Leave the model, the loss, the optimizers and the callbacks as the finished run left them."""
         console.say(f"The run in {start.run.path} has already finished; there is nothing more to do.")
         if start.checkpoint:
             snapshot = Snapshot(start.checkpoint)
             snapshot.progress.finished = True
             self.fit_state.progress = snapshot.progress
-            snapshot.restore(loop)
+            snapshot.restore(self, data)
+        self.schedule_free.eval()
         self.backend.load_full_state_dict(read_weights(start.run.folder.path / "final" / WEIGHTS_FILE))
 
 

@@ -138,7 +138,7 @@ class Watcher(Callback):
         self.logs, self.rows = [], []
 
     def on_batch_end(self, global_step, local_step, logs):
-        own = [row for part in self.trainer.window.parts if part.count for row in part.batch[0].tolist()]
+        own = [row for part in self.trainer.accumulation_group.parts if part.count for row in part.batch[0].tolist()]
         self.logs.append(dict(logs))
         self.rows.append(sorted(row for rows in self.trainer.world.gather(own) for row in rows))
 

@@ -1,10 +1,8 @@
 """The protocol of a back end, written as the one for a single device. The others override what differs."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -29,7 +27,10 @@ SMALLEST_LOSS_SCALE = 2.0**-14
 
 
 class Backend:
-    """Wraps the model, runs backward and applies the update. It never owns the data or the step count."""
+    """Wraps the model, runs backward and prepares the update. It never owns the data or the step count."""
+
+    is_sharded = False
+    """Whether a rank holds only its share of the weights, gradients or optimizer state."""
 
     def __init__(self, world: World | None = None) -> None:
         self.world = world or World()
@@ -47,7 +48,7 @@ class Backend:
     def build_model(
         self, build: Callable[[], nn.Module], device: torch.device, *, recompute: bool = False
     ) -> nn.Module:
-        """Build a job's model on its device. With `recompute`, its blocks checkpoint their activations."""
+        """Build a task's model on its device. With `recompute`, its blocks checkpoint their activations."""
         model = build().to(device)
         if recompute:
             recompute_blocks(model)
@@ -114,7 +115,7 @@ class Backend:
         return {name: self._piece(weight) for name, weight in self._named_parameters()}
 
     def finish_gradients(self) -> Sequence[Tensor]:
-        """Unscale the window's gradients. Returns norms, unread and alike on all ranks, whose own norm is theirs."""
+        """Unscale the update's gradients. Returns norms, unread and alike on all ranks, whose own norm is theirs."""
         if self.scaler is not None:
             for optimizer in self.optimizers:
                 self.scaler.unscale_(optimizer)
@@ -123,17 +124,11 @@ class Backend:
             raise no_gradient_error()
         return torch._foreach_norm(gradients)
 
-    def apply(self, norm: float, closure: Callable[[], float] | None = None) -> None:
-        """Clip the finite gradients, whose norm is `norm`, update the weights and clear the gradients.
-
-        `closure` gives the loss and the gradients anew, for an optimizer that searches, as LBFGS does.
-        """
+    @contextmanager
+    def updating(self, norm: float) -> Iterator[Sequence[Optimizer]]:
+        """Clip the finite gradients, whose norm is `norm`, yield the optimizers to step, and clear the gradients."""
         self.clip(norm)
-        for optimizer in self.optimizers:
-            if needs_closure(optimizer):
-                optimizer.step(closure)
-            else:
-                optimizer.step()
+        yield self.optimizers
         self.clear_gradients()
 
     def clip(self, norm: float) -> None:
@@ -231,17 +226,6 @@ def checkpoint_weights(folder: Path) -> dict[str, Tensor]:
 def checkpoint_optimizers(folder: Path, parameters: Sequence[Sequence[Tensor]] = ()) -> list[dict[str, Any]]:
     """The optimizers' states in a checkpoint: whole, unless it is in shards and their `parameters` are given."""
     return read_optimizer_shards(folder, parameters) if is_sharded(folder) else read_state(folder / OPTIMIZER_FILE)
-
-
-def needs_closure(optimizer: Any) -> bool:
-    kind: Any = type(optimizer)
-    return _step_needs_closure(kind)
-
-
-@cache
-def _step_needs_closure(kind: Any) -> bool:
-    closure = inspect.signature(kind.step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
 
 
 def no_gradient_error() -> InputError:

@@ -1,7 +1,7 @@
 """FSDP2: each rank holds a slice of every weight, gradient and optimizer state, and gathers one block at a time."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,13 +17,12 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from stoker.backends.base import checkpoint_optimizers, checkpoint_weights, no_gradient_error
 from stoker.backends.blocks import recompute_blocks, separable_blocks
-from stoker.backends.half_weights import matrix_layers, weights_of, widen_outside_autocast
 from stoker.backends.shard_files import is_sharded, read_weight_shards, write_shards
-from stoker.backends.sharded import ShardedBackend, build_once
+from stoker.backends.sharded import ShardedBackend, build_once, matrix_layers, weights_of, widen_outside_autocast
 from stoker.backends.wrappers import refuse_parallel_wrapper
 from stoker.optim.shards import local, placed_like, whole
-from stoker.runtime import console
 from stoker.runtime.device import HALF_DTYPES
+from stoker.runtime.errors import InputError
 
 _GATHERED_IN = "_stoker_gathered_in"
 
@@ -51,8 +50,8 @@ class FSDPBackend(ShardedBackend):
             self._shard(self.module, self.device)
             self._rebind(dict(zip(before, self.module.parameters(), strict=True)))
         if (gathered_in := getattr(self.module, _GATHERED_IN, self.precision)) != self.precision:
-            console.warn(
-                f"FSDP has sharded this model for {gathered_in}, and goes on rounding its matrices to that. "
+            raise InputError(
+                f"FSDP has sharded this model for {gathered_in}, and would go on rounding its matrices to that. "
                 f"For {self.precision}, build the model anew and load its weights."
             )
         self._root = cast(FSDPModule, self.module)
@@ -85,9 +84,11 @@ class FSDPBackend(ShardedBackend):
             self.scaler.unscale_(SimpleNamespace(param_groups=[{"params": holders}]))  # type: ignore[arg-type]
         return [norm]
 
-    def apply(self, norm: float, closure: Any = None) -> None:
-        with implicit_replication():  # The weights that are kept whole share their groups with sharded ones.
-            super().apply(norm, closure)
+    @contextmanager
+    def updating(self, norm: float) -> Iterator[Sequence[Any]]:
+        # The weights that are kept whole share their groups with sharded ones.
+        with implicit_replication(), super().updating(norm) as optimizers:
+            yield optimizers
 
     def gathered(self, tensor: Any) -> Tensor:
         return whole(tensor)

@@ -1,6 +1,7 @@
 """What every back end for several ranks shares: one starting point, and weights that never drift apart."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -48,8 +49,10 @@ class ParallelBackend(Backend):
         """Hand the attached module to the engine, with rank 0's weights."""
         raise NotImplementedError
 
-    def apply(self, norm: float, closure: Any = None) -> None:
-        super().apply(norm, closure)
+    @contextmanager
+    def updating(self, norm: float) -> Iterator[Sequence[Optimizer]]:
+        with super().updating(norm) as optimizers:
+            yield optimizers
         self.share_statistics()
 
     def share_statistics(self) -> None:

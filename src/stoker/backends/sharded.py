@@ -1,13 +1,15 @@
-"""A model that is spread over the ranks: it is built once, and whole weights go in and out one at a time."""
+"""What FSDP and DeepSpeed share: a model that is spread over the ranks, and weights held in half precision."""
 
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import _IncompatibleKeys
+from torch.utils.hooks import RemovableHandle
 
 from stoker.backends.parallel import ParallelBackend
 from stoker.runtime import console
@@ -17,6 +19,8 @@ from stoker.runtime.world import World
 
 class ShardedBackend(ParallelBackend):
     """Only rank 0 ever holds a whole state dict, and it holds it in host memory."""
+
+    is_sharded = True
 
     def gathered(self, tensor: Any) -> Tensor:
         """The whole of a parameter or buffer. Every rank calls this."""
@@ -83,3 +87,54 @@ class _WithoutWeights(pickle.Pickler):
 
 def _hollow_parameter(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
     return nn.Parameter(torch.zeros((), dtype=dtype).expand(shape), requires_grad)
+
+
+_MATRIX_LAYERS = {"Linear", "Conv1D", "Conv1d", "Conv2d", "Conv3d"}
+"""By name, which covers torch's, ours and transformers'."""
+_WEIGHTS = ("weight", "bias")
+
+
+def matrix_layers(block: nn.Module) -> list[nn.Module]:
+    """The layers whose weight and bias autocast rounds before it uses them."""
+    return [layer for layer in block.modules() if _MATRIX_LAYERS & {kind.__name__ for kind in type(layer).__mro__}]
+
+
+def weights_of(layers: Sequence[nn.Module]) -> set[nn.Parameter]:
+    return {weight for layer in layers for name in _WEIGHTS if (weight := layer._parameters.get(name)) is not None}
+
+
+def widen_norms(model: nn.Module) -> list[RemovableHandle]:
+    """A norm with fp32 weights takes any input. One with half weights refuses fp32 inputs and running statistics."""
+    norms = [layer for layer in model.modules() if isinstance(layer, _NormBase | nn.LayerNorm | nn.GroupNorm)]
+    return [handle for norm in norms for handle in _widen(norm, [norm], lambda: True)]
+
+
+def widen_outside_autocast(block: nn.Module, device: torch.device) -> None:
+    """Have the matrix layers compute in fp32 wherever autocast is off, as in `predict`."""
+
+    def is_off() -> bool:
+        return not torch.is_autocast_enabled(device.type)
+
+    layers = matrix_layers(block)
+    _widen(block, layers, is_off)  # It may read a layer's weight without calling the layer.
+    for layer in layers:
+        _widen(layer, [layer], is_off)  # The block may switch autocast off for one part.
+
+
+def _widen(module: nn.Module, layers: Sequence[nn.Module], is_wanted: Callable[[], bool]) -> list[RemovableHandle]:
+    """While `module` runs, fp32 copies hide the weights of `layers`. Gradients pass through to the weights."""
+    hidden: list[tuple[nn.Module, str]] = []
+
+    def hide(*_: Any) -> None:
+        for layer in layers if is_wanted() else ():
+            for name in _WEIGHTS:
+                if name not in vars(layer) and (weight := layer._parameters.get(name)) is not None:
+                    vars(layer)[name] = weight.float()
+                    hidden.append((layer, name))
+
+    def reveal(*_: Any) -> None:
+        while hidden:
+            layer, name = hidden.pop()
+            del vars(layer)[name]
+
+    return [module.register_forward_pre_hook(hide), module.register_forward_hook(reveal, always_call=True)]

@@ -17,6 +17,12 @@ class WeightAveraging(Callback):
     """Keeps an exponential moving average of the trained weights and batch statistics, and ends the fit with it.
 
     The decay starts low and rises to `decay`, so that a short run is not held back by its first weights.
+
+    Args:
+        decay: The share of the average that an update keeps.
+
+    Example:
+        >>> trainer.fit(loader, epochs=5, validation_data=val_loader, callbacks=[WeightAveraging(0.99)])
     """
 
     state_key = "WeightAveraging"
@@ -40,9 +46,7 @@ class WeightAveraging(Callback):
         self._averages = []
 
     @torch.no_grad()
-    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        if "skipped" in logs:
-            return
+    def on_after_update(self, logs: Logs) -> None:
         if self._averages:
             decay = min(self.decay, self.updates / (self.updates + 9))
             current = [local(weight).float() for weight in self._weights]
@@ -51,7 +55,7 @@ class WeightAveraging(Callback):
             self._averages = [weight.detach().to(torch.float32, copy=True) for weight in self._weights]
         self.updates += 1
 
-    def on_train_end(self, logs: Logs) -> None:
+    def on_before_train_end(self) -> None:
         self._put_in_model(self._averages)
         self._averages = []  # They are the weights now, and what a later callback does to those stands.
 
@@ -90,8 +94,9 @@ class WeightAveraging(Callback):
 
 @contextmanager
 def averaged_weights(trainer: TrainerView) -> Iterator[None]:
-    """Within the block the model has the weights to score and to publish: the average, if the fit keeps one."""
+    """Within the block the model has the weights to score and to save: the average, if the fit keeps one."""
     with ExitStack() as stack:
+        stack.enter_context(trainer.schedule_free.evaluating())
         for callback in trainer.callbacks:
             if isinstance(callback, WeightAveraging):
                 stack.enter_context(callback.applied())

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from stoker.backends.base import Backend
     from stoker.engine.callback_list import CallbackList
-    from stoker.engine.state import Progress
+    from stoker.engine.state import FitProgress
     from stoker.run.recorder import Recorder
     from stoker.run.start import Start
     from stoker.runtime.world import World
@@ -30,7 +30,7 @@ class TrainerView(Protocol):
     callbacks: "CallbackList"
     fit_recorder: "Recorder"
     run_start: "Start | None"
-    progress: "Progress"
+    progress: "FitProgress"
     steps_done: int
     total_steps: int | None
     steps_per_epoch: int | None
@@ -43,8 +43,20 @@ class TrainerView(Protocol):
 class Callback:
     """Override the hooks that you need. Callbacks run in list order, on every rank, on one mutable `logs`.
 
+    Work that must come before or after all other callbacks has hooks of its own: `on_after_update`, `on_after_step`
+    and `on_before_train_end`.
+
     One that defines `state_dict` and `load_state_dict` is checkpointed. On resume its state is restored after
     `on_train_begin`, and after `on_epoch_begin` if the run continues inside an epoch.
+
+    Args:
+        run_callback: False switches this callback off, as on all ranks but one.
+
+    Example:
+        >>> class StopAtLowLoss(Callback):
+        ...     def on_batch_end(self, global_step, local_step, logs):
+        ...         self.trainer.stop_training = logs["loss"] < 0.1
+        >>> trainer.fit(loader, epochs=9, callbacks=[StopAtLowLoss()])
     """
 
     # `fit` sets these five.
@@ -82,6 +94,9 @@ class Callback:
     def on_train_begin(self, logs: Logs) -> None:
         """Training starts or resumes. `trainer.steps_done` says from where."""
 
+    def on_before_train_end(self) -> None:
+        """The last step is done. Change the model here for every `on_train_end` to see."""
+
     def on_train_end(self, logs: Logs) -> None:
         """Training has finished, or a callback stopped it. `logs` is the last epoch's."""
 
@@ -101,13 +116,19 @@ class Callback:
         """A micro-batch has been through forward and backward."""
 
     def on_before_update(self, logs: Logs) -> None:
-        """The gradients are summed over the window and the ranks, unscaled and finite, and not yet clipped."""
+        """The gradients are summed over the micro-batches and the ranks, unscaled and finite, and not yet clipped."""
+
+    def on_after_update(self, logs: Logs) -> None:
+        """The weights have just changed, and no `on_batch_end` has seen them yet. A skipped step does not call it."""
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         """An update has ended. `logs` has gained "loss", its terms, the metrics and "grad_norm", as floats."""
 
     def on_step_end(self, step: int, logs: Logs) -> None:
         """`step` steps are done. Unlike `on_batch_end`, this also follows a step that was left out."""
+
+    def on_after_step(self, step: int) -> None:
+        """Every callback has seen the step, and its validation and logging are done. A checkpoint may follow."""
 
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
         """The validation data has been scored after `step` steps. `logs` holds the "val_" values."""

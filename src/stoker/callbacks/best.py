@@ -1,4 +1,4 @@
-"""Keeps track of the best score, for all that stop, save or lower the rate by one."""
+"""Keeps track of the best score, for all that stop, save or lower the learning rate by one."""
 
 import math
 import re

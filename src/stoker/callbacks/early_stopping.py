@@ -9,8 +9,8 @@ from stoker.callbacks.averaging import averaged_weights
 from stoker.callbacks.base import METHODS, Callback, Logs, StoredAttributes, at_least, numbers_in, one_of
 from stoker.callbacks.best import BestScore, direction
 from stoker.callbacks.validation import is_validated_by_steps
-from stoker.compat.aliases import accepts_aliases
 from stoker.run.writers.base import as_number
+from stoker.runtime.aliases import accepts_aliases
 from stoker.runtime.console import say
 from stoker.runtime.errors import InputError, did_you_mean
 
@@ -115,7 +115,18 @@ class PatientCallback(Callback, StoredAttributes, BestScore):
 class EarlyStopping(PatientCallback):
     """Stops once `monitor` has gone `patience` checks without beating its best, or `baseline`, by `min_delta`.
 
-    With `restore_best_weights`, the fit ends on the weights of the best check, also if its epochs run out first.
+    Args:
+        monitor: The name of a logged value, such as "val_loss".
+        min_delta: The least change that counts as better.
+        patience: How many checks may pass without one.
+        verbose: 1 says when it stops.
+        mode: "min", "max", or "auto" to tell from the name.
+        method: Check after each "epoch" or each "step". With `eval_steps`, a "val_" name is checked at each validation.
+        baseline: A score that must be beaten too.
+        restore_best_weights: End the fit on the weights of the best check, also if its epochs run out first.
+
+    Example:
+        >>> trainer.fit(loader, epochs=50, validation_data=held_out, callbacks=[EarlyStopping("val_loss", patience=3)])
     """
 
     state_key = "EarlyStopping"

@@ -29,8 +29,14 @@ class GradientStats(Callback):
     - `grad_cos_sim_block_{i}`: its cosine with the gradient of the update before.
     - `update_ratio_block_{i}`: the norm of the change in the weights, over the norm of the weights.
 
-    `pattern` is a regular expression for the blocks' module names, where they are not found unaided.
     Nothing in training changes. With several ranks, all of them must have this callback.
+
+    Args:
+        every_steps: How often to measure.
+        pattern: A regular expression for the blocks' module names, where they are not found unaided.
+
+    Example:
+        >>> trainer.fit(loader, run_dir="runs/a", callbacks=[GradientStats(every_steps=50)])
     """
 
     state_key = "GradientStats"
@@ -58,7 +64,7 @@ class GradientStats(Callback):
         names = {weight: plain_name(self.model, name) for name, weight in self.model.named_parameters()}
         self._members = [[names[weight] for weight in block.parameters()] for block in self.blocks.values()]
         if not any(weight.requires_grad for block in self.blocks.values() for weight in block.parameters()):
-            console.warn("every block is frozen, so there are no gradient statistics.")
+            console.say("Every block is frozen, so there are no gradient statistics.")
         self._previous = {}
         self._weights_before = {}
 

@@ -6,7 +6,15 @@ from stoker.callbacks.base import Callback, Logs, numbers_in
 
 
 class History(Callback):
-    """`history` maps each logged name to its value at the end of every epoch, and `epoch` lists those, from 1."""
+    """`history` maps each logged name to its value at the end of every epoch, and `epoch` lists those, from 1.
+
+    Args:
+        run_callback: False switches it off.
+
+    Example:
+        >>> trainer.fit(loader, epochs=2).history["loss"]
+        [0.93, 0.41]
+    """
 
     state_key = "History"
 

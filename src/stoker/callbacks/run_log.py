@@ -22,7 +22,7 @@ LASTING_EVENTS = ("resume", "fork", "rollback", "interrupt", "failure")
 
 
 class RunLog(Callback):
-    """Runs last. The loop's own figures are logged as train/ every `logging_steps`, and validation as eval/.
+    """The loop's own figures are logged as train/ every `logging_steps`, and validation as eval/.
 
     Any other number that a callback puts in the logs is written under its own name at that very step.
     """

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stoker.callbacks.base import Callback, Logs
+from stoker.runtime.labels import IGNORED
 
 SHORTEST_SECONDS = 1e-9
 
@@ -38,7 +39,10 @@ class RateMeter:
 
 
 class Throughput(Callback):
-    """Logs the targets trained on so far, and their rate since the last logged step, evaluations left out."""
+    """Logs the targets trained on so far, and the speed since the last logged step, evaluations left out.
+
+    A speed in tokens is of all that the model has read, prompts included and padding left out.
+    """
 
     state_key = "Throughput"
 
@@ -56,9 +60,13 @@ class Throughput(Callback):
         self._meter.skip_pause()
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        targets = self.trainer.window.targets
-        self.total += targets
-        self._meter.add(targets)
+        group = self.trainer.accumulation_group
+        self.total += group.targets
+        if self.unit == "tokens":
+            own = sum(_tokens_read(part.batch) or part.targets for part in group.parts if not part.is_dummy)
+            self._meter.add(sum(self.trainer.world.gather(own)))
+        else:
+            self._meter.add(group.targets)
         logs[self.unit] = self.total
         logs[f"{self.unit}_per_sec"] = self._meter.rate
         if self.trainer.steps_done % self.logging_steps == 0:
@@ -73,3 +81,15 @@ class Throughput(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.total = state["total"]
         self._meter.skip_pause()
+
+
+def _tokens_read(batch: Any) -> int | None:
+    if not (isinstance(batch, Mapping) and "input_ids" in batch):
+        return None
+    if (mask := batch.get("attention_mask")) is not None:
+        return int(mask.count_nonzero())
+    labels = batch.get("shift_labels", batch.get("labels"))
+    if labels is None:
+        return int(batch["input_ids"].numel())
+    # Without a mask, rows are padded at their end, and what follows the last target is padding.
+    return int((labels != IGNORED).flip(-1).cumsum(-1).count_nonzero())

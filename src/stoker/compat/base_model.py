@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.trainer import Trainer
 
-OVERRIDABLE = ("train_step", "eval_step", "loss_backward", "step")
+OVERRIDABLE = ("train_step", "eval_step", "predict_step", "loss_backward", "step")
 METHODS = (
     *OVERRIDABLE,
-    *("compile", "fit", "evaluate", "predict", "unwrap_model", "print_trainable_parameters"),
+    *("compile", "fit", "evaluate", "predict", "dry_step", "unwrap_model", "print_trainable_parameters"),
     *("save_weights", "load_weights", "save_steps_params", "load_steps_params"),
     *("save_to_checkpoint", "resume_from_checkpoint"),
 )
@@ -43,13 +43,16 @@ class InnerTrainer(Trainer):
     def step(self) -> None:
         self._step_named("step")()
 
-    @property
-    def eval_step(self) -> Any:
-        """Whatever the module has by this name, since older programs have one for their own ends."""
-        return getattr(self.module, "eval_step", super().eval_step)
+    def eval_step(self, X: Any, y: Any) -> Any:
+        return self._step_named("eval_step")(X, y)
+
+    def predict_step(self, X: Any, **kwargs: Any) -> Any:
+        return self._step_named("predict_step")(X, **kwargs)
 
     def _step_named(self, name: str) -> Any:
         own = None if holds(self.module, name) else getattr(self.module, name, None)
+        if name == "predict_step" and hasattr(self.module, "training_step"):
+            own = None  # Lightning's method of that name takes other arguments.
         return own if callable(own) else getattr(super(), name)
 
     if not TYPE_CHECKING:
@@ -123,6 +126,14 @@ class BaseModel(TrainsItself):
     """An `nn.Module` with the methods and attributes of `Trainer`. Subclass it, or wrap `module` in it.
 
     Its `compile` is the Trainer's. For torch's, call `nn.Module.compile(model)`.
+
+    Args:
+        module: A module to wrap. A subclass leaves it out, and defines `forward`.
+
+    Example:
+        >>> model = BaseModel(nn.Linear(4, 2))
+        >>> model.compile(loss=nn.CrossEntropyLoss(), optimizer=torch.optim.AdamW(model.parameters()))
+        >>> model.fit(loader, epochs=3)
     """
 
     def __init__(self, module: nn.Module | None = None) -> None:
@@ -145,7 +156,14 @@ def add_trainer(
 ) -> Any:
     """Give `obj` the methods and attributes of `Trainer`, in place, and return it.
 
-    Those that it has already stay its own, unless named in `include`. Those in `exclude` are not added.
+    Args:
+        obj: The module. The names that it has already stay its own.
+        include: Names that become the trainer's all the same.
+        exclude: Names that are not added.
+
+    Example:
+        >>> model = add_trainer(nn.Linear(4, 2))
+        >>> model.compile(loss=nn.CrossEntropyLoss(), optimizer=torch.optim.AdamW(model.parameters()))
     """
     if isinstance(obj, TrainsItself | Trainer):
         return obj

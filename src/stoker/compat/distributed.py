@@ -10,8 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stoker.backends.accelerate import AccelerateBackend
 from stoker.backends.deepspeed.backend import DeepSpeedBackend
-from stoker.compat.aliases import ALIASES
 from stoker.compat.base_model import BaseModel
+from stoker.compat.monitors import LossMonitor, LRMonitor, Monitors
+from stoker.runtime.aliases import ALIASES
 from stoker.runtime.device import choose_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike
@@ -22,13 +23,24 @@ _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
 class BaseModelDP(nn.DataParallel, BaseModel):
-    """torch's `DataParallel`, with its arguments, and the methods of `Trainer`. One process drives all the GPUs."""
+    """torch's `DataParallel`, with its arguments, and the methods of `Trainer`. One process drives all the GPUs.
+
+    Example:
+        >>> model = BaseModelDP(net, device_ids=[0, 1])
+    """
 
 
 class BaseModelDDP(DistributedDataParallel, BaseModel):
     """torch's `DistributedDataParallel`, with its arguments, and the methods of `Trainer`.
 
     Progress is shown on `master_rank`, which is one rank or several. Files are always written by rank 0.
+
+    Args:
+        module: The model.
+        master_rank: Which ranks print.
+
+    Example:
+        >>> model = BaseModelDDP(net, device_ids=[local_rank])
     """
 
     def __init__(self, module: nn.Module, *args: Any, master_rank: int | Iterable[int] = 0, **kwargs: Any) -> None:
@@ -41,7 +53,15 @@ TrainerDP, TrainerDDP = BaseModelDP, BaseModelDDP
 
 
 class AccelerateTrainer(Trainer):
-    """A `Trainer` on Accelerate. `configs` are the arguments of its `Accelerator`."""
+    """A `Trainer` on Accelerate.
+
+    Args:
+        module: The model.
+        **configs: The arguments of its `Accelerator`.
+
+    Example:
+        >>> trainer = AccelerateTrainer(net, mixed_precision="bf16")
+    """
 
     def __init__(self, module: nn.Module, **configs: Any) -> None:
         self._accelerate = AccelerateBackend(join_world(), **configs)
@@ -62,7 +82,15 @@ class AccelerateTrainer(Trainer):
 
 
 class DeepSpeedTrainer(Trainer):
-    """A `Trainer` on DeepSpeed, with its JSON config as a file or a dict."""
+    """A `Trainer` on DeepSpeed.
+
+    Args:
+        module: The model.
+        config_path: DeepSpeed's JSON config, as a file or a dict.
+
+    Example:
+        >>> trainer = DeepSpeedTrainer(net, {"zero_optimization": {"stage": 2}})
+    """
 
     def __init__(self, module: nn.Module, config_path: PathLike | Mapping[str, Any]) -> None:
         super().__init__(module)
@@ -94,6 +122,16 @@ class DeepSpeedTrainer(Trainer):
         self.shows_progress = _is_among(master_rank, backend.world)
         kwargs |= _not_given(backend.config.compile_settings(), args, kwargs)
         super().compile(*args, backend=backend, **kwargs)
+
+    def _install_callbacks(self, own: list[Any], validation: Any) -> Any:
+        return super()._install_callbacks(with_config_monitors(own, self.backend), validation)
+
+
+def with_config_monitors(callbacks: list[Any], backend: Any) -> list[Any]:
+    """`callbacks`, with monitors of the loss and the learning rate for a `monitor_config` that has none to record."""
+    if not backend.monitor_config or any(isinstance(each, Monitors) for each in callbacks):
+        return callbacks
+    return [*callbacks, Monitors([LossMonitor(), LRMonitor()])]
 
 
 def _not_given(settings: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from torch.utils.hooks import RemovableHandle
 
 from stoker.callbacks.base import METHODS, Callback, Logs, StoredAttributes, at_least, numbers_in, one_of
 from stoker.callbacks.early_stopping import PatientCallback
-from stoker.compat.aliases import KeywordError, accepts_aliases
-from stoker.compat.weight_files import trainable_share
 from stoker.engine.batches import as_list, first_tensor
+from stoker.run.weight_files import trainable_share
+from stoker.runtime.aliases import KeywordError, accepts_aliases
 from stoker.runtime.console import say, status
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.runtime.weights import count_parameters

@@ -13,9 +13,9 @@ import torch
 
 from stoker.callbacks.base import Logs, numbers_in, one_of, readable
 from stoker.callbacks.validation import validated_names
-from stoker.compat.aliases import accepts_aliases
 from stoker.compat.keras_callbacks import PeriodicCallback
 from stoker.run.writers import LogWriter, TensorboardWriter, WandbWriter
+from stoker.runtime.aliases import accepts_aliases
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, atomic_file
 

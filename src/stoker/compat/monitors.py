@@ -15,9 +15,9 @@ import torch
 
 from stoker.callbacks.base import Callback, Logs, validation_scores
 from stoker.callbacks.throughput import RateMeter
-from stoker.compat.aliases import accepts_aliases
 from stoker.run.writers import CsvWriter, LogWriter, TensorboardWriter, WandbWriter, WriterGroup
 from stoker.run.writers.base import Event, as_number
+from stoker.runtime.aliases import accepts_aliases
 from stoker.runtime.console import is_main_process
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
@@ -207,7 +207,7 @@ class Monitors(Callback):
                 self.trainer.fit_recorder.add(monitor.monitor)
 
     def on_batch_begin(self, global_step: int, local_step: int, logs: Logs) -> None:
-        batches = [part.batch for part in self.trainer.window.parts if part.count]
+        batches = [part.batch for part in self.trainer.accumulation_group.parts if part.count]
         self._open_step = self._enter(
             "train", global_step + 1, batch=batches[-1] if batches else None, micro_batches=batches
         )

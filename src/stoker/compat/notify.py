@@ -15,8 +15,8 @@ from email.message import EmailMessage
 from urllib.parse import urlencode, urlsplit
 
 from stoker.callbacks.base import Callback, Logs, numbers_in, readable
-from stoker.compat.aliases import accepts_aliases
 from stoker.compat.keras_callbacks import PeriodicCallback
+from stoker.runtime.aliases import accepts_aliases
 from stoker.runtime.console import warn
 from stoker.runtime.files import without_nan
 

@@ -12,11 +12,11 @@ from stoker.callbacks.base import METHODS, Logs, StoredAttributes, at_least, num
 from stoker.callbacks.best import BestScore, direction
 from stoker.callbacks.early_stopping import agreed, not_logged
 from stoker.callbacks.validation import is_validated_by_steps
-from stoker.compat.aliases import accepts_aliases, view
 from stoker.compat.keras_callbacks import PeriodicCallback
 from stoker.compat.monitors import Monitors
-from stoker.compat.weight_files import four_paths, read_file, write_file
+from stoker.run.weight_files import four_paths, read_file, write_file
 from stoker.run.writers.base import as_number
+from stoker.runtime.aliases import accepts_aliases, view
 from stoker.runtime.console import say
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import PathLike

@@ -1,25 +1,16 @@
 """Refuses what `compile` and `fit` cannot work with, and says what to write instead."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, MultiStepLR, ReduceLROnPlateau, StepLR
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from stoker.backends.base import Backend, needs_closure
-from stoker.backends.sharded import ShardedBackend
-from stoker.engine.batches import as_list
+from stoker.data.loader import SeekableLoader
 from stoker.engine.counting import is_stock_loss
-from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
 _LOADER = "DataLoader(TensorDataset(torch.as_tensor(X), torch.as_tensor(y)), batch_size=32{})"
-_HALF_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-_FEWEST_UPDATES_TO_TELL = 4
-_VANISHED = 1e-6
-"""No one means the rate to end below this share of its start."""
 
 
 def check_whole_number(name: str, value: Any) -> None:
@@ -30,74 +21,6 @@ def check_whole_number(name: str, value: Any) -> None:
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
         raise InputError(f"{name} cannot be {value!r}. Choose from: {', '.join(map(repr, choices))}.")
-
-
-def check_optimizers(optimizer: Any, scheduler: Any, clip_grad_norm: float | None) -> None:
-    for each in as_list(optimizer):
-        if not hasattr(each, "param_groups"):
-            raise InputError(f"optimizer must be an optimizer, such as AdamW(model.parameters()), not {each!r}.")
-    for each in as_list(scheduler):
-        if isinstance(each, ReduceLROnPlateau):
-            raise InputError("torch's ReduceLROnPlateau needs a score. Use stoker's callback of that name instead.")
-        if not hasattr(each, "step"):
-            raise InputError(f"scheduler must have a step method, as get_scheduler's result has, not be {each!r}.")
-    if clip_grad_norm is not None and not clip_grad_norm >= 0:
-        raise InputError(
-            f"clip_grad_norm must be a positive number, or None or 0 for no clipping, not {clip_grad_norm}."
-        )
-
-
-def check_schedules(scheduler: Any, epochs: int, total_steps: int | None) -> None:
-    """Warn of torch's schedulers where their numbers seem to be epochs, as they are in most other loops."""
-    if not total_steps or total_steps < _FEWEST_UPDATES_TO_TELL * epochs:
-        return
-    for each in as_list(scheduler):
-        if _counts_epochs(each, epochs, total_steps):
-            console.warn(
-                f"{type(each).__name__} seems to count epochs, but schedulers step once per update. "
-                f"Give its lengths in updates, of which an epoch has {total_steps // epochs:,}."
-            )
-
-
-def _counts_epochs(scheduler: Any, epochs: int, total_steps: int) -> bool:
-    match scheduler:
-        case StepLR() | ExponentialLR():
-            period = getattr(scheduler, "step_size", 1)
-            return period <= epochs and scheduler.gamma < _VANISHED ** (period / total_steps)
-        case MultiStepLR():
-            return 0 < max(scheduler.milestones, default=0) <= epochs
-        case CosineAnnealingLR():
-            return scheduler.T_max <= epochs
-    return False
-
-
-def check_backend(backend: Backend, optimizer: Any, mixed_precision: bool | str, *, takes_turns: bool) -> None:
-    """Refuse the optimizers that go over a batch more than once, where the back end cannot."""
-    searching = [type(each).__name__ for each in as_list(optimizer) if needs_closure(each)]
-    if isinstance(backend, ShardedBackend) and (takes_turns or searching):
-        what = searching[0] if searching else "A dict of optimizers"
-        raise InputError(f'{what} does not work with FSDP or DeepSpeed. Use backend="ddp".')
-    if searching and mixed_precision == "fp16":
-        raise InputError(f"{searching[0]} cannot work with fp16's scaled loss. Use bf16, or no mixed_precision.")
-
-
-def check_weight_format(backend: Backend) -> None:
-    """Updates of weights in half precision are lost to rounding, unless the optimizer keeps a copy in fp32."""
-    for optimizer in backend.optimizers:
-        if not type(optimizer).__module__.startswith(("torch.optim", "stoker")):
-            continue  # Other libraries' optimizers may make up for it.
-        for group in optimizer.param_groups:
-            dtypes = (weight.dtype for weight in group["params"] if weight.requires_grad)
-            if not (name := next((_HALF_FORMATS[dtype] for dtype in dtypes if dtype in _HALF_FORMATS), None)):
-                continue
-            remedy = f'Load the model in fp32, or call model.float(), and compile with mixed_precision="{name}".'
-            if name == "fp16" and 0 < torch.tensor(group.get("eps", 1.0)).max() < 2**-25 and not group.get("fused"):
-                raise InputError(
-                    f"The weights to train are in fp16, where the eps of {type(optimizer).__name__} rounds to 0 and "
-                    f"its updates are not finite. {remedy}"
-                )
-            console.warn(f"the weights to train are in {name}, where small updates are rounded away. {remedy}")
-            return
 
 
 def check_loader(name: str, loader: Any, criterion: Any, labels: Any = None) -> None:
@@ -115,6 +38,8 @@ def check_loader(name: str, loader: Any, criterion: Any, labels: Any = None) -> 
 
 def named_loaders(validation_data: Any, criterion: Any) -> dict[str, Any]:
     """Each loader of `validation_data` under the prefix of its scores."""
+    if isinstance(validation_data, list | tuple) and any(map(_is_loader, validation_data)):
+        raise InputError('Several loaders as validation_data need names. Pass a dict, as in {"a": first, "b": second}.')
     if not isinstance(validation_data, Mapping):
         check_loader("validation_data", validation_data, criterion)
         return {"": validation_data}
@@ -128,6 +53,21 @@ def named_loaders(validation_data: Any, criterion: Any) -> dict[str, Any]:
     if not validation_data:
         raise InputError("validation_data is an empty dict. Give it a loader, or leave it out.")
     return {f"{name}_": loader for name, loader in validation_data.items()}
+
+
+def first_batch_at_hand(loader: Any) -> Any:
+    """A batch or a row that shows the loader's form, where reading one can have no effects. Otherwise None."""
+    dataset = getattr(loader, "dataset", None)
+    if isinstance(dataset, TensorDataset) and loader.collate_fn is default_collate and len(dataset):
+        return dataset[0]
+    return loader[0] if isinstance(loader, list | tuple) and loader else None
+
+
+def _is_loader(value: Any) -> bool:
+    """As opposed to a batch, which is never a list of several (X, y)."""
+    if isinstance(value, DataLoader | SeekableLoader | Iterator):
+        return True
+    return isinstance(value, list) and bool(value) and all(type(item) is tuple and len(item) == 2 for item in value)
 
 
 def _is_array(value: Any) -> bool:

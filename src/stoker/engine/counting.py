@@ -1,22 +1,30 @@
-"""What a loss is declared to be a mean over. Weighting each micro-batch by that count makes accumulation exact.
+"""What a loss is a mean over, and the counting of an update's micro-batches on all ranks before any of them runs.
 
-Where nothing is declared the rule here is only the first candidate, and `self_check.py` measures it.
+Weighting each micro-batch by its count makes gradient accumulation exact. Where nobody has declared the count, the
+rule here is only the default, and `self_check.py` tests it.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.engine.batches import count_examples, count_labels, first_tensor, is_integer, split_batch
+from stoker.engine.batches import count_examples, count_labels, first_tensor, is_integer, label_key, split_batch
+from stoker.engine.totals import SUMMED
+from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.labels import IGNORED
+from stoker.runtime.world import World
 
 Count = Callable[..., Any] | str | None
+
+WHOLE_BATCH = "whole_batch"
+"""The `count` of a loss that compares rows or is no mean, and so must see all outputs of an update at once."""
 
 CLASS_LOSSES: dict[type, Any] = {nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss}
 ELEMENT_LOSSES: dict[type, Any] = {
@@ -38,13 +46,15 @@ class CountRule:
     """Counts a batch before its forward pass."""
 
     description: str
-    count: Callable[[Any], float]
+    count: Callable[[Any], float] = field(compare=False)
     is_sum: bool = False
     """A summed loss needs no weighting: its count only tells whether a batch has targets."""
-    count_targets: Callable[[Any], float] | None = None
+    count_targets: Callable[[Any], float] | None = field(default=None, compare=False)
     """What metrics are means over, where the loss's own weights make that another number."""
     is_declared: bool = False
     """Whether the user, the model or the settings of one of torch's losses say so."""
+    mask: Callable[[Any], Tensor] | None = field(default=None, compare=False)
+    """The positions that it counts, if it counts positions."""
 
     def summed(self) -> "CountRule":
         count = self.count_targets or self.count
@@ -72,16 +82,20 @@ def loss_setting(criterion: Any, name: str, default: Any = None) -> Any:
     return getattr(criterion, name, default)
 
 
-def check_count(count: Count) -> None:
-    if not (count is None or callable(count) or count in ("sum", "examples")):
-        raise InputError(f'count must be a function of the batch, "sum" or "examples", not {count!r}.')
+def check_count(count: Count, criterion: Any) -> None:
+    if not (count is None or callable(count) or count in ("sum", "examples", WHOLE_BATCH)):
+        raise InputError(f'count must be a function of the batch, "examples", "sum" or "{WHOLE_BATCH}", not {count!r}.')
+    if count == WHOLE_BATCH and criterion is None:
+        raise InputError(
+            f'count="{WHOLE_BATCH}" needs a loss(output, y) to call on the joined outputs. Give loss= too.'
+        )
 
 
 def choose_rule(count: Count, criterion: Any, model: nn.Module, batch: Any) -> CountRule:
     """The rule for this loss and this form of batch, as far as it can be told without running them."""
     if callable(count):
         return CountRule("what count= returns", _as_function_of_batch(count), is_declared=True)
-    if count == "examples":
+    if count in ("examples", WHOLE_BATCH):
         return replace(EXAMPLES, is_declared=True)
     if criterion is None:
         rule = _rule_of_model(model, batch)
@@ -110,7 +124,7 @@ def labels_in(batch: Any) -> Tensor | None:
     """The labels of a batch, wherever its form keeps them."""
     X, y = split_batch(batch)
     if isinstance(X, Mapping):
-        y = X.get("shift_labels", X.get("labels") if y is None else y)
+        y = X.get("shift_labels", X.get(label_key(X)) if y is None else y)
     return y if isinstance(y, Tensor) else first_tensor(y)
 
 
@@ -149,3 +163,68 @@ def _as_function_of_batch(count: Callable[..., Any]) -> Callable[[Any], float]:
     except TypeError:
         return lambda batch: float(count(*split_batch(batch)))
     return lambda batch: float(count(batch))
+
+
+@dataclass(slots=True)
+class MicroBatch:
+    batch: Any
+    count: float = 0.0
+    """What its loss is a mean over, or `SUMMED`. It is 0 without targets, and for a dummy batch."""
+    targets: float = 0.0
+    """What its metrics are means over."""
+    is_dummy: bool = False
+    """A dummy batch only keeps this rank in step with ranks that have more micro-batches."""
+
+
+@dataclass(slots=True)
+class AccumulationGroup:
+    """This rank's micro-batches of one update. The totals are over all ranks."""
+
+    parts: list[MicroBatch]
+    count: float
+    targets: float
+    examples: int
+    data_seconds: float = 0.0
+    """How long the update waited for its batches."""
+
+    def share(self, part: MicroBatch) -> float:
+        """A mean over n targets, times n over the total, is that micro-batch's share of the whole mean."""
+        if part.count == SUMMED:
+            return 1.0
+        return part.count / self.count if part.count else 0.0
+
+
+def count_group(
+    batches: Sequence[Any], rule_for: Callable[[Any], CountRule], world: World, *, keeps_empty: bool = False
+) -> AccumulationGroup | None:
+    """Count this rank's batches and agree with the others. None when no rank has a batch left.
+
+    A batch without targets is dropped, unless `keeps_empty`.
+    """
+    parts = []
+    count = targets = 0.0
+    examples = 0
+    for batch in batches:
+        rule = rule_for(batch)
+        examples += count_examples(*split_batch(batch))
+        # A batch without targets has a NaN for its mean, and 0 times NaN is NaN: it must not run at all.
+        if (own := rule.count(batch)) > 0:
+            own_targets = own if rule.count_targets is None else rule.count_targets(batch)
+            parts.append(MicroBatch(batch, SUMMED if rule.is_sum else own, own_targets))
+            count += own
+            targets += own_targets
+        elif keeps_empty:
+            parts.append(MicroBatch(batch))
+    if world.size == 1:
+        return AccumulationGroup(parts, count, targets, examples) if batches else None
+
+    offered, lengths, counts, target_counts, sizes = zip(
+        *world.gather((len(batches), len(parts), count, targets, examples)), strict=True
+    )
+    if min(lengths) < max(lengths):
+        source_rank = lengths.index(max(lengths))
+        offer = to_device(parts[0].batch, torch.device("cpu")) if world.rank == source_rank else None
+        dummy = world.broadcast(offer, source_rank)
+        rule_for(dummy)
+        parts += [MicroBatch(dummy, is_dummy=True)] * (max(lengths) - len(parts))
+    return AccumulationGroup(parts, sum(counts), sum(target_counts), sum(sizes)) if any(offered) else None

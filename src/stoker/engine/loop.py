@@ -1,202 +1,248 @@
-"""The one training loop."""
+"""The training loop and its step. Read from the top: a fit, an epoch, a step, an update, `optimizer.step()`."""
 
-import math
 import time
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+from math import hypot, isfinite
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from stoker.backends.base import Backend
+from stoker.backends.wrappers import unwrap
 from stoker.engine.batches import as_list
-from stoker.engine.feed import Feed
-from stoker.engine.state import FitState, Position
-from stoker.engine.totals import means, merge
-from stoker.engine.turns import update_in_turns
-from stoker.engine.update import Steps, update
-from stoker.engine.window import Window
+from stoker.engine.callback_list import CallbackList
+from stoker.engine.counting import AccumulationGroup, MicroBatch
+from stoker.engine.data_iterators import DataIterator
+from stoker.engine.metrics import Metrics
+from stoker.engine.objective import Objective
+from stoker.engine.optimizers import Closure, ScheduleFree, takes_closure
+from stoker.engine.overrides import TrainStepWatch, spreading
+from stoker.engine.self_check import SelfCheck
+from stoker.engine.state import Checkpointer, FitState, Position, UnfinishedHooks
+from stoker.engine.totals import Readings, Totals, means, merge
+from stoker.engine.trial import Trial, loss_of
+from stoker.engine.two_passes import TwoPasses
+from stoker.optim.schedules import Schedule
 from stoker.runtime import console
+from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError, NonFiniteError
 from stoker.runtime.modes import RunningStatistics, TrainingMode
+from stoker.runtime.randomness import forked_random, generators_in
 
 MOST_SKIPS_IN_A_ROW = 100
 
+Logs = dict[str, Any]
 
-@dataclass
+_has_accelerator = cache(torch.accelerator.is_available)
+
+
 class Loop:
-    """Runs epochs of steps from wherever `state` stands. A fit with a run folder adds checkpoints in a subclass."""
+    """Runs epochs of steps from wherever `state` stands."""
 
-    steps: Steps
-    state: FitState
-    feed: Feed
-    on_nonfinite: str
-    stateful_metrics: frozenset[str]
-
-    def __post_init__(self) -> None:
-        self.callbacks = self.steps.callbacks
-        self.world = self.steps.backend.world
-        self.mode = TrainingMode(self.steps.backend.module)
-        self.statistics = RunningStatistics(self.steps.backend.module)
-        self.check = self.steps.check_of_training()
-        self.update = update_in_turns if self.steps.optimizer_turns else update
-        self.zero_rate_step: float = -1
+    def __init__(self, steps: "Steps", state: FitState, data: DataIterator, checkpointer: Checkpointer) -> None:
+        self.steps = steps
+        self.state = state
+        self.data = data
+        self.checkpointer = checkpointer
+        self.callbacks = steps.callbacks
+        self.world = steps.backend.world
         self.skips_in_a_row = 0
         self.has_seen_targets = False
 
     def run(self) -> None:
-        logs: dict[str, Any] = {}
+        logs: Logs = {}
         try:
             with self.world.detecting_lost_ranks():
                 self._mark_position()
                 self.callbacks("on_train_begin", logs)
-                self.restore()
+                self._restore()
                 while not self.state.progress.finished:
-                    logs = self.run_epoch()
+                    try:
+                        with self.checkpointer.guarding_epoch():  # It saves the run if an error ends the epoch.
+                            logs = self.run_epoch()
+                    except NonFiniteError as error:
+                        self.callbacks("on_rollback", self.checkpointer.roll_back_or_raise(error))
+                        self._restore()
                 self._check_ending()
+                self.steps.schedule_free.eval()
+                self.callbacks("on_before_train_end")
                 self.callbacks("on_train_end", logs)
         except BaseException as error:
             self.callbacks("on_train_abort", error)
             raise
 
-    def run_epoch(self) -> dict[str, Any]:
-        progress = self.state.progress
-        duration = self.state.duration
+    def run_epoch(self) -> Logs:
+        state = self.state
+        progress, duration = state.progress, state.duration
+        if unfinished := state.unfinished_hooks:
+            self._finish_hooks(unfinished)
+            if unfinished.hook == "on_epoch_end":
+                return unfinished.logs
         if not progress.in_epoch:
-            progress.in_epoch = True
-            progress.steps_in_epoch = 0
-            progress.epoch_totals = {}
-            self.begin_epoch()
-        stop = self.agree_to_stop()
-        while not (stop or duration.has_no_step_left(progress) or duration.ends_epoch(progress)):
-            if not self.run_step():
-                self._end_pass()
-                break
-            stop = self.after_step()
-        is_cut_short = stop or (duration.has_no_step_left(progress) and not duration.ends_epoch(progress))
+            progress.begin_epoch()
+            self._begin_epoch()
 
-        progress.finished = stop or duration.is_last_epoch(progress)
-        latest = {name: value for name, value in progress.last_values.items() if name in self.stateful_metrics}
-        logs = means(progress.epoch_totals) | self.steps.metrics.compute() | latest
-        logs["lr"] = progress.last_values.get("lr", self._learning_rate())
-        self.end_epoch(logs, is_cut_short)
+        self._agree_to_stop()
+        while not (state.should_stop or duration.has_no_step_left(progress) or duration.ends_epoch(progress)):
+            if not self._try_step():
+                self._end_data()
+                break
+            self._after_step()
+
+        is_cut_short = state.should_stop or (duration.has_no_step_left(progress) and not duration.ends_epoch(progress))
+        progress.finished = state.should_stop or duration.is_last_epoch(progress)
+        logs = self._epoch_logs()
+        if not is_cut_short:
+            self._step_schedulers_of("epoch")
+        self._end_epoch(logs, is_cut_short)
         return logs
 
-    def end_epoch(self, logs: dict[str, Any], is_cut_short: bool) -> None:
-        progress = self.state.progress
-        self.callbacks("on_epoch_end", self.state.position.global_step, self.state.position.epoch, logs)
-        progress.finished |= self.agree_to_stop()
-        if not is_cut_short:  # A cut epoch stays open, so that a fork can go on with it.
-            progress.epoch += 1
-            progress.in_epoch = False
+    def _try_step(self) -> bool:
+        """Take the next step, again in smaller micro-batches if memory runs out. False if the data has ended."""
+        while True:
+            self.checkpointer.before_step()
+            if self.checkpointer.leaves_out(self.state.progress.steps + 1):
+                return self._leave_out_step()
+            try:
+                return self.run_step()
+            except Exception as error:
+                if not self.checkpointer.make_room(error):
+                    raise
+            self.checkpointer.undo_step()
 
     def run_step(self) -> bool:
-        """Take the next step. False if the pass over the data has ended instead."""
+        steps, progress = self.steps, self.state.progress
         asked = time.perf_counter()
-        batches = self.read_window()
+        batches = self.data.next_batches()
         data_seconds = time.perf_counter() - asked
-        window = self.check.plan(batches, is_split=len(batches) > 1 or self.world.size > 1)
-        if window is None:
+
+        steps.mode.restore()
+        group = steps.self_check.plan_update(batches, progress.steps)  # Counts the targets of each micro-batch.
+        if group is None:
             return False
-        window.data_seconds = data_seconds
-        if window.parts:
-            self._train_on(window)
-        else:
+        if not group.count:
             self._pass_over("no targets")
-        return True
+            return True
+        group.data_seconds = data_seconds
+        self.state.group = group
 
-    def leave_out_step(self) -> bool:
-        """As `run_step`, but only the data, the schedule and the step number move on."""
-        if not self.feed.skip_window():
-            return False
-        with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler stepped before its optimizer.
-            self.steps.step_schedulers()
-        self.state.progress.scheduler_steps += 1
-        self._pass_over("left out")
-        return True
-
-    def restore(self) -> None:
-        """Get ready to go on from where `state` stands."""
-        self.reenter_epoch()
-        if not self.state.progress.finished:
-            self.feed.fast_forward(self.state.progress)
-
-    def reenter_epoch(self) -> None:
-        # Stored state is loaded after this, so a hook that must run once per epoch counts once.
-        if self.state.progress.in_epoch and not self.state.progress.finished:
-            self.begin_epoch()
-
-    def begin_epoch(self) -> None:
         position = self._mark_position()
-        self.steps.metrics.reset()
-        self.callbacks("on_epoch_begin", position.global_step, position.epoch, {})
-        self.mode.refresh()
-
-    def read_window(self) -> list[Any]:
-        return self.feed.next_window()
-
-    def after_step(self) -> bool:
-        """Called when every callback has seen the step. Returns whether to stop."""
-        return self.agree_to_stop()
-
-    def agree_to_stop(self) -> bool:
-        """Whether any rank has asked to stop; if so, all now have."""
-        self.state.should_stop = self.world.any(self.state.should_stop)
-        return self.state.should_stop
-
-    def _train_on(self, window: Window) -> None:
-        progress = self.state.progress
-        position = self._mark_position()
-        self.state.window = window
-        logs: dict[str, Any] = {"size": window.examples, "lr": self._learning_rate()}
+        logs: Logs = {"size": group.examples, "lr": steps.learning_rate()}
         self.callbacks("on_batch_begin", position.global_step, position.local_step, logs)
-        self.mode.restore()
-        logs["lr"] = self._learning_rate()  # A callback may just have set it.
-        if not logs["lr"]:
-            self._notice_ended_schedule()
+        steps.mode.restore()  # A callback may have left the model in eval mode, or set the learning rate.
+        logs["lr"] = steps.learning_rate()
 
-        if self.has_seen_targets:
-            outcome = self.update(window, self.steps, self.statistics, logs)
-        else:
-            self.has_seen_targets = True
-            console.record(f"Micro-batches are weighted by {self.check.description}.")
-            with self.mode.finding_teachers():
-                outcome = self.update(window, self.steps, self.statistics, logs)
+        with nullcontext() if self.has_seen_targets else self._first_update():
+            outcome = steps.update_in_turns(group, logs) if steps.optimizer_turns else steps.update(group, logs)
 
         progress.count_step(applied=outcome.applied)
         if outcome.applied:
             self.skips_in_a_row = 0
-            progress.scheduler_steps += 1
+            progress.scheduler_steps += steps.scheduler_interval != "epoch"
             progress.last_values = dict(logs)
             merge(progress.epoch_totals, [outcome.totals])
+            self.callbacks("on_after_update", logs)
         else:
             logs["skipped"] = f"non-finite {outcome.nonfinite}" if outcome.nonfinite else "fp16 overflow"
         self.callbacks("on_batch_end", position.global_step, position.local_step, logs)
         if outcome.nonfinite:
             self._act_on_nonfinite(outcome.nonfinite)
         self.callbacks("on_step_end", progress.steps, logs)
+        return True
 
-    def _notice_ended_schedule(self) -> None:
-        """A single step at rate 0 belongs to a warm-up or a restart, unless it is the first of a new fit."""
-        step = self.state.progress.steps
-        groups = [group for optimizer in self.steps.backend.optimizers for group in optimizer.param_groups]
-        has_moved = any(getattr(each, "last_epoch", 0) > 0 for each in as_list(self.steps.scheduler))
-        if step == self.zero_rate_step + 1 and has_moved and not any(group["lr"] for group in groups):
-            console.warn(
-                f"the learning rate is 0 at step {step + 1}, so training changes nothing. If the schedule has ended, "
-                "compile with a new scheduler that lasts for the whole fit."
-            )
-            self.zero_rate_step = math.inf
-        self.zero_rate_step = max(self.zero_rate_step, step)
+    def _after_step(self) -> None:
+        self.callbacks("on_after_step", self.state.progress.steps)
+        self.checkpointer.after_step()  # The ranks agree here on whether to stop, and whether to save.
+
+    def _leave_out_step(self) -> bool:
+        """As `run_step`, but only the data, the schedule and the step number move on."""
+        if not self.data.skip_batches():
+            return False
+        self._step_schedulers_of("step")
+        self._pass_over("left out")
+        return True
 
     def _pass_over(self, reason: str) -> None:
         self._mark_position()
         self.state.progress.count_step(applied=False)
         self.callbacks("on_step_end", self.state.progress.steps, {"skipped": reason})
 
+    def _first_update(self) -> AbstractContextManager[None]:
+        self.has_seen_targets = True
+        console.record(self.steps.self_check.description)
+        return self.steps.mode.finding_teachers()
+
+    def _restore(self) -> None:
+        """Get ready to go on from where `state` stands."""
+        progress = self.state.progress
+        if progress.in_epoch and not progress.finished:
+            self._begin_epoch()  # Stored state is loaded after this, so a hook that runs once per epoch counts once.
+        if not self.checkpointer.restore() and not progress.finished:
+            self.data.fast_forward(progress)
+        self.steps.schedule_free.train()
+        self.checkpointer.before_training()
+
+    def _finish_hooks(self, unfinished: UnfinishedHooks) -> None:
+        """Call the callbacks that an error kept from seeing the end of a step or an epoch."""
+        state, progress = self.state, self.state.progress
+        state.unfinished_hooks = None
+        state.position = Position(progress.steps - 1, max(progress.steps_in_epoch - 1, 0), progress.epoch)
+        state.should_stop = unfinished.should_stop
+        with self.callbacks.leaving_out(unfinished.seen):
+            if unfinished.hook == "on_epoch_end":
+                progress.finished = unfinished.finished
+                self._end_epoch(unfinished.logs, unfinished.is_cut_short)
+                return
+            self.callbacks("on_step_end", progress.steps, unfinished.logs)
+        self._after_step()
+
+    def _begin_epoch(self) -> None:
+        position = self._mark_position()
+        self.steps.metrics.reset()
+        self.callbacks("on_epoch_begin", position.global_step, position.epoch, {})
+        self.steps.mode.refresh()
+
+    def _end_data(self) -> None:
+        progress = self.state.progress
+        if not progress.steps_in_epoch:
+            raise self.data.empty_epoch_error()
+        if progress.skipped == progress.steps and not (self.has_seen_targets or progress.scheduler_steps):
+            raise InputError("No batch has a target, so no update was made. Check that the labels are not all masked.")
+        self.data.end_epoch()
+
+    def _epoch_logs(self) -> Logs:
+        progress = self.state.progress
+        latest = {name: value for name, value in progress.last_values.items() if name in self.steps.stateful_metrics}
+        learning_rate = progress.last_values.get("lr", self.steps.learning_rate())
+        return means(progress.epoch_totals) | self.steps.metrics.compute() | latest | {"lr": learning_rate}
+
+    def _end_epoch(self, logs: Logs, is_cut_short: bool) -> None:
+        state, progress = self.state, self.state.progress
+        state.ending_epoch = (logs, is_cut_short)
+        self.callbacks("on_epoch_end", state.position.global_step, state.position.epoch, logs)
+        progress.finished |= self._agree_to_stop()
+        if not is_cut_short:  # A cut epoch stays open, so that a fork can go on with it.
+            progress.epoch += 1
+            progress.in_epoch = False
+        state.ending_epoch = None
+
+    def _step_schedulers_of(self, interval: str) -> None:
+        if (self.steps.scheduler_interval or "step") == interval:
+            with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler stepped before its optimizer.
+                self.steps.step_schedulers()
+            self.state.progress.scheduler_steps += 1
+
     def _act_on_nonfinite(self, what: str) -> None:
         step = self.state.progress.steps
         self.skips_in_a_row += 1
-        if self.on_nonfinite == "skip" and self.skips_in_a_row <= MOST_SKIPS_IN_A_ROW:
-            console.warn(f"the {what} is not finite at step {step}, so that step is skipped.")
-        elif not self.agree_to_stop():
+        if self.steps.on_nonfinite == "skip" and self.skips_in_a_row <= MOST_SKIPS_IN_A_ROW:
+            console.say(f"The {what} is not finite at step {step}, so that step is skipped.")
+        elif not self._agree_to_stop():
             raise NonFiniteError(
                 f"The {what} is not finite at step {step}, so no update was made from it. "
                 "Lower the learning rate or check that step's data; to pass over such steps, set on_nonfinite "
@@ -208,20 +254,357 @@ class Loop:
         if self.skips_in_a_row and progress.skipped == progress.steps and not self.state.should_stop:
             raise NonFiniteError("No step was finite, so no update was made. Check the data and the loss.")
         if self.skips_in_a_row > 1:
-            console.warn(f"the last {self.skips_in_a_row} steps were not finite: the model has probably diverged.")
+            console.say(f"The last {self.skips_in_a_row} steps were not finite: the model has probably diverged.")
 
-    def _end_pass(self) -> None:
-        progress = self.state.progress
-        if not progress.steps_in_epoch:
-            raise self.feed.empty_pass_error()
-        if progress.skipped == progress.steps and not (self.has_seen_targets or progress.scheduler_steps):
-            raise InputError("No batch has a target, so no update was made. Check that the labels are not all masked.")
-        self.feed.end_pass()
+    def _agree_to_stop(self) -> bool:
+        """Whether any rank has asked to stop; if so, all now have."""
+        self.state.should_stop = self.world.any(self.state.should_stop)
+        return self.state.should_stop
 
     def _mark_position(self) -> Position:
         progress = self.state.progress
         self.state.position = Position(progress.steps, progress.steps_in_epoch, progress.epoch)
         return self.state.position
 
-    def _learning_rate(self) -> float:
-        return float(self.steps.backend.optimizers[0].param_groups[0]["lr"])
+
+class Steps:
+    """A model with its loss, metrics and optimizers, and the update that they make. `Trainer` is its subclass."""
+
+    metrics: Metrics
+    self_check: SelfCheck
+    two_passes: TwoPasses
+    mode: TrainingMode
+    statistics: RunningStatistics
+    optimizer_name: str | None = None
+    """Whose turn it is, if `compile` was given a dict of optimizers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.backend = Backend()
+        self.backend.attach(module, [])
+        self.objective = Objective(unwrap(module))
+        self.callbacks = CallbackList()
+        self.scheduler: Any = None
+        self.scheduler_interval: str | None = None
+        self.schedule_free = ScheduleFree([])
+        self.optimizer_turns: dict[str, Any] = {}
+        self.grad_accumulation_steps = 1
+        self.on_nonfinite = "stop"
+        self.stateful_metrics: frozenset[str] = frozenset()
+        self.to_model_device = True
+        self.retain_graph = False
+        self.grad_norm = 0.0
+        self.is_stepping = False
+        """True while the weights change. After an error there, they are neither the old ones nor the new."""
+        self.last_micro_step = MicroStep()
+        self.train_step_watch: TrainStepWatch | None = None
+        self.own_generators: list[Any] = []
+        """Random generators that the model, the loss or the trainer keeps as attributes."""
+        self._spread_train_step: Callable[[Any, Any], Any] | None = None
+        self._updating: tuple[AccumulationGroup, list[float]] | None = None
+
+    def update(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
+        """One update, equal to that of the group taken as a single batch. Nothing that is not finite is applied."""
+        self.statistics.keep()
+        totals = self.accumulate_gradients(group)
+        logs.update(means(totals))
+        del totals["grad_norm"]
+
+        nonfinite = "loss" if not isfinite(logs["loss"]) else None if isfinite(logs["grad_norm"]) else "gradient"
+        if nonfinite:
+            self.backend.clear_gradients()
+            self.statistics.put_back()
+        else:
+            self.callbacks("on_before_update", logs)
+            self.is_stepping = True
+            self.step()
+            self.is_stepping = False
+        scale_was_too_high = self.backend.update_loss_scale(overflowed=nonfinite == "gradient")
+        return Outcome(totals, applied=not nonfinite, nonfinite=None if scale_was_too_high else nonfinite)
+
+    def accumulate_gradients(self, group: AccumulationGroup, *, is_repeat: bool = False) -> Totals:
+        """Take the group's gradient. Returns its loss, its metrics and the gradient's norm, over all ranks."""
+        backend = self.backend
+        readings = Readings()
+        # A loss that no count explains is taken once, on the outputs of a first pass over all micro-batches.
+        needs_all_outputs = self.self_check.takes_two_passes and (len(group.parts) > 1 or backend.world.size > 1)
+        cache = self.two_passes.first_pass(group, readings) if needs_all_outputs else None
+
+        for number, part in enumerate(group.parts):
+            # Replacing the last micro-batch frees it before this one takes its memory.
+            ran_own_backward = self.last_micro_step.backward_by == "train_step"
+            self.last_micro_step = micro = MicroStep(*self.inputs_and_labels(part.batch, "train_step"))
+            # A dummy batch must not change what the real ones draw.
+            randomness = forked_random(own=self.own_generators) if part.is_dummy else nullcontext()
+            with backend.micro_batch(is_last=number == len(group.parts) - 1), randomness:
+                if cache:
+                    micro.output, surrogate = self.two_passes.second_pass(cache, number, micro.X)
+                    micro.loss, micro.detail = cache.loss, cache.detail
+                    self.loss_backward(surrogate)
+                else:
+                    # Ranks average their gradients, which `loss_factor` undoes.
+                    micro.weight = group.share(part) * backend.loss_factor
+                    self._run_train_step(micro, may_have_own_gradients=ran_own_backward or not number)
+            if part.count and not cache:
+                micro.measure_loss(part, readings)
+            if not (part.is_dummy or is_repeat):
+                micro.measure_metrics(part, self.metrics, readings)
+                self.callbacks("on_train_step_end")
+        if cache:
+            self.two_passes.finish(cache)
+
+        readings.norms = as_list(backend.finish_gradients())
+        totals = readings.read()  # The update's only wait for the device.
+        if backend.world.size > 1:
+            totals = merge({}, backend.world.gather(totals))
+        self.grad_norm = totals["grad_norm"][0] / totals["grad_norm"][1]
+        self._updating = (group, totals["loss"])
+        return totals
+
+    def train_step(self, train_X: Any, train_y: Any) -> tuple[Any, Tensor, dict[str, Any]]:
+        """Run one micro-batch forward and backward. Override it to make the loss in your own way.
+
+        Args:
+            train_X: The inputs, on the model's device. For a dict batch, the whole dict.
+            train_y: The labels. For a batch of more than two parts, a tuple of all but the first.
+
+        Returns:
+            The output, the micro-batch's own loss (never divided by the accumulation), and further terms to log.
+
+        Example:
+            >>> def train_step(self, X, y):
+            ...     output = self.module(X)
+            ...     return output, F.cross_entropy(output, y), {}
+        """
+        with self.backend.autocast():
+            output = self.objective.forward(self.backend.runner, train_X)
+            loss, detail = self.objective.loss(output, train_y)
+        self._weigh_and_backward(loss)
+        return output, loss, detail
+
+    def loss_backward(self, loss: Tensor) -> Tensor:
+        """Add the gradient of a micro-batch's loss, weighted by that micro-batch's share of the update.
+
+        Args:
+            loss: The micro-batch's own loss. Call this from `train_step` in place of `loss.backward()`.
+
+        Example:
+            >>> self.loss_backward(F.mse_loss(self.module(X), y))
+        """
+        self.backend.backward(_weighted(loss, self.last_micro_step.weight), self.retain_graph)
+        self.last_micro_step.backward_by = "loss_backward"
+        return loss
+
+    def step(self) -> None:
+        """Clip the gradients, update the weights and move the schedulers. It is called only when all is finite.
+
+        Example:
+            >>> def step(self):
+            ...     super().step()
+            ...     self.module.weight.data.clamp_(-1, 1)
+        """
+        for scheduler in as_list(self.scheduler):
+            if isinstance(scheduler, Schedule):
+                scheduler.take_new_groups()
+        with self.backend.updating(self.grad_norm) as optimizers:
+            for optimizer in optimizers:
+                if takes_closure(optimizer):
+                    optimizer.step(self._closure_for(optimizer))
+                else:
+                    optimizer.step()
+        if self.scheduler_interval != "epoch":
+            self.step_schedulers()
+
+    def step_schedulers(self) -> None:
+        for scheduler in as_list(self.scheduler):
+            scheduler.step()
+
+    def eval_step(self, X: Any, y: Any) -> tuple[Any, Tensor, dict[str, Any]]:
+        """Score one batch in eval mode, for validation and `evaluate`. It takes and returns what `train_step` does.
+
+        Args:
+            X: The inputs.
+            y: The labels.
+
+        Example:
+            >>> def eval_step(self, X, y):
+            ...     output, loss, _ = super().eval_step(X, y)
+            ...     return output, loss, {"largest": output.max()}
+        """
+        with self.backend.autocast():
+            output = self.objective.forward(self.backend.inference_module(), X)
+            return output, *self.objective.loss(output, y)
+
+    def predict_step(self, X: Any, **kwargs: Any) -> Any:
+        """The prediction for one batch, in eval mode. `predict` returns it, or joins it over a loader.
+
+        Args:
+            X: The inputs. A tuple or a list is spread over the model's arguments.
+            **kwargs: The keywords that `predict` was given.
+
+        Example:
+            >>> def predict_step(self, X):
+            ...     return super().predict_step(X).softmax(-1)
+        """
+        module = self.backend.inference_module()
+        return self.objective.forward(lambda *inputs, **named: module(*inputs, **named | kwargs), X)
+
+    def update_in_turns(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
+        """A whole update by each optimizer of a dict, as in a GAN. One that is not finite ends the step."""
+        totals: Totals = {}
+        loss = 0.0
+        norms: list[float] = []
+        for name in self.optimizer_turns:
+            self.is_stepping = bool(norms)  # From the first turn's update on, an error leaves the step half made.
+            with self._turn(name):
+                outcome = self.update(group, logs)
+            self.backend.clear_gradients()  # A generator's loss also reaches the weights of its discriminator.
+            own = outcome.totals[f"{name}_loss"] = outcome.totals.pop("loss")
+            merge(totals, [outcome.totals])
+            loss += own[0]
+            totals["loss"] = [loss, own[1]]
+            norms.append(logs["grad_norm"])
+            if not outcome.applied:
+                break
+        self.is_stepping = False
+        logs.update(means(totals), grad_norm=hypot(*norms))
+        return Outcome(totals, outcome.applied, outcome.nonfinite)
+
+    def prepare_updates(self, *, is_split: bool, is_resumable: bool = False) -> None:
+        """Look at the model and the overridden steps as they are now. `is_split` if updates come in parts."""
+        self.mode = TrainingMode(self.backend.module)
+        self.statistics = RunningStatistics(self.backend.module)
+        self.own_generators = generators_in(self, self.backend.module, self.objective.criterion)
+        self.is_stepping = False
+        own = self.override("train_step")
+        self.train_step_watch = TrainStepWatch(self, is_resumable=is_resumable) if own else None
+        self._spread_train_step = spreading(own, "train_step")
+        # An override may do more than make a loss, so it is run out of turn only where the update depends on that.
+        self.self_check.test_step(self._train_step_on_trial if own and is_split else None)
+        self.two_passes = TwoPasses(Trial(self), self.self_check.joiner)
+
+    def override(self, name: str) -> Any:
+        """What a subclass has under the name of one of the steps, if anything."""
+        own = self._step_named(name)
+        return None if getattr(own, "__func__", None) is getattr(Steps, name) else own
+
+    def inputs_and_labels(self, batch: Any, step: str | None = None) -> tuple[Any, Any]:
+        """A batch on the model's device, as the `step` of that name takes it."""
+        if step and isinstance(batch, tuple | list) and len(batch) > 2 and not self.override(step):
+            raise InputError(
+                f"A batch has {len(batch)} parts, but should be (X, y) or a dict. To give the model several inputs, "
+                f"group them: ((x1, x2), y). For anything else, such as weights, override {step}."
+            )
+        if self.to_model_device and (_has_accelerator() or self.backend.device.type != "cpu"):
+            batch = to_device(batch, self.backend.device)
+        return self.objective.split(batch)
+
+    def learning_rate(self) -> float:
+        return float(self.backend.optimizers[0].param_groups[0]["lr"])
+
+    def _run_train_step(self, micro: "MicroStep", *, may_have_own_gradients: bool) -> None:
+        """An override of `train_step` may leave the backward pass to us, or call `loss.backward()` itself."""
+        with self.train_step_watch.around(micro) if self.train_step_watch else nullcontext():
+            micro.output, micro.loss, detail = (self._spread_train_step or self.train_step)(micro.X, micro.y)
+        micro.detail = detail or {}
+        if micro.backward_by:
+            return
+        if not (may_have_own_gradients and self.backend.gradients()):
+            self._weigh_and_backward(micro.loss)
+        elif micro.weight == 1.0 and self.backend.scaler is None:
+            micro.backward_by = "train_step"
+        else:
+            raise InputError(
+                "train_step calls loss.backward() itself, so accumulation, ranks and fp16 cannot weight its gradient. "
+                "Call self.loss_backward(loss) with the micro-batch's mean loss instead."
+            )
+
+    def _weigh_and_backward(self, loss: Tensor) -> None:
+        # Weighted before the call, so that an override of loss_backward that never reaches ours is exact too.
+        micro = self.last_micro_step
+        weight, micro.weight = micro.weight, 1.0
+        self.loss_backward(_weighted(loss, weight))
+        micro.weight = weight
+        micro.backward_by = "loss_backward"
+
+    def _train_step_on_trial(self, X: Any, y: Any) -> tuple[Any, Tensor, dict[str, Any]]:
+        self.last_micro_step = MicroStep(X, y)
+        step = self._spread_train_step or self.train_step
+        if not self.optimizer_turns:
+            return step(X, y)
+        losses = []
+        for name in self.optimizer_turns:
+            self.optimizer_name = name
+            losses.append(loss_of(step, X, y).reshape(()))
+        return None, torch.stack(losses).sum(), {}
+
+    def _closure_for(self, optimizer: Any) -> Callable[[], Tensor]:
+        assert self._updating is not None
+        group, loss = self._updating
+
+        def take_gradient_again() -> float:
+            self.backend.clear_gradients()
+            totals = self.accumulate_gradients(group, is_repeat=True)
+            self.backend.clip(self.grad_norm)
+            return means(totals)["loss"]
+
+        return Closure(optimizer, self.backend, means({"loss": loss})["loss"], take_gradient_again)
+
+    @contextmanager
+    def _turn(self, name: str) -> Iterator[None]:
+        """Within the block the trainer has only this optimizer and its schedulers. Metrics see the first turn."""
+        optimizer = self.optimizer_turns[name]
+        optimizers, schedulers, metrics = self.backend.optimizers, self.scheduler, self.metrics
+        self.optimizer_name = name
+        self.backend.optimizers = [optimizer]
+        self.scheduler = [
+            each for each in as_list(schedulers) if getattr(each, "optimizer", optimizers[-1]) is optimizer
+        ]
+        if optimizer is not optimizers[0]:
+            self.metrics = Metrics(None, self.self_check, self.backend.world)
+        try:
+            yield
+        finally:
+            self.optimizer_name = None
+            self.backend.optimizers, self.scheduler, self.metrics = optimizers, schedulers, metrics
+
+    def _step_named(self, name: str) -> Any:
+        return getattr(self, name)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What came of an update. All ranks get the same."""
+
+    totals: Totals
+    applied: bool
+    nonfinite: str | None = None
+    """"loss" or "gradient", unless all was finite or the loss scale explains it."""
+
+
+@dataclass(slots=True)
+class MicroStep:
+    """One micro-batch on its way through the model."""
+
+    X: Any = None
+    y: Any = None
+    output: Any = None
+    loss: Any = None
+    detail: dict[str, Any] = field(default_factory=dict)
+    weight: float = 1.0
+    """What `loss_backward` has yet to multiply the loss by. Its public signature has no room for that."""
+    backward_by: str | None = None
+    """"loss_backward", or "train_step" if an override of that has called `loss.backward()` itself."""
+
+    def measure_loss(self, part: MicroBatch, readings: Readings) -> None:
+        readings.add_mean("loss", self.loss, part.count)
+        for name, term in self.detail.items():
+            readings.add_mean(name, term, part.count)
+
+    def measure_metrics(self, part: MicroBatch, metrics: Metrics, readings: Readings) -> None:
+        if part.count and not metrics.is_empty:
+            metrics.measure(readings, self.output, self.X, self.y, part)
+
+
+def _weighted(loss: Tensor, weight: float) -> Tensor:
+    return loss if weight == 1.0 else loss * weight

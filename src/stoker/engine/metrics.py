@@ -9,11 +9,10 @@ import torch
 from torch import nn
 
 from stoker.engine.builtin_metrics import ERRORS, LONG_NAMES, WHOLE_SET, WholeSetMetric, add_accuracy, add_error
-from stoker.engine.counting import labels_in
+from stoker.engine.counting import MicroBatch, labels_in
 from stoker.engine.self_check import SelfCheck
 from stoker.engine.targets import Aligned, scores_in
 from stoker.engine.totals import Readings
-from stoker.engine.window import MicroBatch
 from stoker.runtime import console
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError, did_you_mean
@@ -53,6 +52,7 @@ class Metrics:
                 raise InputError(f"A metric is a name, a function or a torchmetrics object, not {metric!r}.")
             self.names += [name] if name else []
         self.is_empty = not (self.builtin or self.functions or self.whole_set)
+        self.needs_targets = bool(self.builtin or self.whole_set)
         self._needs_pairs = bool(self.builtin) or any(
             isinstance(metric, WholeSetMetric) or _scores_classes(metric) for metric in self.whole_set.values()
         )
@@ -66,7 +66,7 @@ class Metrics:
             for key, value in named.items():
                 if not readings.add_mean(key, value, part.targets):
                     raise InputError(f"The metric {key} must be one number, not {value!r:.80}.")
-        if not (self.builtin or self.whole_set):
+        if not self.needs_targets:
             return
         scores = scores_in(output)
         labels = labels_in(X if y is None and isinstance(X, Mapping) else (X, y))
@@ -127,7 +127,7 @@ class Metrics:
     def load_state_dict(self, states: list[dict[str, Any]], device: torch.device) -> None:
         parts = list(self._stateful())
         if [{*part.metric_state, "_update_count"} for part in parts] != [set(state) for state in states]:
-            console.warn("the metrics differ from the checkpoint's, so this epoch's cover only the rest of it.")
+            console.say("The metrics differ from the checkpoint's, so this epoch's cover only the rest of it.")
             return
         for part, state in zip(parts, states, strict=True):
             for name, value in state.items():

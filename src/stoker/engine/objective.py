@@ -1,12 +1,15 @@
 """From a batch to an output and a loss, whatever form the model and the loss take."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from stoker.engine.batches import LABEL_KEYS, label_key, split_batch
 from stoker.engine.counting import (
     CLASS_LOSSES,
     Count,
@@ -18,6 +21,10 @@ from stoker.engine.counting import (
 )
 from stoker.runtime.errors import InputError
 
+T = TypeVar("T")
+
+_WANTS_GRADIENTS = re.compile(r"requires?[ _]grad")
+
 
 class Objective:
     """Knows how to call the model, how to read its loss, and what that loss is a mean over."""
@@ -25,13 +32,15 @@ class Objective:
     def __init__(self, model: nn.Module, criterion: Any = None, count: Count = None) -> None:
         if criterion is not None and not callable(criterion):
             raise InputError(f"loss must be a function of (output, y), or None for the model's own, not {criterion!r}.")
-        check_count(count)
+        check_count(count, criterion)
         self.model = model
         self.criterion = criterion
         self.count = count
         self.has_classes_last = False
         """Whether outputs have come with their classes last, where torch's losses want them second."""
         self._is_keyword_batch = False
+        self._label_key: str | None = None
+        self._needs_gradients = False
 
     @property
     def criterion(self) -> Any:
@@ -46,12 +55,20 @@ class Objective:
         """The declared counting rule, which the form of the first batch settles."""
         if self.rule is None:
             self.rule = choose_rule(self.count, self.criterion, self.model, batch)
-            self.note_form(batch)
         return self.rule
 
-    def note_form(self, batch: Any) -> None:
-        """A batch that is a dict always goes into the model as keywords."""
-        self._is_keyword_batch = isinstance(batch, Mapping)
+    def split(self, batch: Any) -> tuple[Any, Any]:
+        """The inputs and the labels. In a dict the labels are "labels", or a like key that the model does not take."""
+        X, y = split_batch(batch)
+        self._is_keyword_batch = X is batch and isinstance(batch, Mapping)
+        if not self._is_keyword_batch:
+            return X, y
+        key = self._label_key = label_key(batch)
+        if key == "labels" or is_stock_loss(self.criterion):
+            return X, y
+        if self.criterion is None or key in self._argument_names:
+            self._label_key = None
+        return X, y if self._label_key else None
 
     def forward(self, module: Callable[..., Any], X: Any) -> Any:
         """Call `module`, which is the model or a wrapper of it."""
@@ -59,19 +76,37 @@ class Objective:
             return module(X)
         if isinstance(X, tuple | list):
             return module(*X)
-        if isinstance(X, Mapping) and (self._is_keyword_batch or self.names_arguments(X)):
-            takes_labels = "labels" in self._argument_names or self.criterion is None
-            return module(**(X if takes_labels else {key: value for key, value in X.items() if key != "labels"}))
-        return module(X)
+        if not isinstance(X, Mapping) or (not self._is_keyword_batch and self._argument_names.isdisjoint(X)):
+            return module(X)
+        labels = self._label_key if self._is_keyword_batch else "labels"
+        if self.criterion is not None and labels not in self._argument_names:
+            X = {key: value for key, value in X.items() if key != labels}
+        if len(X) == 1 and self._argument_names.isdisjoint(X) and not self._takes_any_keyword:
+            return module(*X.values())
+        return module(**X)
 
-    def names_arguments(self, X: Mapping[str, Any]) -> bool:
-        """Whether a dict of inputs is meant as keywords, rather than as the model's one argument."""
-        return not self._argument_names.isdisjoint(X)
+    def without_gradients(self, run: Callable[[], T]) -> T:
+        """Call `run` under `no_grad`, unless the model or the loss turns out to take gradients itself."""
+        if not self._needs_gradients:
+            try:
+                with torch.no_grad():
+                    return run()
+            except RuntimeError as error:
+                if not _WANTS_GRADIENTS.search(str(error)):
+                    raise
+            self._needs_gradients = True
+        with torch.enable_grad():
+            return run()
 
     def loss(self, output: Any, y: Any) -> tuple[Tensor, dict[str, Any]]:
         """The loss to minimise, and further terms to log."""
         if self.criterion is None:
             result = _own_loss(output)
+        elif y is None and is_stock_loss(self.criterion):
+            raise InputError(
+                "The loss needs labels, and the batch has none. Make it (X, y), or a dict with the labels under one "
+                f"of: {', '.join(LABEL_KEYS)}."
+            )
         else:
             scores = self._as_criterion_takes(output, y)
             result = self.criterion(scores, y)
@@ -105,6 +140,11 @@ class Objective:
     @cached_property
     def _argument_names(self) -> frozenset[str]:
         return frozenset(inspect.signature(self.model.forward).parameters)
+
+    @cached_property
+    def _takes_any_keyword(self) -> bool:
+        parameters = inspect.signature(self.model.forward).parameters.values()
+        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def _own_loss(output: Any) -> Any:

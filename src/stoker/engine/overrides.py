@@ -1,10 +1,11 @@
-"""Finds out what a subclass's own `train_step` and `eval_step` do, where that bears on the numbers."""
+"""Watches a subclass's own `train_step`, where what it does bears on the numbers."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import isclose, isfinite
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -12,13 +13,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stoker.backends.base import Backend
 from stoker.engine.batches import as_list
-from stoker.engine.objective import Objective
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.modes import leaving_no_trace
 from stoker.runtime.randomness import forked_random
+
+if TYPE_CHECKING:
+    from stoker.engine.loop import MicroStep, Steps
 
 _TAKE_TURNS = (
     'Leave the stepping to stoker: with compile(optimizer={"d": ..., "g": ...}) the optimizers take turns, and '
@@ -26,61 +28,52 @@ _TAKE_TURNS = (
 )
 
 
-def hands_on_loss(train_step: Callable[..., Any]) -> bool:
-    """Whether an override calls the inherited step or the compiled loss, rather than making a loss of its own."""
-    names = getattr(getattr(train_step, "__code__", None), "co_names", ())
-    return "train_step" in names or "criterion" in names
+def spreading(step: Any, name: str) -> Callable[[Any, Any], Any] | None:
+    """For a step with an argument for each part of a batch, as in (x, y, weight): the same as a function of (X, y)."""
+    if step is None or _takes(step, 2):
+        return None
+    if not any(_takes(step, parts) for parts in range(3, 10)):
+        raise InputError(f"{name} must be a method that takes (X, y). If yours is for other ends, rename it.")
+    return lambda X, y: step(X, *as_list(y))
 
 
-def takes_inputs_and_labels(method: Any) -> bool:
+def _takes(step: Any, arguments: int) -> bool:
     try:
-        inspect.signature(method).bind("X", "y")
-    except (TypeError, ValueError):
+        inspect.signature(step).bind(*range(arguments))
+    except TypeError:
         return False
     return True
 
 
-def is_step_result(result: Any) -> bool:
-    """Whether `result` is (output, loss, detail)."""
-    if not (isinstance(result, tuple) and len(result) == 3):
-        return False
-    _, loss, detail = result
-    return isinstance(loss, Tensor) and loss.numel() == 1 and isinstance(detail, Mapping | None)
-
-
-def held_optimizers(holders: list[Any], compiled: list[Optimizer]) -> dict[str, Any]:
+def held_optimizers(steps: "Steps") -> dict[str, Any]:
     """The optimizers that are attributes and were not given to `compile`, and their schedulers."""
     found = {}
-    for holder in holders:
+    for holder in (steps, steps.backend.module):
         for name, value in vars(holder).items():
             members = dict(value) if isinstance(value, dict) else dict(enumerate(as_list(value)))
             for key, member in members.items():
                 optimizer = member.optimizer if isinstance(member, LRScheduler) else member
-                if isinstance(optimizer, Optimizer) and not _is_among(optimizer, compiled):
+                if isinstance(optimizer, Optimizer) and not _is_among(optimizer, steps.backend.optimizers):
                     found[f"{name}.{key}"] = member
     return found
 
 
 class TrainStepWatch:
-    """Sees an overridden `train_step` at work: the optimizers that it steps, and whether it keeps the compiled loss."""
+    """Sees which optimizers an overridden `train_step` steps, and whether it keeps the compiled loss."""
 
-    def __init__(self, objective: Objective, backend: Backend, *, steps_them_later: bool) -> None:
-        self.objective = objective
-        self.backend = backend
-        self.steps_them_later = steps_them_later
-        """False if `step` is overridden too, and so may well leave the optimizers alone."""
-        self.stepped: dict[Optimizer, bool] = {}
-        """Those that `train_step` steps and `compile` was not given, and whether a checkpoint has looked for each."""
-        self.losses: tuple[float, float] | None = None
+    def __init__(self, steps: "Steps", *, is_resumable: bool) -> None:
+        self.steps = steps
+        self.backend = steps.backend
+        self.is_resumable = is_resumable
+        self._stepped_before: WeakSet[Optimizer] = WeakSet()
+        self._reachable: WeakSet[Optimizer] = WeakSet()
+        self._losses: tuple[float, float] | None = None
         """What the step returned for its first micro-batch, and what the compiled loss makes of the same output."""
 
-    @property
-    def changes_loss(self) -> bool:
-        return bool(self.losses and isfinite(self.losses[1]) and not isclose(*self.losses, rel_tol=1e-3, abs_tol=1e-6))
-
     @contextmanager
-    def around(self, micro: Any) -> Iterator[None]:
+    def around(self, micro: "MicroStep") -> Iterator[None]:
         applied: list[tuple[Optimizer, list[Any]]] = []
+        others: list[Optimizer] = []
 
         def note(optimizer: Optimizer, *_: Any) -> None:
             if self.backend.accumulation > 1 or self.backend.world.size > 1:
@@ -91,14 +84,39 @@ class TrainStepWatch:
             if _is_among(optimizer, self.backend.optimizers):
                 applied.append((optimizer, [(grad, grad._version) for grad in _gradients(optimizer)]))
             else:
-                self.stepped.setdefault(optimizer, False)
+                self._refuse_if_unreachable(optimizer)
+                others.append(optimizer)
 
         with register_optimizer_step_pre_hook(note):
             yield
-        if self.steps_them_later and any(self._would_step_twice(*each) for each in applied):
+        self._stepped_before.update(others)
+        # If `step` is overridden too, it may well leave the optimizers alone.
+        if any(self._would_step_twice(*each) for each in applied) and not self.steps.override("step"):
             raise InputError(f"train_step steps an optimizer that stoker would then step again. {_TAKE_TURNS}")
-        if self.losses is None:
-            self.losses = (float(micro.loss.detach()) if isinstance(micro.loss, Tensor) else 0.0, self._compiled(micro))
+        if self._losses is None:
+            self._losses = (micro.loss.item() if isinstance(micro.loss, Tensor) else 0.0, self._compiled(micro))
+
+    def tell_of_other_loss(self) -> None:
+        """For an evaluation without an `eval_step` to match."""
+        if self._losses and isfinite(self._losses[1]) and not isclose(*self._losses, rel_tol=1e-3, abs_tol=1e-6):
+            console.say(
+                f"Evaluation reports the compiled loss, which was {self._losses[1]:.4g} where train_step returned "
+                f"{self._losses[0]:.4g}. To report that one, override eval_step(X, y) too."
+            )
+            self._losses = (0.0, 0.0)
+
+    def _refuse_if_unreachable(self, optimizer: Optimizer) -> None:
+        """One that is made anew in every step has nothing to lose, so only a second sight of it tells."""
+        if not self.is_resumable or optimizer not in self._stepped_before or optimizer in self._reachable:
+            return
+        saved = set(self.backend.module.parameters())
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        if (optimizer.state or not saved.issuperset(weights)) and optimizer not in held_optimizers(self.steps).values():
+            raise InputError(
+                f"train_step steps an optimizer ({type(optimizer).__name__}) that checkpoints cannot reach, so a "
+                "resume would lose its state. Keep it as an attribute of the trainer, or give it to compile."
+            )
+        self._reachable.add(optimizer)
 
     def _would_step_twice(self, optimizer: Optimizer, applied: list[tuple[Tensor, int]]) -> bool:
         gradients = _gradients(optimizer)
@@ -108,22 +126,14 @@ class TrainStepWatch:
         seen = {(id(grad), version) for grad, version in applied}
         return all((id(grad), grad._version) in seen for grad in gradients)
 
-    def _compiled(self, micro: Any) -> float:
+    def _compiled(self, micro: "MicroStep") -> float:
         """NaN if the compiled loss cannot be taken of this output, which an evaluation will say itself."""
-        objective = self.objective
-        with forked_random(), leaving_no_trace(objective.criterion), suppress(Exception):
+        objective = self.steps.objective
+        with forked_random(own=self.steps.own_generators), leaving_no_trace(objective.criterion), suppress(Exception):
             with torch.no_grad(), self.backend.autocast():
                 loss, _ = objective.loss(micro.output, micro.y)
             return loss.item()
         return float("nan")
-
-    def warn_of_other_loss(self) -> None:
-        if self.losses and self.changes_loss:
-            console.warn(
-                f"train_step returned a loss of {self.losses[0]:.4g} where the compiled loss is {self.losses[1]:.4g}, "
-                "and evaluation reports the compiled one. To make them agree, override eval_step(X, y) too."
-            )
-            self.losses = (0.0, 0.0)
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:

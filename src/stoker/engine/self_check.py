@@ -1,407 +1,634 @@
-"""A run tests itself: what its loss is a mean over, which labels are targets, and whether the split matters.
+"""Finds out how a loss adds up over micro-batches, by one test: the loss of a batch against that of its two parts.
 
-The loss of a batch is taken whole and in two uneven parts. A rule is right if the weighted parts give the whole. Rules
-that one batch cannot tell apart all stay, until a batch comes on which they differ.
+    A count explains it              Each micro-batch is weighted by its count.
+    None does, and it is compiled    Two passes give its exact gradient (`two_passes.py`).
+    None does, and it is in forward  The fit stops and names `count=`, if its updates are split.
+
+Counts that one batch cannot tell apart all stay, and the test is repeated on the first batch on which they differ.
 """
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from statistics import fmean, variance
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from stoker.backends.base import Backend
-from stoker.engine.batches import count_examples, fingerprint, first_tensor, join_batches, rows_of, split_batch
-from stoker.engine.counting import EXAMPLES, CountRule, is_stock_loss, labels_in, loss_setting, torch_loss_of
-from stoker.engine.language_check import fault_of_language_model
-from stoker.engine.objective import Objective
+from stoker.engine.batches import count_rows, fingerprint, join_batches, map_tensors, rows_of, tensors_in
+from stoker.engine.candidates import UNSEEN, candidate_rules, count_of, rank
+from stoker.engine.counting import (
+    EXAMPLES,
+    WHOLE_BATCH,
+    AccumulationGroup,
+    CountRule,
+    count_group,
+    is_stock_loss,
+    labels_in,
+    loss_setting,
+    torch_loss_of,
+)
 from stoker.engine.targets import Aligned, Alignment, Mask, scores_in
-from stoker.engine.tracing import DIVISOR, Tracer
-from stoker.engine.trial import Attempt, Step, Trial, with_scores
-from stoker.engine.window import Window, plan_window
-from stoker.runtime import console
+from stoker.engine.trial import Attempt, Draws, Step, Trial, fault_of_language_model
+from stoker.engine.two_passes import Joiner, Piece
 from stoker.runtime.device import to_device
+from stoker.runtime.errors import InputError
 from stoker.runtime.labels import IGNORED
 
-MOST_CHECKS = 8
-MOST_TRACED_RULES = 8
+if TYPE_CHECKING:
+    from stoker.engine.loop import Steps
+
+MOST_TESTS = 24
 CUTS_TRIED = 8
+NOISY_RUNS = 6
+RETEST_STEPS = frozenset(4**power for power in range(1, 16))
+"""A compiled loss is tested again at these steps, since it may gain a term as training goes on."""
+
+_ROUTER = re.compile(r"(?i:router|expert)|M[oO][eE](?![a-z])|(?<![a-z])moe(?![a-z])")
+_SAY_COUNT = (
+    'To weight each micro-batch\'s own loss, say what it is a mean over: count="examples", count="sum", or a function '
+    "such as count=lambda X, y: (y != -100).sum()."
+)
 
 
-class Split(NamedTuple):
-    cut: int
+class Cut(NamedTuple):
+    """A batch and its two parts."""
+
+    whole: Any
     parts: tuple[Any, ...]
-    camps: int
-    """Into how many groups the rules fall by the shares that they give the parts."""
+    at: int
+
+
+class Losses(NamedTuple):
+    """Of a cut, and how far rounding or noise may set the whole and the weighted parts apart."""
+
+    whole: float
+    parts: Sequence[float]
+    margin: float
 
 
 class SelfCheck:
-    """What is known of a loss. All ranks test the same batches, and so know the same."""
+    """What is known of a loss, in training or in evaluation. All ranks test the same batches, and so know the same."""
 
-    alignment: Alignment
-
-    def __init__(
-        self, objective: Objective, backend: Backend, *, is_on: bool = True, moves_batches: bool = True
-    ) -> None:
-        self.objective = objective
-        self.backend = backend
+    def __init__(self, steps: "Steps", *, is_on: bool, is_for_training: bool) -> None:
+        self.steps = steps
+        self.objective = steps.objective
+        self.world = steps.backend.world
         self.is_on = is_on
-        self.trial = Trial(objective, backend, moves_batches)
+        self.is_for_training = is_for_training
+        self.trial = Trial(steps)
+        self.joiner = Joiner(self.trial)
         self.finds_targets = False
+        self.is_strict = True
+        """False for a run that began by weighting any loss by a count. It keeps its recipe."""
         self.unit: float | None = None
         """What counts are multiplied by, so that totals still add up when one rule takes over from another."""
-        self._plain: SelfCheck | None = None
-        """For the check of an overridden step, that of the loss as it was compiled."""
-        self._is_doubted: Callable[[bool], bool] = lambda is_split: False
-        self._start_over(None)
-
-    def of_step(self, step: Step, is_doubted: Callable[[bool], bool]) -> "SelfCheck":
-        """The check of a loss that `step` makes in its own way. This one still finds the metrics' targets.
-
-        `is_doubted(is_split)` tells whether the step may count otherwise than the compiled loss.
-        """
-        check = SelfCheck(self.objective, self.backend, is_on=self.is_on)
-        check.trial = replace(self.trial, step=step)
-        check._plain = self
-        check._is_doubted = is_doubted
-        return check
-
-    def plan(self, batches: Sequence[Any], *, is_split: bool = False, keeps_empty: bool = False) -> Window | None:
-        """Count this rank's batches, after testing those that can tell something new. Every rank calls this."""
-        if plain := self._plain:
-            # The user's step may do more than make a loss, so it is run out of turn only if there is cause for doubt.
-            plain._examine(batches, is_split)
-            if not (plain._doubts_declared_rule or self.backend.world.any(self._is_doubted(is_split))):
-                return plain.plan(batches, is_split=is_split, keeps_empty=keeps_empty)
-        self._examine(batches, is_split)
-        if is_split and self._may_warn:
-            self._warn_of_split(len(batches))
-        return plan_window(batches, self.rule_for, self.backend.world, keeps_empty=keeps_empty)
+        self._criterion = self.objective.criterion
+        self._start_over()
 
     @property
     def description(self) -> str:
-        return (self._plain if self._plain and not self._checks else self).rule.description
+        if self.takes_two_passes:
+            return "The loss is taken on the joined outputs of an update's micro-batches."
+        return f"Micro-batches are weighted by {self.rule.description}."
 
-    def rule_for(self, batch: Any) -> CountRule:
-        if (declared := self.objective.rule_for(batch)) is not self._declared:
-            self._start_over(declared)
-        return self.rule
+    @property
+    def may_take_two_passes(self) -> bool:
+        return self._is_compiled_function and self.objective.count in (None, WHOLE_BATCH)
+
+    def test_step(self, step: Step | None) -> None:
+        """From now on the loss is made by `step`, or with None as it was compiled."""
+        if step and self.objective.count == WHOLE_BATCH and self.is_for_training:
+            raise InputError(
+                f'count="{WHOLE_BATCH}" calls the compiled loss itself, so train_step cannot be overridden.'
+            )
+        if step != self.trial.step:
+            self.trial.step = step
+            self._start_over()
+
+    def resume(self, took_two_passes: bool | None) -> None:
+        """Go on as a stored run did. None is for one that never took two passes, whatever its loss."""
+        self.is_strict = took_two_passes is not None
+        self.takes_two_passes |= bool(took_two_passes) and self.may_take_two_passes
+
+    def plan_update(self, batches: Sequence[Any], step: int) -> AccumulationGroup | None:
+        """Count this rank's micro-batches, and stop if the update would depend on how it is split."""
+        is_split = len(batches) > 1 or self.world.size > 1
+        self._is_due |= is_split and self._joins and step in RETEST_STEPS
+        group = self.plan(batches, is_split=is_split)
+        if is_split and self.fault:
+            raise self.fault
+        return group
+
+    def plan(self, batches: Sequence[Any], *, is_split: bool, keeps_empty: bool = False) -> AccumulationGroup | None:
+        """Count this rank's batches, after testing those that can tell something new. Every rank calls this."""
+        if self.objective.criterion is not self._criterion:
+            self._criterion = self.objective.criterion
+            self._start_over()
+        waiting = list(batches)
+        while self._has_questions(is_split):
+            while waiting and not self._could_answer(waiting[0], is_split):
+                waiting.pop(0)
+            offers = self.world.gather(bool(waiting))
+            if not any(offers):
+                break
+            source_rank = offers.index(True)
+            offer = to_device(waiting.pop(0), torch.device("cpu")) if self.world.rank == source_rank else None
+            before = list(self._standing)
+            self._test(self.world.broadcast(offer, source_rank))
+            if list(self._standing) != before:
+                waiting = list(batches)  # Those that were passed over may now have something to tell.
+        return count_group(batches, self._rule_for, self.world, keeps_empty=keeps_empty or self.takes_two_passes)
 
     def align(self, scores: Tensor, labels: Tensor, batch: Any) -> Aligned:
         if self.objective.has_classes_last and self.alignment.classes_second:
             self.alignment = replace(self.alignment, classes_second=False)
         return self.alignment.align(scores, labels, batch)
 
-    def _start_over(self, declared: CountRule | None) -> None:
+    def _start_over(self) -> None:
         """Forget all, for a new loss."""
-        criterion = self.objective.criterion
+        criterion, has_step = self.objective.criterion, self.trial.step is not None
         ignored = loss_setting(criterion, "ignore_index")
-        self._is_stock = is_stock_loss(criterion)
         self.alignment = Alignment(
-            classes_second=self._is_stock,
+            classes_second=is_stock_loss(criterion),
             loss=torch_loss_of(criterion),
             ignored=ignored if isinstance(ignored, int) else IGNORED,
         )
-        self.rule = declared or EXAMPLES
-        self._declared = declared
-        self._checks = 0
-        self._first_batch: Any = None
+        counts_itself = criterion is None and hasattr(self.objective.model, "count_targets") and not has_step
+        self._is_declared = self.objective.count is not None or counts_itself
+        self._is_stock = is_stock_loss(criterion) and not has_step
+        self._is_compiled_function = criterion is not None and not has_step
+        self._is_compiled_function &= not self._is_stock or self.objective.count == WHOLE_BATCH
+        self.takes_two_passes = self._is_compiled_function and self.objective.count == WHOLE_BATCH
+        self.fault: Exception | None = None
+        """Why the losses of several batches cannot be added up, if they cannot."""
+        self.rule = EXAMPLES
+        self._has_rule = False
         self._standing: dict[CountRule, float] = {}
-        """The rules that have held so far, the likeliest first, each with its count of the first batch."""
+        """The rules that have held so far, the likeliest first, each with its count of `_first_batch`."""
+        self._refuted: set[CountRule] = set()
+        self._first_batch: Any = None
+        self._partner: Any = None
+        """A batch that was too little to tell anything, and is tested again together with the next."""
         self._untested_masks: list[Mask] = []
-        self._wants_second_row = False
-        """Whether the only test so far was of a single row beside its own copy."""
-        self._mismatch: str | None = None
-        self._unknown: str | None = None
-        """Why no test could tell what the loss is a mean over, if tracing did not show it either."""
-        self._seen_means: list[CountRule] = []
-        self._refuted: list[CountRule] = []
-        self._has_met_void = False
-        self._doubts_declared_rule = False
-        self._may_warn = self.is_on
-        self._has_sought_batch_norm = False
+        self._tests = 0
+        self._joins = self._is_due = self._has_met_void = False
 
-    def _examine(self, batches: Sequence[Any], is_split: bool) -> None:
-        if self.objective.rule is not self._declared:
-            self._start_over(self.objective.rule)
-        world = self.backend.world
-        waiting = list(batches)
-        while self._has_questions(is_split):
-            while waiting and not self._could_answer(waiting[0], is_split):
-                waiting.pop(0)
-            offers = world.gather(bool(waiting))
-            if not any(offers):
-                break
-            lender = offers.index(True)
-            offered = to_device(waiting.pop(0), torch.device("cpu")) if world.rank == lender else None
-            before = list(self._standing)
-            self._check(world.broadcast(offered, lender))
-            if list(self._standing) != before:
-                waiting = list(batches)  # Those that were passed over may now have something to tell.
+    def _rule_for(self, batch: Any) -> CountRule:
+        default = self.objective.rule_for(batch)
+        if not self._has_rule:
+            self.rule = default
+        return self.rule
+
+    # Which batches are tested.
 
     def _has_questions(self, is_split: bool) -> bool:
-        if not self.is_on or self._checks == MOST_CHECKS:
+        if self.fault or (self._tests >= MOST_TESTS and not self._is_due):
             return False
         if self._standing:
-            is_open = len(self._standing) > 1 or bool(self._untested_masks)
-            return is_open or self._wants_second_row or self._awaits_void()
-        return is_split or not self._is_stock or self.trial.step is not None
+            is_open = len(self._standing) > 1 or self._is_due or self._partner is not None or self._awaits_void()
+            return bool(self._untested_masks) or (is_open and not self.takes_two_passes)
+        if self._is_declared:
+            may_divide = self.trial.step is not None and self.is_for_training
+            return self.is_on and (may_divide or (self.finds_targets and not self._is_stock))
+        if self._is_stock:
+            return self.is_on and is_split and self.is_for_training
+        return self.is_on or (self._is_compiled_function and is_split)
 
     def _awaits_void(self) -> bool:
-        """A batch with a divisor of 0 is dropped, which is right only if it then has no loss."""
-        return next(iter(self._standing)).description == DIVISOR and not self._has_met_void
+        """A batch with a count of 0 is dropped, which is right only if it then adds nothing to the loss."""
+        return not self._has_met_void and next(iter(self._standing)) not in (EXAMPLES, self.objective.rule)
 
     def _could_answer(self, batch: Any, is_split: bool) -> bool:
-        self.rule_for(batch)
         if not self._standing:
-            rule = self.objective.rule_for(batch)
-            if rule.is_declared and not (is_split or self.finds_targets or self.trial.step):
-                return False
-            # A lazy layer must draw its first weights in training itself.
-            return rule.count(batch) > 0 and not any(map(nn.parameter.is_lazy, self.backend.module.parameters()))
-        if self._wants_second_row and fingerprint(batch) != fingerprint(self._first_batch):
+            # A lazy layer draws its first weights in training itself, unless the first update depends on the test.
+            may_wait = self._is_stock or not is_split
+            return self.objective.rule_for(batch).count(batch) > 0 and not (may_wait and self.trial.has_lazy_layers())
+        if self._is_due or (self._partner is not None and fingerprint(batch) != fingerprint(self._partner)):
             return True
         with suppress(RuntimeError, LookupError, TypeError):
             if not all(mask(batch).all() for mask in self._untested_masks):
                 return True
-        growth = [_count(rule, batch) / first for rule, first in self._standing.items()]
-        if 0 in growth and self._awaits_void():
+        growth = [count_of(rule, batch) / first for rule, first in self._standing.items()]
+        if not growth[0] and self._awaits_void():
             return True
-        if all(math.isclose(each, growth[0]) for each in growth):
-            return len({rule.is_sum for rule in self._standing}) > 1
-        if 0 in growth or _most_telling_split(self._sample(batch), list(self._standing)).camps > 1:
-            return True
-        self._note_unknown("its batches fit several rules")
-        return False
+        is_alike = all(math.isclose(each, growth[0]) for each in growth if not math.isnan(each))
+        return not is_alike or len({rule.is_sum for rule in self._standing}) > 1
 
-    def _check(self, batch: Any) -> None:
-        self.rule_for(batch)
-        self._checks += 1
-        self._wants_second_row = False
-        sample = self._sample(batch)
+    def _sample(self, batch: Any) -> tuple[Any, int | None]:
+        """`batch`, joined to another where it tells too little alone, and the row at which the two meet."""
+        rules = list(self._standing)
+        is_one_row = count_rows(batch) == 1
+        is_void = bool(rules) and count_of(rules[0], batch) == 0
+        is_even = len(rules) > 1 and not self._is_due and _camps(rules, _best_cut(batch, rules)) < 2
+        others = [self._partner, self._first_batch if is_one_row or is_void or is_even else None]
+        for other in (other for other in others if other is not None):
+            with suppress(ValueError):
+                return join_batches(*(_cropped_alike(other, batch) if is_one_row else (other, batch))), count_rows(
+                    other
+                )
+        with suppress(ValueError):
+            return (join_batches(batch, batch), 1) if is_one_row else (batch, None)
+        return batch, None
+
+    # The test.
+
+    def _test(self, batch: Any) -> None:
+        default = self.objective.rule_for(batch)
+        is_first = not self._standing
+        self._tests += not self._is_due
+        self.trial.build_lazy_layers(batch)
+        sample, seam = self._sample(batch)
+        is_own_copy = seam is not None and self._partner is None and self._first_batch is None
+        self._partner = None
+        self._is_due = False
         try:
-            whole = self._run_whole(sample)
-        except Exception as error:  # Training will meet a real fault itself.
-            self._adopt(list(self._standing) or [self.rule], batch)
-            self._doubts_declared_rule = True
-            self._note_unknown(f"a trial of it failed with {error!r:.100}")
+            whole = self.trial.run(sample)
+        except Exception as error:
+            if is_first and self.is_on and not (self._is_declared or self._is_stock):
+                error.add_note(f"This came from stoker's test of how the loss adds up. To leave that out: {_SAY_COUNT}")
+                self.fault = error
+            self._adopt(list(self._standing)[:1] or [default], batch)
+            self._untested_masks = []
+            self._has_met_void = True
             return
-        if self._checks == 1 and not self.trial.step:
+        if is_first and self.is_on and self.is_strict and self.is_for_training:
+            self._refuse_meaningless_loss(sample, whole)
+
+        found = [] if self._is_declared or self._is_stock else list(candidate_rules(sample, whole.watch))
+        if self.finds_targets and self.is_on:
             with suppress(Exception):
-                if fault := fault_of_language_model(self.trial, sample, whole):
-                    console.warn(f"{fault} compile(self_check=False) hides this.")
-        if whole.tracer.counts_by_output and not self.objective.count:
-            self._mismatch = "the loss is a mean over what the model's own output picks"
-        if self.finds_targets:
-            with suppress(Exception), self.trial.sandbox():
-                self._find_targets(sample, whole.output, whole.tracer)
-        traced, likeliest = self._candidates(whole.tracer, sample)
-        # Only a rule that finds no target can explain a loss of 0 or NaN, and none of those can explain another.
-        is_void = whole.loss == 0 or not math.isfinite(whole.loss)
-        self._has_met_void |= any(_count(rule, sample) == 0 for rule in self._standing)
-        standing = [rule for rule in self._standing if (_count(rule, sample) == 0) == is_void] or list(self._standing)
-        if not is_void:
-            new = [rule for rule in traced if _count(rule, sample) > 0 and rule not in self._refuted]
-            right = self._rules_that_hold(sample, whole, standing + new)
-            self._refuted += [rule for rule in standing + new if right and rule not in right]
-            self._wants_second_row = bool(right) and not standing and sample is not batch
-            self._adopt([rule for rule in right if rule in standing] or right or standing[:1] or [likeliest], batch)
-            if not right:
-                self._note_unknown("its batch cannot be cut into rows")
-        elif standing:
-            self._adopt(standing, batch)
+                self._find_targets(sample, whole, [rule.mask for rule in found if rule.mask])
+        if self._is_declared or (self.takes_two_passes and not is_first):
+            self._adopt(list(self._standing) or [default], batch)
+            return
+        rules = [default] if self._is_stock else [*self._standing, default, *found, default.summed()]
+        ranks = {rule: rank(rule, sample, whole.watch) for rule in rules if rule not in self._refuted}
+        rules = sorted(ranks, key=ranks.__getitem__)
+        self._has_met_void |= any(count_of(rule, batch) == 0 for rule in list(self._standing)[:1])
+        if whole.loss == 0 or not math.isfinite(whole.loss):
+            self._note_void(batch, [rule for rule in rules if ranks[rule][0] < UNSEEN])
+            return
+
+        holding = self._rules_that_hold(sample, seam, whole, [rule for rule in rules if count_of(rule, sample) > 0])
+        self._refuted |= set(rules) - set(holding)
+        if holding:
+            self._adopt([rule for rule in holding if ranks[rule][0] < UNSEEN] or holding, batch)
+            self._partner = batch if is_own_copy and not self._is_stock else None
+            if self.finds_targets and not self._is_compiled_function:
+                self._take_mask_of_rule(sample, whole)
+        else:  # The default only weights what is logged.
+            self._adopt([default.summed() if self.rule.is_sum else default], batch)
+
+    def _note_void(self, batch: Any, seen: list[CountRule]) -> None:
+        """A loss of 0 or NaN shows no more than that a rule which finds no target may be right."""
+        void = [rule for rule in self._standing or seen if count_of(rule, batch) == 0]
+        if self._standing:
+            self._adopt(void or list(self._standing)[:1], batch)
         else:
-            self.rule = likeliest  # For now. The next batch is tested as if it were the first.
+            self._partner = batch
+            self.rule, self._has_rule = (void[0], True) if void else (self.rule, False)
 
-    def _run_whole(self, sample: Any) -> Attempt:
-        try:
-            return self.trial.run(sample, 0, is_traced=True)
-        except Exception:
-            if self.trial.in_train_mode or not self.backend.module.training:
-                raise
-        attempt = replace(self.trial, in_train_mode=True).run(sample, 0, is_traced=True)
-        self.trial.in_train_mode = True
-        return attempt
+    def _rules_that_hold(
+        self, sample: Any, seam: int | None, whole: Attempt, rules: list[CountRule]
+    ) -> list[CountRule]:
+        """Those by which the parts add up to the whole. If none do, this sets `takes_two_passes` or `fault`."""
+        trial = self.trial
+        cut = _best_cut(sample, rules, seam)
+        if whole.watch.classifies_rows and count_rows(sample) > 7 and self.steps.backend.device.type != "cpu":
+            cut = None  # The labels of a part would be out of range, which ends a process on a GPU.
+        if self._joins and cut and not any(self.joiner.axes.values()):
+            with suppress(Exception):
+                return self._rules_of_function(cut, [self._piece(trial.run(part), part) for part in cut.parts], rules)
+        may_join = self._is_compiled_function and not (
+            self.is_for_training and not self.steps.backend.is_sharded and trial.loss_reads_more_than_output(sample)
+        )
+        is_noisy = not _is_near(trial.run(sample, seed=1).loss, whole.loss, trial.tolerance / 10)
 
-    def _note_unknown(self, reason: str) -> None:
-        rule = next(iter(self._standing))
-        if not (self.objective.count or rule in self._seen_means or (rule.is_declared and not self.trial.step)):
-            self._unknown = reason
-
-    def _candidates(self, tracer: Tracer, sample: Any) -> tuple[list[CountRule], CountRule]:
-        """The rules to test, the likeliest first, and the one to go by if none can be shown to hold."""
-        declared = self.objective.rule_for(sample)
-        if declared.is_declared and (self.objective.count or not self.trial.step):
-            return [declared], declared
-        means = [rule for rule in reversed(tracer.means) if _count(rule, sample) >= 0]
-        others = [rule for rule in reversed(tracer.other_rules) if _count(rule, sample) >= 0]
-        self._seen_means += means
-        likeliest = means[0] if means and not declared.is_sum else declared
-        rules = [likeliest, *means[:MOST_TRACED_RULES], declared, EXAMPLES, *others[:MOST_TRACED_RULES]]
-        return list(dict.fromkeys([*rules, declared.summed()])), likeliest
-
-    def _rules_that_hold(self, sample: Any, whole: Attempt, rules: list[CountRule]) -> list[CountRule]:
-        """None do if the batch cannot be cut into rows, or if the split matters."""
-        split = _most_telling_split(sample, rules)
-        try:
-            head, tail = (self.trial.run(part, row) for part, row in zip(split.parts, (0, split.cut), strict=True))
-        except Exception:
+        holding = self._compare(cut, whole, rules, may_join=may_join, is_noisy=is_noisy)
+        was_cut = holding is not None
+        if was_cut and not (holding or self.takes_two_passes):
+            # The rows may be steps in time, with the examples along the second axis.
+            across = _best_cut(sample, rules, axis=1)
+            holding = self._compare(across, None, rules, may_join=may_join, is_noisy=is_noisy)
+        if was_cut and not (holding or self.takes_two_passes or is_noisy):
+            with suppress(Exception), trial.sandbox():
+                trial.warm_up(sample)
+                holding = self._compare(cut, None, rules, may_join=may_join, is_noisy=False)
+        if holding or self.takes_two_passes:
+            return holding or []
+        if self._has_router():  # Its balancing term is by definition a statistic of the micro-batch.
+            return rules[:1]
+        if was_cut and (is_noisy or not self._is_sequence(sample, whole)):
+            self._fail(self._mismatch())
             return []
-        if right := self._agreeing(rules, split, whole, head, tail):
-            return right
+        return self._rules_without_cut(sample, whole, rules, may_join=may_join, is_sequence=was_cut)
+
+    def _compare(
+        self, cut: Cut | None, whole: Attempt | None, rules: list[CountRule], *, may_join: bool, is_noisy: bool
+    ) -> list[CountRule] | None:
+        """None if the batch cannot be cut, or its parts cannot be run."""
+        if cut is None:
+            return None
+        trial = self.trial
+        try:
+            whole = whole or trial.run(cut.whole)
+            parts = [trial.run(part) for part in cut.parts]
+        except Exception:
+            return None
+        losses = _losses(whole.loss, [part.loss for part in parts], trial.tolerance)
+        if may_join:
+            pieces = [self._piece(*each) for each in zip(parts, cut.parts, strict=True)]
+            self.joiner.learn_axes(self._piece(whole, cut.whole), pieces)
+            with suppress(Exception):
+                joined, _ = self._joined_loss(pieces)
+                others = [trial.run(cut.whole, seed=seed).loss for seed in range(NOISY_RUNS if is_noisy else 0)]
+                noise = 9 * math.sqrt(_variance(others)) + 0.05 * abs(whole.loss) * is_noisy
+                if abs(joined - whole.loss) <= losses.margin + noise:
+                    self._joins = True
+                    return self._rules_of_function(cut, pieces, rules)
+        if is_noisy:
+            return self._rules_under_noise(cut, rules)
+        holding = _agreeing(rules, cut, losses)
+        # The losses of a new model's rows are much alike. A single row stands out most.
+        if holding and cut.at > 1 and not self._is_stock and count_rows(cut.parts[0]) == cut.at:
+            with suppress(Exception):
+                other = _cut_at(cut.whole, 1)
+                again = _losses(whole.loss, [trial.run(part).loss for part in other.parts], trial.tolerance)
+                holding = _agreeing(holding, other, again) if all(map(math.isfinite, again.parts)) else holding
+        return holding
+
+    def _rules_of_function(self, cut: Cut, pieces: list[Piece], rules: list[CountRule]) -> list[CountRule]:
+        """Test the compiled loss alone, also on outputs that the model may give only later in training."""
+        tolerance = 5e-6 if self.steps.backend.device.type == "cpu" else 1e-4
+        for variant in (pieces, *(self._disturbed(pieces, strength) for strength in (1.0, 30.0))):
+            with suppress(RuntimeError, ValueError, AssertionError):  # A disturbed output may be out of its range.
+                whole, reads_weights = self._joined_loss(variant)
+                parts = [self._loss_of(piece.output, piece.y) for piece in variant]
+                if math.isfinite(whole):
+                    rules = _agreeing(rules, cut, _losses(whole, parts, tolerance))
+                # A penalty on the weights, however small, would be added once for each micro-batch.
+                rules = [rule for rule in rules if not (rule.is_sum and reads_weights)]
+        self.takes_two_passes |= not rules and self.is_strict
+        return [] if self.takes_two_passes else rules
+
+    def _rules_under_noise(self, cut: Cut, rules: list[CountRule]) -> list[CountRule]:
+        """Give each row the same draws in the whole and in its part. Where that fails, compare averages."""
+        trial = self.trial
         with suppress(Exception):
-            # If the model carries the first rows into the last, they may be steps in time, with the examples second.
-            if not _ends_alike(whole.output, tail.output, self.trial.tolerance):
-                across = _most_telling_split(sample, rules, axis=1)
-                if not across.parts and _is_one_column(sample):
-                    return []
-                attempts = [self.trial.run(part, None) for part in (sample, *across.parts)]
-                if right := self._agreeing(rules, across, *attempts):
-                    return right
-        self._mismatch = (
-            f"a test batch has a loss of {whole.loss:.6g}, its first {split.cut} rows {head.loss:.6g} and the rest "
-            f"{tail.loss:.6g}"
+            draws = Draws(count_rows(cut.whole))
+            whole = trial.run(cut.whole, draws=draws).loss
+            again = trial.run(cut.whole, seed=1, draws=draws.of_part(slice(None))).loss
+            rows = (slice(cut.at), slice(cut.at, None))
+            parts = [trial.run(part, draws=draws.of_part(own)).loss for part, own in zip(cut.parts, rows, strict=True)]
+            is_exact = draws.is_faithful and _is_near(again, whole, trial.tolerance / 10)
+            if self.world.broadcast(is_exact and count_rows(cut.parts[0]) == cut.at):
+                return _agreeing(rules, cut, _losses(whole, parts, trial.tolerance))
+        runs = [[trial.run(batch, seed=seed) for seed in range(NOISY_RUNS)] for batch in (cut.whole, *cut.parts)]
+        if len({run.watch.means[-1].divisor for run in runs[0] if run.watch.means}) > 1:
+            return []  # What it is a mean over is itself drawn at random.
+        values = [[run.loss for run in each if math.isfinite(run.loss)] or [math.nan] for each in runs]
+        whole, *parts = map(fmean, values)
+        error = math.sqrt(sum(map(_variance, values)) / NOISY_RUNS)
+        return _agreeing(rules, cut, Losses(whole, parts, 6 * error + 0.05 * abs(whole)))[:1]
+
+    def _rules_without_cut(
+        self, batch: Any, whole: Attempt, rules: list[CountRule], *, may_join: bool, is_sequence: bool
+    ) -> list[CountRule]:
+        """For a batch that is no stack of examples, such as a graph or a single sequence."""
+        watch = whole.watch
+        if self._is_stock and not watch.classifies_rows:
+            return rules
+        if may_join:
+            self.joiner.axes = {}
+            with suppress(Exception):
+                pieces = self._disturbed([self._piece(whole, batch)] * 2, 1.0)
+                first, second = self._joined_loss(pieces)[0], self._joined_loss(pieces[::-1])[0]
+                if _is_near(first, second, 1e-4):  # Labels that point at rows would make the order matter.
+                    # Two copies of a batch show whether the loss is a mean, but not over what.
+                    divisors = {mean.divisor for mean in watch.means} - {None}
+                    seen = [rule for rule in rules if rule.is_sum or divisors == {count_of(rule, batch)}]
+                    return self._rules_of_function(Cut(None, (batch, batch), 0), pieces, seen)
+        # A loss that is one plain mean has shown its count.
+        plain = [mean for mean in watch.means if _is_near(mean.value, whole.loss, 1e-6)]
+        if plain and (plain[0].function or not is_sequence) and not watch.classifies_rows:
+            divisor = plain[0].divisor
+            counts = {rule: None if rule.is_sum else count_of(rule, batch) for rule in rules}
+            exact = [rule for rule, count in counts.items() if count and divisor and _is_near(count, divisor, 1e-5)]
+            by_channel = [rule for rule, count in counts.items() if count and divisor and divisor % count == 0]
+            if seen := exact or by_channel[:1] or [rule for rule in rules if rule.is_sum and divisor is None]:
+                return seen
+        self._fail(
+            self._mismatch()
+            if watch.classifies_rows
+            else "To accumulate gradients correctly, stoker must know what your loss averages over. It cannot test "
+            f"that on a batch that it cannot slice, such as a graph. {_SAY_COUNT}"
         )
         return []
 
-    def _agreeing(self, rules: list[CountRule], split: Split, whole: Attempt, *parts: Attempt) -> list[CountRule]:
-        losses = [part.loss for part in parts]
-        size = max(abs(loss) for loss in (whole.loss, *losses) if math.isfinite(loss))
-        errors = [abs(_weighted_sum(rule, split.parts, losses) - whole.loss) for rule in rules]
-        holds = self.backend.world.broadcast([error <= self.trial.tolerance * size + 1e-6 for error in errors])
-        return [rule for rule, is_right in zip(rules, holds, strict=True) if is_right]
+    def _fail(self, message: str) -> None:
+        self.fault = InputError(message) if self.is_on and self.is_strict else None
+
+    def _mismatch(self) -> str:
+        start = "This loss depends on how a batch is split, and no count of its examples or labels makes up for that."
+        if self.objective.criterion is not None and self.trial.step is None:
+            return (
+                f"{start} The model mixes the rows of a batch, or the loss reads more than the model's output. For the "
+                "result of one large batch, have the model return each row's own values, as tensors or a tuple of "
+                f"them, and combine the rows in the loss. {_SAY_COUNT}"
+            )
+        place = "forward" if self.trial.step is None else "train_step" if self.is_for_training else "eval_step"
+        return (
+            f"{start} For the result of one large batch, move the loss out of {place} and give it to "
+            f"compile(loss=...). {_SAY_COUNT}"
+        )
+
+    def _is_sequence(self, sample: Any, whole: Attempt) -> bool:
+        """The order of examples does not matter to a loss. That of the steps of one sequence does."""
+        with suppress(Exception):
+            return not _is_near(self.trial.run(rows_of(sample, slice(None, None, -1))).loss, whole.loss, 1e-5)
+        return False
+
+    def _has_router(self) -> bool:
+        modules = self.objective.model.named_modules()
+        return any(_ROUTER.search(f"{name.rpartition('.')[2]} {type(module).__name__}") for name, module in modules)
+
+    def _loss_of(self, output: Any, y: Any) -> float:
+        return self.trial.loss(lambda: self.objective.loss(output, y)[0])[0]
+
+    def _joined_loss(self, pieces: list[Piece]) -> tuple[float, bool]:
+        return self.trial.loss(lambda: self.joiner.loss(pieces)[0])
+
+    def _piece(self, attempt: Attempt, batch: Any) -> Piece:
+        output = map_tensors(lambda each: each.float() if each.dtype.itemsize == 2 else each, attempt.output)
+        return Piece(output, attempt.y, count_rows(batch))
+
+    def _disturbed(self, pieces: list[Piece], strength: float) -> list[Piece]:
+        """The first piece's outputs go up and the second's down. Probabilities stay probabilities."""
+        generator = torch.Generator().manual_seed(0)
+
+        def disturb(piece: Piece, sign: int) -> Piece:
+            tensors = tensors_in(piece.output).items()
+            of_rows = {
+                id(each) for path, each in tensors if each.ndim and self.joiner.axes.get((0, *path), 0) is not None
+            }
+
+            def change(tensor: Tensor) -> Tensor:
+                if id(tensor) not in of_rows or not (tensor.is_floating_point() and tensor.numel()):
+                    return tensor
+                noise = torch.rand(tensor.shape, generator=generator).to(tensor)
+                if tensor.min() >= 0 and tensor.max() <= 1:
+                    return (tensor * 0.02 + 0.98 * noise ** (2 * strength) ** -sign).clamp(1e-4, 1 - 1e-4)
+                return tensor + strength * (2 * noise - 1 + sign) * (1 + sign / 2)
+
+            return piece._replace(output=map_tensors(change, piece.output))
+
+        return [disturb(piece, sign) for piece, sign in zip(pieces, (1, -1), strict=True)]
 
     def _adopt(self, rules: list[CountRule], batch: Any) -> None:
         """Go on with the first of `rules`, in the unit that counts have had so far."""
+        default = self.objective.rule_for(batch)
         earlier = next(iter(self._standing), None)
         if earlier is None:
             self._first_batch = tree_map_only(Tensor, torch.clone, batch)
-        counts = {rule: _count(rule, self._first_batch) for rule in rules}
-        self._standing = {rule: count for rule, count in counts.items() if count > 0} or {rules[0]: 1.0}
+        counts = {rule: count_of(rule, self._first_batch) for rule in rules}
+        growth = {rule: count_of(rule, batch) / count for rule, count in counts.items() if count > 0}
+        # Rules that differ on a batch which has not told them apart never will be.
+        likeliest = next(iter(growth.values()), 0.0)
+        self._standing = {rule: counts[rule] for rule in growth if math.isclose(growth[rule], likeliest)}
+        self._standing = self._standing or {rules[0]: 1.0}
         best, count = next(iter(self._standing.items()))
-        declared = self.objective.rule_for(batch)
-        self._doubts_declared_rule = declared not in rules or self._mismatch is not None
         if earlier not in (None, best):
-            self.unit = self.rule.count(self._first_batch) / count
+            self.unit = self.rule.count(self._first_batch) / count or 1.0
         elif self.unit is None:
-            # The totals in checkpoints of 0.1.0 are in the declared rule's unit, but for a model's own tokens.
-            keeps_unit = declared in rules and (self.objective.criterion is not None or declared is EXAMPLES)
-            self.unit = counts[declared] / count if keeps_unit and counts[declared] > 0 else 1.0
+            keeps_unit = default not in self._refuted and (self.objective.criterion is not None or default is EXAMPLES)
+            self.unit = (count_of(default, batch) / count if keeps_unit else 0) or 1.0
 
         def count_in_unit(batch: Any) -> float:
-            counted = _count(best, batch)
-            # Validation data may come in another form than the batch that was traced.
-            return declared.count(batch) if math.isnan(counted) else counted * (self.unit or 1.0)
+            counted = count_of(best, batch)
+            # Validation data may come in another form than the batch that was tested.
+            return default.count(batch) if math.isnan(counted) else counted * (self.unit or 1.0)
 
-        self.rule = best if best is declared and self.unit == 1 else replace(best, count=count_in_unit)
+        self.rule = best if best is default and self.unit == 1 else replace(best, count=count_in_unit)
+        self._has_rule = True
 
-    def _find_targets(self, sample: Any, output: Any, tracer: Tracer) -> None:
-        scores = scores_in(output)
-        labels = labels_in(sample)
+    # What else the test shows.
+
+    def _refuse_meaningless_loss(self, sample: Any, whole: Attempt) -> None:
+        steps, fault = self.steps, None
+        if self.trial.step is None:
+            with suppress(Exception):
+                fault = None if self._is_declared else fault_of_language_model(self.trial, sample, whole)
+        elif (accumulation := steps.grad_accumulation_steps) > 1 and whole.loss:
+            with self.trial.sandbox():
+                steps.grad_accumulation_steps = 1
+                undivided = [self.trial.run(sample).loss]
+            # Two is left out, since half of a loss is a loss too.
+            if accumulation > 2 and (means := whole.watch.means) and means[-1].divisor == accumulation:
+                undivided += [mean.value for mean in means[:-1] if mean.divisor]
+            if any(_is_near(whole.loss * accumulation, loss, 1e-4) for loss in undivided):
+                fault = (
+                    "train_step divides its loss by the accumulation, but each micro-batch is weighted already. "
+                    "Take the division out."
+                )
+        if fault:
+            raise InputError(fault)
+
+    def _find_targets(self, sample: Any, whole: Attempt, masks: list[Mask]) -> None:
+        """Which output belongs to which label, and which labels the loss leaves out, for the metrics."""
+        masks, self._untested_masks = self._untested_masks if self._standing else masks, []
+        scores, labels, watch = scores_in(whole.output), labels_in(sample), whole.watch
         if scores is None or labels is None:
             return
         labels = labels.to(scores.device)
-        masks = self._untested_masks
         if not self._standing:
-            self.alignment = replace(self.alignment, masks=()).measured(scores, labels, tracer.picks)
-            only_loss = tracer.losses[0] if len(set(tracer.losses)) == 1 else None
-            self.alignment = replace(self.alignment, loss=self.alignment.loss or only_loss)
-            if len(tracer.target_masks) == 1:
-                self.alignment = replace(self.alignment, masks=tuple(tracer.target_masks))
-            masks = [] if self.objective.criterion is None else tracer.masks + tracer.target_masks[1:]
-        self._untested_masks = []
-        y = to_device(split_batch(sample)[1], scores.device)
-        for mask in masks:  # One picks the targets if the outputs that it leaves out have no bearing on the loss.
+            alignment = replace(self.alignment, masks=())
+            if len(set(watch.ignored)) == 1:
+                alignment = replace(alignment, ignored=watch.ignored[0])
+            only_loss = watch.losses[0] if len(set(watch.losses)) == 1 else None
+            self.alignment = replace(alignment.measured(scores, labels, watch.picks), loss=alignment.loss or only_loss)
+
+        def loss_with(changed: Tensor) -> float:
+            output = map_tensors(lambda tensor: changed if tensor is scores else tensor, whole.output)
+            return self._loss_of(output, whole.y)
+
+        # A mask picks the targets if the outputs that it leaves out have no bearing on the loss.
+        for mask in masks if self._is_compiled_function else ():
             changed = scores.clone()
             aligned = self.alignment.align(changed, labels, sample)
             kept = self.alignment.fit_mask(mask(sample), aligned.labels)
             if kept is not None and kept.all():
                 self._untested_masks.append(mask)
             elif kept is not None and kept.any():
-                aligned.scores[~kept] = torch.rand_like(aligned.scores[~kept])
-                before, after = (self.objective.loss(each, y)[0] for each in (output, with_scores(output, changed)))
-                if torch.equal(before, after) and not torch.equal(changed, scores):
+                noise = torch.rand(aligned.scores[~kept].shape, generator=torch.Generator().manual_seed(0))
+                aligned.scores[~kept] = noise.to(changed)
+                if loss_with(scores) == loss_with(changed) and not torch.equal(changed, scores):
                     self.alignment = replace(self.alignment, masks=(*self.alignment.masks, mask))
 
-    def _sample(self, batch: Any) -> Any:
-        """`batch`, joined to another if it is a single row, or if its rows are too alike to tell the rules apart."""
-        is_one_row = count_examples(*split_batch(batch)) == 1
-        if is_one_row or (len(self._standing) > 1 and _most_telling_split(batch, list(self._standing)).camps == 1):
-            for other in (self._first_batch, batch) if is_one_row else (self._first_batch,):
-                with suppress(ValueError):
-                    return join_batches(other, batch)
-        return batch
-
-    def _warn_of_split(self, micro_batches: int) -> None:
-        if self._mismatch:
-            cause = (
-                f"{self._mismatch}. If the loss is a plain mean, say over what with compile(count=...). If it compares "
-                "rows, or adds means over different things, the size of a micro-batch is part of the recipe."
-            )
-        elif self._unknown:
-            cause = (
-                f"what the loss is a mean over could not be measured, since {self._unknown}. It is taken for "
-                f'{self.rule.description}; say it with compile(count=...), as "examples", "sum" or a function.'
-            )
-        elif micro_batches > 1 and not self._has_sought_batch_norm:
-            self._has_sought_batch_norm = True
-            layers = self.backend.module.modules()
-            if not any(isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training for layer in layers):
-                return
-            cause = "BatchNorm takes its statistics from each micro-batch. Keep them large, or use GroupNorm."
-        else:
-            return
-        self._may_warn = False
-        console.warn(f"the split into micro-batches matters here: {cause} compile(self_check=False) hides this.")
+    def _take_mask_of_rule(self, sample: Any, whole: Attempt) -> None:
+        """For a loss inside the model: the places that the rule counts are the targets, if it scored just so many."""
+        mask = self.rule.mask
+        is_scored = mask and any(len(labels) == mask(sample).sum() for _, labels in whole.watch.picks)
+        self.alignment = replace(self.alignment, masks=(mask,) if mask and is_scored else ())
 
 
-def _count(rule: CountRule, batch: Any) -> float:
-    """NaN if the rule, traced on another batch, does not fit this one."""
-    try:
-        return rule.count(batch)
-    except (RuntimeError, LookupError, TypeError, ValueError):
-        return math.nan
+def _losses(whole: float, parts: Sequence[float], tolerance: float) -> Losses:
+    size = max(abs(loss) for loss in (whole, *parts, 0.0) if math.isfinite(loss))
+    return Losses(whole, parts, tolerance * (size + 0.05))
 
 
-def _is_one_column(batch: Any) -> bool:
-    """Whether inputs and labels both have the shape of a single example with its steps in time first."""
-    return all((tensor := first_tensor(part)) is not None and tensor.shape[1:2] == (1,) for part in split_batch(batch))
+def _agreeing(rules: list[CountRule], cut: Cut, losses: Losses) -> list[CountRule]:
+    def weighted(rule: CountRule) -> float:
+        return sum(share * loss for share, loss in zip(_shares(rule, cut), losses.parts, strict=True) if share)
+
+    return [rule for rule in rules if abs(weighted(rule) - losses.whole) <= losses.margin]
 
 
-def _ends_alike(whole: Any, tail: Any, tolerance: float) -> bool:
-    """Whether the last rows of a batch had the same output without the first."""
-    within, alone = scores_in(whole), scores_in(tail)
-    if within is None or alone is None:
-        return False
-    return torch.allclose(within[-len(alone) :], alone, atol=tolerance * within.abs().max().item())
-
-
-def _shares(rule: CountRule, parts: Sequence[Any]) -> list[float]:
-    counts = [_count(rule, part) for part in parts]
+def _shares(rule: CountRule, cut: Cut) -> list[float]:
+    counts = [count_of(rule, part) for part in cut.parts]
     if rule.is_sum:
         return [float(count != 0) for count in counts]
-    return [count / sum(counts) if count else 0.0 for count in counts]
+    return [count / sum(counts) if count and sum(counts) else 0.0 for count in counts]
 
 
-def _weighted_sum(rule: CountRule, parts: Sequence[Any], losses: Sequence[float]) -> float:
-    return sum(share * loss for share, loss in zip(_shares(rule, parts), losses, strict=True) if share)
+def _camps(rules: Sequence[CountRule], cut: Cut | None) -> int:
+    """Into how many groups the rules fall by the shares that they give the parts."""
+    return len({str([round(share, 9) for share in _shares(rule, cut)]) for rule in rules}) if cut else 0
 
 
-def _most_telling_split(batch: Any, rules: Sequence[CountRule], axis: int = 0) -> Split:
-    """The two parts on whose shares the rules disagree most. There are no parts if the batch cannot be cut."""
-    best = Split(0, (), 0)
-    labels = labels_in(batch)
-    rows = count_examples(*split_batch(batch))
-    if axis:
-        rows = labels.shape[axis] if labels is not None and labels.ndim > axis else 0
-    for cut in sorted(range(1, rows), key=lambda cut: abs(3 * cut - rows))[:CUTS_TRIED]:
-        with suppress(ValueError):
-            parts = (rows_of(batch, slice(cut), rows, axis), rows_of(batch, slice(cut, rows), rows, axis))
-            camps = len({str([round(share, 9) for share in _shares(rule, parts)]) for rule in rules})
-            if camps > best.camps:
-                best = Split(cut, parts, camps)
-    return best
+def _cut_at(batch: Any, at: int, axis: int = 0) -> Cut:
+    return Cut(batch, (rows_of(batch, slice(at), axis), rows_of(batch, slice(at, None), axis)), at)
+
+
+def _best_cut(batch: Any, rules: Sequence[CountRule], seam: int | None = None, axis: int = 0) -> Cut | None:
+    """The two uneven parts on whose shares the rules disagree most. None if the batch cannot be cut."""
+    try:
+        if axis and count_rows(batch, axis) == 1:
+            batch = join_batches(batch, batch, axis)
+        rows = count_rows(batch, axis)
+        places = [seam] if seam else sorted(range(1, rows), key=lambda at: abs(3 * at - rows))[:CUTS_TRIED]
+        cuts = [_cut_at(batch, at, axis) for at in places]
+    except ValueError:
+        return None
+    return max(cuts, key=lambda cut: _camps(rules, cut), default=None)
+
+
+def _cropped_alike(first: Any, second: Any) -> tuple[Any, Any]:
+    """Two sequences, each alone in its batch, cut to the end that the shorter one covers."""
+    length = min(count_rows(first, 1), count_rows(second, 1))
+    with suppress(ValueError):
+        return rows_of(first, slice(-length, None), 1), rows_of(second, slice(-length, None), 1)
+    return first, second
+
+
+def _is_near(first: float, second: float, tolerance: float) -> bool:
+    return math.isclose(first, second, rel_tol=tolerance, abs_tol=tolerance / 20)
+
+
+def _variance(values: Sequence[float]) -> float:
+    finite = [value for value in values if math.isfinite(value)]
+    return variance(finite) if len(finite) > 1 else 0.0

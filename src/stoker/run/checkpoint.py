@@ -1,18 +1,32 @@
-"""A checkpoint folder: written aside, checksummed, synced and renamed, so that it is whole or absent."""
+"""A checkpoint folder: written under a temporary name, checksummed, synced and renamed, so it is whole or absent.
+
+Frozen weights are stored once in a run. Each checkpoint names that file, and holds only what differs from it.
+"""
 
 import json
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from stoker.run.frozen import crc_in_name
+import torch
+from torch import Tensor
+
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, TrainingError, check_format_version
-from stoker.runtime.files import crc_of_file, publish_folder, read_json, remove, rename, sync, temporary_path
+from stoker.runtime.files import (
+    atomic_file,
+    crc_of_file,
+    publish_folder,
+    read_json,
+    remove,
+    rename,
+    sync,
+    temporary_path,
+)
 from stoker.runtime.run_folder import MANIFEST, RunFolder
-from stoker.runtime.weights import WEIGHTS_FILE, frozen_file_of
+from stoker.runtime.weights import WEIGHTS_FILE, frozen_file_of, read_weights, write_weights
 from stoker.runtime.world import World
 
 CHECKPOINT_FORMAT = 2
@@ -24,7 +38,7 @@ class DamagedCheckpointError(InputError):
 
 
 def write_checkpoint(folder: Path, world: World, fill: Callable[[Path], None], facts: dict[str, Any]) -> None:
-    """Have every rank `fill` a draft, then seal it as `folder`. `facts` go in the manifest."""
+    """Have every rank `fill` a temporary folder, then seal it as `folder`. `facts` go in the manifest."""
     temporary = temporary_path(folder)
 
     def start() -> None:
@@ -73,7 +87,7 @@ def verify_checkpoint(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def newest_sound_checkpoint(run: RunFolder) -> tuple[Path | None, dict[Path, str]]:
+def newest_valid_checkpoint(run: RunFolder) -> tuple[Path | None, dict[Path, str]]:
     """The checkpoint to continue from, and the damaged ones after it with their faults."""
     damaged: dict[Path, str] = {}
     for checkpoint in reversed(run.checkpoints().values()):
@@ -88,7 +102,7 @@ def newest_sound_checkpoint(run: RunFolder) -> tuple[Path | None, dict[Path, str
 
 def set_aside_damaged(damaged: Mapping[Path, str]) -> None:
     for checkpoint, fault in damaged.items():
-        console.warn(f"{fault} It is set aside as {set_aside(checkpoint, 'damaged').name}.")
+        console.say(f"{fault} It is set aside as {set_aside(checkpoint, 'damaged').name}.")
 
 
 def set_aside(checkpoint: Path, reason: str) -> Path:
@@ -121,3 +135,45 @@ def _crc_of_json(content: dict[str, Any]) -> int:
 
 def _damaged(folder: Path, reason: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"{folder} is damaged: {reason}.")
+
+
+LEAST_FROZEN_SHARE = 0.1
+"""Below this, a checkpoint that stands alone is worth more than the room."""
+
+
+def write_beside_frozen(weights: Mapping[str, Tensor], path: Path, *, run: RunFolder, frozen: Collection[str]) -> None:
+    """Write a checkpoint's weights. Those that have changed since they were stored go in too, frozen or not."""
+    fixed = {name: weights[name] for name in frozen if name in weights}
+    if _size(fixed) <= LEAST_FROZEN_SHARE * _size(weights):
+        write_weights(weights, path)
+        return
+    file = _valid_frozen_file(run) or _store_frozen(fixed, run)
+    stored = read_weights(file)
+    own = {name: weight for name, weight in weights.items() if not _are_equal(weight, stored.get(name))}
+    write_weights(own, path, frozen_file=file.name)
+
+
+def crc_in_name(file: Path) -> int:
+    return int(file.stem.removeprefix("frozen-"), 16)
+
+
+def _valid_frozen_file(run: RunFolder) -> Path | None:
+    checkpoints = run.checkpoints()
+    file = frozen_file_of(checkpoints[max(checkpoints)] / WEIGHTS_FILE) if checkpoints else None
+    return file if file and file.is_file() and crc_of_file(file) == crc_in_name(file) else None
+
+
+def _store_frozen(weights: Mapping[str, Tensor], run: RunFolder) -> Path:
+    """The file is named for its checksum, so it never replaces another that a checkpoint still needs."""
+    unnamed = run.path / ".frozen.safetensors"
+    with atomic_file(unnamed) as temporary:
+        write_weights(weights, temporary)
+    return rename(unnamed, run.path / f"frozen-{crc_of_file(unnamed):08x}.safetensors")
+
+
+def _are_equal(weight: Tensor, stored: Tensor | None) -> bool:
+    return stored is not None and stored.dtype == weight.dtype and torch.equal(weight.cpu(), stored)
+
+
+def _size(weights: Mapping[str, Tensor]) -> int:
+    return sum(each.nbytes for each in weights.values() if getattr(each, "layout", None) == torch.strided)

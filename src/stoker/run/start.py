@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 import stoker
-from stoker.run.checkpoint import newest_sound_checkpoint, set_aside_damaged, verify_checkpoint
+from stoker.run.checkpoint import newest_valid_checkpoint, set_aside_damaged, verify_checkpoint
 from stoker.run.identity import FIT, Identity
 from stoker.run.run import Run
 from stoker.run.writers.base import unused_path
@@ -42,6 +42,8 @@ class Start:
     """Whether `config` is this run's, and not its parent's."""
     identity: Identity | None = None
     """A command fills this in. Otherwise `fit` does."""
+    is_lengthened: bool = False
+    """Whether a fit asks for more epochs or steps than the run had, and for nothing else."""
     make_room: Callable[[], bool] | None = None
     """From a command: splits updates further after a failure to allocate, and tells whether it could."""
 
@@ -55,7 +57,7 @@ class Start:
     def refuse_changes(self, identity: Identity) -> None:
         """Raise if `identity` would alter the run in the folder, or the meaning of the weights being forked."""
         if self.run.folder.has_work():
-            identity.refuse_changes(self.run.folder)
+            identity.refuse_changes(self.run.folder, is_finished=self.kind == "finished" or self.is_lengthened)
         if self.kind == "fork" and self.parent:
             identity.refuse_other_meaning(Path(self.parent["checkpoint"]), self.parent["fingerprints"])
 
@@ -67,17 +69,21 @@ class Start:
             return
         if folder.exists() and (failure := folder.summary().get("error")):
             console.say(f"The last attempt ended with: {failure}")
+        if self.is_lengthened:
+            remove(folder.path / names.SUMMARY)  # First, so that a kill cannot leave the longer run as finished.
+        elif self.kind == "resume" and (edited := identity.edited_code(self.config)):
+            console.say(f"The code of the {edited} has changed since the run began. The run goes on with the new code.")
         set_aside_damaged(self.damaged)
         if self.kind != "resume" and folder.exists():
-            console.say(f"{self.run.path} has no sound checkpoint, so the run starts from the beginning.")
+            console.say(f"{self.run.path} has no valid checkpoint, so the run starts from the beginning.")
             _shelve_attempt(self.run, keeps_logs=bool(self.damaged))
         step, position = self.origin(examples)
         config = {
             "format_version": names.RUN_FORMAT,
-            "job": identity.job,
+            "job": identity.task,
             **identity.settings,
             "versions": {"stoker": stoker.__version__, "torch": torch.__version__, "python": platform.python_version()},
-            "fingerprints": identity.fingerprints,
+            "fingerprints": {**identity.fingerprints, **identity.recipe, **identity.code},
             "parent": self.parent and {"checkpoint": self.parent["checkpoint"], "step": step, "position": position},
         }
         write_json(folder.path / names.CONFIG, config)
@@ -86,7 +92,7 @@ class Start:
 
 @contextmanager
 def open_run(
-    run: Run, world: World, job: str = FIT, *, read_only: bool = False, needs_config: bool = False
+    run: Run, world: World, task: str = FIT, *, read_only: bool = False, needs_config: bool = False
 ) -> Iterator[Start]:
     """Lock the folder and find how the run starts. If it never registers, nothing is left behind.
 
@@ -96,25 +102,25 @@ def open_run(
         held.enter_context(console.transcript())
 
         def find_start() -> Start:
-            _refuse_foreign_files(run.folder, job)
+            _refuse_foreign_files(run.folder, task)
             if not read_only:
-                held.enter_context(_locked(run.folder, owns_data=job != FIT))
+                held.enter_context(_locked(run.folder, owns_data=task != FIT))
             # The user's own function need not survive the trip to the other ranks.
-            return _find_start(replace(run, describe_model=None), job, needs_config or job == FIT)
+            return _find_start(replace(run, describe_model=None), task, needs_config or task == FIT)
 
         yield replace(world.on_main(find_start), run=run)
 
 
-def _find_start(run: Run, job: str, needs_config: bool) -> Start:
+def _find_start(run: Run, task: str, needs_config: bool) -> Start:
     repeats_attempt = needs_config and not run.fork
-    config = _stored_config(run.folder, job) if run.folder.has_work() or repeats_attempt else {}
+    config = _stored_config(run.folder, task) if run.folder.has_work() or repeats_attempt else {}
     is_own = bool(config)
     parent = config.get("parent")
-    checkpoint, damaged = newest_sound_checkpoint(run.folder)
+    checkpoint, damaged = newest_valid_checkpoint(run.folder)
     if run.fork and checkpoint and not parent:
         raise InputError(f"{run.path} already holds a run that is not a fork. Give the fork a new folder.")
     if run.is_finished():
-        return Start("finished", run, checkpoint, config, parent, has_own_config=True)
+        return Start("finished", run, checkpoint, config, parent, damaged, has_own_config=True)
     if checkpoint:
         return Start("resume", run, checkpoint, config, parent, damaged, has_own_config=True)
     if not (run.fork or parent):
@@ -122,17 +128,17 @@ def _find_start(run: Run, job: str, needs_config: bool) -> Start:
 
     source = _checkpoint_to_fork(run.fork or config["parent"]["checkpoint"])
     parent = verify_checkpoint(source) | {"checkpoint": str(source.resolve())}
-    if not config and job != FIT:  # `fit` takes no settings from its parent, so any kind of run will do.
-        config = _stored_config(RunFolder(source.parent), job)
+    if not config and task != FIT:  # `fit` takes no settings from its parent, so any kind of run will do.
+        config = _stored_config(RunFolder(source.parent), task)
     return Start("fork", run, source, config, parent, damaged, is_own)
 
 
-def _stored_config(folder: RunFolder, job: str) -> dict[str, Any]:
+def _stored_config(folder: RunFolder, task: str) -> dict[str, Any]:
     if not folder.exists():
         return {}
     config = folder.config()
-    if config["job"] != job:
-        raise InputError(f"{folder.path} holds a {config['job']} run, not a {job} run. Choose another folder.")
+    if config["job"] != task:
+        raise InputError(f"{folder.path} holds a {config['job']} run, not a {task} run. Choose another folder.")
     return config
 
 
@@ -149,7 +155,7 @@ def _shelve_attempt(run: Run, *, keeps_logs: bool) -> None:
     for entry in [*(path / name for name in logs), *models]:
         if entry.exists():
             rename(entry, shelf / entry.name)
-    console.warn(f"the models and logs of the earlier attempt are kept in {shelf}.")
+    console.say(f"The models and logs of the earlier attempt are kept in {shelf}.")
 
 
 def _checkpoint_to_fork(source: PathLike) -> Path:
@@ -164,7 +170,7 @@ def _checkpoint_to_fork(source: PathLike) -> Path:
     raise InputError(f"Cannot fork {path}: it is neither a checkpoint nor a run that has one. {remedy}")
 
 
-def _refuse_foreign_files(folder: RunFolder, job: str) -> None:
+def _refuse_foreign_files(folder: RunFolder, task: str) -> None:
     """A command wants the folder to itself. `fit` shares it with the script's files, unless it would overwrite one."""
     path = folder.path
     if path.is_file():
@@ -172,12 +178,12 @@ def _refuse_foreign_files(folder: RunFolder, job: str) -> None:
     if folder.exists() or not path.is_dir():
         return
     taken = {entry.name for entry in path.iterdir() if not entry.name.startswith(".")}
-    if job == FIT:
+    if task == FIT:
         taken &= {*_WRITTEN_BY_FIT, *(checkpoint.name for checkpoint in folder.checkpoints().values())}
     elif (path / names.LOCK).exists():
         taken.discard(names.DATA)  # Left by a start that was killed while it prepared the data.
     if taken:
-        argument = "folder" if job == FIT else "--output-dir"
+        argument = "folder" if task == FIT else "--output-dir"
         raise InputError(f"{path} holds {min(taken)} and is not a stoker run. Choose a new or empty {argument}.")
 
 
@@ -200,7 +206,7 @@ def _locked(folder: RunFolder, *, owns_data: bool) -> Iterator[None]:
         raise InputError(f"Cannot write in {path}: {error.strerror}. Choose another folder.") from error
     try:
         for temporary in path.glob(".checkpoint-*.partial"):
-            console.warn(f"the save of {temporary.stem[1:]} was cut off; its unfinished files are cleared.")
+            console.say(f"The save of {temporary.stem[1:]} was cut off; its unfinished files are cleared.")
         clear_leftovers(path)
         if owns_data and not folder.exists():
             remove(path / names.DATA)

@@ -1,16 +1,18 @@
 """Keeps a model's train and eval modes, and its running statistics, as the user meant them."""
 
-import copy
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import nn
 
-_CONTAINERS = (dict, OrderedDict, list, set, deque)
+MOST_COPIED_WEIGHTS = 2**24
+
+_CONTAINERS = frozenset([dict, OrderedDict, list, set, deque])
 
 
 @contextmanager
@@ -33,24 +35,41 @@ def uncompiled() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def leaving_no_trace(*holders: Any) -> Iterator[None]:
-    """Afterwards these objects and their submodules have the attributes, buffers, hooks and lists that they had."""
+def leaving_no_trace(*holders: Any, with_weights: bool = False) -> Iterator[None]:
+    """Afterwards these objects and their submodules have the attributes, buffers, hooks and lists that they had.
+
+    `with_weights` is for a model that is not sharded. Sharding swaps the weights during a forward pass.
+    """
     parts = [part for each in holders for part in (each.modules() if isinstance(each, nn.Module) else [each])]
     tables = [table for part in parts if type(table := getattr(part, "__dict__", None)) is dict]
-    # Sharding swaps the parameters during a forward pass, and keeps its own account of that.
-    values = [value for table in tables for name, value in table.items() if name != "_parameters"]
+    values = [value for table in tables for name, value in table.items() if with_weights or name != "_parameters"]
     values += [buffer for table in tables for buffer in table.get("_buffers", {}).values()]
-    containers = [(each, copy.copy(each)) for each in tables + values if type(each) in _CONTAINERS]
-    tensors = [(each, each.detach().clone()) for each in values if type(each) is torch.Tensor and not each.is_sparse]
+    containers = [each for each in tables + values if type(each) in _CONTAINERS]
+    empty = [each for each in containers if not each]  # Most of a module's tables of hooks are.
+    filled = [(each, each.copy()) for each in containers if each]
+    tensors = [each for each in values if type(each) is torch.Tensor]
+    if with_weights:  # A codebook or a norm may set its own weights in train mode.
+        weights = [weight for table in tables for weight in table.get("_parameters", {}).values()]
+        tensors += _smallest([weight for weight in weights if type(weight) is nn.Parameter])
+    copies = [(each, each.detach().clone()) for each in tensors if each.layout == torch.strided and not each.is_meta]
     try:
         yield
     finally:
-        for container, content in containers:
+        for container in filter(None, empty):
+            container.clear()
+        for container, content in filled:
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(content)
-        for tensor, content in tensors:
-            if not (tensor.is_meta or torch.equal(tensor, content)):
+        for tensor, content in copies:
+            if not torch.equal(tensor, content):
                 tensor.data = content
+
+
+def _smallest(weights: list[nn.Parameter]) -> list[nn.Parameter]:
+    """As many as can be copied without a thought for memory."""
+    ordered = sorted(weights, key=torch.numel)
+    totals = accumulate(map(torch.numel, ordered))
+    return [weight for weight, total in zip(ordered, totals, strict=True) if total <= MOST_COPIED_WEIGHTS]
 
 
 class TrainingMode:

@@ -4,8 +4,8 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import Any
 from unittest.mock import patch
 
@@ -18,8 +18,7 @@ from stoker.backends.blocks import recompute_blocks, separable_blocks
 from stoker.backends.deepspeed.config import DeepSpeedConfig
 from stoker.backends.deepspeed.shell import Inside, Outside, can_be_leaf, give_input_a_gradient
 from stoker.backends.deepspeed.zero import Zero, partition_weights
-from stoker.backends.half_weights import widen_norms
-from stoker.backends.sharded import ShardedBackend, build_once
+from stoker.backends.sharded import ShardedBackend, build_once, widen_norms
 from stoker.backends.wrappers import refuse_parallel_wrapper
 from stoker.runtime import console
 from stoker.runtime.device import HALF_DTYPES, choose_precision
@@ -147,13 +146,15 @@ class DeepSpeedBackend(ShardedBackend):
     def weight_pieces(self) -> dict[str, Tensor]:
         return {name: self._piece(self.gathered(weight)).clone() for name, weight in self._named_parameters()}
 
-    def apply(self, norm: float, closure: Any = None) -> None:
+    @contextmanager
+    def updating(self, norm: float) -> Iterator[Sequence[Any]]:
         if self.zero is None:
             self.clip(norm)
         elif self._may_have_new_weights:
             # ZeRO's own copy would undo what was loaded. Sooner, it could take an average that is only on trial.
             self.zero.wrapper.refresh_fp32_params()
             self._may_have_new_weights = False
+        yield []  # The engine steps its optimizer itself.
         self._step(discard=False)
         self.clear_gradients()
         self.share_statistics()
