@@ -83,10 +83,19 @@ class ConvNet(nn.Module):
 
     def _scores(self, pixels: Tensor) -> Tensor:
         layout = torch.channels_last if takes_channels_last(pixels) else torch.contiguous_format
-        x = F.gelu(F.conv2d(pixels.contiguous(memory_format=layout), self.stem, stride=self.config.stride))
+        x = F.gelu(self._whiten(pixels.contiguous(memory_format=layout)))
         for block in self.blocks:
             x = block(x)
         return self.head(self.dropout(F.max_pool2d(x, x.shape[-2:]).flatten(1))) * _LOGIT_SCALE
+
+    def _whiten(self, pixels: Tensor) -> Tensor:
+        """Autocast may round the filters and the result, but not the pixels, whose errors the filters would magnify."""
+        device = pixels.device.type
+        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+            return F.conv2d(pixels, self.stem, stride=self.config.stride)
+        dtype = torch.get_autocast_dtype(device)
+        with torch.autocast(device, enabled=False):
+            return F.conv2d(pixels.float(), self.stem.to(dtype).float(), stride=self.config.stride).to(dtype)
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Conv2d:

@@ -14,7 +14,6 @@ from torch import nn
 from torch.nn import functional as F
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
-from transformers.utils import logging
 
 from stoker.data.readers import some_of
 from stoker.models.vision.classifier import MULTI_LABEL, Classifier
@@ -22,7 +21,7 @@ from stoker.models.vision.preprocessing import PROCESSOR_FILE, Preprocessing
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
-from stoker.runtime.hub import NO_DOWNLOADED_CODE
+from stoker.runtime.hub import NO_DOWNLOADED_CODE, quiet_transformers
 
 _NEW_HEAD_STD = 1e-3  # Nearly uniform predictions at first, so that early gradients do not wreck the backbone.
 
@@ -84,17 +83,11 @@ def load_for_training(
 @contextmanager
 def _loading(folder: Path) -> Iterator[None]:
     """Our own report replaces that of transformers, and its many kinds of error become one."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
     try:
-        yield
+        with quiet_transformers():
+            yield
     except Exception as error:
         raise InputError(f"Cannot load the model in {folder}: {' '.join(str(error).split())}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def _read_config(folder: Path) -> Any:

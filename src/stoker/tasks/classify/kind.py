@@ -1,6 +1,5 @@
 """An image classifier: it names the class of each image, and is exported as ONNX."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,17 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from stoker.data.readers import ReadOptions, Source, is_archive, list_files
-from stoker.exporting.card import names_section
-from stoker.exporting.checking import probe_pixels
-from stoker.exporting.snippets import classifier_snippet, use_section
 from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.kinds import kind_of
 from stoker.models.vision.classifier import Classifier, class_scores, load_classifier
 from stoker.models.vision.preprocessing import PROCESSOR_FILE, Pixels, Preprocessing
 from stoker.runtime import console
-from stoker.runtime.errors import InputError, require
+from stoker.runtime.errors import InputError
 from stoker.runtime.files import scratch_folder
 from stoker.settings import EvaluationSettings, PredictionSettings
+from stoker.tasks.classify import exporting
 from stoker.tasks.classify.images.batches import EvaluationExamples
 from stoker.tasks.classify.images.cache import decode_files
 from stoker.tasks.classify.images.dataset import load_evaluation_set, report_broken
@@ -98,24 +95,16 @@ class ImageClassifierKind(ModelKind):
             details["by_class"] = {name: details.pop(name) for name in ("precision", "recall", "f1")}
         return Evaluation(means | details, tables)
 
-    @torch.no_grad()
     def probe(self) -> Tensor:
-        return class_scores(self.load()(probe_pixels(self.classifier.preprocessing.size)))
+        return exporting.probe_logits(self.classifier)
 
     def card_sections(self) -> list[str]:
-        return [*names_section("Classes", self.classifier.classes), *use_section(classifier_snippet(self.folder))]
+        return exporting.card_sections(self.classifier, self.folder)
 
     def export_file(self, target: Path) -> float:
         if target.suffix.lower() != ".onnx":
             raise self._unable("llama.cpp does not run. Export a FILE.onnx.")
-        if self.settings.dtype not in (None, "fp32"):
-            raise InputError("ONNX files are written in fp32. Leave out --dtype, or export a model folder.")
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report the check to its makers.
-        require("onnxruntime", "onnx")
-        require("onnxscript", "onnx")
-        from stoker.exporting.onnx import export_onnx
-
-        return export_onnx(self.folder, target)
+        return exporting.export_classifier(self.classifier, target, self.settings.dtype)
 
     def _answer(self, logits: Tensor) -> dict[str, Any]:
         """Several labels stand with the likeliest first, and their probabilities are then text too."""
