@@ -1,5 +1,6 @@
 """Small GPTs for tests."""
 
+import pytest
 import torch
 
 from stoker.models.gpt.config import GPTConfig
@@ -46,3 +47,9 @@ def gradients(model):
 
 def relative_error(found, expected):
     return ((found.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def sweep_but(kept, cases):
+    """Cases for `parametrize`, all marked `sweep` except those at the places in `kept`."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*row, marks=() if place in kept else pytest.mark.sweep) for place, row in enumerate(rows)]

@@ -259,6 +259,7 @@ def test_the_same_bits_every_time_although_threads_take_work_as_they_come(kernel
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("architecture", ["gpt2", "modern"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_weight_that_is_not_finite_shows_in_the_loss_or_the_gradient(kernels, architecture, value):

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from gpt_samples import sweep_but
 from huggingface_samples import disturb, gradients, loss_alone, sample_rows, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -71,7 +72,18 @@ def assert_same_logits(model, other):
 
 @pytest.mark.parametrize(
     ("family", "tokens"),
-    [("llama", ()), ("llama", (5, 9)), ("gemma2", ()), ("phi", (5, 9)), ("gpt2", ()), ("mixtral", ()), ("mamba", ())],
+    sweep_but(
+        [1, 4],
+        [
+            ("llama", ()),
+            ("llama", (5, 9)),
+            ("gemma2", ()),
+            ("phi", (5, 9)),
+            ("gpt2", ()),
+            ("mixtral", ()),
+            ("mamba", ()),
+        ],
+    ),
 )
 def test_a_lora_update_equals_that_of_peft_which_loads_the_folder(family, tokens, tmp_path):
     base = saved_base(tmp_path, family)
@@ -111,7 +123,7 @@ def test_frozen_weights_in_16_bits_give_nearly_the_update_of_fp32(precision, dty
         assert (gradient - expected[name]).norm() < 0.05 * expected[name].norm(), name
 
 
-@pytest.mark.parametrize(("family", "stays"), [("llama", True), ("mixtral", True), ("mamba", False)])
+@pytest.mark.parametrize(("family", "stays"), sweep_but([0], [("llama", True), ("mixtral", True), ("mamba", False)]))
 def test_a_large_base_stays_in_16_bits_and_gives_the_update_of_fp32(family, stays, tmp_path, monkeypatch):
     tiny_model(family).bfloat16().save_pretrained(base := tmp_path / "base")
     exact = disturb(with_new_adapter(load_frozen(base, "fp32"), 4, 4, ["q_proj" if stays else "in_proj"]))
@@ -140,7 +152,7 @@ class Fp32Peak(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(("family", "tokens"), [("llama", (5, 9)), ("gemma2", ()), ("mixtral", ())])
+@pytest.mark.parametrize(("family", "tokens"), sweep_but([0], [("llama", (5, 9)), ("gemma2", ()), ("mixtral", ())]))
 def test_an_adapter_is_merged_for_inference_a_layer_at_a_time(family, tokens, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # A mode sees only its own thread.
     tiny_model(family, num_hidden_layers=4, initializer_range=0.05).bfloat16().save_pretrained(
@@ -196,15 +208,18 @@ def test_our_own_architecture_as_a_base_does_not_bypass_its_adapters(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {"use_dora": True},
-        {"use_rslora": True, "rank_pattern": {"q_proj": 3}},
-        {"modules_to_save": ["lm_head"]},
-        {"target_modules": ["q_proj", "lm_head"]},
-        {"target_modules": ["q_proj", "embed_tokens"]},
-        {"added_tokens": 3},
-        {"pickled": True},
-    ],
+    sweep_but(
+        [0, 3, 6],
+        [
+            {"use_dora": True},
+            {"use_rslora": True, "rank_pattern": {"q_proj": 3}},
+            {"modules_to_save": ["lm_head"]},
+            {"target_modules": ["q_proj", "lm_head"]},
+            {"target_modules": ["q_proj", "embed_tokens"]},
+            {"added_tokens": 3},
+            {"pickled": True},
+        ],
+    ),
     ids=str,
 )
 def test_a_folder_that_peft_wrote_is_a_model_and_merges_for_stock_transformers(options, tmp_path, characters):
@@ -256,7 +271,7 @@ def test_an_adapter_that_is_not_whole_and_a_misspelt_layer_are_refused(tmp_path)
         load_language_model(adapter)
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", sweep_but([1], [False, True]))
 def test_qlora_trains_on_4_bit_weights_and_loads_as_the_model_that_was_trained(bf16, tmp_path):
     pytest.importorskip("bitsandbytes")
     base = saved_base(tmp_path, hidden_size=64, intermediate_size=64)
@@ -270,6 +285,7 @@ def test_qlora_trains_on_4_bit_weights_and_loads_as_the_model_that_was_trained(b
     torch.testing.assert_close(loss_alone(merged, ROWS), loss, rtol=2e-2 if bf16 else 1e-5, atol=0)
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_the_dpo_loss_and_its_update_equal_those_of_trl(tmp_path, characters):
     trl = pytest.importorskip("trl")

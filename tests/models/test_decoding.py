@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import tokenizers
 import torch
+from gpt_samples import sweep_but
 
 from stoker.data.tokenizer import Tokenizer
 from stoker.generation.characters import CharacterStream
@@ -70,15 +71,18 @@ SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "sizes"),
-    [
-        ("llama", SMALL | {"intermediate_size": 64}),
-        ("mistral", SMALL | {"intermediate_size": 64, "num_key_value_heads": 1, "sliding_window": 6}),
-        ("opt", SMALL | {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.3}),
-        ("lfm2", SMALL | {"intermediate_size": 64, "num_key_value_heads": 1, "full_attn_idxs": [1]}),
-        ("bloom", SMALL),
-        ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2}),
-        ("mamba", {"hidden_size": 32, "num_hidden_layers": 1}),
-    ],
+    sweep_but(
+        [1, 3],
+        [
+            ("llama", SMALL | {"intermediate_size": 64}),
+            ("mistral", SMALL | {"intermediate_size": 64, "num_key_value_heads": 1, "sliding_window": 6}),
+            ("opt", SMALL | {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.3}),
+            ("lfm2", SMALL | {"intermediate_size": 64, "num_key_value_heads": 1, "full_attn_idxs": [1]}),
+            ("bloom", SMALL),
+            ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2}),
+            ("mamba", {"hidden_size": 32, "num_hidden_layers": 1}),
+        ],
+    ),
 )
 def test_other_architectures_generate_as_without_a_cache(characters, kind, sizes):
     model = stock_model(kind, characters, **sizes)

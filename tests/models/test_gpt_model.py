@@ -162,6 +162,7 @@ def test_a_model_learns_to_continue_a_cycle(architecture):
     assert model(ids[:, :5]).logits.argmax(-1).tolist() == [[1, 2, 0, 1, 2]]
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @every_architecture
 def test_the_compiler_traces_one_graph_with_the_same_gradients(architecture):
@@ -205,6 +206,7 @@ def test_an_impossible_shape_is_refused_with_a_remedy(settings, message):
         GPTConfig(**settings)
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_loading_and_training_do_not_import_transformers(tmp_path):
     script = """

@@ -37,6 +37,7 @@ def edit_config(folder, **changes):
     return path
 
 
+@pytest.mark.sweep
 @pytest.mark.hub
 @pytest.mark.slow
 @torch.no_grad()

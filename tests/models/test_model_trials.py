@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gpt_samples import sweep_but
 from huggingface_samples import disturb, gradients, tiny_model
 from torch.nn import functional as F
 
@@ -37,7 +38,16 @@ def built(tmp_path, **config):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [("bart", "trained"), ("mamba", "trained"), ("gemma2", "trained"), ("roberta", "refused"), ("xlnet", "refused")],
+    sweep_but(
+        [0, 3],
+        [
+            ("bart", "trained"),
+            ("mamba", "trained"),
+            ("gemma2", "trained"),
+            ("roberta", "refused"),
+            ("xlnet", "refused"),
+        ],
+    ),
 )
 def test_a_family_reports_the_loss_of_its_logits_or_is_refused(family, kind, tmp_path):
     spec = importlib.util.spec_from_file_location("sweep", Path(__file__).parents[2] / "scripts" / "sweep_families.py")
@@ -140,7 +150,7 @@ def test_the_balancing_of_experts_steers_the_update_and_is_not_reported():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "phi"])
+@pytest.mark.parametrize("family", sweep_but([0], ["llama", "phi"]))
 def test_a_compiled_model_scores_each_batch_without_compiling_again(family):
     stock = tiny_model(family, num_hidden_layers=1)
     model = copy.deepcopy(stock)

@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 import torch
 from chat_samples import write_model
-from gpt_samples import in_transformers
+from gpt_samples import in_transformers, sweep_but
 from hypothesis import given, strategies as st
 from tokenizers import decoders, normalizers, processors
 from torch.nn import functional as F
@@ -81,6 +81,7 @@ def cut_back(run, step):
     (run / "summary.json").unlink()
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_a_class_that_does_not_shift_its_labels_gets_the_true_loss_on_noise(cli, noise, tmp_path):
     sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
@@ -96,11 +97,10 @@ def test_a_class_that_does_not_shift_its_labels_gets_the_true_loss_on_noise(cli,
 
 
 @pytest.mark.parametrize("command", ["pretrain", "keywords", "evaluate", "generate"])
-def test_a_model_that_sees_ahead_is_refused(cli, noise, toy_file, characters, save_model, tmp_path, command):
+def test_a_model_that_sees_ahead_is_refused(cli, noise, toy_file, bpe, save_model, tmp_path, command):
     config = edit(tmp_path / "bert.json", model_type="bert", is_decoder=True, **SIZES)
-    bert = save_model(new_language_model(config, characters.vocab_size), characters)
+    bert = save_model(new_language_model(config, bpe.vocab_size), bpe)
     edit(bert / "config.json", is_decoder=False)
-    noise.write_text("a cat sat by a door. " * 30)
     training = ["--pretrained-model", bert, "--output-dir", tmp_path / "run"]
     arguments = {"pretrain": [noise, *training], "keywords": [toy_file, *training], "evaluate": [bert, noise]}
     assert "sees the tokens that it should predict" in cli(command, *arguments.get(command, [bert]), status=2).err
@@ -165,6 +165,7 @@ def test_every_window_has_one_start_token_and_every_other_token_is_a_target_once
     assert windows.totals()[0] == len(targets)
 
 
+@pytest.mark.sweep
 def test_a_run_and_a_corpus_from_before_the_start_token_go_on_as_they_were(cli, base, noise, tmp_path):
     run = tmp_path / "run"
     command = ["pretrain", noise, "--pretrained-model", base, *BRIEFLY, "--max-steps", 4, "--save-steps", 2]
@@ -207,7 +208,7 @@ def test_a_new_model_generates_within_the_window_that_it_was_trained_on(cli, noi
     assert "context of 16 tokens" in said
 
 
-@pytest.mark.parametrize("activation", ["gelu_new", "relu"], ids=["our GPT", "transformers' class"])
+@pytest.mark.parametrize("activation", sweep_but([0], ["gelu_new", "relu"]), ids=["our GPT", "transformers' class"])
 def test_all_end_tokens_are_saved_also_after_a_resume(cli, base, noise, tmp_path, activation):
     edit(base / "config.json", activation_function=activation)
     edit(base / "generation_config.json", eos_token_id=[END, 4])

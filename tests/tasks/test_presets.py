@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from gpt_samples import sweep_but
 from hypothesis import given, strategies as st
 
 from stoker.data.text.vocabulary import suitable_bpe_size
@@ -133,6 +134,7 @@ def test_an_hour_s_budget_picks_what_no_flags_do_and_little_memory_a_smaller_mod
     assert pick_for_accelerator(10**10, 32768, 3e14, 4e9)["n_embd"] < unflagged["n_embd"]
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_nano_beats_the_loss_of_the_plain_loop_on_shakespeare(cli, shared_data, tmp_path):
     text = (shared_data / "tinyshakespeare.txt").read_text()
@@ -152,14 +154,17 @@ def resolved(cli, tmp_path, *flags, status=0):
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
-    [
-        ("", (128, "text", [0.5, 0.99], 0.8)),
-        ("--n-embd 16", (None, "text", [0.5, 0.99], 0.8)),
-        ("--architecture gpt2", (None, "random", [0.5, 0.99], 0.8)),
-        ("--optimizer adamw", (128, "text", [0.9, 0.95], None)),
-        ("--betas 0.7 0.9", (128, "text", [0.7, 0.9], None)),
-        ("--preset nano", (None, "random", [0.8, 0.95], None)),
-    ],
+    sweep_but(
+        [0, 3],
+        [
+            ("", (128, "text", [0.5, 0.99], 0.8)),
+            ("--n-embd 16", (None, "text", [0.5, 0.99], 0.8)),
+            ("--architecture gpt2", (None, "random", [0.5, 0.99], 0.8)),
+            ("--optimizer adamw", (128, "text", [0.9, 0.95], None)),
+            ("--betas 0.7 0.9", (128, "text", [0.7, 0.9], None)),
+            ("--preset nano", (None, "random", [0.8, 0.95], None)),
+        ],
+    ),
 )
 def test_a_flag_takes_with_it_what_was_tuned_beside_it(cli, tmp_path, flags, expected):
     config = resolved(cli, tmp_path, *flags.split())
@@ -179,15 +184,14 @@ def test_starting_from_the_text_needs_a_head_of_its_own(cli, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_settings_that_would_have_no_effect_are_refused_and_an_inherited_learning_rate_is_told(cli, tmp_path):
+def test_settings_that_would_have_no_effect_are_refused_and_so_is_another_optimizers_learning_rate(cli, tmp_path):
     resolved(cli, tmp_path)
     run, other = tmp_path / "run", ("--max-steps", 3, "--output-dir", tmp_path / "other")
     tuning = (tmp_path / "text.txt", "--pretrained-model", run, *other)
     assert "--init cannot change" in cli("pretrain", "--fork", run, "--init", "random", *other, status=2).err
     assert "--init is for a new model" in cli("pretrain", *tuning, "--init", "text", status=2).err
     assert "--betas instead" in cli("pretrain", *tuning, "--momentum", 0.5, status=2).err
-    said = cli("pretrain", "--fork", run, "--optimizer", "adamw", *other).err
-    assert "fork keeps the" in said and "--init text --betas 0.5 0.99" in said
+    assert "Give an --lr" in cli("pretrain", "--fork", run, "--optimizer", "adamw", *other, status=2).err
 
 
 def test_a_run_stored_without_these_settings_does_not_gain_them(cli, tmp_path):

@@ -86,7 +86,7 @@ def base_folder(adapter: Path, moved_to: Path | None = None) -> Path:
         for folder in _places(adapter, [moved_to, elsewhere]):
             if has_fingerprint(folder, expected):
                 return folder
-    remedy = f"If it is elsewhere, set {BASE_VARIABLE} to its folder; to resume its run, give that folder as --model."
+    remedy = f"If it is elsewhere, set {BASE_VARIABLE} to its folder; to resume, give it to `stoker finetune --model`."
     try:
         if not name or not isinstance(name, str):
             raise InputError(f"Its {ADAPTER_CONFIG} does not say where that is.")

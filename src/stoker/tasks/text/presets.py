@@ -106,7 +106,6 @@ _ACCELERATOR_SECONDS = 3600
 """The most that a run with no flags takes, on one device."""
 _MOST_EPOCHS = 4
 MOST_EPOCHS_IN_A_BUDGET = 8
-MOST_PASSES_IN_A_BUDGET = MOST_EPOCHS_IN_A_BUDGET
 _FEWEST_UPDATES = 200
 _TOKENS_PER_WEIGHT = {2e14: 4.0, 1e18: 12.0}
 """At so many FLOPs: as found on CPUs, and as nanochat found on GPUs. A power law joins the two."""

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from stoker.models.gpt.model import Block as Block

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from stoker.models.gpt.config import to_transformers as to_transformers
