@@ -9,11 +9,10 @@ from chat_samples import WEATHER, assistant, call, stock_ids, stock_tokenizer, s
 from hypothesis import given, strategies as st
 
 from stoker.data.chat.chat_format import ChatFormat
-from stoker.data.chat.dataset import encode_split, read_split
+from stoker.data.chat.columns import Columns
+from stoker.data.chat.loading import encode_split, read_split, split_rows
 from stoker.data.chat.messages import Conversation, sides
 from stoker.data.chat.preview import marked
-from stoker.data.chat.rows import Columns
-from stoker.data.chat.split import hold_out
 from stoker.data.readers import ReadOptions
 from stoker.runtime.errors import InputError
 from stoker.runtime.hub import local_folder
@@ -33,7 +32,7 @@ def load(chat, tmp_path, write_rows):
         path = write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
         read_options = ReadOptions(skip_bad_rows=skip)
         columns = Columns(prompt_field, response_field)
-        split = read_split([str(path)], read_options, columns, val_inputs=val_inputs, val_fraction=val_fraction)
+        split, _ = read_split([str(path)], read_options, columns, val_inputs=val_inputs, val_fraction=val_fraction)
         return encode_split(split, chat, read_options, context=1024, **options)
 
     return load
@@ -41,8 +40,8 @@ def load(chat, tmp_path, write_rows):
 
 def brief(data, example):
     """The example with its turns parted by bars, and its targets marked."""
-    [thread] = example
-    text = marked(thread, data.chat.tokenizer).replace("<|im_start|>", "|").replace("<|im_end|>", "")
+    [sequence] = example
+    text = marked(sequence, data.chat.tokenizer).replace("<|im_start|>", "|").replace("<|im_end|>", "")
     return text.replace("\n|", "|").replace("\n", " ")
 
 
@@ -58,7 +57,7 @@ def sharegpt(*turns):
         ({"messages": [user([{"type": "text", "text": "Q"}]), assistant("A"), user("?")]}, "|user Q|assistant [[A]]"),
         ({"conversations": sharegpt(("human", "Q"), ("gpt", "A")), "system": "S"}, "|system S|user Q|assistant [[A]]"),
         ({"instruction": "Q", "input": "", "output": "A"}, "|user Q|assistant [[A]]"),
-        ({"instruction": "Q", "input": "I", "output": "A", "text": "x"}, "|user Q  I|assistant [[A]]"),
+        ({"instruction": "Q", "input": "I", "output": "A", "text": "### Q I ### A"}, "|user Q  I|assistant [[A]]"),
         ({"instruction": "Q", "context": "C", "response": "A", "category": "x"}, "|user Q  C|assistant [[A]]"),
         (
             {"instruction": "Q", "output": "A", "history": [["q", "a"]]},
@@ -187,7 +186,7 @@ def test_rows_without_a_target_or_an_end_are_counted_and_said(load):
     rows = [("Q", "A"), ("Q", ""), (long, "A"), ("Q", long)]
     data = load([{"prompt": prompt, "completion": answer} for prompt, answer in rows], block_size=32)
     assert len(data.train) == 2
-    for cause, line in [("no answer", 2), ("cut off at 32 tokens before", 3), ("1 row is cut off", 4)]:
+    for cause, line in [("no answer", 2), ("cut off at 32 tokens before", 3), ("Cut off at 32 tokens", 4)]:
         assert any(cause in note and f"line {line}" in note for note in data.notes)
     with pytest.raises(InputError, match="Raise --block-size"):
         load([{"prompt": long, "completion": "A"}], block_size=32)
@@ -212,7 +211,7 @@ def exchanges(questions, answer="a"):
 @given(st.lists(st.lists(st.sampled_from("abcdefgh"), min_size=1, max_size=3), min_size=2, max_size=60))
 def test_no_held_out_conversation_begins_or_continues_a_training_one(questions):
     rows = [exchanges(row) for row in questions]
-    train, val = hold_out(rows, 0.3)
+    train, val = split_rows(rows, 0.3)
     assert train and len(train) + len(val) == len(rows)
     for one in train:
         for other in val:
@@ -235,7 +234,7 @@ def test_the_split_keeps_a_prompt_on_one_side_whatever_the_order(load):
 
 
 def test_conversations_that_all_open_with_a_greeting_are_still_split():
-    _, val = hold_out([exchanges(["Hi", str(number)]) for number in range(100)], None)
+    _, val = split_rows([exchanges(["Hi", str(number)]) for number in range(100)], None)
     assert len(val) == 10
 
 
@@ -248,7 +247,7 @@ def test_training_loses_the_rows_that_a_validation_file_has(load, tmp_path, writ
         load([GOOD], val_inputs=[str(val)])
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.hub(model=SMOL)
 @pytest.mark.parametrize(
     ("name", "rows"),
@@ -262,21 +261,23 @@ def test_training_loses_the_rows_that_a_validation_file_has(load, tmp_path, writ
 def test_real_files_give_the_tokens_of_transformers(shared_data, tmp_path, name, rows):
     chat = ChatFormat.load(local_folder(SMOL, weights=False))
     data = encode_split(
-        read_split([str(shared_data / name)], ReadOptions(), Columns()), chat, ReadOptions(), context=8192
+        read_split([str(shared_data / name)], ReadOptions(), Columns())[0], chat, ReadOptions(), context=8192
     )
     assert len(data.train) + len(data.val) == rows
     data.chat.save(tmp_path)
     stock = stock_tokenizer(tmp_path)
     for row, example in zip(data.val.rows[:40], data.val, strict=False):
         conversation = sides(row)[0]
-        [thread] = example.chosen if data.val.is_pairs else example
+        [sequence] = example.chosen if data.val.is_pairs else example
         said = conversation.messages[: conversation.answers()[-1] + 1]
-        assert thread.ids.tolist() == stock_ids(stock, said, tools=list(conversation.tools) or None)[:-1]
-        targets = stock.decode(thread.ids[thread.targets]).split("<|im_end|>")[:-1]
+        assert sequence.ids.tolist() == stock_ids(stock, said, tools=list(conversation.tools) or None)[:-1]
+        targets = stock.decode(sequence.ids[sequence.targets]).split("<|im_end|>")[:-1]
         for position, target in zip(conversation.answers(), targets, strict=True):
             message = conversation.messages[position]
             calls = [
                 f"<tool_call>\n{json.dumps(item['function'])}\n</tool_call>" for item in message.get("tool_calls", ())
             ]
             assert target == (message["content"] or "\n".join(calls))
-        assert all(tool["function"]["name"] in stock.decode(thread.ids[~thread.targets]) for tool in conversation.tools)
+        assert all(
+            tool["function"]["name"] in stock.decode(sequence.ids[~sequence.targets]) for tool in conversation.tools
+        )

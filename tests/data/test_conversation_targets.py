@@ -20,9 +20,10 @@ from chat_samples import (
 from hypothesis import given, strategies as st
 
 from stoker.data.chat.chat_format import ChatFormat
-from stoker.data.chat.examples import ChatDataset
+from stoker.data.chat.dataset import ChatDataset
 from stoker.data.chat.messages import Conversation, parse_messages
 from stoker.data.chat.preview import marked
+from stoker.data.tokenizer import build_tokenizer
 from stoker.runtime.errors import InputError
 
 TURNS = [user("two and two?"), assistant("Four."), user("three and three?"), assistant("six")]
@@ -48,16 +49,18 @@ def encode(chat, messages, tools=(), block_size=4096, **options):
 
 def shown(chat, messages, **options):
     chat, examples = encode(chat, messages, **options)
-    return [marked(thread, chat.tokenizer) for thread in examples[0]]
+    return [marked(sequence, chat.tokenizer) for sequence in examples[0]]
 
 
-def spans(thread):
-    return np.flatnonzero(np.diff(thread.targets, append=False)).reshape(-1, 2) + 1
+def spans(sequence):
+    return np.flatnonzero(np.diff(sequence.targets, append=False)).reshape(-1, 2) + 1
 
 
 def answers(chat, example):
     decode = chat.tokenizer.decode
-    return [decode(thread.ids[start:stop], show_special=True) for thread in example for start, stop in spans(thread)]
+    return [
+        decode(sequence.ids[start:stop], show_special=True) for sequence in example for start, stop in spans(sequence)
+    ]
 
 
 EXPECTED = {
@@ -102,7 +105,9 @@ def test_each_answer_follows_the_prompt_that_transformers_builds_from_the_saved_
     chat, examples = encode(ChatFormat.load(folders[family]), messages, tools)
     chat.save(tmp_path)
     stock = stock_tokenizer(tmp_path)
-    found = [(thread.ids[:start], thread.ids[start:stop]) for thread in examples[0] for start, stop in spans(thread)]
+    found = [
+        (sequence.ids[:start], sequence.ids[start:stop]) for sequence in examples[0] for start, stop in spans(sequence)
+    ]
     positions = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     for position, (prompt, answer) in zip(positions, found, strict=True):
         options = {"tools": tools or None}
@@ -117,10 +122,10 @@ def test_each_answer_follows_the_prompt_that_transformers_builds_from_the_saved_
 @pytest.mark.parametrize("family", ["llama", "gemma", "mistral", "base"])
 def test_there_is_one_start_token_and_the_end_is_a_target_though_it_also_pads(folders, family):
     chat, examples = encode(ChatFormat.load(folders[family]), TURNS)
-    [thread] = examples[0]
+    [sequence] = examples[0]
     [start] = chat.tokenizer.opening_ids
-    assert np.flatnonzero(thread.ids == start).tolist() == [0]
-    assert thread.targets[-1] and thread.ids[-1] in chat.end_ids
+    assert np.flatnonzero(sequence.ids == start).tolist() == [0]
+    assert sequence.targets[-1] and sequence.ids[-1] in chat.end_ids
 
 
 def test_an_answer_that_is_cut_off_is_counted_and_never_ends(folders):
@@ -130,10 +135,10 @@ def test_an_answer_that_is_cut_off_is_counted_and_never_ends(folders):
     first = int(whole.targets.argmax())
     for size in range(first + 1, len(whole.ids)):
         _, examples = encode(chat, messages, block_size=size)
-        [thread] = examples[0]
+        [sequence] = examples[0]
         assert examples.cut == ["rows.jsonl, line 1"]
-        assert thread.ids.tolist() == whole.ids[:size].tolist()
-        assert thread.targets.tolist() == whole.targets[:size].tolist()
+        assert sequence.ids.tolist() == whole.ids[:size].tolist()
+        assert sequence.targets.tolist() == whole.targets[:size].tolist()
     assert not encode(chat, messages, block_size=len(whole.ids))[1].cut
     _, examples = encode(chat, messages, block_size=first)
     assert (len(examples), examples.too_long) == (0, ["rows.jsonl, line 1"])
@@ -177,7 +182,9 @@ def test_text_in_a_message_never_becomes_a_special_token(folders, family):
         messages = [system(text), user(text), calling, {"role": "tool", "content": text}, assistant(text)]
         chat, examples = encode(plain, messages, [tool])
         assert text.replace("\ufdd0", "") in answers(chat, examples[0])[-1]
-        return [index for thread in examples[0] for index in thread.ids.tolist() if index in chat.markers.ids.values()]
+        return [
+            index for sequence in examples[0] for index in sequence.ids.tolist() if index in chat.markers.ids.values()
+        ]
 
     expected = special_tokens("x")
 
@@ -201,10 +208,10 @@ def test_a_token_never_spans_the_prompt_and_the_answer(tmp_path, family):
         "{{ 'assistant: ' if add_generation_prompt }}"
     )
     chat = ChatFormat.load(write_tokenizer(tmp_path, family, template))
-    [thread] = encode(chat, [user("Hello"), assistant("three")])[1][0]
+    [sequence] = encode(chat, [user("Hello"), assistant("three")])[1][0]
     stock = stock_tokenizer(tmp_path)
-    assert thread.ids[~thread.targets].tolist() == stock_ids(stock, [user("Hello")], add_generation_prompt=True)
-    assert stock.decode(thread.ids) == f"user: Hello{stock.eos_token}assistant: three{stock.eos_token}"
+    assert sequence.ids[~sequence.targets].tolist() == stock_ids(stock, [user("Hello")], add_generation_prompt=True)
+    assert stock.decode(sequence.ids) == f"user: Hello{stock.eos_token}assistant: three{stock.eos_token}"
 
 
 def test_a_template_without_an_end_token_gets_the_tokenizers(tmp_path):
@@ -312,14 +319,12 @@ def test_a_template_saved_on_windows_is_the_same_template(folders, tmp_path):
     assert shown(ChatFormat.load(folders["qwen3"], template_file=tmp_path / "own.jinja"), TURNS) == EXPECTED["chatml"]
 
 
-def test_a_character_that_the_tokenizer_lacks_is_named(tmp_path, capsys):
-    from stoker.data.tokenizer import build_tokenizer
-
+def test_a_row_with_a_character_that_the_tokenizer_lacks_is_refused(tmp_path):
     build_tokenizer("char", lambda: ["User:\nAssistant: ab"]).save(tmp_path)
     chat = ChatFormat.load(tmp_path)
     assert shown(chat, [user("a"), assistant("b")]) == ["User:\na\n\nAssistant:\n[[b<|endoftext|>]]"]
-    encode(chat, [user("a"), assistant("ж")])
-    assert "no token for 'ж'" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"line 1: .*no token for 'ж'"):
+        encode(chat, [user("a"), assistant("ж")])
 
 
 def test_the_fingerprint_follows_tokens_and_targets(folders):

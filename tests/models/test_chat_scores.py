@@ -1,4 +1,4 @@
-"""Written answers are those of transformers' own decoding, and are scored against the last turn."""
+"""Generated answers are those of transformers' own decoding, and are scored against the last turn."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from stoker.data.chat.messages import Conversation
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.generation.prefix_cache import PrefixCache
-from stoker.tasks.finetune.scores import Answer, answer_scores, scored_rows, summarize, write_answers
+from stoker.tasks.finetune.scores import Answer, answer_scores, generate_answers, scored_rows, summarize
 
 SYSTEM = "Be brief, and say what two and two is. " * 2
 QUESTIONS = ["Hello", "What is three and three?", "two"]
@@ -24,18 +24,18 @@ def tokens_read(model):
 
 
 @pytest.mark.parametrize("family", ["chatml", "gemma"])
-def test_answers_are_what_transformers_writes_for_the_last_turn(tmp_path, family):
+def test_answers_are_what_transformers_generates_for_the_last_turn(tmp_path, family):
     model = AutoModelForCausalLM.from_pretrained(write_model(tmp_path, family))
     chat = ChatFormat.load(tmp_path, system=SYSTEM)
     rows = [Conversation((user("Hello"), assistant("a"), user(text), assistant(" six "))) for text in QUESTIONS]
-    answers = write_answers(model, chat, rows, max_new_tokens=6)
+    answers = generate_answers(model, chat, rows, max_new_tokens=6)
     chat.save(tmp_path)
     stock = stock_tokenizer(tmp_path)
     for row, answer in zip(rows, answers, strict=True):
         ids = stock_ids(stock, [{"role": "system", "content": SYSTEM}, *row.messages[:3]], add_generation_prompt=True)
-        written = model.generate(torch.tensor([ids]), max_new_tokens=6, eos_token_id=sorted(chat.end_ids))
-        text = stock.decode(written[0, len(ids) :], skip_special_tokens=True)
-        assert answer.written == text.rstrip("\ufffd").strip()  # A character that the limit cut in two is left out.
+        generated = model.generate(torch.tensor([ids]), max_new_tokens=6, eos_token_id=sorted(chat.end_ids))
+        text = stock.decode(generated[0, len(ids) :], skip_special_tokens=True)
+        assert answer.generated == text.rstrip("\ufffd").strip()  # A character that the limit cut in two is left out.
         assert (answer.prompt, answer.expected) == (row.messages[2]["content"], "six")
     assert answer_scores(model, chat, rows, 0) == ({}, [])
 
@@ -71,7 +71,9 @@ def test_a_kept_prefix_is_reused_as_far_as_it_agrees(tmp_path):
     for tokens, new in [(first, 49), ((*first, 7, 8, 9), 3), ((*first[:30], 5, 6), 1)]:
         [expected] = Generator(model, tokenizer).generate([Prompt(tokens=tokens)], GREEDY)
         counts.clear()
-        assert list(keeping.write([Prompt(tokens=tokens)], GREEDY)) == [expected]
+        [found] = keeping.generate([Prompt(tokens=tokens)], GREEDY)
+        assert (found.text, found.token_ids) == (expected.text, expected.token_ids)
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
         assert counts[0] == new
 
 
@@ -88,12 +90,12 @@ def test_the_scored_rows_come_from_the_whole_file():
     assert len(set(chosen)) == 40 and min(chosen) < 200 and max(chosen) > 800
 
 
-def test_short_rows_are_written_in_larger_batches_with_the_same_answers(tmp_path):
+def test_short_rows_are_generated_in_larger_batches_with_the_same_answers(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(write_model(tmp_path))
     chat = ChatFormat.load(tmp_path)
     rows = [Conversation((user(f"What is {number}?"), assistant("six"))) for number in range(40)]
-    in_small_batches = write_answers(model, chat, rows, max_new_tokens=3, rows_at_once=8)
+    in_small_batches = generate_answers(model, chat, rows, max_new_tokens=3, rows_at_once=8)
     sizes = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    assert write_answers(model, chat, rows, max_new_tokens=3) == in_small_batches
+    assert generate_answers(model, chat, rows, max_new_tokens=3) == in_small_batches
     assert max(sizes) == 40

@@ -116,7 +116,7 @@ class SpellingCheck:
     def __call__(self, text: str) -> None:
         if not (self._has_ascii and text.isascii()) and (lost := sorted(filter(self._is_lost, set(text)))):
             raise InputError(
-                f"the tokenizer has no token for {name_characters(lost)}. Change the text, or take another model."
+                f"the tokenizer has no token for {name_characters(lost)}, so the model could not learn it."
             )
 
     def _loses(self, character: str) -> bool:

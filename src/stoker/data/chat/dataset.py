@@ -1,220 +1,273 @@
-"""From files to the examples that a model is trained and validated on, with an account of what was left out."""
+"""Conversations as tokens and targets. Each answer is trained after exactly the tokens that would prompt it."""
 
+import copy
 import hashlib
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from stoker.data.chat.chat_format import ChatFormat
-from stoker.data.chat.examples import ChatDataset, TrainOn
-from stoker.data.chat.messages import ASSISTANT, Conversation, Row, sides
-from stoker.data.chat.rows import COLUMNS, Columns, RowParser
-from stoker.data.chat.split import hold_out, without_shared
-from stoker.data.chat.stored_rows import SplitRows
-from stoker.data.readers import DataFile, ReadOptions, Record, find_data, find_held_out, read_records
+from stoker.data.chat.markers import ID, Piece, spells_marker
+from stoker.data.chat.messages import Conversation, Preference, Row, sides
+from stoker.data.chat.round_trip import RoundTrip
+from stoker.data.rows import SpellingCheck
+from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
-# Rows are not padded, so a limit saves nothing on short ones. It only keeps a stray giant from taking all memory.
-LONGEST_BY_DEFAULT = 4096
+TrainOn = Literal["assistant", "last", "all"]
+
+# Rows that are tokenized together. What they have in common, such as a system turn, is encoded and stored once.
+CHUNK = 512
 
 
-@dataclass(frozen=True)
-class ChatData:
-    """What a fine-tuning run learns from."""
+class TokenSequence(NamedTuple):
+    """Tokens that the model reads from position 0. Where `targets` is true, that id is predicted from those before."""
 
-    train: ChatDataset
-    val: ChatDataset | None
-    chat: ChatFormat
-    """The format that the examples have, which is extended where they needed that."""
-    block_size: int
-    notes: list[str]
-    """What was read, cut and left out, and how the template was changed."""
+    ids: np.ndarray
+    targets: np.ndarray
+
+
+Example = tuple[TokenSequence, ...]
+"""A conversation: one token sequence, or one for each answer where the template rewrites earlier turns."""
+
+
+class Pair(NamedTuple):
+    chosen: Example
+    rejected: Example
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    """A sequence, as pieces that it shares with others and the ranges of its targets."""
+
+    pieces: tuple[bytes, ...]
+    spans: tuple[tuple[int, int], ...]
+
+    def cut(self, size: int) -> "_Stored":
+        return _Stored(self.pieces, tuple((start, min(stop, size)) for start, stop in self.spans if start < size))
 
     @property
+    def length(self) -> int:
+        return self.spans[-1][1]
+
+    def sequence(self) -> TokenSequence:
+        targets = np.zeros(self.length, bool)
+        for start, stop in self.spans:
+            targets[start:stop] = True
+        return TokenSequence(np.frombuffer(b"".join(self.pieces), ID)[: self.length].copy(), targets)
+
+
+_Side = tuple[_Stored, ...]
+
+
+class _Exchange(NamedTuple):
+    prompt: list[Piece]
+    whole: list[Piece]
+    answer: str
+    spells_marker: bool
+
+
+class _Encoded(NamedTuple):
+    sides: tuple[_Side, ...]
+    spells_marker: bool
+
+
+class ChatDataset(Sequence[Any]):
+    """The rows that have targets, each as an `Example` or a `Pair`. It counts those that were cut or left out."""
+
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        chat: ChatFormat,
+        block_size: int,
+        *,
+        train_on: TrainOn = "assistant",
+        bad_row: Callable[[Row, InputError], None] | None = None,
+        is_checked: bool = True,
+    ) -> None:
+        """`bad_row` is given each row that fails the round trip, with its error. Without it, the error is raised."""
+        self.is_pairs = any(isinstance(row, Preference) for row in rows[:1])
+        self.rows: list[Row] = []
+        self.cut: list[str] = []
+        """The places of rows that lost their end to `block_size`, and with it their end token."""
+        self.unanswered: list[str] = []
+        self.too_long: list[str] = []
+        """The places of rows whose prompt alone fills `block_size`."""
+        self.tied: list[str] = []
+        self.with_markers: list[str] = []
+        """The places of rows whose text spells a token that marks turns."""
+        self._stored: list[tuple[_Side, ...]] = []
+        encoder = _Encoder(chat, train_on, bad_row, is_checked)
+        with console.progress("Tokenizing", len(rows)) as advance:
+            for start in range(0, len(rows), CHUNK):
+                chunk = rows[start : start + CHUNK]
+                for row, encoded in encoder.encode_or_report(chunk):
+                    self._add(row, encoded.sides, block_size)
+                    self.with_markers += [row.place] * encoded.spells_marker
+                advance(len(chunk))
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __getitem__(self, index: Any) -> Any:
+        examples = [tuple(stored.sequence() for stored in side) for side in self._stored[index]]
+        return Pair(*examples) if self.is_pairs else examples[0]
+
+    def sequences(self, index: int) -> list[TokenSequence]:
+        """All that the model reads for a row, on both sides of a pair."""
+        return [stored.sequence() for side in self._stored[index] for stored in side]
+
+    def select(self, indices: np.ndarray) -> "ChatDataset":
+        """A dataset of these rows only."""
+        selected = copy.copy(self)
+        for name in ("lengths", "target_counts", "longest", "fingerprint"):
+            vars(selected).pop(name, None)
+        selected.rows = [self.rows[index] for index in indices]
+        selected._stored = [self._stored[index] for index in indices]
+        return selected
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """How many tokens each row has, over all its sequences."""
+        return np.array([sum(stored.length for side in row for stored in side) for row in self._stored], np.int64)
+
+    @cached_property
+    def target_counts(self) -> np.ndarray:
+        spans = ((span for side in row for stored in side for span in stored.spans) for row in self._stored)
+        return np.array([sum(stop - start for start, stop in row) for row in spans], np.int64)
+
+    @cached_property
+    def longest(self) -> int:
+        """The length of the longest sequence."""
+        return max((stored.length for row in self._stored for side in row for stored in side), default=0)
+
+    @cached_property
     def fingerprint(self) -> str:
-        """Equal for the same tokens and targets on each side."""
-        both = self.train.fingerprint + (self.val.fingerprint if self.val else "")
-        return hashlib.sha256(both.encode()).hexdigest()[:16]
+        """Equal for the same ids and targets in the same order."""
+        digest = hashlib.sha256()
+        for row in self._stored:
+            digest.update(repr([[stored.spans for stored in side] for side in row]).encode())
+            for side in row:
+                for stored in side:
+                    digest.update(_bytes_of(stored))
+        return digest.hexdigest()[:16]
 
-    @property
-    def description(self) -> str:
-        kind = "pairs" if self.train.is_pairs else "conversations"
-        return (
-            f"{len(self.train):,} {kind} for training and {len(self.val or ()):,} for validation. Of "
-            f"{self.train.lengths.sum():,} training tokens, {self.train.target_counts.sum():,} are targets"
-        )
-
-
-def read_split(
-    inputs: Sequence[str],
-    read_options: ReadOptions,
-    columns: Columns,
-    *,
-    val_inputs: Sequence[str] = (),
-    val_fraction: float | None = None,
-) -> SplitRows:
-    """Rows for training and for validation, which share no conversation. The account is in `read_options`."""
-    read_options = looking_for(columns, read_options)
-    files = find_data(inputs, val_inputs, read_options, own_val=val_fraction != 0)
-    parser = RowParser(columns)
-    rows = _read(files.train, parser, read_options, inputs)
-    if not files.val:
-        return SplitRows(*_hold_out(rows, val_fraction, read_options))
-    val_rows = _read(files.val, parser, read_options, val_inputs or inputs)
-    return SplitRows(_apart(rows, val_rows, read_options), val_rows)
+    def _add(self, row: Row, encoded: tuple[_Side, ...], block_size: int) -> None:
+        if not all(encoded):
+            self.unanswered.append(row.place)
+            return
+        is_cut = any(stored.length > block_size for side in encoded for stored in side)
+        if is_cut:
+            shortened = ([stored.cut(block_size) for stored in side] for side in encoded)
+            encoded = tuple(tuple(stored for stored in side if stored.spans) for side in shortened)
+        if not all(encoded):
+            self.too_long.append(row.place)
+        elif self.is_pairs and list(map(_bytes_of, encoded[0])) == list(map(_bytes_of, encoded[1])):
+            (self.too_long if is_cut else self.tied).append(row.place)
+        else:
+            if is_cut:
+                self.cut.append(row.place)
+            self.rows.append(row)
+            self._stored.append(encoded)
 
 
-def encode_split(
-    rows: SplitRows,
-    chat: ChatFormat,
-    read_options: ReadOptions,
-    *,
-    context: int,
-    train_on: TrainOn = "assistant",
-    block_size: int | None = None,
-) -> ChatData:
-    """`context` is the most tokens that the model can read at once."""
-    block_size = _block_size(block_size, context)
-    chat = _extended(chat, rows.train + rows.val, read_options)
-    if train_on == "all" and len(sides(rows.train[0])) > 1:
-        raise InputError("--train-on all does not apply to pairs, which differ in their answers only. Leave it out.")
-    train = _encode(rows.train, chat, block_size, train_on, read_options)
-    val = _encode(rows.val, chat, block_size, train_on, read_options)
-    _require_some(train, ["The training data"], block_size)
-    if rows.val and not val:
-        read_options.report.note("No validation row has a target, so there is no validation.")
-    _note_cut([train, val], block_size, read_options)
-    return ChatData(train, val or None, chat, block_size, read_options.report.lines())
+def _bytes_of(stored: _Stored) -> bytes:
+    return b"".join(stored.pieces)[: stored.length * ID.itemsize]
 
 
-def questions_in(records: Iterable[Record], columns: Columns) -> list[Conversation]:
-    """Each record's conversation, up to where its last answer stands or would stand."""
+class _Encoder:
+    """Renders rows, checks that nothing of them is lost, and tokenizes them."""
 
-    def refuse(error: InputError) -> None:
-        raise error
+    def __init__(
+        self, chat: ChatFormat, train_on: TrainOn, bad_row: Callable[[Row, InputError], None] | None, is_checked: bool
+    ) -> None:
+        self._chat = chat
+        self._train_on = train_on
+        self._bad_row = bad_row
+        self._is_checked = is_checked
+        self._round_trip = RoundTrip(chat.template)
+        self._check_spelling = SpellingCheck(chat.tokenizer)
 
-    questions = []
-    for row in RowParser(columns, answers_needed=False).rows(records, refuse):
-        conversation = sides(row)[0]
-        while conversation.messages and conversation.messages[-1]["role"] == ASSISTANT:
-            conversation = conversation.before(-1)
-        if not conversation.messages:
-            raise InputError(f"{row.place}: the row has no turn to answer. Give it a user's turn.")
-        questions.append(conversation)
-    return questions
+    def encode_or_report(self, rows: Sequence[Row]) -> Iterator[tuple[Row, _Encoded]]:
+        try:
+            encoded = self._encode(rows)
+        except InputError as error:
+            if len(rows) > 1:
+                for row in rows:
+                    yield from self.encode_or_report([row])
+                return
+            named = InputError(f"{rows[0].place}: {error} Mend the row.")
+            if self._bad_row is None:
+                raise named from error
+            self._bad_row(rows[0], named)
+        else:
+            yield from zip(rows, encoded, strict=True)
 
+    def _encode(self, rows: Sequence[Row]) -> list[_Encoded]:
+        rendered = [[self._exchanges(side) for side in sides(row)] for row in rows]
+        exchanges = (exchange for row in rendered for side in row for exchange in side)
+        ids = self._chat.markers.encode(piece for exchange in exchanges for piece in exchange.prompt + exchange.whole)
+        return [
+            _Encoded(
+                tuple(_sequences(side, ids, self._chat, self._train_on) for side in row),
+                any(side and side[-1].spells_marker for side in row),
+            )
+            for row in rendered
+        ]
 
-def load_held_out(
-    inputs: Sequence[str],
-    chat: ChatFormat,
-    read_options: ReadOptions,
-    columns: Columns,
-    *,
-    context: int,
-    block_size: int | None,
-) -> tuple[ChatDataset, ChatFormat]:
-    """Examples to score a model on, and the format that they have. The account is in `read_options`."""
-    block_size = _block_size(block_size, context)
-    read_options = looking_for(columns, read_options)
-    rows = _read(find_held_out(inputs, read_options), RowParser(columns), read_options, inputs)
-    chat = _extended(chat, rows, read_options)
-    examples = _encode(rows, chat, block_size, "assistant", read_options)
-    _require_some(examples, inputs, block_size)
-    _note_cut([examples], block_size, read_options)
-    return examples, chat
-
-
-def first_record(inputs: Sequence[str], read_options: ReadOptions) -> Record | None:
-    """A look at what some data holds. None if it has no table with a row that can be read."""
-    read_options = replace(looking_for(Columns(), read_options.quietly()), skip_bad_rows=True)
-    with suppress(InputError):
-        tables = [file for file in find_held_out(inputs, read_options) if file.format != "text"]
-        return next(iter(read_records(tables[:1], read_options)), None)
-    return None
-
-
-def looking_for(columns: Columns, read_options: ReadOptions) -> ReadOptions:
-    """The same way of reading, which knows the names of conversations' columns."""
-    return replace(read_options, columns=(*filter(None, (columns.prompt, columns.response)), *COLUMNS))
-
-
-def _block_size(asked: int | None, context: int) -> int:
-    if asked is not None and asked > context:
-        raise InputError(f"--block-size {asked} is longer than the model's context of {context}. Lower it.")
-    return asked or min(context, LONGEST_BY_DEFAULT)
-
-
-def _read(files: Iterable[DataFile], parser: RowParser, read_options: ReadOptions, names: Sequence[str]) -> list[Row]:
-    rows = list(parser.rows(read_records(files, read_options), read_options.bad_row))
-    if not rows:
-        raise InputError(
-            f"{', '.join(map(str, names))} has no rows that can be used. Give a table with a column of questions and "
-            'one of answers, or lines such as {"prompt": "A question", "completion": "Its answer"}.'
-        )
-    for line in parser.describe():
-        read_options.report.note(line)
-    return rows
+    def _exchanges(self, conversation: Conversation) -> list[_Exchange]:
+        chat = self._chat
+        prepared = chat.prepared(conversation)
+        texts = chat.template.exchanges(prepared, only_last=self._train_on == "last")
+        if self._is_checked and texts:
+            self._round_trip.check(prepared, texts)
+            for text in conversation.texts():
+                self._check_spelling(text)
+        split = chat.markers.split
+        exchanges = []
+        for position, (prompt, written) in texts.items():
+            answer = chat.up_to_end(written, prepared.messages[position])
+            exchanges.append(_Exchange(split(prompt), split(prompt + answer), answer, spells_marker(prompt + answer)))
+        return exchanges
 
 
-def _apart(rows: list[Row], val_rows: list[Row], read_options: ReadOptions) -> list[Row]:
-    kept, shared = without_shared(rows, val_rows)
-    if not kept:
-        raise InputError(
-            "Every training row is also in the validation data, so its scores would say nothing about new prompts. "
-            "Give --val-file other rows, or leave it out to have some held out."
-        )
-    for row in shared:
-        read_options.report.leave_out("training rows whose prompt is also in the validation data", row.place)
-    return kept
+def _sequences(exchanges: list[_Exchange], ids: dict[Piece, bytes], chat: ChatFormat, train_on: TrainOn) -> _Side:
+    """Join each answer to the sequence before it, if its prompt begins with that whole sequence."""
+    sequences: list[_Stored] = []
+    earlier = b""
+    for exchange in exchanges:
+        prompt = b"".join(ids[piece] for piece in exchange.prompt)
+        pieces = [ids[piece] for piece in exchange.whole]
+        whole = b"".join(pieces)
+        if not whole.startswith(prompt) or whole == prompt:
+            # A token spans the prompt's end and the answer's start. The model will be given the prompt alone.
+            pieces = [ids[piece] for piece in exchange.prompt] + _answer_alone(exchange.answer, chat)
+            whole = b"".join(pieces)
+        continues = bool(sequences) and prompt.startswith(earlier)
+        start = len(prompt) // ID.itemsize
+        if train_on == "all":
+            start = len(earlier) // ID.itemsize if continues else _after_earlier_turns(prompt, earlier)
+        spans = sequences.pop().spans if continues else ()
+        sequences.append(_Stored(tuple(pieces), (*spans, (max(start, 1), len(whole) // ID.itemsize))))
+        earlier = whole
+    return tuple(sequences)
 
 
-def _hold_out(rows: list[Row], fraction: float | None, read_options: ReadOptions) -> tuple[list[Row], list[Row]]:
-    train_rows, val_rows = hold_out(rows, fraction)
-    if not val_rows and fraction != 0:
-        read_options.report.note("There are too few different prompts to hold any out, so there is no validation.")
-    return train_rows, val_rows
+def _answer_alone(answer: str, chat: ChatFormat) -> list[bytes]:
+    (_, text), *rest = chat.markers.split(answer)
+    ids = chat.markers.encode(rest)
+    return [chat.markers.encode_sequel(text), *(ids[piece] for piece in rest)]
 
 
-def _extended(chat: ChatFormat, rows: list[Row], read_options: ReadOptions) -> ChatFormat:
-    chat = chat.extended_for(side for row in rows for side in sides(row))
-    for note in chat.notes:
-        read_options.report.note(note)
-    return chat
-
-
-def _encode(
-    rows: list[Row], chat: ChatFormat, block_size: int, train_on: TrainOn, read_options: ReadOptions
-) -> ChatDataset:
-    examples = ChatDataset(rows, chat, block_size, train_on=train_on, bad_row=read_options.bad_row)
-    reasons = {
-        "rows with no target, as they have no answer": examples.unanswered,
-        f"rows with no target, as they are cut off at {block_size:,} tokens before it": examples.too_long,
-        "pairs whose two answers are the same": examples.tied,
-    }
-    for reason, places in reasons.items():
-        for place in places:
-            read_options.report.leave_out(reason, place)
-    return examples
-
-
-def _require_some(examples: ChatDataset, names: Sequence[str], block_size: int) -> None:
-    if examples:
-        return
-    if examples.too_long:
-        cause = f"no answer begins within {block_size:,} tokens. Raise --block-size, or shorten the prompts"
-    elif examples.tied:
-        cause = "each pair's two answers are the same. Give a worse one as the rejected"
-    elif examples.unanswered:
-        cause = "no row has an answer. Give each an assistant's turn"
-    else:
-        cause = "every row is bad. Leave out --skip-bad-rows to see why"
-    raise InputError(f"{', '.join(map(str, names))} has no targets: {cause}.")
-
-
-def _note_cut(parts: list[ChatDataset], block_size: int, read_options: ReadOptions) -> None:
-    if places := [place for examples in parts for place in examples.cut]:
-        count = "1 row is" if len(places) == 1 else f"{len(places):,} rows are"
-        read_options.report.note(
-            f"{count} cut off at {block_size:,} tokens (--block-size), first {places[0]}. "
-            "An answer that is cut gets no end token."
-        )
+def _after_earlier_turns(prompt: bytes, earlier: bytes) -> int:
+    """Where in a prompt the turns end that an earlier sequence held, though they may be rewritten here."""
+    if not earlier:
+        return 0
+    now = np.frombuffer(prompt, ID)
+    before = np.frombuffer(earlier, ID)
+    ends = np.flatnonzero(now == before[-1])
+    count = np.count_nonzero(before == before[-1])
+    return int(ends[count - 1]) + 1 if count <= len(ends) else len(now)

@@ -1,23 +1,63 @@
-"""Where a template would drop part of a row, a preamble rewrites that part as plain turns before the template runs.
+"""Where a template would lose part of a row, a preamble rewrites that part as plain turns before the template runs.
 
 The preamble is Jinja too. It is saved with the model, so stock transformers builds the prompts that training saw.
+llama.cpp runs it as well, and lacks `dict()` and `map()`.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
-from stoker.data.chat.messages import ASSISTANT, SYSTEM, TOOL, Conversation, Message, turn
-from stoker.data.chat.template import ANSWER, EXCHANGE, Template
-from stoker.runtime.errors import InputError
+from stoker.data.chat.messages import SYSTEM, TOOL, Conversation
+from stoker.data.chat.round_trip import can_write, thinking_and_text
+from stoker.data.chat.template import Template
 
 
 @dataclass(frozen=True)
-class _Extension:
+class Extension:
     note: str
     source: str
 
 
-_SYSTEM = _Extension(
+PARTS = Extension(
+    "The chat template reads only content in parts, so it is extended: a text becomes one part.",
+    """\
+{#- Added by stoker: a text becomes a list of one part. #}
+{%- set stoker = namespace(turns=[]) %}
+{%- for message in messages %}
+    {%- set parts = [{'type': 'text', 'text': message.content}] if message.content is string else message.content %}
+    {%- set stoker.turns = stoker.turns + [{'role': message.role, 'content': parts}] %}
+{%- endfor %}
+{%- set messages = stoker.turns %}
+""",
+)
+
+_LATER_SYSTEM = Extension(
+    "The chat template has only one system turn, so it is extended: others join that one, or a user's turn.",
+    """\
+{#- Added by stoker: a later system turn joins the first, or the user's turn beside it. #}
+{%- set stoker = namespace(turns=[], previous='') %}
+{%- for message in messages %}
+    {%- set role = 'system' if message.role == 'developer' else message.role %}
+    {%- set last = stoker.turns[-1].role if stoker.turns else '' %}
+    {%- if (role == 'system' and last in ['system', 'user']) or (role == 'user' and last == 'user'
+        and stoker.previous == 'system') %}
+        {%- set stoker.turns = stoker.turns[:-1]
+            + [{'role': last, 'content': stoker.turns[-1].content + '\\n\\n' + message.content}] %}
+    {%- elif role == 'system' %}
+        {%- set stoker.turns = stoker.turns + [{'role': 'user' if last else role, 'content': message.content}] %}
+    {%- else %}
+        {%- set stoker.turns = stoker.turns + [message] %}
+    {%- endif %}
+    {%- set stoker.previous = role %}
+{%- endfor %}
+{%- set messages = stoker.turns %}
+""",
+)
+
+_SYSTEM = Extension(
     "The chat template has no system turn, so it is extended: that text opens the first user turn.",
     """\
 {#- Added by stoker: the system turn opens the first user turn. #}
@@ -32,7 +72,7 @@ _SYSTEM = _Extension(
 """,
 )
 
-_TOOLS = _Extension(
+_TOOLS = Extension(
     "The chat template cannot write these rows' tools or calls, so it is extended: schemas go into the system turn "
     "in <tools>, calls are JSON in <tool_call>, and results are user turns in <tool_response>.",
     """\
@@ -43,8 +83,12 @@ _TOOLS = _Extension(
         {%- set stoker.text = messages[0].content + '\\n\\n' %}
         {%- set messages = messages[1:] %}
     {%- endif %}
-    {%- set stoker.text = stoker.text + 'You can call these tools:\\n<tools>\\n' + tools | map('tojson') | join('\\n')
-        + '\\n</tools>\\nTo call one, write:\\n<tool_call>\\n{"name": ..., "arguments": {...}}\\n</tool_call>' %}
+    {%- set stoker.text = stoker.text + 'You can call these tools:\\n<tools>\\n' %}
+    {%- for tool in tools %}
+        {%- set stoker.text = stoker.text + tool | tojson + '\\n' %}
+    {%- endfor %}
+    {%- set stoker.text = stoker.text
+        + '</tools>\\nTo call one, write:\\n<tool_call>\\n{"name": ..., "arguments": {...}}\\n</tool_call>' %}
     {%- set stoker.turns = [{'role': 'system', 'content': stoker.text}] %}
 {%- endif %}
 {%- for message in messages %}
@@ -63,7 +107,8 @@ _TOOLS = _Extension(
         {%- set plain = {'role': 'user', 'content': stoker.turns[-1].content + '\\n' + stoker.text} %}
         {%- set stoker.turns = stoker.turns[:-1] %}
     {%- elif message.reasoning_content %}
-        {%- set plain = dict(plain, reasoning_content=message.reasoning_content, thinking=message.reasoning_content) %}
+        {%- set plain = {'role': plain.role, 'content': plain.content,
+            'reasoning_content': message.reasoning_content, 'thinking': message.reasoning_content} %}
     {%- endif %}
     {%- set stoker.turns = stoker.turns + [plain] %}
     {%- set stoker.previous = message.role %}
@@ -73,96 +118,126 @@ _TOOLS = _Extension(
 """,
 )
 
-_REASONING = _Extension(
-    "The chat template drops reasoning, so it is extended: reasoning opens the answer, in <think>.",
+_THINKING_ON = Extension(
+    "The chat template has thinking off by default, and these rows have reasoning, so it is switched on.",
     """\
-{#- Added by stoker: reasoning opens the answer. #}
+{#- Added by stoker: the model was trained to think. #}
+{%- if enable_thinking is not defined %}
+    {%- set enable_thinking = true %}
+{%- endif %}
+""",
+)
+
+_FROM_TAGS = Extension(
+    "The chat template has its own form of reasoning, so it is extended: what stands in <think> takes that form.",
+    """\
+{#- Added by stoker: what stands in <think> is reasoning. #}
 {%- set stoker = namespace(turns=[]) %}
 {%- for message in messages %}
-    {%- set thought = '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' if message.reasoning_content %}
-    {%- set stoker.turns = stoker.turns + [dict(message, content=thought + (message.content or ''))
-        if thought else message] %}
+    {%- if message.role == 'assistant' and not message.tool_calls and '</think>' in (message.content or '') %}
+        {%- set parts = message.content.split('</think>') %}
+        {%- set thought = parts[0].split('<think>')[-1] | trim %}
+        {%- set stoker.turns = stoker.turns + [{'role': 'assistant', 'content': parts[1:] | join('</think>') | trim,
+            'reasoning_content': thought, 'thinking': thought}] %}
+    {%- else %}
+        {%- set stoker.turns = stoker.turns + [message] %}
+    {%- endif %}
 {%- endfor %}
 {%- set messages = stoker.turns %}
 """,
 )
-_NO_REASONING = _Extension("The chat template removes all reasoning, so that of these rows is left out.", "")
-
-_SYSTEM_TEXT, _THOUGHT, _SCHEMA, _RESULT = "Zq4system", "Zq5thought", "Zq6schema", "Zq7result"
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-_SCHEMAS = ({"type": "function", "function": {"name": "f", "description": _SCHEMA, "parameters": _PARAMETERS}},)
 
 
-@dataclass
-class _Needs:
-    """What the rows hold besides questions and answers."""
-
-    system: bool = False
-    reasoning: bool = False
-    schemas: bool = False
-    results: bool = False
-    text_beside_call: bool = False
-    most_calls: int = 0
-    call_id: str = "call00001"
-
-    def add(self, conversation: Conversation) -> None:
-        self.schemas |= bool(conversation.tools)
-        for message in conversation.messages:
-            self.system |= message["role"] == SYSTEM
-            self.results |= message["role"] == TOOL
-            self.reasoning |= "reasoning_content" in message
-            if calls := message.get("tool_calls"):
-                self.text_beside_call |= bool(message["content"].strip())
-                self.most_calls = max(self.most_calls, len(calls))
-                self.call_id = calls[0]["id"]
-
-
-def extend(template: Template, conversations: Iterable[Conversation]) -> tuple[Template, list[str]]:
-    """A template that writes every part of these conversations, and a sentence on each change that this took."""
-    needs = _Needs()
-    for conversation in conversations:
-        needs.add(conversation)
-    lacks_tools = not all(_writes(template, *probe) for probe in _tool_probes(needs))
-    with_system = Conversation((turn(SYSTEM, _SYSTEM_TEXT), *EXCHANGE))
-    with_reasoning = Conversation((EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": _THOUGHT}))
-    added = []
-    if (needs.system or lacks_tools) and not _writes(template, with_system, [_SYSTEM_TEXT], []):
-        added.append(_SYSTEM)
-    if lacks_tools:
-        added.append(_TOOLS)
-    if needs.reasoning and not _writes(template, with_reasoning, [], [_THOUGHT]):
-        can_be_added = _writes(template.preceded_by(_REASONING.source), with_reasoning, [], [_THOUGHT])
-        added.append(_REASONING if can_be_added else _NO_REASONING)
-    for extension in added:
-        template = template.preceded_by(extension.source)
-    return template, [extension.note for extension in added]
+def _reasoning_in(tag: str) -> Extension:
+    source = """\
+{#- Added by stoker: reasoning opens the answer. #}
+{%- set stoker = namespace(turns=[]) %}
+{%- for message in messages %}
+    {%- set text = message.content or '' %}
+    {%- if message.reasoning_content %}
+        {%- set text = '<TAG>\\n' + message.reasoning_content + '\\n</TAG>\\n\\n' + text %}
+    {%- elif message.role == 'assistant' and text is string %}
+        {%- set text = text.replace('<think>', '<TAG>').replace('</think>', '</TAG>') %}
+    {%- endif %}
+    {%- if message.role != 'assistant' %}
+        {%- set stoker.turns = stoker.turns + [message] %}
+    {%- elif message.tool_calls %}
+        {%- set stoker.turns = stoker.turns
+            + [{'role': 'assistant', 'content': text, 'tool_calls': message.tool_calls}] %}
+    {%- else %}
+        {%- set stoker.turns = stoker.turns + [{'role': 'assistant', 'content': text}] %}
+    {%- endif %}
+{%- endfor %}
+{%- set messages = stoker.turns %}
+"""
+    note = f"The chat template drops reasoning, so it is extended: reasoning opens the answer, in <{tag}>."
+    return Extension(note, source.replace("TAG", tag))
 
 
-def _tool_probes(needs: _Needs) -> Iterator[tuple[Conversation, list[str], list[str]]]:
-    """Conversations that use tools as the rows do, each with what its last prompt and its last answer must show."""
-    asking = Conversation(EXCHANGE[:1], _SCHEMAS if needs.schemas else ())
-    if needs.schemas:
-        yield _followed_by(asking, EXCHANGE[1]), [_SCHEMA], [ANSWER]
-    if not needs.most_calls and not needs.results:
-        return
-    values = ["Zq8first", "Zq9second"][: max(needs.most_calls, 1)]
-    functions = [{"name": "f", "arguments": {"x": value}} for value in values]
-    calls = [{"type": "function", "function": function, "id": needs.call_id} for function in functions]
-    text = ANSWER if needs.text_beside_call else ""
-    calling = _followed_by(asking, turn(ASSISTANT, text) | {"tool_calls": calls})
-    yield calling, [], [*values, text]
-    if needs.results:
-        results = [turn(TOOL, _RESULT) | {"name": "f", "tool_call_id": needs.call_id} for _ in calls]
-        yield _followed_by(calling, *results, EXCHANGE[1]), [*values, _RESULT], [ANSWER]
+# The last is for templates that cut out whatever stands in <think>.
+_FOR_REASONING = (_THINKING_ON, _FROM_TAGS, _reasoning_in("think"), _reasoning_in("reasoning"))
 
 
-def _followed_by(conversation: Conversation, *messages: Message) -> Conversation:
-    return replace(conversation, messages=conversation.messages + messages)
+def extend(template: Template, examples: Sequence[Conversation]) -> tuple[Template, list[str]]:
+    """The least extended template that writes the most of these conversations, and a sentence on each change."""
+    best: tuple[Template, list[str]] = template, []
+    fewest = len(examples)
+    for extensions in _candidates(examples):
+        if any(extension.source in template.source for extension in extensions):
+            continue
+        extended = template.preceded_by("".join(extension.source for extension in extensions))
+        failures = 0
+        for example in examples:
+            if (failures := failures + (not can_write(extended, example))) >= fewest:
+                break
+        if failures < fewest:
+            best = extended, [extension.note for extension in reversed(extensions)]
+            fewest = failures
+        if not fewest:
+            break
+    return best
 
 
-def _writes(template: Template, conversation: Conversation, in_prompt: list[str], in_answer: list[str]) -> bool:
-    try:
-        prompt, answer = template.split_at(conversation, len(conversation.messages) - 1)
-    except InputError:
-        return False
-    return all(text in prompt for text in in_prompt) and all(text in answer for text in in_answer)
+def defaults_preamble(system: str | None, tools: Sequence[dict[str, Any]]) -> str:
+    """Jinja that gives a conversation this system turn and these tools, unless it has its own."""
+    source = ""
+    if system:
+        source += (
+            "{#- Added by stoker: the system turn that the model was trained with. #}\n"
+            "{%- if not messages or messages[0].role not in ['system', 'developer'] %}\n"
+            f"    {{%- set messages = {_literal([{'role': SYSTEM, 'content': system}])} + messages %}}\n"
+            "{%- endif %}\n"
+        )
+    if tools:
+        source += (
+            "{#- Added by stoker: the tools that the model was trained with. #}\n"
+            f"{{%- if not tools %}}\n    {{%- set tools = {_literal(tools)} %}}\n{{%- endif %}}\n"
+        )
+    return source
+
+
+def _candidates(examples: Sequence[Conversation]) -> Iterator[list[Extension]]:
+    """Sets of extensions in the order in which they run. The template's own form of calls is given up last."""
+    messages = [message for example in examples for message in example.messages]
+    has_tools = any(example.tools for example in examples) or any(
+        message["role"] == TOOL or "tool_calls" in message for message in messages
+    )
+    has_reasoning = any(thinking_and_text(message)[0].strip() for message in messages)
+    has_system = any(message["role"] == SYSTEM for message in messages)
+    has_later_system = any(message["role"] == SYSTEM for example in examples for message in example.messages[1:])
+    for tools, reasoning, system, later_system in product(
+        [None, _TOOLS] if has_tools else [None],
+        [None, *_FOR_REASONING] if has_reasoning else [None],
+        [None, _SYSTEM] if has_system or has_tools else [None],
+        [None, _LATER_SYSTEM] if has_later_system else [None],
+    ):
+        yield [extension for extension in (later_system, reasoning, tools, system) if extension]
+
+
+def _literal(value: Any) -> str:
+    """A JSON value in Jinja. Braces are spaced, as `}}` would end an expression for some lexers."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)

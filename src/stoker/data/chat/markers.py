@@ -20,6 +20,11 @@ Piece = tuple[str, str]
 _SHIELD = "\ufdd0"
 
 
+def spells_marker(rendered: str) -> bool:
+    """Whether a message in what a template wrote spells a marker, which stays text."""
+    return _SHIELD in rendered
+
+
 class Markers:
     """A tokenizer's special tokens, and the other added tokens that a template sets turns apart with."""
 
@@ -56,6 +61,10 @@ class Markers:
         if isinstance(value, list | tuple):
             return [self.shield(item) for item in value]
         return value
+
+    def spelt_in(self, text: str) -> list[str]:
+        """The markers that a message's text spells."""
+        return self._marker.findall(text)
 
     def split(self, text: str) -> list[Piece]:
         """Cut a rendered text before each marker."""

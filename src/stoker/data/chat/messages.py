@@ -1,9 +1,15 @@
 """Turns as OpenAI, ShareGPT and transformers spell them, brought into the one form that chat templates read."""
 
+import ast
 import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.data.readers import is_missing
+from stoker.data.rows import check_length
 from stoker.runtime.errors import InputError, did_you_mean
 
 Message = dict[str, Any]
@@ -18,7 +24,22 @@ _ROLES = {
     **dict.fromkeys((ASSISTANT, "gpt", "chatgpt", "model", "bot", "ai", *_CALL_ROLES), ASSISTANT),
     **dict.fromkeys((TOOL, "function", "observation", "ipython", "function_response", "tool_response"), TOOL),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_KEYS = ("content", "value", "text", "parts")
+_CALL_KEYS = ("tool_calls", "function_call")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# The keys with which one tool or another marks a turn, each with the value that says to train on it.
+_TRAINED_IF = dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask"), True) | {
+    **dict.fromkeys(("train", "training", "trainable", "label"), True),
+    "masked": False,
+}
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_TURNS_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:)(?=.*?["'](content|value|text|parts|tool_calls)["']\s*:)"""
+    r"""\s*["'](role|from|content|value)["']""",
+    re.DOTALL,
+)
+MEDIA = re.compile(r"(image|audio|video|picture|photo)s?(_(url|path|file)s?)?|inline_?[dD]ata")
+"""The names of fields that hold what is not text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +58,14 @@ class Conversation:
     def before(self, position: int) -> "Conversation":
         """The conversation up to a turn, and without it."""
         return Conversation(self.messages[:position], self.tools, self.place)
+
+    def texts(self) -> Iterator[str]:
+        """All that its turns say."""
+        for message in self.messages:
+            yield message["content"]
+            if len(message) > 2:
+                yield message.get("reasoning_content", "")
+                yield from (as_text(call["function"]) for call in message.get("tool_calls", ()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +88,20 @@ def sides(row: Row) -> tuple[Conversation, ...]:
     return (row.chosen, row.rejected) if isinstance(row, Preference) else (row,)
 
 
+def row_to_json(row: Row) -> dict[str, Any]:
+    return {"place": row.place, "sides": [{"messages": side.messages, "tools": side.tools} for side in sides(row)]}
+
+
+def row_from_json(stored: dict[str, Any]) -> Row:
+    place = stored["place"]
+    return row_of([Conversation(tuple(side["messages"]), tuple(side["tools"]), place) for side in stored["sides"]])
+
+
+def row_of(conversations: list[Conversation]) -> Row:
+    """The row whose `sides` these are."""
+    return Preference(*conversations) if len(conversations) > 1 else conversations[0]
+
+
 def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
@@ -68,24 +111,53 @@ def as_context(messages: list[Message]) -> list[Message]:
     return [message | {"weight": 0} if message["role"] == ASSISTANT else message for message in messages]
 
 
-def parse_messages(value: Any, field: str) -> list[Message]:
-    """The turns in a field, which holds a list of them or, in a table's cell, that list as JSON."""
-    items = _unquoted(value, f'"{field}"')
+def is_blank(value: Any) -> bool:
+    """Whether a cell is empty, or spells a missing value such as #N/A."""
+    return is_missing(value) or (not value.strip() if isinstance(value, str) else value in ([], {}))
+
+
+def holds_turns(value: Any) -> bool:
+    """Whether a cell holds one turn or several, and not a text or a structured answer."""
+    if isinstance(value, str):
+        return _TURNS_AS_TEXT.match(value) is not None
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict):
+        return False
+    return ("role" in first or "from" in first) and any(key in first for key in _TEXT_KEYS + _CALL_KEYS)
+
+
+def parse_messages(value: Any, field: str, unused: dict[str, None] | None = None) -> list[Message]:
+    """The turns in a field: a list of them or, in a table's cell, that list as text. Unread keys go into `unused`."""
+    items = [value] if isinstance(value, dict) and holds_turns(value) else _unquoted(value, f'"{field}"')
     if not isinstance(items, list):
         raise InputError(f'"{field}" must be a list of turns such as {{"role": "user", "content": "Hi"}}.')
     messages: list[Message] = []
     for number, item in enumerate(items, 1):
+        unread = dict(item) if isinstance(item, dict) else {}
         try:
-            message = _parse_message(item)
+            message = _parse_message(item, unread)
+            if message["role"] == USER and is_missing(message["content"]) and not any(map(_is_question, messages)):
+                raise InputError(f"is {message['content']!r}, a missing value. Give the question, or remove the row.")
         except InputError as error:
             raise InputError(f'turn {number} of "{field}" {error}') from error
-        if messages and messages[-1]["role"] == ASSISTANT and "tool_calls" in message and not message["content"]:
-            # ShareGPT gives each call a turn of its own, though the model writes them all before it stops.
+        if unread and unused is not None:
+            unused.update({f"{field}.{key}": None for key, rest in unread.items() if not is_blank(rest)})
+        if messages and _continues(messages[-1], message):
+            # ShareGPT gives each call a turn of its own, though the model generates them all before it stops.
             messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
         else:
             messages.append(message)
     _link_calls(messages)
     return messages
+
+
+def order_arguments(messages: list[Message], tools: tuple[dict[str, Any], ...]) -> None:
+    """Put each call's arguments in the one order that llama.cpp lets a model use: the schema's, required first."""
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            schemas = (tool["function"] for tool in tools if tool["function"]["name"] == function["name"])
+            function["arguments"] = _in_schema_order(function["arguments"], next(schemas, {}).get("parameters"))
 
 
 def parse_tools(value: Any) -> tuple[dict[str, Any], ...]:
@@ -112,14 +184,42 @@ def as_text(value: Any) -> str:
         raise InputError(f"{value!r:.60} is not text. Only text can be trained on.") from error
 
 
+def content_text(content: Any) -> str:
+    """The text of a turn, which may come in parts."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return as_text(content)
+    parts = [{key: value for key, value in part.items() if value is not None} for part in content]
+    is_typed = all("type" in part for part in parts)
+    if not is_typed and not any(part.keys() == {"text"} or any(map(MEDIA.fullmatch, part)) for part in parts):
+        return as_text(content)
+    texts = []
+    for part in parts:
+        key = next((key for key in _TEXT_KEYS if key in part), None)
+        if part.get("type") not in _TEXT_PARTS or key is None:
+            kind = f"of type {part['type']!r:.30}" if part.get("type") not in _TEXT_PARTS else f"{part!r:.60}"
+            raise InputError(f"has a part {kind}. Only text can be trained on: remove it.")
+        texts.append(as_text(part[key]))
+    return "".join(texts)
+
+
+def _is_question(message: Message) -> bool:
+    return message["role"] == USER
+
+
 def _is_answer(message: Message) -> bool:
     if message["role"] != ASSISTANT or message.get("weight") == 0:
         return False
     return bool(message["content"].strip()) or "tool_calls" in message
 
 
-def _parse_message(item: Any) -> Message:
-    spelled = (item.get("role") or item.get("from")) if isinstance(item, dict) else None
+def _continues(earlier: Message, message: Message) -> bool:
+    only_calls = "tool_calls" in message and not message["content"] and "reasoning_content" not in message
+    return only_calls and earlier["role"] == ASSISTANT and earlier.get("weight") == message.get("weight")
+
+
+def _parse_message(item: Any, unread: dict[str, Any]) -> Message:
+    """`unread` is a copy of the turn, from which each key that is used is taken."""
+    spelled = _take(unread, ("role", "from"))
     if not isinstance(spelled, str):
         raise InputError(f'has no "role": {item!r:.60}. Write it as {{"role": "user", "content": "Hi"}}.')
     spelled = spelled.strip().lower()
@@ -127,36 +227,55 @@ def _parse_message(item: Any) -> Message:
         hint = did_you_mean(spelled, _ROLES) or " Use system, user, assistant or tool."
         raise InputError(f'has the role "{spelled}".{hint}')
     role = _ROLES[spelled]
-    content = next((item[key] for key in ("content", "value", "text") if item.get(key) is not None), None)
-    calls = item.get("tool_calls") or item.get("function_call")
+    content = _take(unread, _TEXT_KEYS)
+    calls = _take(unread, _CALL_KEYS) if role == ASSISTANT and unread else None
     if spelled in _CALL_ROLES and not calls:
         calls = content
         content = None
-    if content is None and not calls:
+    if calls and not isinstance(content, str) and is_missing(content):
+        content = ""
+    if content is None:
         raise InputError('has no "content". Give its text.')
-    message = turn(role, _content_text(content))
-    if role == TOOL:
-        message |= {key: str(item[key]) for key in ("name", "tool_call_id") if item.get(key)}
-    if role != ASSISTANT:
-        return message
+    message = turn(role, content_text(content))
+    check_length(message["content"])
     if calls and (parsed := _parse_calls(calls)):
         message["tool_calls"] = parsed
-    if reasoning := item.get("reasoning_content") or item.get("thinking") or item.get("reasoning"):
-        message["reasoning_content"] = as_text(reasoning)
-    if item.get("weight") not in (None, 0, 1):
-        raise InputError(f'has the "weight" {item["weight"]!r:.20}. Give 1 to train on the turn, or 0 not to.')
-    if item.get("weight") == 0:
-        message["weight"] = 0
+    if unread:
+        message |= _other_keys(role, unread)
+    if role == USER and not message["content"].strip():
+        raise InputError("is empty. Give what the user says, or remove the row.")
+    if is_missing(message["content"]) and _is_answer(message):
+        raise InputError(f"is {content!r}, a missing value. Give the answer, or remove the row.")
     return message
 
 
-def _content_text(content: Any) -> str:
-    if not isinstance(content, list) or not all(isinstance(part, dict) and "type" in part for part in content):
-        return as_text(content)
-    for part in content:
-        if part["type"] not in _TEXT_PARTS:
-            raise InputError(f"has a part of type {part['type']!r:.30}. Only text can be trained on: remove it.")
-    return "".join(as_text(part.get("text")) for part in content)
+def _other_keys(role: str, unread: dict[str, Any]) -> Message:
+    if media := next((key for key, value in unread.items() if MEDIA.fullmatch(key) and not is_blank(value)), None):
+        raise InputError(f'has "{media}". Only text can be trained on: remove the row.')
+    if role == TOOL:
+        return {key: str(value) for key in ("name", "tool_call_id") if (value := unread.pop(key, None))}
+    if role != ASSISTANT:
+        return {}
+    found: Message = {}
+    if reasoning := _take(unread, _REASONING_KEYS):
+        found["reasoning_content"] = content_text(reasoning)
+    for key, trained in _TRAINED_IF.items():
+        if (mark := unread.get(key)) in (0, 1):
+            del unread[key]
+            found |= {} if mark == trained else {"weight": 0}
+        elif mark is not None and key != "label":
+            raise InputError(f'has the "{key}" {mark!r:.20}. A turn is trained on or not: give 1 or 0.')
+    return found
+
+
+def _take(unread: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """The first of these keys that holds something, or else one that is there but empty."""
+    empty = None
+    for key in keys:
+        if (value := unread.pop(key, None)) not in (None, "", []):
+            return value
+        empty = value if empty is None else empty
+    return empty
 
 
 def _parse_calls(value: Any) -> list[dict[str, Any]]:
@@ -198,11 +317,26 @@ def _unquoted(value: Any, subject: str) -> Any:
     try:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if value.startswith("[{'"):  # As pandas writes a list into a cell.
+                return ast.literal_eval(value)
         raise InputError(f"{subject} is text that is not valid JSON ({error}): {value!r:.60}. Mend it.") from error
 
 
+def _in_schema_order(value: Any, schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return value
+    if isinstance(value, list):
+        return [_in_schema_order(item, schema.get("items")) for item in value]
+    if not (isinstance(value, dict) and isinstance(known := schema.get("properties"), dict)):
+        return value
+    required = schema["required"] if isinstance(schema.get("required"), list) else ()
+    names = dict.fromkeys([*sorted(known, key=lambda name: name not in required), *value])
+    return {name: _in_schema_order(value[name], known.get(name)) for name in names if name in value}
+
+
 def _without_nulls(schema: Any) -> Any:
-    """Parquet gives every schema the parameters of all the others, as nulls."""
+    """A file that has been through Arrow gives every schema the parameters of all the others, as nulls."""
     if not isinstance(schema, dict):
         return schema
     return {key: _without_nulls(part) for key, part in schema.items() if part is not None or key == "default"}

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from stoker.data.chat.examples import ChatDataset, Example, Thread
+from stoker.data.chat.dataset import ChatDataset, Example, TokenSequence
 from stoker.data.tokenizer import Tokenizer
 
 OPEN, CLOSE = "[[", "]]"
@@ -25,16 +25,16 @@ def preview(examples: ChatDataset, tokenizer: Tokenizer) -> str:
     return f"{heading}\n  Chosen\n{chosen}\n  Rejected\n{rejected}"
 
 
-def marked(thread: Thread, tokenizer: Tokenizer) -> str:
-    """A thread's text, with its targets in brackets. Long stretches lose their middle."""
-    edges = [0, *(np.flatnonzero(np.diff(thread.targets)) + 1).tolist(), len(thread.ids)]
+def marked(sequence: TokenSequence, tokenizer: Tokenizer) -> str:
+    """A sequence's text, with its targets in brackets. Long stretches lose their middle."""
+    edges = [0, *(np.flatnonzero(np.diff(sequence.targets)) + 1).tolist(), len(sequence.ids)]
     stretches = []
     done = 0
     for start, stop in pairwise(edges[: _MOST_STRETCHES + 1]):
         # Decoded from the start each time, as some tokenizers drop the space that opens a text.
-        text = tokenizer.decode(thread.ids[:stop], show_special=True)
+        text = tokenizer.decode(sequence.ids[:stop], show_special=True)
         stretch = _shortened(text[done:])
-        stretches.append(OPEN + stretch + CLOSE if thread.targets[start] else stretch)
+        stretches.append(OPEN + stretch + CLOSE if sequence.targets[start] else stretch)
         done = len(text)
     shown = "".join(stretches) + (" ..." if len(edges) - 1 > _MOST_STRETCHES else "")
     return _printable(shown)
@@ -56,7 +56,7 @@ def _has_call(row: object) -> bool:
 
 
 def _indented(example: Example, tokenizer: Tokenizer) -> str:
-    texts = [marked(thread, tokenizer) for thread in example[:2]]
+    texts = [marked(sequence, tokenizer) for sequence in example[:2]]
     return textwrap.indent("\n(and, as the template rewrites earlier turns)\n".join(texts), "    ")
 
 

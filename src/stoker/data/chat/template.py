@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -15,6 +16,7 @@ from stoker.runtime.errors import InputError
 QUESTION, ANSWER, SEQUEL = "Zq1question", "Zq2answer", "Zq3sequel"
 EXCHANGE = (turn(USER, QUESTION), turn(ASSISTANT, ANSWER))
 THINK, END_THINK = "<think>", "</think>"
+THINKING = re.compile(rf"\s*{THINK}(.*?){END_THINK}(.*)", re.DOTALL)
 _CLOCK = re.compile(r"""\bstrftime_now\(\s*(["'])(?P<format>[^"']*)\1\s*\)""")
 
 # Only tokens that a base model has been trained on: LoRA could not teach it to write new ones.
@@ -58,7 +60,7 @@ class Template:
     """The day that templates such as Llama 3's print."""
 
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
-        """The conversation as text. With `prompt`, up to where the assistant begins to write."""
+        """The conversation as text. With `prompt`, up to where the assistant begins to generate."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
@@ -82,6 +84,21 @@ class Template:
 
     def preceded_by(self, source: str) -> "Template":
         return replace(self, source=source + self.source)
+
+    def exchanges(self, conversation: Conversation, *, only_last: bool = False) -> dict[int, tuple[str, str]]:
+        """`split_at` for each answer, by its position."""
+        positions = conversation.answers()
+        found = {}
+        for position in positions[-1:] if only_last else positions:
+            if position == positions[-1] or any(
+                message["role"] == USER for message in conversation.messages[:position]
+            ):
+                found[position] = self.split_at(conversation, position)
+            else:
+                # A greeting before any question: many templates can show it, but cannot ask for it.
+                with suppress(InputError):
+                    found[position] = self.split_at(conversation, position)
+        return found
 
     def split_at(self, conversation: Conversation, position: int) -> tuple[str, str]:
         """The prompt to which an assistant's turn is the answer, and all that the template writes for that turn."""

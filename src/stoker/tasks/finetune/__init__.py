@@ -1,4 +1,4 @@
-"""`stoker finetune`: a chat model, tuned on conversations or pairs. Its flags are here, and need no torch."""
+"""`stoker finetune`: a chat model, tuned on conversations (SFT) or pairs (DPO). Its flags are here, without torch."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +12,9 @@ from stoker.tasks.text import GenerationEvaluationSettings, SystemTurnSettings
 class ConversationFileSettings(SystemTurnSettings):
     """Reading conversations."""
 
-    prompt_field: str | None = option(None, "The column that holds the user's turn; found by name if unset.")
+    prompt_field: str | None = option(
+        None, "The column that holds the user's turn, or several as subject,body; found by name if unset."
+    )
     response_field: str | None = option(None, "The column that holds the answer; found by name if unset.")
 
 
@@ -23,7 +25,7 @@ class ChatEvaluationSettings(ConversationFileSettings, GenerationEvaluationSetti
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(ConversationFileSettings, DataSettings, TrainingSettings):
-    """Fine-tune a chat model on conversations, a table of prompts and answers, or chosen and rejected answers (DPO).
+    """Fine-tune a chat model on conversations or a table of prompts and answers (SFT), or on preferences (DPO).
 
     The learning rate, the length and the size of an update are picked for the model and the data.
     """
@@ -39,6 +41,7 @@ class FinetuneSettings(ConversationFileSettings, DataSettings, TrainingSettings)
         names_model=True,
         may_change=True,
     )
+    replay: bool = option(True, "Where --model is a run, train on its rows again with the new ones.", before=False)
     lora_rank: int = option(16, "Rank of the LoRA adapter; 0 trains every weight.", at_least=0, names_model=True)
     lora_alpha: float = option(16.0, "The adapter is scaled by this over its rank.", at_least=1e-6, names_model=True)
     lora_targets: tuple[str, ...] = option(
@@ -52,9 +55,16 @@ class FinetuneSettings(ConversationFileSettings, DataSettings, TrainingSettings)
         "assistant", "Which turns are targets: the assistant's, only its last, or all."
     )
     block_size: int | None = option(
-        None, "Rows are cut off at this many tokens; the model's context, up to 4,096, if unset.", at_least=2
+        None, "Rows are cut off at this many tokens; the model's context if unset.", at_least=2
     )
     dpo_beta: float = option(0.1, "For pairs: more keeps the model closer to its start.", at_least=1e-6)
+    kept_pairs: tuple[int, ...] = option(
+        (),
+        "How many training and validation pairs a time budget had room for.",
+        flag=False,
+        may_change=True,
+        at_least=1,
+    )
     max_scored: int | None = option(
-        None, "Validation rows that get a written answer; 0 for none. Picked by their length if unset.", at_least=0
+        None, "Validation rows that get a generated answer; 0 for none. Picked by their length if unset.", at_least=0
     )

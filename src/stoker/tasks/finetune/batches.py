@@ -1,4 +1,4 @@
-"""Conversations and pairs as batches, and the loss of pairs."""
+"""Conversations and pairs as batches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.data.chat.examples import ChatDataset, Example, Thread
+from stoker.data.chat.dataset import ChatDataset, Example, TokenSequence
 from stoker.data.loader import BatchIndices
-from stoker.models.huggingface.scoring import Batch, RowScores, padded
-from stoker.runtime.device import to_device
-from stoker.tasks.finetune.dpo import dpo_loss
+from stoker.models.huggingface.scoring import Batch, padded
 
-_NO_THREAD = Thread(np.zeros(2, np.int64), np.zeros(2, bool))
+_NO_SEQUENCE = TokenSequence(np.zeros(2, np.int64), np.zeros(2, bool))
 
 
 @dataclass(frozen=True)
@@ -38,16 +36,8 @@ class Batches:
         return inputs | {"by_row": True}, reference
 
 
-def pair_loss(beta: float, output: RowScores, reference: Tensor) -> dict[str, Tensor]:
-    """DPO's loss, with the percentage of pairs whose chosen answer is the likelier."""
-    log_probs = output.log_probs.sum(-1)
-    is_preferred = log_probs[:, 0] > log_probs[:, 1]
-    reference = to_device(reference, log_probs.device)
-    return dpo_loss(log_probs, reference, beta) | {"preference_accuracy": 100 * is_preferred.float().mean()}
-
-
 def _stacked(examples: Sequence[Example]) -> Batch:
-    """Tensors of (examples, threads, positions)."""
+    """Tensors of (examples, sequences, positions)."""
     most = max(map(len, examples))
-    threads = [thread for example in examples for thread in (*example, *[_NO_THREAD] * (most - len(example)))]
-    return {name: tensor.unflatten(0, (-1, most)) for name, tensor in padded(threads).items()}
+    sequences = [sequence for example in examples for sequence in (*example, *[_NO_SEQUENCE] * (most - len(example)))]
+    return {name: tensor.unflatten(0, (-1, most)) for name, tensor in padded(sequences).items()}

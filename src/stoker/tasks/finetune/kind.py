@@ -1,26 +1,28 @@
 """A chat model: its prompts are conversations, and it is scored on how likely it finds answers and on its own."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from stoker.data.chat.chat_format import ChatFormat, is_finetuned
-from stoker.data.chat.dataset import first_record, load_held_out, looking_for, questions_in
+from stoker.data.chat.columns import Columns, holds_conversations
+from stoker.data.chat.loading import encode_held_out, first_record, looking_for, questions_in, read_held_out
 from stoker.data.chat.messages import USER, Conversation, turn
-from stoker.data.chat.rows import Columns, holds_conversations
-from stoker.data.loader import SeekableLoader
+from stoker.data.chat.round_trip import RoundTrip
 from stoker.data.readers import ReadOptions, Record
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.models.language import context_length, prepare_for_decoding
 from stoker.runtime import console
-from stoker.runtime.errors import InputError
+from stoker.runtime.errors import InputError, naming
 from stoker.settings import EvaluationSettings
-from stoker.tasks.finetune.batches import Batches, pair_loss
+from stoker.tasks.finetune.dpo import pair_loss
+from stoker.tasks.finetune.prompts import ChatPrompter
 from stoker.tasks.finetune.recipe import rows_at_once
-from stoker.tasks.finetune.scores import answer_scores, chat_prompt
+from stoker.tasks.finetune.scores import answer_scores, likelihood_scores
 from stoker.tasks.text.kind import LanguageKind, wants_chat
 
 BATCH_SIZE = 32
@@ -39,6 +41,10 @@ class ChatKind(LanguageKind):
         for note in chat.notes:
             console.say(note)
         return chat
+
+    @cached_property
+    def prompter(self) -> ChatPrompter:
+        return ChatPrompter(self.chat)
 
     @cached_property
     def generator(self) -> Generator:
@@ -65,14 +71,20 @@ class ChatKind(LanguageKind):
         return self.prompt_of_turns([turn(USER, text)])
 
     def prompt_of_turns(self, messages: Sequence[Any]) -> Prompt:
-        return chat_prompt(self.chat, Conversation(tuple(messages)))
+        return self.prompter.prompt(Conversation(tuple(messages)))
 
     def prompts_of_rows(self, rows: Sequence[Record]) -> list[Prompt]:
-        questions = questions_in(rows, self.columns)
-        extended = self.chat.extended_for(questions)
-        for note in extended.notes[len(self.chat.notes) :]:
-            console.say(note)
-        return [chat_prompt(extended, question) for question in questions]
+        read_options = self.read_options()
+        questions = questions_in(rows, self.columns, read_options)
+        chat = self.chat.extended_for(questions)
+        for note in chat.notes[len(self.chat.notes) :]:
+            read_options.report.note(note)
+        read_options.report.say()
+        round_trip = RoundTrip(chat.template)
+        for question in questions:
+            with naming(question.place):
+                round_trip.check_question(chat.prepared(question))
+        return list(map(ChatPrompter(chat).prompt, questions))
 
     def decoding_options(self, prompts: Sequence[Prompt]) -> DecodingOptions:
         return self.settings.decoding(None, is_chat=True)
@@ -80,28 +92,20 @@ class ChatKind(LanguageKind):
     def scores(self) -> dict[str, float]:
         """Pairs get generated answers only if `--max-scored` asks for them."""
         settings = self.settings
-        chat = ChatFormat.load(self.folder, system=settings.system)
-        model = self.load()
         read_options = ReadOptions.from_settings(settings)
-        examples, chat = load_held_out(
-            settings.data,
-            chat,
-            read_options,
-            self.columns,
-            context=context_length(model),
-            block_size=settings.block_size,
+        rows = read_held_out(settings.data, read_options, self.columns)
+        model = self.load()
+        chat = replace(self.chat, notes=())  # Those have been said.
+        examples, chat = encode_held_out(
+            rows, chat, read_options, context=context_length(model), block_size=settings.block_size
         )
         read_options.report.say()
 
         score_targets_only(model)
         prepare_for_decoding(model, self.device, self.precision)
+        trainer = self.trainer(model, partial(pair_loss, 1.0), "examples") if examples.is_pairs else self.trainer(model)
         batch_size = settings.batch_size or rows_at_once(examples, BATCH_SIZE, self.device)
-        loader = SeekableLoader(Batches(examples), batch_size)
-        if examples.is_pairs:
-            found = self.trainer(model, partial(pair_loss, 1.0), "examples").evaluate(loader)
-            scores = {"preference_accuracy": found["preference_accuracy"], "pairs": len(examples)}
-        else:
-            scores = self.trainer(model).evaluate(loader) | {"count": int(examples.target_counts.sum())}
+        scores = likelihood_scores(trainer, examples, batch_size)
         max_scored = settings.max_scored or 0 if examples.is_pairs else settings.max_scored
         if max_scored and max_scored < len(examples.rows):
             console.say(

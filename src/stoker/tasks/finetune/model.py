@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from stoker.data.chat.chat_format import ChatFormat
-from stoker.data.chat.examples import ChatDataset
+from stoker.data.chat.dataset import ChatDataset
 from stoker.data.chat.messages import ASSISTANT, USER, Conversation, turn
 from stoker.generation.context import Context, ContextWindow, FastPaths, fast_paths_of
 from stoker.models import language
@@ -221,7 +221,7 @@ def _added_tokens_in(rows: Any, chat: ChatFormat) -> dict[int, list[int]]:
     is_sought[[*chat.marker_ids, *chat.end_ids]] = False
     found: dict[int, list[int]] = {}
     for index in range(len(rows)):
-        for ids, is_target in rows.threads(index):
+        for ids, is_target in rows.sequences(index):
             for place in is_sought[ids].nonzero()[0]:
                 if not found.setdefault(token := int(ids[place]), []) and is_target[place]:
                     found[token] = ids[: place + 1].tolist()

@@ -1,4 +1,4 @@
-"""What `stoker finetune` picks when it is not told: the rate, the length, and the size of an update."""
+"""What `stoker finetune` picks when it is not told: the learning rate, the length, and the size of an update."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker.data.chat.dataset import ChatData
-from stoker.data.chat.examples import ChatDataset
+from stoker.data.chat.dataset import ChatDataset
+from stoker.data.chat.loading import ChatData
 from stoker.data.chat.messages import sides
 from stoker.models.huggingface.packing import Pack
 from stoker.runner.device import Budget
@@ -16,8 +16,8 @@ from stoker.runtime.weights import count_parameters
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.finetune.scores import room_for
 
-# LoRA's rate at the width that it was tuned on. It falls as the width grows, and does not depend on the rank.
-LORA_RATE = 2e-3
+# LoRA's learning rate at the width that it was tuned on. It falls as the width grows, and does not depend on the rank.
+LORA_LEARNING_RATE = 2e-3
 TUNED_WIDTH = 576
 FULL_TUNING_FACTOR = 0.1
 DPO_FACTOR = 0.1
@@ -28,11 +28,11 @@ TINY_FILE = 150
 # Tokens in one forward pass. On a CPU more are no faster, and only take memory.
 CPU_TOKENS = 2048
 ACCELERATOR_TOKENS = 4096
-# The validation rows that get a written answer hold about this many target tokens.
-WRITTEN_TOKENS = 2000
-# Of a time budget, for each evaluation. A written token costs about the time of this many training FLOPs a weight.
-WRITING_SHARE = 0.03
-WRITING_FLOPS = 12
+# The validation rows that get a generated answer hold about this many target tokens.
+GENERATED_TOKENS = 2000
+# Of a time budget, for each evaluation. A generated token costs about the time of this many training FLOPs a weight.
+GENERATING_SHARE = 0.03
+GENERATING_FLOPS = 12
 
 
 class Length(NamedTuple):
@@ -46,11 +46,11 @@ def with_recipe(settings: FinetuneSettings, data: ChatData, meta_model: Any, wor
     per_update = _rows_per_update(len(train))
     settings = settings.suggest(
         block_size=data.block_size,
-        learning_rate=_rate(settings, meta_model, train.is_pairs),
+        learning_rate=_learning_rate(settings, meta_model, train.is_pairs),
         scheduler="warmuplinear",
         weight_decay=0.0,
         betas=(0.9, 0.999),
-        max_scored=_scored_rows(data.val, meta_model, workspace.budget),
+        max_scored=max(_scored_rows(val, meta_model, workspace.budget) for val in (data.val, data.earlier_val)),
         global_batch_size=per_update,
     )
     if not settings.is_given("batch_size"):
@@ -83,7 +83,9 @@ def rows_at_once(examples: ChatDataset, most: int, device: torch.device) -> int:
     rows = most
     while rows > 1:
         groups = np.array_split(sample, math.ceil(len(sample) / rows))
-        sizes = [len(Pack([thread.ids for index in group for thread in examples.threads(index)])) for group in groups]
+        sizes = [
+            len(Pack([sequence.ids for index in group for sequence in examples.sequences(index)])) for group in groups
+        ]
         if np.quantile(sizes, 0.9) <= budget:
             break
         rows = math.ceil(rows / 2)
@@ -98,23 +100,23 @@ def _rows_per_update(rows: int) -> int:
     return next((size for size in sizes if not 0 < rows % size < size / 2), sizes[0])
 
 
-def _rate(settings: FinetuneSettings, meta_model: Any, is_pairs: bool) -> float:
+def _learning_rate(settings: FinetuneSettings, meta_model: Any, is_pairs: bool) -> float:
     width = meta_model.get_input_embeddings().weight.shape[1]
-    rate = LORA_RATE * min(1.0, TUNED_WIDTH / width)
+    learning_rate = LORA_LEARNING_RATE * min(1.0, TUNED_WIDTH / width)
     if not settings.lora_rank:
-        rate *= FULL_TUNING_FACTOR
+        learning_rate *= FULL_TUNING_FACTOR
     if is_pairs:
-        rate *= DPO_FACTOR
-    return float(f"{rate:.1e}")
+        learning_rate *= DPO_FACTOR
+    return float(f"{learning_rate:.1e}")
 
 
 def _scored_rows(val: ChatDataset | None, meta_model: Any, budget: Budget | None) -> int:
     if val is None or val.is_pairs:
         return 0
     tokens = float(val.target_counts.mean())
-    rows = max(8, round(WRITTEN_TOKENS / tokens))
+    rows = max(8, round(GENERATED_TOKENS / tokens))
     if budget is not None:
-        # Before training, a model writes on far beyond a short answer.
-        flops_per_row = WRITING_FLOPS * count_parameters(meta_model.parameters()) * room_for(int(tokens))
-        rows = min(rows, int(WRITING_SHARE * budget.flops() / flops_per_row))
+        # Before training, a model goes on far beyond a short answer.
+        flops_per_row = GENERATING_FLOPS * count_parameters(meta_model.parameters()) * room_for(int(tokens))
+        rows = min(rows, int(GENERATING_SHARE * budget.flops() / flops_per_row))
     return min(rows, len(val))

@@ -5,41 +5,48 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from stoker.data.chat.chat_format import ChatFormat
-from stoker.data.chat.examples import ChatDataset
-from stoker.data.chat.messages import Conversation, Row, sides
-from stoker.generation.characters import Continuation
+from stoker.data.chat.dataset import ChatDataset
+from stoker.data.chat.messages import Row, sides
+from stoker.data.loader import SeekableLoader
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
+from stoker.models.language import context_length
 from stoker.runtime import console
-from stoker.runtime.errors import naming
+from stoker.tasks.finetune.batches import Batches
+from stoker.tasks.finetune.prompts import ChatPrompter
+from stoker.trainer import Trainer
 
 # An answer may be this much longer than the longest expected one before it counts as never ending.
 _ROOM_FACTOR, _ROOM_TOKENS = 1.5, 16
-# Every step of writing reads all the weights, so short rows go in larger batches, of about so many tokens.
+# Every step of generating reads all the weights, so short rows go in larger batches, of about so many tokens.
 _FEWEST_ROWS, _BATCH_TOKENS = 32, 8192
 
 
 @dataclass(frozen=True)
 class Answer:
-    """What a model wrote for a row's last turn, beside what the row has there."""
+    """What a model generated for a row's last turn, beside what the row has there."""
 
     prompt: str
     """The turn that was answered."""
     expected: str
-    written: str
+    generated: str
     ended: bool
 
 
-def chat_prompt(chat: ChatFormat, conversation: Conversation) -> Prompt:
-    """What has the model write the conversation's next turn."""
-    with naming(conversation.place):
-        tokens = tuple(chat.prompt_ids(conversation))
-    question = conversation.messages[-1]["content"] if conversation.messages else ""
-    opening = chat.template.opening
-    return Prompt(question, place=conversation.place, tokens=tokens, lead=opening if opening.isspace() else "")
+def likelihood_scores(
+    trainer: Trainer, examples: ChatDataset, batch_size: int, reference: Tensor | None = None
+) -> dict[str, float]:
+    """How likely the model finds the rows' answers. Of pairs, only the accuracy means anything without a reference."""
+    scores = trainer.evaluate(SeekableLoader(Batches(examples, reference), batch_size))
+    if not examples.is_pairs:
+        return scores | {"count": int(examples.target_counts.sum())}
+    if reference is None:
+        scores = {"preference_accuracy": scores["preference_accuracy"]}
+    return scores | {"pairs": len(examples)}
 
 
 def answer_scores(
@@ -51,9 +58,9 @@ def answer_scores(
     max_new_tokens: int | None = None,
     rows_at_once: int | None = None,
 ) -> tuple[dict[str, float], list[Answer]]:
-    """Write greedy answers to at most `max_scored` rows, and score them. Call it under the model's autocast."""
+    """Generate greedy answers to at most `max_scored` rows, and score them. Call it under the model's autocast."""
     chosen = scored_rows(rows, max_scored)
-    answers = write_answers(model, chat, chosen, max_new_tokens=max_new_tokens, rows_at_once=rows_at_once)
+    answers = generate_answers(model, chat, chosen, max_new_tokens=max_new_tokens, rows_at_once=rows_at_once)
     return summarize(answers), answers
 
 
@@ -65,11 +72,11 @@ def scored_rows(rows: Sequence[Row], most: int | None) -> list[Row]:
 
 
 def room_for(longest_answer: int) -> int:
-    """How many tokens a model may write for each row."""
+    """How many tokens a model may generate for each row."""
     return int(_ROOM_FACTOR * longest_answer) + _ROOM_TOKENS
 
 
-def write_answers(
+def generate_answers(
     model: nn.Module,
     chat: ChatFormat,
     rows: Sequence[Row],
@@ -80,8 +87,10 @@ def write_answers(
     """The greedy answer to each row's last turn. For a pair, the chosen answer is the expected one."""
     if not rows:
         return []
-    prompts, expected = zip(*(_question(chat, row) for row in rows), strict=True)
-    limit = max_new_tokens or room_for(max(map(len, expected)))
+    prompter = ChatPrompter(chat)
+    prompts, expected = _questions(prompter, rows)
+    # An answer that is cut at the context in the data has no more room here.
+    limit = max_new_tokens or room_for(min(max(map(len, expected)), context_length(model)))
     length = int(fmean(len(prompt.tokens) for prompt in prompts)) + limit
     rows_at_once = rows_at_once or max(_FEWEST_ROWS, _BATCH_TOKENS // length)
     generator = Generator(model, chat.tokenizer, rows=rows_at_once, other_end_ids=chat.end_ids)
@@ -90,13 +99,11 @@ def write_answers(
     outputs = generator.generate(
         [prompts[index] for index in order], DecodingOptions(max_new_tokens=limit, temperature=0)
     )
-    opening = chat.template.opening.strip()
     answers = {}
-    with console.progress("Writing answers", len(rows)) as advance:
+    with console.progress("Generating answers", len(rows)) as advance:
         for index, output in zip(order, outputs, strict=True):
-            wanted = Continuation(chat.tokenizer, output.prompt.tokens).text(expected[index])
-            texts = (text.strip().removeprefix(opening).strip() for text in (wanted, output.text))
-            answers[index] = Answer(output.prompt.text, next(texts), next(texts), output.ended)
+            wanted = prompter.answer_text(output.prompt.tokens, expected[index])
+            answers[index] = Answer(output.prompt.text, wanted.strip(), output.text.strip(), output.ended)
             if len(answers) % rows_at_once == 0:  # A batch's answers all come at once.
                 advance(rows_at_once)
     return [answers[index] for index in range(len(rows))]
@@ -108,19 +115,20 @@ def summarize(answers: Sequence[Answer]) -> dict[str, float]:
         return {}
     from sacrebleu.metrics import CHRF
 
-    written = [answer.written for answer in answers]
+    generated = [answer.generated for answer in answers]
     expected = [answer.expected for answer in answers]
     return {
-        "exact_match": 100 * sum(answer.written == answer.expected for answer in answers) / len(answers),
-        "chrf": CHRF().corpus_score(written, [expected]).score,
+        "exact_match": 100 * sum(answer.generated == answer.expected for answer in answers) / len(answers),
+        "chrf": CHRF().corpus_score(generated, [expected]).score,
         "ended": 100 * sum(answer.ended for answer in answers) / len(answers),
     }
 
 
-def _question(chat: ChatFormat, row: Row) -> tuple[Prompt, list[int]]:
-    """The prompt of a row's last answer, and that answer's tokens without the one that ends it."""
-    conversation = sides(row)[0]
-    position = conversation.answers()[-1]
-    prompt = chat_prompt(chat, conversation.before(position))
-    [thread] = ChatDataset([conversation.before(position + 1)], chat, 2**31, train_on="last")[0]
-    return prompt, thread.ids[len(prompt.tokens) : -1].tolist()
+def _questions(prompter: ChatPrompter, rows: Sequence[Row]) -> tuple[list[Prompt], list[list[int]]]:
+    """The prompt of each row's last answer, and that answer's tokens without the one that ends it."""
+    conversations = [sides(row)[0] for row in rows]
+    examples = ChatDataset(conversations, prompter.chat, np.iinfo(np.int32).max, train_on="last", is_checked=False)
+    prompts = [prompter.prompt(each.before(each.answers()[-1])) for each in conversations]
+    return prompts, [
+        ids[len(prompt.tokens) : -1].tolist() for prompt, [(ids, _)] in zip(prompts, examples, strict=True)
+    ]

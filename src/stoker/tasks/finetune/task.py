@@ -6,71 +6,78 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from stoker.data.chat.chat_format import ChatFormat
-from stoker.data.chat.dataset import ChatData, encode_split, read_split
+from stoker.data.chat.columns import Columns
+from stoker.data.chat.dataset import ChatDataset
+from stoker.data.chat.loading import ChatData, encode_held_out, encode_split, read_split, with_earlier_rows
+from stoker.data.chat.messages import Row, row_from_json, row_to_json, sides
 from stoker.data.chat.preview import marked, preview
-from stoker.data.chat.rows import Columns
-from stoker.data.chat.stored_rows import read_rows, write_rows
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.data.readers import ReadOptions
+from stoker.data.rows import RowStore, SplitRows
 from stoker.model_kind import ModelKind
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.models.language import context_length
-from stoker.runner.task import Example, MonitoredMetric, Task, Workspace
+from stoker.runner.task import Example, MonitoredMetric, Sample, Task, Workspace
 from stoker.runtime import console
-from stoker.runtime.device import autocast, choose_precision, varying_shapes
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import atomic_file, read_json, write_json
+from stoker.runtime.files import read_json, write_json
 from stoker.runtime.modes import uncompiled
-from stoker.runtime.weights import read_weights, write_weights
+from stoker.runtime.run_folder import DATA, RunFolder
 from stoker.tasks.finetune import FinetuneSettings
-from stoker.tasks.finetune.batches import Batches, pair_loss
+from stoker.tasks.finetune.batches import Batches
+from stoker.tasks.finetune.dpo import pair_loss, with_reference
 from stoker.tasks.finetune.model import ChatModel
 from stoker.tasks.finetune.recipe import has_labels, length_for, with_recipe
-from stoker.tasks.finetune.scores import answer_scores
+from stoker.tasks.finetune.scores import answer_scores, likelihood_scores
 from stoker.trainer import Trainer
 
 # Generating an answer takes about as long as scoring this many.
 GENERATING_COST = 6
-KEPT_ANSWERS = 8
+SAMPLES = 8
+EARLIER_SCORES = ("loss", "exact_match", "preference_accuracy")
 
 
 class FinetuneTask(Task[FinetuneSettings]):
-    """Supervised fine-tuning (SFT) on conversations, or DPO on pairs of answers."""
+    """Supervised fine-tuning (SFT) on conversations, or DPO on pairs of answers.
+
+    In SFT the loss is the model's own: the mean cross-entropy of the targets in a batch from `Batches`.
+    """
 
     initial_weights = "pretrained"
 
     def __init__(self, settings: FinetuneSettings, workspace: Workspace) -> None:
         self.model = ChatModel.choose(settings, workspace.device, workspace.origin)
         meta_model = self.model.meta_model()
-        self.data = data = _load(self.model, context_length(meta_model), workspace)
-        self.settings = settings = with_recipe(self.model.settings, data, meta_model, workspace)
-
-        reference = {}
-        if data.train.is_pairs:
-            reference = _reference(settings, data, workspace)
-            self.loss = partial(pair_loss, settings.dpo_beta)
-            self.count = "examples"
-            self.unit = "pairs"
-        self.loader = SeekableLoader(Batches(data.train, reference.get("train")), settings.batch_size, shuffle=True)
-        self.val_reference = reference.get("val")
-
-        self.val_rows = len(data.val or ())
-        self.answered_rows = min(settings.max_scored or 0, self.val_rows)
-        self.validation_size = self.val_rows + GENERATING_COST * self.answered_rows
-        # On labels the loss rises with the model's confidence while its answers still improve.
-        if 2 * self.answered_rows >= self.val_rows > 0 and has_labels(data.train):
-            self.monitored = MonitoredMetric("exact_match", "max")
-
+        data, self.test_rows = _load(self.model, context_length(meta_model), workspace)
+        settings = with_recipe(self.model.settings, data, meta_model, workspace)
         self.fingerprints = {
             "train": data.train.fingerprint,
             "val": data.val.fingerprint if data.val else "",
             "tokenizer": data.chat.tokenizer.fingerprint,
             **self.model.fingerprints,
         }
+
+        self.reference: dict[str, Tensor] = {}
+        if data.train.is_pairs:
+            settings, data, self.reference = with_reference(settings, data, workspace)
+            self.loss = partial(pair_loss, settings.dpo_beta)
+            self.count = "examples"
+            self.unit = "pairs"
+        self.settings = settings
+        self.data = data
+        batches = Batches(data.train, self.reference.get("train"))
+        self.loader = SeekableLoader(batches, settings.batch_size, shuffle=True)
+
+        self.validation_size = self.val_rows = len(data.val or ())
+        self.answered_rows = min(settings.max_scored or 0, self.val_rows)
+        # On labels the loss rises with the model's confidence while its answers still improve.
+        if 2 * self.answered_rows >= self.val_rows > 0 and has_labels(data.train):
+            self.monitored = MonitoredMetric("exact_match", "max")
+            self.validation_size += GENERATING_COST * self.answered_rows
+
         self.description = data.description
         self.announced = ("model", "lora_rank", "num_epochs" if settings.max_steps == -1 else "max_steps", "max_scored")
         self.size = self.model.size(meta_model)
@@ -84,44 +91,85 @@ class FinetuneTask(Task[FinetuneSettings]):
         self.model.describe(self.data.chat, model, folder)
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
-        """Every rank generates the same answers, so that sharded weights are gathered in step."""
-        val = self.data.val
-        assert val is not None
-        batch_size = self.settings.eval_batch_size or self.settings.batch_size
-        scores = trainer.evaluate(SeekableLoader(Batches(val, self.val_reference), batch_size))
-        if not val.is_pairs:
-            scores["count"] = int(val.target_counts.sum())
-        with uncompiled(), trainer.backend.autocast():
-            of_answers, answers = answer_scores(
-                trainer.unwrap_model(), self.data.chat, val.rows, self.settings.max_scored
-            )
-        if trainer.run_log:
-            for answer in answers[:: max(1, len(answers) // KEPT_ANSWERS)][:KEPT_ANSWERS]:
-                trainer.run_log.event("sample", prompt=answer.prompt, text=answer.written, expected=answer.expected)
-        return scores | of_answers
+        """Generating is slow, so between the first and the last evaluation it is done only to choose best/."""
+        assert self.data.val is not None
+        if trainer.steps_done in (0, trainer.fit_state.duration.total_steps):
+            return self._all_scores(trainer)
+        generates = self.monitored.name == "exact_match"
+        return self._scores(trainer, self.data.val, self.data.chat, self.reference.get("val"), generates=generates)
 
     def evaluate_saved(self, saved: ModelKind) -> dict[str, float]:
-        model = saved.load()
-        score_targets_only(model)
-        return self.evaluate(saved.trainer(model, self.loss, self.count))
+        return self._all_scores(self._trainer_of(saved))
+
+    def evaluate_test(self, saved: ModelKind) -> dict[str, float]:
+        if not self.test_rows:
+            return {}
+        read_options = ReadOptions(skip_bad_rows=True)
+        size = self.data.block_size
+        try:
+            test, chat = encode_held_out(
+                self.test_rows, replace(self.data.chat, notes=()), read_options, context=size, block_size=size
+            )
+        except InputError as error:
+            console.say(f"The test split is not scored. {error}")
+            return {}
+        read_options.report.say()
+        return self._scores(self._trainer_of(saved), test, chat)
 
     def notes(self, examples_trained_on: int) -> list[str]:
         notes = list(self.data.notes)
         if 0 < self.answered_rows < self.val_rows:
             share = f"{self.answered_rows:,} of the {self.val_rows:,}"
             notes.append(f"Exact match, chrf and ended are of {share} validation rows (--max-scored).")
+        if self.data.earlier_val and self.val_rows:
+            count = len(self.data.earlier_val)
+            notes.append(f'The scores called "earlier" are on {count:,} validation rows of the model\'s own run.')
         return [*notes, preview(self.data.train, self.data.chat.tokenizer)]
 
     def show(self, batch: BatchIndices) -> list[Example]:
         shown = []
         for index in batch.indices:
-            texts = [marked(thread, self.data.chat.tokenizer) for thread in self.data.train.threads(index)]
+            texts = [marked(sequence, self.data.chat.tokenizer) for sequence in self.data.train.sequences(index)]
             shown.append(Example("\n".join(texts), self.data.train.rows[index].place))
         return shown
 
+    def _trainer_of(self, saved: ModelKind) -> Trainer:
+        model = saved.load()
+        score_targets_only(model)
+        return saved.trainer(model, self.loss, self.count)
 
-def _load(model: ChatModel, context: int, workspace: Workspace) -> ChatData:
+    def _all_scores(self, trainer: Trainer) -> dict[str, float]:
+        data = self.data
+        assert data.val is not None
+        earlier = self._scores(trainer, data.earlier_val, data.chat) if data.earlier_val else {}
+        scores = self._scores(trainer, data.val, data.chat, self.reference.get("val"))
+        return scores | {f"earlier_{name}": earlier[name] for name in EARLIER_SCORES if name in earlier}
+
+    def _scores(
+        self,
+        trainer: Trainer,
+        examples: ChatDataset,
+        chat: ChatFormat,
+        reference: Tensor | None = None,
+        *,
+        generates: bool = True,
+    ) -> dict[str, float]:
+        """Every rank generates the same answers, so that sharded weights are gathered in step."""
+        settings = self.settings
+        scores = likelihood_scores(trainer, examples, settings.eval_batch_size or settings.batch_size, reference)
+        if not generates:
+            return scores
+        with uncompiled(), trainer.backend.autocast():
+            of_answers, answers = answer_scores(trainer.unwrap_model(), chat, examples.rows, settings.max_scored)
+        shown = answers[:: max(1, len(answers) // SAMPLES)][:SAMPLES]
+        self.samples = [Sample(answer.prompt, answer.generated, answer.expected) for answer in shown]
+        return scores | of_answers
+
+
+def _load(model: ChatModel, context: int, workspace: Workspace) -> tuple[ChatData, list[Row]]:
+    """The datasets, and the rows of the test split."""
     settings = model.settings
+    is_resumed = bool(workspace.fingerprints)
     # A checkpoint holds the template in full, should the file be gone.
     is_stored = workspace.origin is not None and not settings.is_passed("chat_template")
     chat = ChatFormat.load(
@@ -130,24 +178,53 @@ def _load(model: ChatModel, context: int, workspace: Workspace) -> ChatData:
         system=settings.system,
         today=_first_day(workspace.data),
     )
-    chat = replace(chat, prompt_field=settings.prompt_field, response_field=settings.response_field)
     read_options = ReadOptions.from_settings(settings)
-    copy = workspace.data / "rows.jsonl.gz"
-    if workspace.is_reopened and copy.exists():
-        rows = read_rows(copy)
-    else:
-        columns = Columns(settings.prompt_field, settings.response_field)
-        rows = read_split(
-            settings.train_file, read_options, columns, val_inputs=settings.val_file, val_fraction=settings.val_fraction
+    columns = chat.columns
+
+    def read_files() -> SplitRows[Row]:
+        nonlocal columns
+        named = Columns(settings.prompt_field, settings.response_field)
+        rows, columns = read_split(
+            settings.train_file,
+            read_options,
+            chat.columns if named == Columns() else named,
+            val_inputs=settings.val_file,
+            val_fraction=settings.val_fraction,
         )
+        return rows if is_resumed else _with_rows_of_model(rows, settings)
+
+    store = RowStore(workspace.data, row_to_json, row_from_json)
+    rows = store.rows_for_run(read_files, is_reopened=workspace.is_reopened, is_resumed=is_resumed)
+    if rows.is_outdated:
+        read_options = ReadOptions.from_settings(settings)  # Its report is of rows that are not used.
+    else:
+        conversations = [side for row in rows.train for side in sides(row)]
+        chat = replace(chat, columns=columns).remembering(conversations, keep_system=settings.system is not None)
     data = encode_split(
         rows, chat, read_options, context=context, train_on=settings.train_on, block_size=settings.block_size
     )
-    if not workspace.fingerprints and not copy.exists():
-        write_rows(rows, copy)
     if settings.is_passed("dpo_beta") and not data.train.is_pairs:
         raise InputError('--dpo-beta is for rows with a "chosen" and a "rejected" answer, and these have none.')
-    return data
+    if not is_resumed:
+        store.write(rows)
+    return data, rows.test
+
+
+def _with_rows_of_model(rows: SplitRows[Row], settings: FinetuneSettings) -> SplitRows[Row]:
+    """Where --model is a fine-tuning run or one of its models, that run's rows are replayed and scored."""
+    path = Path(settings.model or "").expanduser()
+    run = next((run for run in map(RunFolder, (path, path.resolve().parent)) if run.exists()), None)
+    if not path.is_dir() or run is None or run.config()["job"] != "finetune":
+        return rows
+    if (earlier := RowStore(run.path / DATA, row_to_json, row_from_json).read()) is not None:
+        chat = ChatFormat.load(run.best_model() if run.path == path else path)
+        return with_earlier_rows(rows, earlier, chat, replay=settings.replay)
+    if settings.replay:
+        raise InputError(
+            f"The run in {run.path} has lost the copy of its rows, so they cannot be replayed, and the model would "
+            "forget them. Give their files beside the new ones, and add --no-replay."
+        )
+    return rows
 
 
 def _first_day(folder: Path) -> date:
@@ -157,28 +234,3 @@ def _first_day(folder: Path) -> date:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(path, {"date": date.today().isoformat()})
     return date.fromisoformat(read_json(path)["date"])
-
-
-@varying_shapes()
-def _reference(settings: FinetuneSettings, data: ChatData, workspace: Workspace) -> dict[str, Tensor]:
-    """Each answer's log-probability under the model that the run names. Stored, it spares DPO a second model."""
-    path = workspace.data / f"reference-{data.fingerprint}.safetensors"
-    if path.exists():
-        return read_weights(path)
-    if settings.dry_run:
-        return {}
-    device = workspace.device
-    model = ChatModel.choose(settings, device).load().to(device)
-    parts = {"train": data.train} | ({"val": data.val} if data.val else {})
-    reference = {}
-    progress = console.progress("Scoring the pairs before training", sum(map(len, parts.values())))
-    with torch.no_grad(), autocast(device, choose_precision(settings.precision, device)), progress as advance:
-        for name, examples in parts.items():
-            sums = []
-            for inputs, _ in SeekableLoader(Batches(examples), settings.batch_size):
-                sums.append(model(**inputs).log_probs.sum(-1).cpu())
-                advance(len(sums[-1]))
-            reference[name] = torch.cat(sums)
-    with atomic_file(path) as temporary:
-        write_weights(reference, temporary)
-    return reference

@@ -23,6 +23,7 @@ from stoker.data.readers import (
     find_held_out,
     is_missing,
     read_records,
+    shown_path,
     some_of,
 )
 from stoker.data.rows import SpellingCheck, SplitRows, check_length, hold_out, read_test_split, without_shared
@@ -121,7 +122,7 @@ def rows_in(
             read_options.bad_row(error)
     unused = (key for key in fields if key.strip().casefold() in read_options.columns and key not in keywords_keys)
     read_options.report.leave_out_fields(unused)
-    source = some_of([file.source.path for file in files])
+    source = some_of([shown_path(file.source.path) for file in files])
     if not rows:
         raise InputError(f'{source} holds no passage. Give rows like {{"keywords": ["cat"], "text": "A cat sleeps."}}.')
     if keywords_field and not any(row.keywords for row in rows):
