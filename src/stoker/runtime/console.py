@@ -195,7 +195,7 @@ def duration(seconds: float) -> str:
 
 def score(name: str, value: float) -> str:
     """The value of a command's score: 1.2345, 87.5% or 1,000."""
-    if name in IN_PERCENT:
+    if name.removeprefix("earlier_") in IN_PERCENT:
         return f"{value:.1f}%"
     return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
 
