@@ -46,7 +46,8 @@ def template_for_llama_cpp(source: str) -> str:
     """0.2.0 extended chat templates with `map` and `dict`, which llama.cpp's Jinja lacks. This writes the same text."""
     replacements = {
         "+ tools | map('tojson') | join('\\n')\n        + '\\n</tools>": (
-            "%}\n    {%- for tool in tools %}{%- set stoker.text = stoker.text + tool | tojson + '\\n' %}{%- endfor %}\n"
+            "%}\n    {%- for tool in tools %}"
+            "{%- set stoker.text = stoker.text + tool | tojson + '\\n' %}{%- endfor %}\n"
             "    {%- set stoker.text = stoker.text + '</tools>"
         ),
         "dict(plain, reasoning_content=message.reasoning_content, thinking=message.reasoning_content)": (

@@ -16,18 +16,7 @@ from stoker.generation.generator import Completion, Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.kinds import kind_of
-<<<<<<< ours
-from stoker.models.language import (
-    context_length,
-    end_ids,
-    load_for_inference,
-    load_language_model,
-    precision_for,
-    vocabulary_size,
-)
-=======
-from stoker.models.language import end_ids, load_language_model, prepare_for_decoding
->>>>>>> theirs
+from stoker.models.language import end_ids, load_for_inference, load_language_model, precision_for
 from stoker.runtime import console
 from stoker.runtime.device import Precision, varying_shapes
 from stoker.runtime.errors import InputError, require
