@@ -218,7 +218,12 @@ class TrainingSettings(DeviceSettings):
     monitors: tuple[str, ...] = option((), "Monitors to run, by name.", may_change=True)
     gradient_stats_steps: int = option(0, "Updates between per-block gradient figures.", at_least=0, may_change=True)
     save_steps: int = option(0, "Updates between checkpoints; 0 is off.", at_least=0, may_change=True)
-    save_minutes: float = option(10.0, "Minutes between checkpoints; 0 is off.", at_least=0, may_change=True)
+    save_minutes: float = option(
+        10.0,
+        "The most minutes between checkpoints; 0 is off. They come sooner where that costs under 2% of the time.",
+        at_least=0,
+        may_change=True,
+    )
     save_each_epoch: bool = option(False, "After each epoch, save a checkpoint and model_epochN/.", may_change=True)
     keep_checkpoints: int = option(
         3, "How many of the newest checkpoints to keep; 0 is all.", at_least=0, may_change=True

@@ -12,7 +12,6 @@ import torch
 from stoker import registry
 from stoker.backends.base import checkpoint_weights
 from stoker.data.loader import BatchIndices, SeekableLoader
-from stoker.engine.evaluation import evaluation_pass
 from stoker.model_kind import scoring_trainer
 from stoker.reporting.history import RunHistory
 from stoker.run.checkpoint import read_manifest, verify_checkpoint
@@ -123,5 +122,5 @@ def _losses(
     model = task.build_model()
     model.load_state_dict(weights)
     trainer = scoring_trainer(model.to(device), "fp32", task.loss, task.count)
-    with evaluation_pass(trainer, [task.loader.examples.fetch(batch) for batch in batches]) as results:
+    with trainer.evaluation.results([task.loader.examples.fetch(batch) for batch in batches]) as results:
         return [result.loss.item() for _, result in results]

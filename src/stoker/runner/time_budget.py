@@ -118,7 +118,7 @@ class FollowPlan(Callback):
     def on_rollback(self, step: int) -> None:
         self._follow(step)
 
-    def on_step_end(self, step: int, logs: Logs) -> None:
+    def on_after_step(self, step: int) -> None:
         if any(change.step == step for change in self.changes):
             self._follow(step)
 
@@ -168,6 +168,7 @@ class TimeBudget(FollowPlan):
         self.cost = evaluation_cost(plan)
         self.is_cost_timed = False
         self.has_evaluated = False
+        self.updated_at = 0.0
         self.ended_at: float | None = None
 
     @property
@@ -197,11 +198,11 @@ class TimeBudget(FollowPlan):
         self.has_evaluated = True
         self._note_time()
 
-    def on_step_end(self, step: int, logs: Logs) -> None:
+    def on_after_step(self, step: int) -> None:
         if self.first and self.first.seconds:
             self.evaluation_seconds = self.first.seconds
             self.first = None
-        if self.has_evaluated and self.ended_at is not None and "loss" in logs and self.updated_at > self.ended_at:
+        if self.has_evaluated and self.ended_at is not None and self.updated_at > self.ended_at:
             self.evaluation_seconds = clock.now() - self.updated_at
         self.has_evaluated = False
         self._note_time()

@@ -165,6 +165,10 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run, users_own: Sequence[Callb
         from stoker.compat.monitors import Monitors, monitors_by_name
 
         callbacks.append(Monitors(monitors_by_name(settings.monitors)))
+    if trainer.backend.monitor_config:
+        from stoker.compat.distributed import with_config_monitors
+
+        callbacks = with_config_monitors(callbacks, trainer.backend)
     callbacks += [*users_own, SaveModels(task, run), Diagnosis(plan, spikes)]
     if settings.plan_changes:
         callbacks.append(TimeBudget(plan, validation, first) if settings.time_budget else FollowPlan(plan, validation))
