@@ -143,7 +143,8 @@ def test_pretraining(cli, train, use, run, text, architecture):
     assert_exports(cli, run, *(("folder", "--dtype", "bf16") if is_modern else ("model.gguf",)))
 
 
-def test_preparing_dry_runs_forks_and_reports(cli, run, text, tmp_path):
+def test_preparing_dry_runs_forks_and_reports(cli, run, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A report of several runs is written there.
     cli("prepare", text, "--tokenizer", "char", "--output-dir", tmp_path / "tokens")
     flags = (*TINY, "--block-size", 16, *SHORT, "--device", DEVICE)
     cli("pretrain", tmp_path / "tokens", *flags, "--output-dir", run)
