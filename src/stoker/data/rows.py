@@ -12,8 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from stoker import migrations
 from stoker.data.readers import ReadOptions
-from stoker.data.tokenizer import Tokenizer, name_characters
+from stoker.data.tokenizer import name_characters
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import atomic_file
@@ -108,8 +109,8 @@ def check_length(text: str) -> None:
 class SpellingCheck:
     """Refuses a text that would not come back from its tokens, since the tokenizer lacks a character of it."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, can_spell: Callable[[str], bool]) -> None:
+        self._can_spell = can_spell
         self._is_lost = cache(self._loses)
         self._has_ascii = not any(map(self._is_lost, map(chr, range(128))))
 
@@ -121,7 +122,7 @@ class SpellingCheck:
 
     def _loses(self, character: str) -> bool:
         is_visible = unicodedata.category(character)[0] not in "CZ"
-        return is_visible and bool(self._tokenizer.unknown_characters(character))
+        return is_visible and not self._can_spell(character)
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ class RowStore(Generic[R]):
         """None if the run has no copy."""
         rows = SplitRows[R]()
         try:
-            lines = _keyword_rows_of_0_2_0(self.folder) or self._lines()
+            lines = migrations.keyword_rows_of_0_2_0(self.folder) or self._lines()
             if (header := next(lines, None)) is None:
                 return None
             check_format_version(header.get("format_version"), FORMAT_VERSION, self.path)
@@ -201,15 +202,3 @@ def _stored_unless_grown(stored: SplitRows[R], read_files: Callable[[], SplitRow
         pass
     console.say("An earlier release began this run, so it goes on with the rows that it stored, and not the files'.")
     return stored
-
-
-def _keyword_rows_of_0_2_0(folder: Path) -> Iterator[dict[str, Any]] | None:
-    if not (path := folder / "rows.json.gz").exists():
-        return None
-    train, val = json.loads(gzip.decompress(path.read_bytes()))
-    rows = (
-        {"part": part, "keywords": keywords, "text": text, "place": place}
-        for part, members in (("train", train), ("val", val))
-        for keywords, text, place in members
-    )
-    return iter([{"format_version": 1}, *rows])

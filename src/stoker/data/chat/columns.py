@@ -22,6 +22,7 @@ _MATERIAL = ("input", "context", "passage")
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 _SIDES = (
     ("chosen", "rejected"),
+    ("chosen_messages", "rejected_messages"),
     ("chosen_response", "rejected_response"),
     ("preferred_output", "non_preferred_output"),
 )

@@ -189,7 +189,7 @@ class _Encoder:
         self._bad_row = bad_row
         self._is_checked = is_checked
         self._round_trip = RoundTrip(chat.template)
-        self._check_spelling = SpellingCheck(chat.tokenizer)
+        self._check_spelling = SpellingCheck(chat.markers.can_spell)
 
     def encode_or_report(self, rows: Sequence[Row]) -> Iterator[tuple[Row, _Encoded]]:
         try:

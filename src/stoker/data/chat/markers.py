@@ -99,6 +99,15 @@ class Markers:
                     return np.array(joined[len(alone) :], ID).tobytes()
         return np.array(self._encode([text])[0], ID).tobytes()
 
+    def can_spell(self, character: str) -> bool:
+        """Whether a character comes back from its tokens."""
+        try:
+            [ids] = self._encode([character])
+        except InputError:
+            return False
+        text = self._tokenizer.decode(ids)
+        return self._tokenizer.unknown_id not in ids and bool(text) and ("\ufffd" in text) == (character == "\ufffd")
+
     def _encode(self, texts: list[str]) -> list[list[int]]:
         try:
             return [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]

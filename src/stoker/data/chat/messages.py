@@ -228,6 +228,8 @@ def _parse_message(item: Any, unread: dict[str, Any]) -> Message:
         raise InputError(f'has the role "{spelled}".{hint}')
     role = _ROLES[spelled]
     content = _take(unread, _TEXT_KEYS)
+    if role == ASSISTANT and isinstance(content, list):
+        content = _without_other_parts(content, unread)
     calls = _take(unread, _CALL_KEYS) if role == ASSISTANT and unread else None
     if spelled in _CALL_ROLES and not calls:
         calls = content
@@ -249,13 +251,29 @@ def _parse_message(item: Any, unread: dict[str, Any]) -> Message:
     return message
 
 
+def _without_other_parts(parts: list[Any], unread: dict[str, Any]) -> list[Any]:
+    """Parts that are reasoning or calls move to the turn's own keys for those."""
+    rest = []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in _REASONING_KEYS and isinstance(text := _take(dict(part), (kind, *_TEXT_KEYS)), str):
+            unread["reasoning_content"] = as_text(unread.get("reasoning_content")) + text
+        elif kind in _CALL_ROLES and isinstance(calls := unread.get("tool_calls") or [], list):
+            unread["tool_calls"] = [*calls, _unquoted(_take(dict(part), _TEXT_KEYS) or part, "has a call that")]
+        else:
+            rest.append(part)
+    return rest
+
+
 def _other_keys(role: str, unread: dict[str, Any]) -> Message:
     if media := next((key for key, value in unread.items() if MEDIA.fullmatch(key) and not is_blank(value)), None):
         raise InputError(f'has "{media}". Only text can be trained on: remove the row.')
-    if role == TOOL:
-        return {key: str(value) for key in ("name", "tool_call_id") if (value := unread.pop(key, None))}
     if role != ASSISTANT:
-        return {}
+        for key, trained in _TRAINED_IF.items():
+            if unread.get(key) == (not trained):
+                del unread[key]
+        names = ("name", "tool_call_id") if role == TOOL else ()
+        return {key: str(value) for key in names if (value := unread.pop(key, None))}
     found: Message = {}
     if reasoning := _take(unread, _REASONING_KEYS):
         found["reasoning_content"] = content_text(reasoning)

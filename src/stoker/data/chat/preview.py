@@ -40,13 +40,6 @@ def marked(sequence: TokenSequence, tokenizer: Tokenizer) -> str:
     return _printable(shown)
 
 
-def one_line(text: str, width: int = 108) -> str:
-    """The start and the end of a text, for a table in the console."""
-    line = _printable(" ".join(text.split()))
-    half = (width - 5) // 2
-    return line if len(line) <= width else f"{line[:half]} ... {line[-half:]}"
-
-
 def _printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0]).strip("'"), text)
 

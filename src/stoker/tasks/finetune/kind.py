@@ -15,7 +15,7 @@ from stoker.data.readers import ReadOptions, Record
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.models.huggingface.scoring import score_targets_only
-from stoker.models.language import context_length, prepare_for_decoding
+from stoker.models.language import context_length, load_for_inference
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, naming
 from stoker.settings import EvaluationSettings
@@ -94,7 +94,7 @@ class ChatKind(LanguageKind):
         settings = self.settings
         read_options = ReadOptions.from_settings(settings)
         rows = read_held_out(settings.data, read_options, self.columns)
-        model = self.load()
+        model = load_for_inference(self.folder, self.device, self.precision)
         chat = replace(self.chat, notes=())  # Those have been said.
         examples, chat = encode_held_out(
             rows, chat, read_options, context=context_length(model), block_size=settings.block_size
@@ -102,7 +102,6 @@ class ChatKind(LanguageKind):
         read_options.report.say()
 
         score_targets_only(model)
-        prepare_for_decoding(model, self.device, self.precision)
         trainer = self.trainer(model, partial(pair_loss, 1.0), "examples") if examples.is_pairs else self.trainer(model)
         batch_size = settings.batch_size or rows_at_once(examples, BATCH_SIZE, self.device)
         scores = likelihood_scores(trainer, examples, batch_size)

@@ -71,13 +71,14 @@ class FinetuneTask(Task[FinetuneSettings]):
         batches = Batches(data.train, self.reference.get("train"))
         self.loader = SeekableLoader(batches, settings.batch_size, shuffle=True)
 
-        self.validation_size = self.val_rows = len(data.val or ())
-        self.answered_rows = min(settings.max_scored or 0, self.val_rows)
+        self.validation_size = val_rows = len(data.val or ())
+        answered_rows = min(settings.max_scored or 0, val_rows)
         # On labels the loss rises with the model's confidence while its answers still improve.
-        if 2 * self.answered_rows >= self.val_rows > 0 and has_labels(data.train):
+        if 2 * answered_rows >= val_rows > 0 and has_labels(data.train):
             self.monitored = MonitoredMetric("exact_match", "max")
-            self.validation_size += GENERATING_COST * self.answered_rows
+            self.validation_size += GENERATING_COST * answered_rows
 
+        self.score_notes = _score_notes(data, answered_rows)
         self.description = data.description
         self.announced = ("model", "lora_rank", "num_epochs" if settings.max_steps == -1 else "max_steps", "max_scored")
         self.size = self.model.size(meta_model)
@@ -117,14 +118,7 @@ class FinetuneTask(Task[FinetuneSettings]):
         return self._scores(self._trainer_of(saved), test, chat)
 
     def notes(self, examples_trained_on: int) -> list[str]:
-        notes = list(self.data.notes)
-        if 0 < self.answered_rows < self.val_rows:
-            share = f"{self.answered_rows:,} of the {self.val_rows:,}"
-            notes.append(f"Exact match, chrf and ended are of {share} validation rows (--max-scored).")
-        if self.data.earlier_val and self.val_rows:
-            count = len(self.data.earlier_val)
-            notes.append(f'The scores called "earlier" are on {count:,} validation rows of the model\'s own run.')
-        return [*notes, preview(self.data.train, self.data.chat.tokenizer)]
+        return [*self.data.notes, preview(self.data.train, self.data.chat.tokenizer)]
 
     def show(self, batch: BatchIndices) -> list[Example]:
         shown = []
@@ -164,6 +158,17 @@ class FinetuneTask(Task[FinetuneSettings]):
         shown = answers[:: max(1, len(answers) // SAMPLES)][:SAMPLES]
         self.samples = [Sample(answer.prompt, answer.generated, answer.expected) for answer in shown]
         return scores | of_answers
+
+
+def _score_notes(data: ChatData, answered_rows: int) -> list[str]:
+    notes = []
+    if data.val and 0 < answered_rows < len(data.val):
+        share = f"{answered_rows:,} of the {len(data.val):,}"
+        notes.append(f"Exact match, chrf and ended are of {share} validation rows (--max-scored).")
+    if data.earlier_val:
+        count = len(data.earlier_val)
+        notes.append(f'The "earlier" scores are on {count:,} validation rows of the run that this one continues.')
+    return notes
 
 
 def _load(model: ChatModel, context: int, workspace: Workspace) -> tuple[ChatData, list[Row]]:

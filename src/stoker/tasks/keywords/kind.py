@@ -1,11 +1,12 @@
 """A saved model that generates from keywords."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stoker.data.readers import LoadReport, ReadOptions, Record, find_field
+from stoker.data.readers import LoadReport, ReadOptions, Record, find_field, find_held_out, read_records
 from stoker.data.text.special_tokens import with_special_tokens
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.keywords.prompt_format import PromptFormat
@@ -13,7 +14,7 @@ from stoker.generation.options import DecodingOptions
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.models.language import context_length
 from stoker.runtime import console
-from stoker.tasks.keywords.rows import keywords_in, keywords_key, read_rows, sample_sets, split_keywords
+from stoker.tasks.keywords.rows import KEYWORD_FIELDS, keywords_in, keywords_key, read_rows, sample_sets, split_keywords
 from stoker.tasks.keywords.scores import generate_for, loss_scores, text_scores
 from stoker.tasks.text import PromptSettings
 from stoker.tasks.text.kind import LanguageKind, wants_chat
@@ -37,6 +38,15 @@ class KeywordKind(LanguageKind):
         generator.prompt_format = PromptFormat.load(self.folder)
         return generator
 
+    @cached_property
+    def remembered(self) -> PromptFormat:
+        """It has the columns that were named for training, which count in any table that has them."""
+        return PromptFormat.load(self.folder) or PromptFormat()
+
+    def read_options(self) -> ReadOptions:
+        columns = filter(None, (self.remembered.keywords_field, *KEYWORD_FIELDS))
+        return replace(super().read_options(), columns=tuple(columns))
+
     def prompt_of_text(self, text: str) -> Prompt:
         keywords = [keyword for typed in self.settings.keywords for keyword in split_keywords(typed)]
         return Prompt(text, split_keywords(keywords))
@@ -45,7 +55,7 @@ class KeywordKind(LanguageKind):
         prompts = []
         report = LoadReport()
         for row in rows:
-            key = keywords_key(row)
+            key = keywords_key(row, self.remembered.keywords_field) or keywords_key(row)
             beginning_key = find_field(row, self.settings.prompt_field or "prompt")
             beginning = self.prompt_in(row) if beginning_key or key is None else ""
             prompts.append(Prompt(beginning, keywords_in(row, key), row.place))
@@ -61,7 +71,7 @@ class KeywordKind(LanguageKind):
         return super().decoding_options(prompts)
 
     def scores(self) -> dict[str, float | str]:
-        settings = self.settings
+        settings = self._with_remembered_fields(self.settings)
         read_options = ReadOptions.from_settings(settings)
         rows = read_rows(settings.data, read_options, keywords_field=settings.keywords_field)
         sets = sample_sets(rows, settings.max_scored or None)
@@ -80,6 +90,15 @@ class KeywordKind(LanguageKind):
         trainer = self.trainer(generator.model)
         block_size = context_length(generator.model)
         return loss_scores(trainer, generator, sets, block_size, settings.batch_size or BATCH_SIZE) | of_text
+
+    def _with_remembered_fields(self, settings: Any) -> Any:
+        fields = {"keywords_field": self.remembered.keywords_field, "text_field": self.remembered.text_field}
+        if not any(fields.values()):
+            return settings
+        read_options = replace(ReadOptions.from_settings(settings), columns=",".join(fields.values()).split(","))
+        row = next(iter(read_records(find_held_out(settings.data, read_options), read_options)), None)
+        has_all = {name: row and all(find_field(row, key) for key in keys.split(",")) for name, keys in fields.items()}
+        return settings.suggest(**{name: keys for name, keys in fields.items() if keys and has_all[name]})
 
 
 KINDS = (KeywordKind,)

@@ -68,7 +68,8 @@ def read_split(
     read_options = for_keywords(read_options, settings.keywords_field)
     files = find_data(settings.train_file, settings.val_file, read_options, own_val=settings.val_fraction != 0)
     read = partial(rows_in, read_options=read_options, keywords_field=settings.keywords_field)
-    train = read(files.train, check_text=SpellingCheck(tokenizer) if tokenizer and is_checked else None)
+    can_spell = tokenizer and (lambda character: not tokenizer.unknown_characters(character))
+    train = read(files.train, check_text=SpellingCheck(can_spell) if can_spell and is_checked else None)
     test = read_test_split(partial(read, files.test), read_options) if files.test else []
     train = _apart(train, test, "test", read_options)
     if not files.val:

@@ -1,6 +1,7 @@
 """The keywords task: rows of keywords and text, and a language model for them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,9 @@ class KeywordsTask(Task[KeywordsSettings]):
         tokenizer = with_special_tokens(tokenizer, passages, settings.special_tokens, read_options)
         self.model, prompt_format = fit_to_rows(model, tokenizer, rows.train, spaced, workspace)
         self.settings = settings = self.model.settings
+        prompt_format = replace(
+            prompt_format, keywords_field=settings.keywords_field or "", text_field=settings.text_field or ""
+        )
 
         dataset = partial(
             KeywordDataset, tokenizer=tokenizer, prompt_format=prompt_format, block_size=settings.block_size
@@ -88,6 +92,8 @@ class KeywordsTask(Task[KeywordsSettings]):
             f"{len(rows.train):,} training and {len(rows.val):,} validation rows, "
             f"from a vocabulary of {tokenizer.vocab_size:,}"
         )
+        if (sets := len(sample_sets(rows.val))) > GENERATED_SETS:
+            self.score_notes = [f"Coverage, BLEU and repetition are of {GENERATED_SETS} of the {sets:,} keyword sets."]
         self.announced = self.model.announced
         self.initial_weights = "pretrained" if model.pretrained else "random"
         self.max_useful_epochs = 4 if model.pretrained else 20
