@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from random_losses import assert_as_plain_loop, in_trainer
 from rank_models import Tagger, adamw, assert_near, backend_for, error_of, rank, ranks, tagged, tagger_on, weights_of
 from torch import nn
 from torch.nn import functional as F
@@ -57,7 +58,57 @@ def test_a_loss_that_must_be_measured_gives_the_numbers_of_one_large_batch(pair,
     for _, own_scores, own_outputs, printed in results:
         assert own_scores == pytest.approx(scores, rel=1e-4)
         assert_near(own_outputs, outputs, 1e-3)
-        assert "Warning: the" not in printed
+        assert "mean over its batches" not in printed
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(12), pytest.param(range(12, 60), marks=pytest.mark.sweep)], ids=["few", "many"]
+)
+def test_a_random_loss_equals_a_plain_loop_for_uneven_splits(pair, seeds):
+    for seed in seeds:
+        for result in pair(in_trainer, seed, 2):
+            assert_as_plain_loop(result, seed)
+
+
+class Contrast(nn.Module):
+    """A loss over all pairs of rows, with a weight of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, output, y):
+        rows = output.flatten(1)
+        return (
+            F.cross_entropy(self.scale * rows @ rows.flip(1).T, torch.arange(len(y))) + late_targets(output, y).sqrt()
+        )
+
+
+def fit_in_two_passes(backend, batch_size, run_dir=None, crash_at=None, **options):
+    """The last update has a batch for only one of two ranks."""
+    torch.manual_seed(0)
+    net, loss = Tagger(), Contrast()
+    trainer = Trainer(net)
+    weights = [*(weight for weight in net.parameters() if weight.requires_grad), loss.scale]
+    accumulation = 8 // batch_size // ranks()
+    optimizer = torch.optim.SGD(weights, 0.05)
+    trainer.compile(loss, optimizer, grad_accumulation_steps=accumulation, backend=backend_for(backend), **options)
+    loader = DataLoader(tagged(18), batch_size)
+    with suppress(Crash):
+        saving = {"run_dir": run_dir, "save_steps": run_dir and 1}
+        history = trainer.fit(loader, callbacks=CrashAt(crash_at), validation_data=loader, verbose=0, **saving).history
+        return weights_of(trainer), loss.scale.item(), history["val_loss"]
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "accelerate"])
+def test_two_passes_over_all_ranks_equal_one_large_batch_also_after_a_resume(pair, engine, tmp_path):
+    weights, *numbers = fit_in_two_passes("auto", 8)
+    options = {"count": "whole_batch", "self_check": False} if engine == "ddp" else {}
+    pair(fit_in_two_passes, engine, 2, tmp_path, crash_at=1, **options)
+    results = pair(fit_in_two_passes, engine, 2, tmp_path, **options)
+    assert_near(results[0][0], weights)
+    for _, *own in results:
+        torch.testing.assert_close(own, numbers, rtol=1e-4, atol=0)
 
 
 def see_all_rows(backend):

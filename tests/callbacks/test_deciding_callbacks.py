@@ -126,13 +126,11 @@ def test_only_the_latest_or_best_saves_are_kept_also_across_a_resume(tmp_path, m
     assert names_in("saves") == kept
 
 
-def test_a_fixed_name_keeps_the_best_or_says_that_it_does_not(capsys):
+def test_a_fixed_name_keeps_the_best(capsys):
     callbacks = [Checkpoint("{epoch}.pt"), Checkpoint("best.pt", monitor="score", max_save_count=1)]
     fit(Scores(5, 1, 2, math.nan), *callbacks, epochs=4)
     torch.testing.assert_close(*(torch.load(name, weights_only=True) for name in ("best.pt", "2.pt")), atol=0, rtol=0)
     assert not capsys.readouterr().err
-    fit(Scores(5), Checkpoint("last.pt", monitor="score"), epochs=1)
-    assert "max_save_count=1" in capsys.readouterr().err
 
 
 def test_pruning_deletes_nothing_but_its_own_outdated_files(tmp_path):

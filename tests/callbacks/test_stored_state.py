@@ -7,7 +7,7 @@ import pytest
 from small_fits import Crash, Scores, batches, small_trainer
 
 import stoker
-from stoker import Callback, EarlyStopping, Run
+from stoker import Callback, EarlyStopping, Run, StokerWarning
 from stoker.runtime.state_files import read_state
 
 SCORES = (1, 2, 3, 4, 5, 6)
@@ -42,12 +42,11 @@ def stored_in(checkpoint):
     return read_state(checkpoint / "trainer.pt")["callbacks"]
 
 
-def test_a_renamed_class_keeps_its_best_score(tmp_path, capsys):
+def test_a_renamed_class_keeps_its_best_score(tmp_path):
     fit_until(9, tmp_path, Impatient())
     renamed = Renamed()
     assert fit(tmp_path, renamed).epoch == [1, 2, 3, 4]
     assert renamed.best == 1
-    assert "Warning" not in capsys.readouterr().err
 
 
 def test_a_subclass_stores_under_its_own_name_and_not_its_parents_key(tmp_path):
@@ -55,11 +54,11 @@ def test_a_subclass_stores_under_its_own_name_and_not_its_parents_key(tmp_path):
     assert set(stored_in(tmp_path / "checkpoint-4")) == {"Impatient-1", "EarlyStopping-1", "History-1", "RunLog-1"}
 
 
-def test_state_that_no_callback_claims_is_named_and_carried_along(tmp_path, capsys):
+def test_state_that_no_callback_claims_is_named_and_carried_along(tmp_path):
     fit_until(9, tmp_path, Impatient())
     stored = stored_in(tmp_path / "checkpoint-8")["Impatient-1"]
-    fit_until(13, tmp_path, RenamedWithoutKey())
-    assert capsys.readouterr().err.count("no callback takes the stored state of Impatient-1") == 1
+    with pytest.warns(StokerWarning, match="stored state of Impatient-1"):
+        fit_until(13, tmp_path, RenamedWithoutKey())
     assert stored_in(tmp_path / "checkpoint-12")["Impatient-1"] == stored
 
     returned = Impatient()
@@ -67,16 +66,16 @@ def test_state_that_no_callback_claims_is_named_and_carried_along(tmp_path, caps
     assert returned.best == 1
 
 
-def test_a_fork_names_the_state_that_it_leaves_with_its_parent(tmp_path, capsys):
+def test_a_fork_names_the_state_that_it_leaves_with_its_parent(tmp_path):
     fit(tmp_path / "parent", Impatient(), epochs=1)
-    fit(Run(tmp_path / "fork", fork=tmp_path / "parent"), epochs=2)
-    assert "Impatient-1, which stays in the parent" in capsys.readouterr().err
+    with pytest.warns(StokerWarning, match="Impatient-1, which stays in the parent"):
+        fit(Run(tmp_path / "fork", fork=tmp_path / "parent"), epochs=2)
     assert "Impatient-1" not in stored_in(tmp_path / "fork/checkpoint-8")
 
 
 def test_each_of_stokers_own_stateful_callbacks_spells_out_its_key():
     for module in pkgutil.walk_packages(stoker.__path__, "stoker."):
-        if module.name.split(".")[1] in ("callbacks", "compat", "jobs"):
+        if module.name.split(".")[1] in ("callbacks", "compat", "runner", "tasks"):
             importlib.import_module(module.name)
     kinds = [Callback]
     for kind in kinds:

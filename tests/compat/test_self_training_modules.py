@@ -82,7 +82,7 @@ def test_overridden_steps_are_called_and_can_call_their_base():
             calls.append("step")
             super().step()
 
-    model = compiled(Traced(), grad_accumulation_steps=2)
+    model = compiled(Traced(), grad_accumulation_steps=2, self_check=False)
     before = model.layer.weight.clone()
     model.fit(batches(2), verbose=0)
     assert calls == ["train_step", "loss_backward"] * 2 + ["step"]

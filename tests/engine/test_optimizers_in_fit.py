@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
-from toys import Crash, CrashAt, Recorder, assert_identical, toy_batches, toy_trainer
+from toys import Crash, CrashAt, Recorder, assert_identical, toy_batches, toy_trainer, weight_of
 
-from stoker import InputError, LambdaCallback, Trainer, get_scheduler
+from stoker import InputError, LambdaCallback, Run, Trainer, get_scheduler
 
 X = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
 Y = X.sum(1, keepdim=True).sin()
@@ -82,27 +83,96 @@ def test_a_group_that_is_added_later_joins_the_schedule(tmp_path):
         lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step * max(4 - step, 0)),
     ],
 )
-def test_a_second_fit_after_the_schedule_has_ended_is_warned_of(scheduler, capsys):
+def test_a_second_fit_after_the_schedule_has_ended_stops(scheduler):
     trainer = toy_trainer(scheduler=scheduler, bar=None)
     trainer.fit(toy_batches([1]), epochs=4)
-    assert capsys.readouterr().err == ""
-    trainer.fit(toy_batches([1]), epochs=4)
-    assert capsys.readouterr().err.count("learning rate is 0") == 1
+    with pytest.raises(InputError, match="learning rate is 0"):
+        trainer.fit(toy_batches([1]), epochs=4)
 
 
-def test_weights_in_half_precision_are_named(capsys):
-    def fit(dtype, optimizer):
-        net = two_layers().to(dtype)
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_weights_in_half_precision_stop_with_the_line_to_write(dtype, name, kind):
+    def fit(net, **options):
         trainer = Trainer(net)
-        trainer.compile(nn.MSELoss(), optimizer(net.parameters(), lr=2e-5), bar=None)
-        trainer.fit([(X.to(dtype), Y.to(dtype))])
-        return capsys.readouterr().err
+        trainer.compile(nn.MSELoss(), kind(net.parameters(), lr=2e-5), bar=None, **options)
+        trainer.fit([(X.to(dtype), Y)])
 
-    assert "are in bf16" in fit(torch.bfloat16, torch.optim.AdamW)
-    assert "are in fp16" in fit(torch.float16, torch.optim.SGD)
-    assert fit(torch.float32, torch.optim.AdamW) == ""
-    with pytest.raises(InputError, match="are in fp16"):
-        fit(torch.float16, torch.optim.AdamW)
+    with pytest.raises(InputError, match=rf'are in {name}.*model.float\(\).*mixed_precision="{name}"'):
+        fit(two_layers().to(dtype))
+    fit(two_layers().to(dtype).float(), mixed_precision=name)
+
+
+class SharpnessAware(torch.optim.Optimizer):
+    """Steps by the gradient at a point a little way uphill."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.1})
+
+    def step(self, closure=None):
+        weights = self.param_groups[0]["params"]
+        rises = [0.5 * weight.grad for weight in weights]
+        for weight, rise in zip(weights, rises, strict=True):
+            weight.data += rise
+        closure()
+        for weight, rise in zip(weights, rises, strict=True):
+            weight.data -= rise + 0.1 * weight.grad
+
+
+class NeedsItsClosure(SharpnessAware):
+    def step(self, closure):
+        closure()
+        super().step(closure)
+
+
+class AsksOnce(torch.optim.SGD):
+    def step(self, closure=None):
+        if closure is not None:
+            closure()
+        super().step()
+
+
+@pytest.mark.parametrize(("kind", "passes"), [(SharpnessAware, 2), (NeedsItsClosure, 2), (AsksOnce, 1)])
+def test_an_optimizer_with_a_closure_equals_a_plain_loop_and_gets_no_needless_pass(kind, passes):
+    net, plain, calls = two_layers(), two_layers(), []
+    net.register_forward_hook(lambda *_: calls.append(None))
+    trainer = Trainer(net)
+    trainer.compile(nn.MSELoss(), kind(net.parameters()), grad_accumulation_steps=3, self_check=False)
+    trainer.fit(batches(5), epochs=4, verbose=0)
+    optimizer = kind(plain.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        F.mse_loss(plain(X), Y).backward()
+
+    for _ in range(4):
+        closure()
+        optimizer.step(closure)
+    torch.testing.assert_close(net.state_dict(), plain.state_dict())
+    assert len(calls) == 4 * 3 * passes
+
+
+def test_a_schedule_free_optimizer_is_scored_and_saved_with_the_weights_meant_for_use(tmp_path):
+    from schedulefree import AdamWScheduleFree
+
+    def fit(*callbacks):
+        trainer = Trainer(net := two_layers())
+        trainer.compile(nn.MSELoss(), AdamWScheduleFree(net.parameters(), 0.05), bar=None)
+        history = trainer.fit(batches(4), epochs=2, callbacks=callbacks, validation_data=batches(5), run_dir=tmp_path)
+        return net.state_dict(), history.history["val_loss"], trainer.evaluate(batches(5))["loss"]
+
+    plain, scores = two_layers(), []
+    optimizer = AdamWScheduleFree(plain.parameters(), 0.05)
+    for _ in range(2):
+        optimizer.train()
+        for x, y in batches(4):
+            descend(optimizer, F.mse_loss(plain(x), y))
+        optimizer.eval()
+        scores.append(F.mse_loss(plain(X), Y).item())
+    with pytest.raises(Crash):
+        fit(CrashAt(4))
+    for _ in ("resumed", "finished"):
+        torch.testing.assert_close(fit(), (plain.state_dict(), scores, scores[-1]), rtol=1e-5, atol=1e-6)
 
 
 class InTurns(Trainer):
@@ -180,7 +250,7 @@ class HoldsACritic(Trainer):
         return output, self.loss_backward(F.mse_loss(self.critic(output), y)), {}
 
 
-def test_an_optimizer_that_is_kept_as_an_attribute_resumes_with_its_weights(tmp_path, capsys):
+def test_an_optimizer_that_is_kept_as_an_attribute_resumes_with_its_weights(tmp_path):
     whole = HoldsACritic()
     whole.fit(batches(4), epochs=3)
     with pytest.raises(Crash):
@@ -189,12 +259,12 @@ def test_an_optimizer_that_is_kept_as_an_attribute_resumes_with_its_weights(tmp_
     resumed.fit(batches(4), epochs=3, run_dir=tmp_path)
     assert_identical(resumed.state_dict(), whole.state_dict())
     assert_identical(resumed.critic.state_dict(), whole.critic.state_dict())
-    assert "Warning" not in capsys.readouterr().err
 
 
-def test_an_optimizer_that_checkpoints_cannot_reach_is_named_once(tmp_path, capsys):
-    HoldsACritic(is_attribute=False).fit(batches(4), epochs=3, run_dir=tmp_path)
-    assert capsys.readouterr().err.count("cannot reach") == 1
+def test_an_optimizer_that_checkpoints_cannot_reach_stops_a_fit_that_has_a_run(tmp_path):
+    HoldsACritic(is_attribute=False).fit(batches(4))
+    with pytest.raises(InputError, match="cannot reach"):
+        HoldsACritic(is_attribute=False).fit(batches(4), epochs=3, run_dir=tmp_path)
 
 
 def test_stepping_by_hand_under_accumulation_is_refused_before_any_weight_moves():
@@ -234,15 +304,40 @@ def test_a_shuffled_stream_comes_in_a_new_order_in_each_epoch_also_after_a_resum
         ("ExponentialLR", (0.5,), (0.95,)),
         ("MultiStepLR", ([1, 2],), ([12, 24],)),
         ("CosineAnnealingLR", (3,), (36,)),
+        ("PolynomialLR", (3,), (36,)),
+        ("LambdaLR", (lambda epoch: 0.9**epoch,), (lambda step: 0.9**step,)),
+        ("LambdaLR", (lambda n: 0.3**n,), (lambda n: min(1, (n + 1) / 3),)),
+        ("LambdaLR", (lambda n: 1 - n / 3,), (lambda n: 1 - n / 36,)),
+        ("LambdaLR", (lambda n: 0.1 if n > 1 else 1,), (lambda n: (n + 1) ** -0.5,)),
     ],
 )
-def test_a_schedule_that_counts_epochs_is_warned_of(capsys, name, in_epochs, in_updates):
-    for arguments in (in_epochs, in_updates):
-        trainer = Trainer(two_layers())
-        optimizer = torch.optim.SGD(trainer.parameters(), 0.1)
-        trainer.compile(F.mse_loss, optimizer, getattr(torch.optim.lr_scheduler, name)(optimizer, *arguments))
-        trainer.fit(batches(1), epochs=3, verbose=0)
-        assert ("an epoch has 12" in capsys.readouterr().err) == (arguments is in_epochs)
+def test_a_schedule_that_counts_epochs_stops_until_its_interval_is_named(name, in_epochs, in_updates):
+    def learning_rates(arguments, **options):
+        def scheduler(optimizer):
+            return getattr(torch.optim.lr_scheduler, name)(optimizer, *arguments)
+
+        recorder = Recorder()
+        toy_trainer(scheduler=scheduler, **options).fit(toy_batches([1]) * 12, epochs=3, callbacks=recorder, verbose=0)
+        return [logs["lr"] for logs in recorder.updates]
+
+    with pytest.raises(InputError, match=r"an epoch has 12.*scheduler_interval"):
+        learning_rates(in_epochs)
+    learning_rates(in_updates)
+    by_step = learning_rates(in_epochs, scheduler_interval="step")
+    assert learning_rates(in_epochs, scheduler_interval="epoch") == [lr for lr in by_step[:3] for _ in range(12)]
+
+
+def test_a_schedule_in_epochs_keeps_its_place_in_a_resume_a_fork_and_a_longer_run(tmp_path):
+    def weight(run, *callbacks, epochs=4):
+        trainer = toy_trainer(scheduler=lambda each: ExponentialLR(each, 0.5), scheduler_interval="epoch")
+        trainer.fit(toy_batches([1], [1]), epochs=epochs, callbacks=callbacks, run_dir=run, save_steps=1, verbose=0)
+        return weight_of(trainer)
+
+    with pytest.raises(Crash):
+        weight(tmp_path / "a", CrashAt(4))
+    assert weight(Run(tmp_path / "b", fork=tmp_path / "a")) == -2 * (1 + 1 / 2 + 1 / 4 + 1 / 8)
+    assert weight(tmp_path / "a", epochs=4) == -3.75
+    assert weight(tmp_path / "a", epochs=5) == -3.875
 
 
 def test_what_comes_from_lightning_is_read_or_explained(capsys, tmp_path):

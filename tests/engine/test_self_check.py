@@ -1,18 +1,20 @@
-"""With no argument, any loss gives the update of one large batch, or stoker says that it cannot."""
+"""With no argument, any loss gives the update of one large batch, or the fit stops and says what to write."""
 
 import copy
 import io
+import random
 from contextlib import redirect_stderr
+from functools import partial
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings, strategies as st
 from torch import nn
 from torch.nn import functional as F
 from toys import Crash, CrashAt, assert_identical
 
-from stoker import Trainer
+from stoker import InputError, Trainer, seed_everything
 
 CLASSES = 4
 WEIGHTS = torch.tensor([0.2, 1.0, 3.0, 0.5])
@@ -61,16 +63,14 @@ INEXACT = {
 }
 
 
-@st.composite
-def windows(draw):
+def labels_and_cuts(seed):
     """Labels, the value that marks ignored ones, and where to cut. The first rows may have nothing ignored."""
-    ignored = draw(st.sampled_from([-100, 255, -1, 0]))
-    length = draw(st.integers(2, 5))
-    real = st.integers(1, CLASSES - 1)
-    rows = draw(st.lists(st.lists(real, min_size=length, max_size=length), max_size=3))
-    rows += draw(st.lists(st.lists(real | st.just(ignored), min_size=length, max_size=length), min_size=1, max_size=6))
-    rows.insert(draw(st.integers(0, len(rows))), [1, 2, *[ignored] * (length - 2)])
-    cuts = draw(st.sets(st.integers(1, len(rows) - 1), min_size=1))
+    chance = random.Random(seed)
+    ignored, length, real = chance.choice([-100, 255, -1, 0]), chance.randint(2, 5), list(range(1, CLASSES))
+    rows = [chance.choices(real, k=length) for _ in range(chance.randint(0, 3))]
+    rows += [chance.choices([*real, *[ignored] * 3], k=length) for _ in range(chance.randint(1, 6))]
+    rows.insert(chance.randint(0, len(rows)), [1, 2, *[ignored] * (length - 2)])
+    cuts = chance.sample(range(1, len(rows)), chance.randint(1, len(rows) - 1))
     return torch.tensor(rows), ignored, [0, *sorted(cuts), len(rows)]
 
 
@@ -115,36 +115,169 @@ def one_update(loss, y, cuts, form, **options):
     return is_right, said.getvalue()
 
 
-FORMS = st.sampled_from(["given", "own", "step"])
+FORMS = ["given", "own", "step"]
 
 
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 45), marks=pytest.mark.sweep)], ids=["few", "many"])
 @pytest.mark.parametrize("name", EXACT)
-@settings(max_examples=15)
-@given(window=windows(), form=FORMS)
-def test_any_split_of_a_mean_or_sum_gives_the_update_of_one_batch_in_silence(name, window, form):
-    y, ignored, cuts = window
-    assert one_update(lambda output, y: EXACT[name](output, y, ignored), y, cuts, form) == (True, "")
+def test_any_split_of_a_mean_or_sum_gives_the_update_of_one_batch_in_silence(name, seeds):
+    for seed in seeds:
+        y, ignored, cuts = labels_and_cuts(f"{name} {seed}")
+        assert one_update(partial(EXACT[name], ignored=ignored), y, cuts, FORMS[seed % 3]) == (True, ""), seed
 
 
 @pytest.mark.parametrize("name", INEXACT)
-@settings(max_examples=15)
-@given(window=windows(), form=FORMS)
-def test_a_loss_that_no_weighting_makes_exact_is_never_silently_wrong(name, window, form):
-    y, ignored, cuts = window
-    is_right, said = one_update(lambda output, y: INEXACT[name](output, y, ignored), y, cuts, form, on_nonfinite="skip")
-    assert is_right or (said.count("split into micro-batches matters") == 1 and "count=" in said)
+def test_a_loss_that_no_count_explains_is_exact_if_compiled_and_stops_if_not(name):
+    y = torch.tensor([[1, 255, 255], [1, 2, 3], [2, 2, 255], [3, 1, 255], [3, 3, 1]])
+    loss = partial(INEXACT[name], ignored=255)
+    for cuts in ([0, 3, 5], [0, 1, 2, 3, 4, 5]):
+        assert one_update(loss, y, cuts, "given") == (True, "")
+        for form in ("own", "step"):
+            with pytest.raises(InputError, match=r"compile\(loss=...\).*count="):
+                one_update(loss, y, cuts, form)
+            assert one_update(loss, y, cuts, form, count="examples") == (False, "")
+            assert one_update(loss, y, [0, 5], form) == (True, "")
 
 
-def test_without_the_check_the_declared_rule_holds():
+def test_switching_the_check_off_does_not_change_the_update_of_a_compiled_loss():
     y = torch.tensor([[1, 255, 255], [1, 2, 3], [2, 2, 255]])
-    arguments = (lambda output, y: flat(output, y, 255), y, [0, 1, 3], "given")
-    assert one_update(*arguments) == (True, "")
-    assert one_update(*arguments, self_check=False) == (False, "")
+    for name in ("mean over tokens", "sum"):
+        assert one_update(partial(EXACT[name], ignored=255), y, [0, 1, 3], "given", self_check=False) == (True, "")
 
 
-def test_a_wrong_count_is_pointed_out():
-    y = torch.tensor([[1, 255, 255], [1, 2, 3], [2, 2, 255]])
-    assert "matters" in one_update(lambda output, y: flat(output, y, 255), y, [0, 2, 3], "given", count="examples")[1]
+class InForward(nn.Module):
+    """Makes its own loss of (net, x, labels)."""
+
+    def __init__(self, loss):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Tanh(), nn.Linear(8, 4))
+        self.generator = torch.Generator().manual_seed(0)
+        self.make_loss = loss
+
+    def forward(self, x, labels):
+        return self.make_loss(self, x, labels)
+
+
+def own_batches():
+    torch.manual_seed(1)
+    return [{"x": torch.randn(size, 4), "labels": torch.randn(size, 4)} for size in (9, 3, 6, 2)]
+
+
+def gradient_penalty(model, x, y):
+    x = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(model.net(x).sum(), x, create_graph=True)
+    return F.mse_loss(model.net(x), y) + (slope.norm(dim=1) - 1).square().mean()
+
+
+def mixup(model, x, y):
+    share, order = np.random.beta(1, 1), torch.randperm(len(x))
+    return F.mse_loss(model.net(share * x + (1 - share) * x[order]), share * y + (1 - share) * y[order])
+
+
+NOISES = {
+    "normal": lambda model, x: x + torch.randn_like(x),
+    "beta": lambda model, x: x * torch.distributions.Beta(1.5, 1.0).sample((len(x), 1)),
+    "multinomial": lambda model, x: x + torch.multinomial(x.softmax(1), 1),
+    "gumbel": lambda model, x: F.gumbel_softmax(x, hard=True),
+    "diffusion": lambda model, x: x + torch.randn_like(x) * torch.randint(1, 100, (len(x), 1)) / 10,
+    "stochastic depth": lambda model, x: x * (torch.rand(()) < 0.5),
+    "numpy": lambda model, x: x + torch.from_numpy(np.random.randn(*x.shape)).float(),
+    "python": lambda model, x: x + torch.tensor([[random.random()] for _ in x]),
+    "own generator": lambda model, x: x + torch.randn(x.shape, generator=model.generator),
+    "flat draw": lambda model, x: x + torch.rand(x.numel()).view(x.shape),
+}
+
+
+def gradient_of_first_update(loss, **options):
+    model, batches = InForward(loss), own_batches()
+    trainer = Trainer(model)
+    trainer.compile(None, torch.optim.SGD(model.parameters(), 1), grad_accumulation_steps=len(batches), **options)
+    seed_everything(0)
+    trainer.fit(batches, verbose=0)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(("reduction", "count"), [("mean", "examples"), ("sum", "sum")])
+@pytest.mark.parametrize("noise", NOISES)
+def test_noise_neither_stops_a_loss_inside_forward_nor_hides_that_it_is_a_sum(noise, reduction, count, capsys):
+    def loss(model, x, y):
+        return F.mse_loss(model.net(NOISES[noise](model, x)), y, reduction=reduction)
+
+    torch.testing.assert_close(gradient_of_first_update(loss), gradient_of_first_update(loss, count=count))
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("loss", [gradient_penalty, mixup])
+def test_a_gradient_penalty_and_mixup_train_in_silence(loss, capsys):
+    torch.testing.assert_close(gradient_of_first_update(loss), gradient_of_first_update(loss, count="examples"))
+    assert capsys.readouterr().err == ""
+
+
+def only_in_train_mode(model, x, y):
+    output = model.net(x)
+    return F.mse_loss(output, y) + (F.cross_entropy(output @ y.T, torch.arange(len(x))) if model.training else 0)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        only_in_train_mode,
+        lambda model, x, y: (model.net(x) - y)[torch.rand(x.shape) < 0.5].square().mean(),
+        lambda model, x, y: (model.net(x) - y)[torch.from_numpy(np.random.rand(*x.shape) < 0.5)].square().mean(),
+        lambda model, x, y: F.mse_loss(model.net(x + torch.randn_like(x)), y).sqrt(),
+        lambda model, x, y: F.mse_loss(out := model.net(x + torch.randn_like(x)), y) + 0.01 * out.square().sum(),
+    ],
+    ids=["train mode only", "random mask", "NumPy's mask", "root with noise", "mean plus sum with noise"],
+)
+def test_a_loss_inside_forward_that_no_count_explains_stops_before_the_first_update(loss):
+    with pytest.raises(InputError, match=r"out of forward.*count="):
+        gradient_of_first_update(loss)
+
+
+def test_evaluating_such_a_loss_stops_unless_it_was_trained_by_whole_batches(capsys):
+    model = InForward(lambda model, x, y: F.mse_loss(model.net(x), y).sqrt())
+    trainer = Trainer(model)
+    trainer.compile(None, torch.optim.SGD(model.parameters(), 0.1))
+    trainer.evaluate(own_batches()[:1])
+    with pytest.raises(InputError, match="count="):
+        trainer.evaluate(own_batches())
+    trainer.fit(own_batches(), validation_data=own_batches(), verbose=0)
+    assert "a mean over its batches" in capsys.readouterr().err
+
+
+def test_a_layer_that_takes_its_first_weights_from_data_is_no_alarm_and_gets_them_in_training():
+    class ActNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.is_set = nn.Parameter(torch.zeros(4)), False
+
+        def forward(self, x):
+            if self.training and not self.is_set:
+                self.shift.data.copy_(-x.mean(0))
+                self.is_set = True
+            return x + self.shift
+
+    net, batches = ActNorm(), [(torch.randn(6, 4), torch.randn(6, 4)) for _ in range(2)]
+    trainer = Trainer(net)
+    trainer.compile(nn.MSELoss(), torch.optim.SGD(net.parameters(), 0), grad_accumulation_steps=2)
+    trainer.fit(batches, verbose=0)
+    torch.testing.assert_close(net.shift, -batches[0][0].mean(0))
+
+
+@pytest.mark.parametrize("divisor", [lambda trainer: trainer.grad_accumulation_steps, lambda trainer: 4])
+def test_a_train_step_that_divides_by_the_accumulation_stops(divisor):
+    class Divides(Trainer):
+        def train_step(self, X, y):
+            loss = F.mse_loss(output := self.module(X), y)
+            self.loss_backward(loss / divisor(self))
+            return output, loss, {}
+
+    net = nn.Linear(2, 2)
+    trainer = Divides(net)
+    trainer.compile(None, torch.optim.SGD(net.parameters(), 0.1), grad_accumulation_steps=4)
+    with pytest.raises(InputError, match="Take the division out"):
+        trainer.fit([(torch.randn(5, 2), torch.randn(5, 2))] * 4, verbose=0)
 
 
 @pytest.mark.parametrize("ignored", [255, 0])
@@ -195,7 +328,7 @@ def test_a_loss_that_sums_is_the_same_at_any_batch_size(capsys):
         trainer.compile(lambda output, y: (output - y).square().sum() + vae.kl)
         losses.append(trainer.evaluate([(part, part) for part in x.split(size)])["loss"])
     assert losses == pytest.approx([((vae(x) - x).square().sum() + vae.kl).item()] * 3, rel=1e-3)
-    assert "Warning" not in capsys.readouterr().err
+    assert "mean over" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -225,20 +358,28 @@ def fit_and_listen(net, loss, batches, accumulation):
     return said.getvalue()
 
 
-@pytest.mark.parametrize(("accumulation", "is_frozen", "warnings"), [(2, False, 1), (1, False, 0), (2, True, 0)])
-def test_batch_norm_under_accumulation_gets_one_warning(accumulation, is_frozen, warnings):
-    net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2).train(not is_frozen))
-    batches = [(torch.randn(4, 2), torch.randn(4, 2))] * 4
-    assert fit_and_listen(net, nn.MSELoss(), batches, accumulation).count("BatchNorm") == warnings
+@pytest.mark.parametrize("loss", [nn.MSELoss(), lambda output, y: (output - y).abs().mean()], ids=["stock", "own"])
+@pytest.mark.parametrize("tracks", [True, False])
+def test_batch_norm_accumulates_as_in_a_plain_loop(loss, tracks):
+    net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, track_running_stats=tracks))
+    plain, batches = copy.deepcopy(net), [(torch.randn(4, 2), torch.randn(4, 2)) for _ in range(2)]
+    assert fit_and_listen(net, loss, batches, 2) == ""
+    for _ in range(2):
+        plain.zero_grad()
+        for x, y in batches:
+            (loss(plain(x), y) / 2).backward()
+        torch.optim.SGD(plain.parameters(), 0.1).step()
+    torch.testing.assert_close(net.state_dict(), plain.state_dict())
 
 
-def test_rows_that_meet_inside_the_model_get_a_warning_under_a_stock_loss():
+def test_rows_that_meet_inside_the_model_stop_under_a_stock_loss():
     class Centred(nn.Linear):
         def forward(self, x):
             return super().forward(x - x.mean(0))
 
     batches = [(torch.randn(4, 2), torch.randn(4, 2))] * 4
-    assert fit_and_listen(Centred(2, 2), nn.MSELoss(), batches, 2).count("matters") == 1
+    with pytest.raises(InputError, match="mixes the rows"):
+        fit_and_listen(Centred(2, 2), nn.MSELoss(), batches, 2)
     assert fit_and_listen(Centred(2, 2), nn.MSELoss(), batches, 1) == ""
 
 
@@ -258,9 +399,12 @@ class OnGraph(nn.Linear):
         (Recurrent(2, 2), (torch.randn(6, 4, 2), torch.randn(6, 4, 2))),
         (OnGraph(2, 2), ((torch.randn(5, 2), torch.randint(5, (2, 7))), torch.randn(5, 2))),
         (nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), (torch.randn(5, 3, 4), torch.randn(5, 3, 4))),
+        (Recurrent(2, 2), (torch.randn(6, 2), torch.randn(6, 2))),
+        (nn.TransformerEncoderLayer(4, 2, 8), (torch.randn(5, 3, 4), torch.randn(5, 3, 4))),
+        (nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)), (torch.randn(6, 2), torch.randn(6, 2))),
         (nn.LazyLinear(2), (torch.randn(5, 3), torch.randn(5, 2))),
     ],
-    ids=["time first", "graph", "dropout", "lazy"],
+    ids=["time first", "graph", "dropout", "one sequence", "time first with dropout", "spectral norm", "lazy"],
 )
 @pytest.mark.parametrize("loss", [nn.MSELoss(), lambda output, y: (output - y).abs().mean()], ids=["stock", "own"])
 def test_an_ordinary_model_raises_no_alarm(net, batch, loss):
@@ -300,13 +444,13 @@ def test_the_check_leaves_no_trace_even_on_a_stream_that_is_read_once():
     assert results[0][1:] == results[1][1:]
 
 
-def test_the_check_costs_two_forward_passes_once():
+def test_a_loss_that_a_count_explains_costs_a_few_forward_passes_in_all():
     net, rows = nn.Linear(3, CLASSES), []
     net.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     y = torch.randint(CLASSES, (6, 5)).index_fill(1, torch.tensor([4]), 255)
     y[0, 2:] = 255
-    fit_and_listen(net, lambda output, y: flat(output, y, 255), [(torch.randn(6, 5, 3), y)] * 10, 2)
-    assert sum(rows) == 6 * (20 + 2)
+    fit_and_listen(net, lambda output, y: flat(output, y, 255), [(torch.randn(6, 5, 3), y)] * 60, 2)
+    assert sum(rows) == 6 * (120 + 3 + 2 * 2) + 2  # The test, and its repeats at the steps 4 and 16.
 
 
 def test_an_epochs_mean_survives_a_resume_onto_a_batch_of_another_length(tmp_path):

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import default_collate
 
-from stoker import Trainer
+from stoker import InputError, Trainer
 
 LENGTHS = (2, 3, 1, 8, 9, 9)
 
@@ -121,36 +121,88 @@ def hinge(output, y):
     ],
     ids=["divided by the active", "mean of the active", "clamped positives", "positives as a number"],
 )
-def test_what_no_count_beforehand_can_weight_is_said_though_the_first_batch_hides_it(compare, loss, labels):
+def test_what_no_count_can_weight_is_exact_though_the_first_batch_hides_it(compare, loss, labels):
     rows = [(torch.randn(4), torch.tensor(label)) for label in labels]
-    is_right, said = compare(nn.Linear(4, 1), loss, rows, default_collate)
-    assert not is_right
-    assert said.count("the split into micro-batches matters") == 1
+    assert compare(nn.Linear(4, 1), loss, rows, default_collate) == (True, "")
 
 
-def test_a_loss_that_cannot_be_measured_is_said_to_be_so(compare):
-    def collate(rows):
-        return torch.cat([x for x, _ in rows]), torch.tensor([len(x) for x, _ in rows])
+def graphs(rows):
+    return torch.cat([x for x, _ in rows]), torch.tensor([len(x) for x, _ in rows])
 
+
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean, torch.norm])
+def test_a_compiled_loss_on_a_batch_that_cannot_be_sliced(compare, reduce):
     rows = [(torch.randn(length, 4), None) for length in LENGTHS]
-    _, said = compare(nn.Linear(4, 1), lambda output, sizes: output.square().sum(), rows, collate)
-    assert said.count("could not be measured") == 1
+    assert compare(nn.Linear(4, 1), lambda output, sizes: reduce(output.square()), rows, graphs) == (True, "")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "warning"), [("mbart", "was just given"), ("bert", "sees ahead"), ("gpt2", None), ("mixtral", None)]
-)
-def test_a_language_model_that_can_read_its_answers_is_warned_of(family, warning, capsys):
+def test_a_loss_inside_forward_on_such_a_batch_must_be_a_plain_mean_or_have_its_count(compare):
+    class OnGraphs(nn.Linear):
+        def forward(self, x, sizes):
+            return {"loss": self.finish(super().forward(x).square().mean())}
+
+    def collate(rows):
+        return dict(zip(["x", "sizes"], graphs(rows), strict=True))
+
+    net, rows = OnGraphs(4, 1), [(torch.randn(length, 4), None) for length in LENGTHS]
+    net.finish = lambda mean: mean
+    assert compare(net, None, rows, collate) == (True, "")
+    net.finish = torch.sqrt
+    with pytest.raises(InputError, match=r"cannot slice.*count="):
+        compare(net, None, rows, collate)
+
+
+def tiny_language_model(family, **more):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
     decoder = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "intermediate_size": 8}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=18, **shape, **decoder))
-    ids = torch.randint(2, 18, (4, 8))
-    trainer = Trainer(model)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=18, **shape, **decoder, **more))
+
+
+def token_batches():
+    ids = torch.randint(2, 18, (6, 8))
+    labels = ids.masked_fill(torch.arange(8) > torch.tensor([7, 2, 5, 1, 3, 7])[:, None], -100)
+    return [{"input_ids": ids[rows], "labels": labels[rows]} for rows in (slice(4), slice(4, 6))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "fault"), [("mbart", "was just given"), ("bert", "sees ahead")])
+def test_a_language_model_that_can_read_its_answers_stops(family, fault):
+    trainer = Trainer(model := tiny_language_model(family))
     trainer.compile(optimizer=torch.optim.SGD(model.parameters(), 0.1))
-    trainer.fit([{"input_ids": ids, "labels": ids.masked_fill(torch.arange(8) < 2, -100)}], verbose=0)
-    said = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
-    assert [warning in line for line in said] == ([True] if warning else [])
+    with pytest.raises(InputError, match=fault):
+        trainer.fit(token_batches(), verbose=0)
+
+
+SMALL_EXPERTS = {"moe_intermediate_size": 8, "num_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("mixtral", {}),
+        ("mixtral", {"router_jitter_noise": 0.1}),
+        ("qwen3_moe", SMALL_EXPERTS),
+        ("olmoe", SMALL_EXPERTS | {"eos_token_id": 0}),
+        ("granitemoe", {}),
+    ],
+)
+def test_a_mixture_of_experts_accumulates_by_its_targets_with_a_balancing_term_for_each_micro_batch(
+    family, more, capsys
+):
+    model = tiny_language_model(family, output_router_logits=True, router_aux_loss_coef=0.5, **more)
+    plain, batches = copy.deepcopy(model), token_batches()
+    trainer = Trainer(model)
+    trainer.compile(optimizer=torch.optim.SGD(model.parameters(), 1), grad_accumulation_steps=2)
+    torch.manual_seed(0)
+    trainer.fit(batches, validation_data=batches, verbose=0)
+    torch.manual_seed(0)
+    counts = [(batch["labels"][:, 1:] != -100).sum() for batch in batches]
+    for batch, count in zip(batches, counts, strict=True):
+        (plain(**batch).loss * count / sum(counts)).backward()
+    torch.optim.SGD(plain.parameters(), 1).step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert "batches" not in capsys.readouterr().err

@@ -1,15 +1,18 @@
 """Loss forms, metrics, hooks, modes and loaders."""
 
+import copy
+import itertools
 import subprocess
 import sys
-from itertools import product
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from toys import Recorder, mean_output, toy_batches, toy_trainer, weight_of
 
-from stoker import Callback, InputError, Trainer
+from stoker import BaseModel, Callback, InputError, Trainer
+from stoker.callbacks.throughput import RateMeter, Throughput
 
 
 def scored(batches, loss, metrics):
@@ -48,7 +51,10 @@ def test_accuracy_of_binary_logits():
 def test_auc_is_over_scores_and_the_whole_set(columns):
     torch.manual_seed(0)
     scores, labels = torch.randint(-3, 4, (30,)).float(), torch.arange(30) // 15
-    pairs = [(good > bad) + 0.5 * (good == bad) for good, bad in product(scores[15:].tolist(), scores[:15].tolist())]
+    pairs = [
+        (good > bad) + 0.5 * (good == bad)
+        for good, bad in itertools.product(scores[15:].tolist(), scores[:15].tolist())
+    ]
     output = scores if columns == 1 else torch.stack([torch.zeros(30), scores], 1)
     batches = list(zip(output.split(5), labels.split(5), strict=True))  # Each holds a single class.
     assert scored(batches, mean_output, ["auc"])["auc"] == pytest.approx(sum(pairs) / len(pairs))
@@ -179,6 +185,9 @@ def test_predict_spreads_inputs_and_restores_the_mode():
         (lambda: toy_trainer().fit([(1, 2, 3)], verbose=0), "group them"),
         (lambda: toy_trainer(loss=lambda output, _: output).fit(toy_batches([1, 2]), verbose=0), "reduction"),
         (lambda: toy_trainer().evaluate([]), "empty"),
+        (lambda: toy_trainer(loss=nn.MSELoss()).evaluate([{"x": torch.ones(2)}]), "under one of"),
+        (lambda: toy_trainer(loss=None, count="whole_batch"), "Give loss="),
+        (lambda: toy_trainer(scheduler_interval="batch"), "'epoch'"),
     ],
 )
 def test_a_wrong_argument_says_what_to_do(call, message):
@@ -201,3 +210,93 @@ for name in stoker.__all__:
 assert state() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_predict_step_shapes_what_predict_returns():
+    class Doubles(Trainer):
+        def predict_step(self, X):
+            return 2 * super().predict_step(X)
+
+    class DoublesItself(BaseModel):
+        def predict_step(self, X):
+            return 2 * super().predict_step(X)
+
+    net, x = nn.Linear(2, 3), torch.randn(5, 2)
+    for trainer in (Doubles(net), DoublesItself(net)):
+        torch.testing.assert_close(trainer.predict(x), 2 * net(x))
+        torch.testing.assert_close(trainer.predict(DataLoader(x, 2)), 2 * net(x))
+
+
+def weighted_error(output, y, weight):
+    return ((output - y).square() * weight).sum() / weight.sum()
+
+
+class TakesATuple(Trainer):
+    def train_step(self, X, y):
+        return (output := self.module(X)), weighted_error(output, *y), {}
+
+    eval_step = train_step
+
+
+class TakesEachPart(Trainer):
+    def train_step(self, X, y, weight):
+        return (output := self.module(X)), weighted_error(output, y, weight), {}
+
+    eval_step = train_step
+
+
+@pytest.mark.parametrize("kind", [TakesATuple, TakesEachPart])
+def test_batches_with_weights_reach_overridden_steps_and_count_by_those(kind):
+    torch.manual_seed(0)
+    net, x, y, weight = nn.Linear(2, 1), torch.randn(9, 2), torch.randn(9, 1), torch.rand(9, 1)
+    loader = DataLoader(TensorDataset(x, y, weight), 4)
+    (gradient,) = torch.autograd.grad(weighted_error(net(x), y, weight), net.bias)
+    expected = net.bias.detach() - gradient
+    trainer = kind(net)
+    trainer.compile(None, torch.optim.SGD(net.parameters(), 1), grad_accumulation_steps=3)
+    history = trainer.fit(loader, validation_data=loader, verbose=0).history
+    torch.testing.assert_close(net.bias, expected)
+    assert history["val_loss"] == [pytest.approx(weighted_error(net(x), y, weight).item())]
+
+
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), lambda output, y: nn.functional.cross_entropy(output, y)])
+@pytest.mark.parametrize("keys", [("input", "target"), ("image", "label"), ("x", "y")])
+def test_a_dict_may_have_its_labels_under_other_usual_names(keys, loss):
+    torch.manual_seed(0)
+    net, x, y = nn.Linear(2, 3), torch.randn(6, 2), torch.tensor([0, 1, 2, -100, -100, 1])
+    batches = [dict(zip(keys, pair, strict=True)) for pair in zip(x.split(3), y.split(3), strict=True)]
+    expected = loss(net(x), y).item(), (net(x).argmax(1) == y).sum().item() / 4
+    trainer = Trainer(net)
+    trainer.compile(loss, torch.optim.SGD(net.parameters(), 1), metrics="acc", grad_accumulation_steps=2)
+    history = trainer.fit(batches, verbose=0).history
+    assert (*history["loss"], *history["acc"]) == pytest.approx(expected)
+
+
+def test_a_dry_step_leaves_no_trace():
+    torch.manual_seed(0)
+    net, batch = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout()).eval(), (torch.randn(4, 2),) * 2
+    trainer = Trainer(net)
+    trainer.compile(nn.MSELoss(), torch.optim.SGD(net.parameters(), 1))
+    before = copy.deepcopy(net.state_dict()), torch.get_rng_state()
+    assert trainer.dry_step([batch, batch]) == 0
+    torch.testing.assert_close((net.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert (net.training, net[0].weight.grad) == (False, None)
+    assert trainer.dry_step([batch], step_optimizer=True) > 0
+    assert not torch.equal(net[1].weight, before[0]["1.weight"])
+
+
+def test_a_speed_in_tokens_counts_prompts_but_no_padding():
+    class Model(nn.Embedding):
+        def forward(self, input_ids, shift_labels, attention_mask=None):
+            return super().forward(input_ids).mean()
+
+    batch = {
+        "input_ids": torch.ones(2, 4).long(),
+        "shift_labels": torch.tensor([[-100, -100, 1, 1], [-100, 1, -100, -100]]),
+    }
+    masked = batch | {"attention_mask": torch.tensor([[1, 1, 1, 1], [0, 1, 0, 0]])}
+    trainer, throughput, recorder = Trainer(net := Model(2, 2)), Throughput("tokens", 1), Recorder()
+    throughput._meter = RateMeter(itertools.count().__next__)  # Each update takes a second.
+    trainer.compile(None, torch.optim.SGD(net.parameters(), 1), self_check=False)
+    trainer.fit([batch, masked], callbacks=[throughput, recorder], verbose=0)
+    assert [(logs["tokens"], logs["tokens_per_sec"]) for logs in recorder.updates] == [(3, 6), (6, 5)]

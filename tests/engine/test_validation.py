@@ -21,7 +21,6 @@ from stoker import (
     ReduceLROnPlateau,
     Trainer,
     WeightAveraging,
-    add_trainer,
 )
 from stoker.runtime.weights import read_weights
 
@@ -124,6 +123,9 @@ X, Y = np.zeros((8, 3), np.float32), np.zeros(8, np.int64)
         ((labelled(8, 0),), {"validation_data": (torch.tensor(X), torch.tensor(X))}, "TensorDataset"),
         ((labelled(8, 0),), {"validation_data": {"a": (torch.tensor(X), torch.tensor(Y))}}, "TensorDataset"),
         ((labelled(8, 0),), {"validation_data": {"input": torch.tensor(X)}}, "put it in a list"),
+        ((labelled(8, 0),), {"validation_data": [labelled(8, 1), labelled(8, 2)]}, "Pass a dict"),
+        ((labelled(8, 0),), {"validation_data": [list(labelled(8, 1))] * 2}, "Pass a dict"),
+        ((labelled(8, 0),), {"validation_data": [(torch.tensor(X),) * 3]}, "override eval_step"),
         ((labelled(8, 0),), {"eval_steps": 2}, "validation_data"),
     ],
 )
@@ -162,12 +164,12 @@ class HandsOn(Trainer):
         return output, F.cross_entropy(output, y), {}
 
 
-@pytest.mark.parametrize(("kind", "offset", "warnings"), [(PlusTen, 0, 1), (BothPlusTen, 10, 0), (HandsOn, 0, 0)])
-def test_training_and_validation_agree_or_a_warning_names_eval_step(kind, offset, warnings, capsys):
+@pytest.mark.parametrize(("kind", "offset", "lines"), [(PlusTen, 0, 1), (BothPlusTen, 10, 0), (HandsOn, 0, 0)])
+def test_training_and_validation_agree_or_a_line_names_eval_step(kind, offset, lines, capsys):
     trainer = classifier(kind)
     history = trainer.fit(labelled(8, 0), epochs=2, validation_data=labelled(7, 1)).history
     assert history["val_loss"][-1] - offset == loss_with(trainer.state_dict(), labelled(7, 1))
-    assert capsys.readouterr().err.count("eval_step") == warnings
+    assert capsys.readouterr().err.count("eval_step") == lines
 
 
 def test_steps_with_a_loss_of_their_own_are_counted_by_that_loss():
@@ -191,22 +193,16 @@ def one_argument(self, batch):
 
 
 def accuracy_only(self, X, y):
-    self.calls += 1
     return {"acc": 1.0}
 
 
-@pytest.mark.parametrize("own", [one_argument, accuracy_only, 100])
-@pytest.mark.parametrize("way", ["Trainer", "BaseModel", "add_trainer"])
-def test_an_eval_step_that_a_program_has_for_its_own_ends_is_left_alone(own, way):
-    net = classifier().module
-    if way == "add_trainer":
-        trainer = add_trainer(type("Net", (nn.Sequential,), {"eval_step": own})(net))
-    else:
-        trainer = type("Own", (Trainer if way == "Trainer" else BaseModel,), {"eval_step": own})(net)
-    trainer.calls = 0
+@pytest.mark.parametrize("own", [one_argument, accuracy_only])
+@pytest.mark.parametrize("base", [Trainer, BaseModel])
+def test_an_eval_step_that_is_for_other_ends_is_named(own, base):
+    trainer = type("Own", (base,), {"eval_step": own})(classifier().module)
     trainer.compile(nn.CrossEntropyLoss())
-    assert trainer.evaluate(labelled(7, 1))["loss"] == loss_with(net.state_dict(), labelled(7, 1))
-    assert trainer.calls == 0
+    with pytest.raises(InputError, match=r"eval_step must.*rename it"):
+        trainer.evaluate(labelled(7, 1))
 
 
 def test_a_module_that_trains_itself_may_override_eval_step():

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 from collections import deque
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -89,7 +91,7 @@ def test_interrupted_at_every_step_in_turn_it_sees_the_same_data(tmp_path, optio
     assert_same_run(train(tmp_path / "parts", parts, **options), unbroken)
     assert torch.equal(torch.cat(parts.micro_batches), torch.cat(whole.micro_batches))
     assert untimed(tmp_path / "parts") == untimed(tmp_path / "whole")
-    assert "Warning" not in capsys.readouterr().err
+    assert "not exact" not in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -352,3 +354,112 @@ def test_a_replacement_cut_off_between_its_renames_is_undone(tmp_path):
     train(tmp_path)
     assert (tmp_path / "final" / "model.safetensors").exists()
     assert not list(tmp_path.glob(".final*"))
+
+
+def test_persistent_workers_resume_bit_for_bit(tmp_path):
+    def loader():
+        return DataLoader(Noisy(), batch_size=5, shuffle=True, num_workers=1, persistent_workers=True)
+
+    crash(tmp_path / "parts", 3, loader=loader, epochs=2)
+    assert_same_run(*(train(tmp_path / name, loader=loader, epochs=2) for name in ("parts", "whole")))
+
+
+@pytest.mark.parametrize(("shorter", "longer"), [({"epochs": 1}, {"epochs": 2}), ({"max_steps": 3}, {"max_steps": 7})])
+def test_a_finished_run_that_is_given_more_goes_on_as_if_it_had_been_from_the_start(tmp_path, shorter, longer):
+    rarely = {"run": {"save_steps": 100}}
+    train(tmp_path / "parts", **shorter, **rarely)
+    crash(tmp_path / "parts", 6, **longer, **rarely)
+    assert_same_run(train(tmp_path / "parts", **longer, **rarely), train(tmp_path / "whole", **longer, **rarely))
+    with pytest.raises(InputError, match="differs"):
+        train(tmp_path / "parts", **shorter, **rarely)
+
+
+def test_more_epochs_move_neither_a_run_that_was_stopped_nor_one_whose_schedule_has_ended(tmp_path):
+    def fit(folder, epochs, *callbacks, scheduler=None):
+        trainer = toy_trainer(scheduler=scheduler)
+        trainer.fit(toy_batches([1]), epochs=epochs, callbacks=callbacks, verbose=0, run_dir=tmp_path / folder)
+        return trainer.steps_done
+
+    assert [fit("a", epochs, EarlyStopping(min_delta=9)) for epochs in (4, 8)] == [2, 2]
+    fit("b", 3, scheduler=lambda optimizer: get_scheduler("warmupcosine", optimizer, 1, 3))
+    with pytest.raises(InputError, match="schedule would end first"):
+        fit("b", 4, scheduler=lambda optimizer: get_scheduler("warmupcosine", optimizer, 1, 3))
+
+
+class WithTanh(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class WithRelu(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+def smoothed(share):
+    return lambda output, y: nn.functional.cross_entropy(output, y, label_smoothing=share)
+
+
+def fit_parts(run, *callbacks, layer=nn.Linear, activation=nn.Tanh, loss=nn.CrossEntropyLoss):
+    trainer = Trainer(net := nn.Sequential(layer(2, 2), activation()))
+    trainer.compile(loss(), torch.optim.SGD(net.parameters(), 0.1))
+    trainer.fit([(torch.ones(2, 2), torch.arange(2))], epochs=2, callbacks=callbacks, verbose=0, run_dir=run)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "named"),
+    [
+        ({}, {"activation": nn.ReLU}, "model"),
+        ({"activation": lambda: nn.Dropout(0.1)}, {"activation": lambda: nn.Dropout(0.2)}, "model"),
+        ({}, {"loss": lambda: nn.CrossEntropyLoss(label_smoothing=0.3)}, "loss"),
+        ({}, {"loss": lambda: nn.CrossEntropyLoss(torch.tensor([1.0, 5.0]))}, "loss"),
+        ({"layer": WithTanh}, {"layer": WithRelu}, "code of the model"),
+        ({"loss": lambda: smoothed(0.1)}, {"loss": lambda: smoothed(0.2)}, "code of the loss"),
+    ],
+)
+def test_an_edited_model_or_loss_is_not_taken_for_the_finished_run(tmp_path, before, after, named):
+    for _ in range(2):
+        fit_parts(tmp_path, **before)
+    with pytest.raises(InputError, match=f"{named}.* has changed"):
+        fit_parts(tmp_path, **after)
+
+
+def test_an_unfinished_run_may_have_its_code_mended_and_a_fork_may_change_anything(tmp_path, capsys):
+    with pytest.raises(Crash):
+        fit_parts(tmp_path / "a", CrashAt(1), layer=WithTanh)
+    with pytest.raises(InputError, match="has changed"):
+        fit_parts(tmp_path / "a", layer=WithTanh, activation=nn.ReLU)
+    fit_parts(Run(tmp_path / "b", fork=tmp_path / "a"), activation=nn.ReLU)
+    fit_parts(tmp_path / "a", layer=WithRelu)
+    assert "The code of the model has changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("url", ["memory://bucket/run", "s3://bucket/run", Path("gs://bucket/run")])
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="local"):
+        fit_parts(url)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("save_seconds", "saved"), [(0.01, [2, 4, 6, 8]), (0.7, [2, 6])])
+def test_checkpoints_come_as_often_as_is_cheap_and_push_out_no_other(tmp_path, monkeypatch, save_seconds, saved):
+    now, steps = [0.0], []
+    monkeypatch.setattr("stoker.run.checkpointer.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("stoker.runtime.clock.now", lambda: now[0])
+
+    class Clock(Callback):
+        def on_batch_end(self, global_step, local_step, logs):
+            now[0] += 10
+
+        def state_dict(self):
+            now[0] += save_seconds
+            steps.append(self.trainer.steps_done)
+
+        def load_state_dict(self, state):
+            pass
+
+    with pytest.raises(Crash):
+        toy_trainer().fit(toy_batches([1]) * 20, callbacks=[Clock(), CrashAt(9)], verbose=0, run_dir=tmp_path)
+    assert steps == saved
+    assert list(Run(tmp_path).folder.checkpoints()) == [saved[0], saved[-1]]

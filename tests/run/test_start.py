@@ -72,7 +72,7 @@ def test_a_renamed_optimizer_keeps_its_moments_in_a_fork(tmp_path):
 def test_state_of_a_loss_is_not_dropped_silently(tmp_path, capsys):
     fit(tmp_path / "parent", loss=torch.nn.CrossEntropyLoss(torch.tensor([1.0, 2.0])))
     fit(Run(tmp_path / "fork", fork=tmp_path / "parent"), max_steps=6)
-    assert "had weight, which this loss does not take" in capsys.readouterr().err
+    assert "without the loss's weight, which this loss does not take" in capsys.readouterr().err
 
 
 def test_a_setting_that_a_run_lacks_is_compared_with_what_it_had_in_effect(tmp_path):

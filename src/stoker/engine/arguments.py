@@ -38,7 +38,7 @@ def check_loader(name: str, loader: Any, criterion: Any, labels: Any = None) -> 
 
 def named_loaders(validation_data: Any, criterion: Any) -> dict[str, Any]:
     """Each loader of `validation_data` under the prefix of its scores."""
-    if isinstance(validation_data, list | tuple) and any(map(_is_loader, validation_data)):
+    if isinstance(validation_data, list | tuple) and any(_is_loader(each, criterion) for each in validation_data):
         raise InputError('Several loaders as validation_data need names. Pass a dict, as in {"a": first, "b": second}.')
     if not isinstance(validation_data, Mapping):
         check_loader("validation_data", validation_data, criterion)
@@ -63,11 +63,12 @@ def first_batch_at_hand(loader: Any) -> Any:
     return loader[0] if isinstance(loader, list | tuple) and loader else None
 
 
-def _is_loader(value: Any) -> bool:
-    """As opposed to a batch, which is never a list of several (X, y)."""
+def _is_loader(value: Any, criterion: Any) -> bool:
+    """As opposed to a batch. Two pairs could also be ((x1, x2), (y1, y2)), but not for one of torch's losses."""
     if isinstance(value, DataLoader | SeekableLoader | Iterator):
         return True
-    return isinstance(value, list) and bool(value) and all(type(item) is tuple and len(item) == 2 for item in value)
+    is_of_batches = isinstance(value, list) and all(isinstance(item, tuple | list | Mapping) for item in value)
+    return is_of_batches and (len(value) > 2 or is_stock_loss(criterion))
 
 
 def _is_array(value: Any) -> bool:

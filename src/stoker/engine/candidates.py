@@ -89,8 +89,9 @@ def _rules_of_values(name: str, field: Field, tensor: Tensor, watch: LossWatch) 
             yield _rule_of_mask(f"{name} {_SYMBOLS[way]} {value}", mask)
             if tensor.ndim > 1:
                 yield CountRule(f"the rows with any {name} {_SYMBOLS[way]} {value}", partial(_rows_with, mask))
-    if not is_mask and not tensor.is_complex() and bool((tensor >= 0).all()):  # Lengths, or weights.
+    if tensor.dtype != torch.bool and not tensor.is_complex():  # Lengths, or weights.
         yield CountRule(f"the sum of {name}", lambda batch: float(field(batch).sum(dtype=torch.float64)))
+        yield CountRule(f"the sum of |{name}|", lambda batch: float(field(batch).abs().sum(dtype=torch.float64)))
     for axes in range(tensor.ndim, 1, -1):
         yield CountRule(f"the elements in {axes} axes of {name}", partial(_size, field, slice(axes)))
 

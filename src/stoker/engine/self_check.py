@@ -304,9 +304,7 @@ class SelfCheck:
         if self._joins and cut and not any(self.joiner.axes.values()):
             with suppress(Exception):
                 return self._rules_of_function(cut, [self._piece(trial.run(part), part) for part in cut.parts], rules)
-        may_join = self._is_compiled_function and not (
-            self.is_for_training and not self.steps.backend.is_sharded and trial.loss_reads_more_than_output(sample)
-        )
+        may_join = self._is_compiled_function and self._depends_on_output_alone(sample, whole)
         is_noisy = not _is_near(trial.run(sample, seed=1).loss, whole.loss, trial.tolerance / 10)
 
         holding = self._compare(cut, whole, rules, may_join=may_join, is_noisy=is_noisy)
@@ -447,6 +445,18 @@ class SelfCheck:
             f"compile(loss=...). {_SAY_COUNT}"
         )
 
+    def _depends_on_output_alone(self, sample: Any, whole: Attempt) -> bool:
+        """Not so a loss that reads what the forward pass has left in the model, as `vae.kl`."""
+        try:
+            apart, again = (self._loss_of(whole.output, whole.y, seed) for seed in (0, 1))
+        except Exception:
+            return False
+        if apart == again and not _is_near(apart, whole.loss, 1e-6):
+            return False
+        with suppress(ValueError):
+            sample = rows_of(sample, slice(2))  # An evaluation's batch may be too large for a graph.
+        return self.steps.backend.is_sharded or not self.trial.loss_reads_more_than_output(sample)
+
     def _is_sequence(self, sample: Any, whole: Attempt) -> bool:
         """The order of examples does not matter to a loss. That of the steps of one sequence does."""
         with suppress(Exception):
@@ -457,8 +467,8 @@ class SelfCheck:
         modules = self.objective.model.named_modules()
         return any(_ROUTER.search(f"{name.rpartition('.')[2]} {type(module).__name__}") for name, module in modules)
 
-    def _loss_of(self, output: Any, y: Any) -> float:
-        return self.trial.loss(lambda: self.objective.loss(output, y)[0])[0]
+    def _loss_of(self, output: Any, y: Any, seed: int = 0) -> float:
+        return self.trial.loss(lambda: self.objective.loss(output, y)[0], seed)[0]
 
     def _joined_loss(self, pieces: list[Piece]) -> tuple[float, bool]:
         return self.trial.loss(lambda: self.joiner.loss(pieces)[0])

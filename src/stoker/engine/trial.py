@@ -67,9 +67,9 @@ class Trial:
             attempt = self._run(batch, seed, draws, with_gradients=True)
         return attempt._replace(loss=self.steps.backend.world.broadcast(attempt.loss))
 
-    def loss(self, take: Callable[[], Tensor]) -> tuple[float, bool]:
+    def loss(self, take: Callable[[], Tensor], seed: int = 0) -> tuple[float, bool]:
         """The value of a loss that runs no model, and whether it reads trained weights itself."""
-        with self.sandbox(), torch.enable_grad(), self.steps.backend.autocast():
+        with self.sandbox(seed), torch.enable_grad(), self.steps.backend.autocast():
             loss = take()
         return self.steps.backend.world.broadcast(loss.item()), loss.requires_grad
 
