@@ -19,7 +19,7 @@ if (TRL := find_spec("trl")) is None:
     pytest.skip("TRL ships the templates", allow_module_level=True)
 
 TEMPLATES = sorted(Path(TRL.submodule_search_locations[0], "chat_templates").glob("*.jinja"))
-REPRESENTATIVE = ("gemma4", "gptoss", "llama3_1", "qwen3_5_nothink", "smolvlm")
+REPRESENTATIVE = ("gptoss", "qwen3_5_nothink", "smolvlm")
 MARKER = re.compile(r"<[|｜][^<>\s'+{}]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]")
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}

@@ -1,6 +1,8 @@
 """`stoker finetune` from the command line, and the commands that use what it made."""
 
+import gzip
 import io
+import itertools
 import json
 import math
 import re
@@ -12,7 +14,9 @@ from chat_samples import assistant, stock_ids, stock_tokenizer, user, write_mode
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
+import stoker
 from stoker.cli.main import main
+from stoker.runtime import clock
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -109,7 +113,9 @@ def test_stock_peft_gives_the_answers_of_generate_and_chat(run, base, table, cli
 
 @pytest.mark.slow
 def test_evaluate_gives_the_loss_of_stock_peft_on_the_answers_alone(run, base, table, cli):
-    scores = json.loads(cli("evaluate", run, table, "--json", "--max-scored", 6).out)
+    outcome = cli("evaluate", run, table, "--json", "--max-scored", 6)
+    assert "trained on 36 of these 40" in outcome.err
+    scores = json.loads(outcome.out)
     peer, tokenizer = stock_model(base, run / "best"), stock_tokenizer(run / "best")
     losses = []
     for prompt, answer in ROWS:
@@ -139,7 +145,9 @@ def test_a_runs_adapter_is_trained_further_with_itself_as_the_reference(run, bas
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "processor"), [("lora", "bf16"), ("full", "no-bf16"), ("dpo", "no-bf16")], indirect=["processor"]
+    ("kind", "processor"),
+    [("lora", "bf16"), *(pytest.param(kind, "no-bf16", marks=pytest.mark.sweep) for kind in ("full", "dpo"))],
+    indirect=["processor"],
 )
 def test_a_run_resumes_bit_for_bit_and_micro_batches_change_nothing(kind, base, rows, pairs, cli, tmp_path, processor):
     whole = tmp_path / "whole"
@@ -169,7 +177,7 @@ def test_a_run_resumes_bit_for_bit_and_micro_batches_change_nothing(kind, base, 
         assert "]]" in cli("inspect", whole, "--step", 3).out
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_dpo_makes_the_chosen_answer_the_likelier(base, tmp_path, cli):
     rows = [{"prompt": prompt, "chosen": "three is six", "rejected": "two"} for prompt, _ in ROWS]
     pairs = write_rows(tmp_path / "pairs.jsonl", rows)
@@ -179,7 +187,7 @@ def test_dpo_makes_the_chosen_answer_the_likelier(base, tmp_path, cli):
     assert json.loads(cli("evaluate", tmp_path / "run", pairs, "--json").out)["preference_accuracy"] > 90
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_lora_learns_to_stop_with_a_token_that_was_never_trained(rows, tmp_path, cli):
     base = write_model(tmp_path / "base", "gemma")
     model = stock_model(base)
@@ -194,7 +202,7 @@ def test_lora_learns_to_stop_with_a_token_that_was_never_trained(rows, tmp_path,
     assert stock_answer(stock_model(base, best), best, [user("two 3")]) == "Four"
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_run_refuses_a_base_that_has_changed(base, rows, tmp_path, cli):
     own = shutil.copytree(base, tmp_path / "base")
     command = ("finetune", rows, "--model", own, "--output-dir", tmp_path / "run", "--max-steps", 1, "--max-scored", 0)
@@ -204,6 +212,67 @@ def test_a_run_refuses_a_base_that_has_changed(base, rows, tmp_path, cli):
     model.save_pretrained(own)
     assert "has changed" in cli(*command, status=2).err
     assert "has changed" in cli("generate", tmp_path / "run", "--prompt", "two", status=2).err
+
+
+@pytest.mark.slow
+def test_a_continued_run_replays_the_old_rows_and_shows_their_score(run, tmp_path):
+    new = [{"prompt": f"Hello {number}", "completion": "there"} for number in range(20)]
+    options = {"model": run, "max_steps": 15, "learning_rate": 0.01, "precision": "fp32", "log_to": []}
+    kept = stoker.finetune(new, output_dir=tmp_path / "kept", **options)
+    lost = stoker.finetune(new, output_dir=tmp_path / "lost", replay=False, **options)
+    assert kept.scores_before["earlier_exact_match"] == lost.scores_before["earlier_exact_match"] == 100
+    assert kept.scores["earlier_exact_match"] == kept.scores["exact_match"] == 100 > lost.scores["earlier_exact_match"]
+    assert "54 conversations for training" in (kept.path / "log.txt").read_text()
+    assert "earlier exact match" in (lost.path / "log.txt").read_text()
+
+
+@pytest.mark.slow
+def test_a_test_split_is_scored_once_and_the_model_remembers_what_its_rows_share(base, tmp_path):
+    rows = [{"system": SYSTEM, "subject": a, "body": "Hello", "reply": b} for a, b in ROWS]
+    (data := tmp_path / "data").mkdir()
+    write_rows(data / "train.jsonl", rows[:34])
+    test = write_rows(data / "test.jsonl", rows[34:])
+    options = {"model": base, "max_steps": 2, "precision": "fp32", "log_to": [], "prompt_field": "subject,body"}
+    result = stoker.finetune(data, output_dir=tmp_path / "run", **options)
+    assert result.test_scores == pytest.approx(stoker.evaluate(result.best, test, max_scored=3), rel=1e-4)
+    assert result.scores.keys() == result.scores_before.keys() == result.test_scores.keys()
+
+    expected = stock_answer(stock_model(base, result.best), result.best, [user("two 1\n\nHello")])
+    [row] = stoker.predict(result.best, [{"body": "Hello", "subject": "two 1"}], precision="fp32", max_new_tokens=8)
+    assert row["prediction"] == expected
+    assert SYSTEM in stock_tokenizer(result.best).apply_chat_template([user("two")], tokenize=False)
+
+
+@pytest.mark.slow
+def test_the_reference_pass_keeps_to_a_time_budget_and_the_run_replays(base, tmp_path, cli, monkeypatch):
+    """On this clock, each batch takes a second. There are over 200 of them."""
+    from stoker.tasks.finetune.batches import Batches
+
+    seconds, fetch, now = itertools.count(1), Batches.fetch, [0]
+    monkeypatch.setattr(clock, "now", lambda: now[0])
+    monkeypatch.setattr(Batches, "fetch", lambda self, batch: now.insert(0, next(seconds)) or fetch(self, batch))
+    pairs = [{"prompt": f"two {number}", "chosen": "Four", "rejected": "six"} for number in range(500)]
+    run, again = tmp_path / "run", tmp_path / "again"
+    flags = ("--model", base, "--batch-size", 2, "--global-batch-size", 2, "--time-budget", "40s", *QUICK)
+    cli("finetune", write_rows(tmp_path / "pairs.jsonl", pairs), "--output-dir", run, *flags)
+    assert now[0] <= 40
+    assert logged(run, "train/loss")[1] == pytest.approx(math.log(2), abs=1e-5)
+    cli("finetune", "--config", run / "config.json", "--output-dir", again)
+    assert logged(again, "train/loss") == logged(run, "train/loss")
+
+
+@pytest.mark.slow
+def test_a_run_of_an_earlier_release_keeps_its_tokens_unless_its_file_has_grown(base, tmp_path, cli):
+    rows = [{"prompt": a, "completion": b} for a, b in ROWS]
+    path, run = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run"
+    command = ("finetune", path, "--model", base, "--output-dir", run, "--max-steps", 1, "--max-scored", 0, *QUICK)
+    cli(*command)
+    copy = run / "data" / "rows.jsonl.gz"
+    copy.write_bytes(gzip.compress(gzip.decompress(copy.read_bytes()).replace(b'version": 2', b'version": 1', 1)))
+    write_rows(path, [row | {"passage": "Which 0.2.0 did not read."} for row in rows])
+    assert "already finished" in cli(*command).err
+    write_rows(path, [*rows, {"prompt": "Hello", "completion": "there"}])
+    assert "data has changed" in cli(*command, status=2).err
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import stoker
 from stoker.cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -40,7 +41,7 @@ def test_it_validates_samples_and_keeps_a_model_after_each_epoch(run):
     assert all((run / f"model_epoch{epoch}" / "keywords.json").exists() for epoch in range(1, 11))
 
 
-def test_it_writes_from_keywords_in_any_order(cli, run):
+def test_it_generates_from_keywords_in_any_order(cli, run):
     assert cli("generate", run, "--keywords", "lamp", "owl").out == "the owl is by the lamp\n"
 
 
@@ -77,6 +78,7 @@ def test_an_earlier_run_is_a_starting_point_and_its_embeddings_can_be_frozen(cli
     assert unchanged == {"model.embed_tokens.weight"}
 
 
+@pytest.mark.sweep
 def test_micro_batches_and_sampling_do_not_change_the_result(cli, toy_file, tmp_path):
     common = ("keywords", toy_file, *TINY, "--max-steps", 4, "--optimizer", "sgd", "--architecture", "gpt2")
     cli(*common, "--output-dir", tmp_path / "plain", "--dropout", 0.1)
@@ -87,12 +89,14 @@ def test_micro_batches_and_sampling_do_not_change_the_result(cli, toy_file, tmp_
     torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "split"))
 
 
+@pytest.mark.sweep
 def test_a_fork_with_nothing_changed_ends_on_the_same_weights(cli, toy_file, tmp_path):
     cli("keywords", toy_file, *TINY, "--max-steps", 6, "--save-steps", 3, "--output-dir", tmp_path / "a")
     cli("keywords", "--fork", tmp_path / "a" / "checkpoint-3", "--output-dir", tmp_path / "b")
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), rtol=0, atol=0)
 
 
+@pytest.mark.sweep
 def test_another_architecture_trains_from_its_config(cli, toy_file, tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     (tmp_path / "llama.json").write_text(json.dumps({"model_type": "llama", **sizes}))
@@ -103,6 +107,7 @@ def test_another_architecture_trains_from_its_config(cli, toy_file, tmp_path):
     assert json.loads(cli("evaluate", tmp_path / "run", toy_file, "--max-scored", 2, "--json").out)["loss"] < losses[0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["tang_poems_zh.jsonl", "advertisegen_zh.jsonl"])
 def test_real_chinese_trains_and_covers_every_keyword_on_request(cli, shared_data, tmp_path, write_rows, name):
     file = write_rows(tmp_path / name, lines(shared_data / name)[:60])
@@ -116,12 +121,37 @@ def test_cut_rows_are_counted_aloud(cli, toy_file, tmp_path):
     assert "256 of 256 rows are longer" in cli("keywords", toy_file, *TINY, *arguments).err
 
 
+def test_many_rows_are_not_cut_unasked(cli, run, tmp_path, write_rows):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"keywords": "owl", "text": "the owl is by the lamp " * 20}] * 5)
+    arguments = ("--pretrained-model", run, "--output-dir", tmp_path / "run")
+    assert "5 of 5 rows are longer" in cli("keywords", rows, *arguments, status=2).err
+
+
+def test_a_run_closes_with_the_scores_of_evaluate_and_its_model_remembers_its_columns(
+    run, toy_file, tmp_path, write_rows
+):
+    rows = [{"tags": row["keywords"], "copy": row["text"]} for row in lines(toy_file)]
+    rows = list({str(sorted(row["tags"])): row for row in rows}.values())[:12]
+    (data := tmp_path / "data").mkdir()
+    files = {
+        name: write_rows(data / f"{name}.jsonl", part)
+        for name, part in [("train", rows[:8]), ("val", rows[6:10]), ("test", rows[10:])]
+    }
+    options = {"keywords_field": "tags", "max_steps": 1, "precision": "fp32", "log_to": []}
+    result = stoker.keywords(data, pretrained_model=run, output_dir=tmp_path / "run", **options)
+    assert "6 training and 4 validation rows" in (result.path / "log.txt").read_text()
+    assert result.scores == pytest.approx(stoker.evaluate(result.best, files["val"]), abs=1e-4)
+    assert result.test_scores == pytest.approx(stoker.evaluate(result.best, files["test"]), abs=1e-4)
+    assert stoker.predict(result.best, [{"tags": "lamp, owl"}])[0]["prediction"] == "the owl is by the lamp"
+
+
 def test_bad_data_leaves_no_run_behind(cli, tmp_path, write_rows):
     file = write_rows(tmp_path / "rows.jsonl", [{"keywords": ["a"], "text": "a"}, {"keywords": ["b"], "txt": "b"}])
     assert "rows.jsonl, line 2" in cli("keywords", file, "--output-dir", tmp_path / "run", status=2).err
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.sweep
 def test_a_language_model_is_sampled_at_each_evaluation(cli, tmp_path):
     (tmp_path / "text.txt").write_text("abc" * 2000)
     arguments = (

@@ -10,15 +10,26 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.columns import COLUMNS, Columns
 from stoker.data.chat.dataset import ChatDataset, TrainOn
-from stoker.data.chat.messages import ASSISTANT, Conversation, Row, as_context, row_of, sides
+from stoker.data.chat.messages import (
+    ASSISTANT,
+    Conversation,
+    Row,
+    as_context,
+    row_from_json,
+    row_of,
+    row_to_json,
+    sides,
+)
 from stoker.data.chat.parsing import RowParser
 from stoker.data.readers import DataFile, ReadOptions, Record, find_data, find_held_out, read_records, shown_path
-from stoker.data.rows import SplitRows, are_few, hold_out, read_test_split, without_shared
+from stoker.data.rows import RowStore, SplitRows, are_few, hold_out, read_test_split, without_shared
 from stoker.runtime.errors import InputError
+from stoker.runtime.run_folder import DATA, RunFolder
 
 VAL_FRACTION = 0.1
 MOST_VAL_ROWS = 256
@@ -97,6 +108,24 @@ def split_rows(rows: Sequence[Row], fraction: float | None) -> tuple[list[Row], 
     few = max(_GREETING_ROWS, _GREETING_SHARE * len(rows))
     keys = (next(key for key in chain if key in last or counts[key] <= few) for chain in chains)
     return hold_out(rows, keys, count, at_most=2 * count)
+
+
+def stored_rows_of(model: Path) -> SplitRows[Row] | None:
+    """The rows of the fine-tuning run that is this folder or holds it. They are empty if its copy has gone."""
+    run = next((run for run in map(RunFolder, (model, model.resolve().parent)) if run.exists()), None)
+    if not model.is_dir() or run is None or run.config()["job"] != "finetune":
+        return None
+    return RowStore(run.path / DATA, row_to_json, row_from_json).read() or SplitRows()
+
+
+def count_trained_on(rows: Sequence[Row], stored: SplitRows[Row], chat: ChatFormat) -> int:
+    """How many of the rows have a prompt that a run was trained on."""
+
+    def with_defaults(row: Row) -> Row:
+        return row_of([chat.with_defaults(side) for side in sides(row)])
+
+    is_shared = _shares_with(map(with_defaults, stored.train + stored.replayed))
+    return sum(is_shared(with_defaults(row)) for row in rows)
 
 
 def with_earlier_rows(

@@ -8,7 +8,15 @@ from typing import Any
 
 from stoker.data.chat.chat_format import ChatFormat, is_finetuned
 from stoker.data.chat.columns import Columns, holds_conversations
-from stoker.data.chat.loading import encode_held_out, first_record, looking_for, questions_in, read_held_out
+from stoker.data.chat.loading import (
+    count_trained_on,
+    encode_held_out,
+    first_record,
+    looking_for,
+    questions_in,
+    read_held_out,
+    stored_rows_of,
+)
 from stoker.data.chat.messages import USER, Conversation, turn
 from stoker.data.chat.round_trip import RoundTrip
 from stoker.data.readers import ReadOptions, Record
@@ -94,6 +102,10 @@ class ChatKind(LanguageKind):
         settings = self.settings
         read_options = ReadOptions.from_settings(settings)
         rows = read_held_out(settings.data, read_options, self.columns)
+        if (stored := stored_rows_of(self.stored)) and (seen := count_trained_on(rows, stored, self.chat)):
+            read_options.report.note(
+                f"The model was trained on {seen:,} of these {len(rows):,} prompts, so it scores higher than on new ones."
+            )
         model = load_for_inference(self.folder, self.device, self.precision)
         chat = replace(self.chat, notes=())  # Those have been said.
         examples, chat = encode_held_out(

@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.columns import Columns
 from stoker.data.chat.dataset import ChatDataset
-from stoker.data.chat.loading import ChatData, encode_held_out, encode_split, read_split, with_earlier_rows
+from stoker.data.chat.loading import (
+    ChatData,
+    encode_held_out,
+    encode_split,
+    read_split,
+    stored_rows_of,
+    with_earlier_rows,
+)
 from stoker.data.chat.messages import Row, row_from_json, row_to_json, sides
 from stoker.data.chat.preview import marked, preview
 from stoker.data.loader import BatchIndices, SeekableLoader
@@ -20,12 +27,12 @@ from stoker.data.rows import RowStore, SplitRows
 from stoker.model_kind import ModelKind
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.models.language import context_length
+from stoker.run.model_folder import stored_model
 from stoker.runner.task import Example, MonitoredMetric, Sample, Task, Workspace
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json, write_json
 from stoker.runtime.modes import uncompiled
-from stoker.runtime.run_folder import DATA, RunFolder
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.finetune.batches import Batches
 from stoker.tasks.finetune.dpo import pair_loss, with_reference
@@ -218,15 +225,13 @@ def _load(model: ChatModel, context: int, workspace: Workspace) -> tuple[ChatDat
 def _with_rows_of_model(rows: SplitRows[Row], settings: FinetuneSettings) -> SplitRows[Row]:
     """Where --model is a fine-tuning run or one of its models, that run's rows are replayed and scored."""
     path = Path(settings.model or "").expanduser()
-    run = next((run for run in map(RunFolder, (path, path.resolve().parent)) if run.exists()), None)
-    if not path.is_dir() or run is None or run.config()["job"] != "finetune":
+    if (earlier := stored_rows_of(path)) is None:
         return rows
-    if (earlier := RowStore(run.path / DATA, row_to_json, row_from_json).read()) is not None:
-        chat = ChatFormat.load(run.best_model() if run.path == path else path)
-        return with_earlier_rows(rows, earlier, chat, replay=settings.replay)
+    if earlier.train:
+        return with_earlier_rows(rows, earlier, ChatFormat.load(stored_model(path)), replay=settings.replay)
     if settings.replay:
         raise InputError(
-            f"The run in {run.path} has lost the copy of its rows, so they cannot be replayed, and the model would "
+            f"The run of {path} has lost the copy of its rows, so they cannot be replayed, and the model would "
             "forget them. Give their files beside the new ones, and add --no-replay."
         )
     return rows
