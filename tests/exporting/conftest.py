@@ -59,10 +59,10 @@ def llama_server(tmp_path):
     """`with llama_server(file) as post`. Its cache of keys and values is in fp32, as ours is."""
     server = program("llama-server")
 
-    def start(file):
+    def start(file, context=512):
         port = free_port()
         place = ["--host", "127.0.0.1", "--port", port, "--offline", "--no-webui"]
-        size = ["--threads", 1, "--parallel", 1, "--ctx-size", 512, "--no-warmup", "--fit", "off"]
+        size = ["--threads", 1, "--parallel", 1, "--ctx-size", context, "--no-warmup", "--fit", "off"]
         exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
         return serving([server, "--model", file, *place, *size, *exact], port, "/health", tmp_path / "llama.log")
 
@@ -85,7 +85,7 @@ def ollama(tmp_path_factory):
             assert (modelfile.parent / source).is_file()
             done = subprocess.run([executable, "create", "mine", "-f", modelfile], env=env, capture_output=True)
             assert done.returncode == 0, done.stderr.decode()
-            options = {"temperature": 0, "num_thread": 1, "num_predict": 24, "num_ctx": 512}
-            return lambda path, **body: post(path, model="mine", stream=False, keep_alive=0, options=options, **body)
+            options = {"temperature": 0, "num_thread": 1, "num_predict": 200, "num_ctx": 4096}
+            return lambda path, **body: post(path, **{"model": "mine", "stream": False, "options": options} | body)
 
         yield create

@@ -113,8 +113,10 @@ def test_what_lies_beside_a_model_is_not_exported(cli, model, tmp_path):
         (model / name).write_text("{}")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"_name_or_path": str(model)}))
+    (model / "README.md").write_text(f"---\nbase_model: /mnt/my models/base\n---\nSaved in {model}. See /v1/models.")
     cli("export", model, tmp_path / "out")
     assert {path.name for path in (tmp_path / "out").iterdir()} == {*own, "README.md"}
+    assert card_of(tmp_path / "out") == "---\nbase_model: base\n---\nSaved in model. See /v1/models."
     assert_names_no_path(tmp_path / "out", tmp_path)
 
 
@@ -262,8 +264,9 @@ def test_of_two_exports_to_one_target_one_wins_and_the_other_is_told(model, tmp_
     monkeypatch.setattr(destination, "sync", lambda path: (is_written.set(), is_told.wait(), sync(path)))
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(export, model, target)
+        first.add_done_callback(lambda _: is_written.set())  # If it fails, there is nothing to wait for.
         try:
-            assert is_written.wait(120)
+            is_written.wait()
             with pytest.raises(InputError, match="Another export is writing"):
                 export(model, target)
         finally:

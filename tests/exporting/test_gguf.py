@@ -274,8 +274,8 @@ def test_ollama_puts_keywords_to_a_model_as_stoker_does(cli, published, ollama, 
 def test_a_template_that_moves_the_system_turn_is_not_guessed_at(cli, published, tmp_path):
     template = "{% for m in messages|sort(attribute='role', reverse=true) %}{{ m.content }}</s>{% endfor %}"
     folder = published(TOKENIZERS["qwen"]().with_config(chat_template=template), "llama")
-    assert "no TEMPLATE" in cli("export", folder, tmp_path / "mine.gguf").err
-    assert "TEMPLATE" not in (tmp_path / "mine.Modelfile").read_text()
+    assert "no Modelfile" in cli("export", folder, tmp_path / "mine.gguf").err
+    assert [path.name for path in tmp_path.glob("mine.*")] == ["mine.gguf"]
 
 
 @pytest.mark.slow

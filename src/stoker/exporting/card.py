@@ -19,17 +19,21 @@ from stoker.runtime.errors import InputError
 from stoker.runtime.hub import downloaded_name
 from stoker.runtime.run_folder import RunFolder
 
+CARD = "README.md"
 _MOST_NAMES = 50
 
 
 def model_card(title: str, exported: ModelKind, stored: Path) -> str:
     """The README.md of an exported model. `stored` is where it was kept: in a run, that tells which step it is."""
     stored = stored.resolve()
+    if (stored / CARD).is_file() and not is_adapter(stored):  # It keeps the card that it has.
+        own = (stored / CARD).read_text(encoding="utf-8", errors="replace")
+        return PathRemover([str(stored), *re.findall(r"(?m)^base_model: *(.*)", own)]).clean(own, only_known=True)
     run = RunFolder(stored.parent)
     config = run.config() if run.exists() else {}
-    base = _base_model(config)
-    config = PathRemover(config).clean(config)
-    hub_base = downloaded_name(base) if base else None
+    hub_base = downloaded_name(base) if (base := _base_model(config)) else None
+    remover = PathRemover(config)
+    config = remover.clean(config)
     header = {
         "pipeline_tag": exported.pipeline_tag,
         "base_model": hub_base,
@@ -40,11 +44,11 @@ def model_card(title: str, exported: ModelKind, stored: Path) -> str:
         f"# {_code(title)}",
     ]
     if config:
-        summary = PathRemover(run.config()).clean(_summary(run))
+        summary = remover.clean(_summary(run))
         if is_adapter(stored):  # The run counted the adapter's too.
             summary["parameters"] = sum(tensor.numel() for tensor in set(read_state(exported.stored).values()))
         step = _step_of(stored.name, summary)
-        facts = _facts(config, summary, step, hub_base or (base and _last_part(base)))
+        facts = _facts(config, summary, step, hub_base or _base_model(config))
         parts += [_table(["", ""], facts), *_scores(config, summary, step), *_settings(config, summary)]
     else:
         parts.append("Exported with stoker from a model that is not part of a run, so its training is not on record.")

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stoker.exporting.card import model_card
+from stoker.exporting.card import CARD, model_card
 from stoker.exporting.destination import new_folder
 from stoker.generation.context_settings import ContextSettings
 from stoker.model_kind import ModelKind
@@ -36,13 +36,13 @@ def export_model(model: ModelKind) -> Path:
         console.say(f"Loaded again, its logits differ from the model's by {difference:.2%}, which is rounding.")
     if suffix == ".gguf":
         console.say(f"For llama.cpp: llama-server -m {shlex.quote(str(target))}")
-        console.say(f"For Ollama: ollama create NAME -f {shlex.quote(str(target.with_suffix('.Modelfile')))}")
+        if (modelfile := target.with_suffix(".Modelfile")).exists():
+            console.say(f"For Ollama: ollama create NAME -f {shlex.quote(str(modelfile))}")
     return target
 
 
 # Rounding stays well below these; weights in the wrong place give differences near 1.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.2}
-_CARD = "README.md"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -52,7 +52,7 @@ def _export_folder(model: ModelKind, path: Path, dtype: str | None) -> float | N
     Of a model that stoker has no way to run, such as a `Trainer`'s, the weights are only read again.
     """
     stored = model.stored
-    patterns = (*MODEL_FILES, *getattr(model, "own_files", ()))
+    patterns = (*MODEL_FILES, *model.own_files)
     with new_folder(path) as temporary:
         for file in matching(stored, MODEL_FILES):
             if file.suffix == ".json":
@@ -72,9 +72,10 @@ def _export_folder(model: ModelKind, path: Path, dtype: str | None) -> float | N
         _convert(temporary, dtype)
         _drop_source_paths(temporary)
         exported = type(model)(temporary, model.settings)
-        _write_card(stored, exported, path.resolve().name)
+        card = model_card(path.resolve().name, exported, stored)
+        (temporary / CARD).write_text(card, encoding="utf-8", errors="replace")
         for file in temporary.glob("*.safetensors"):
-            shutil.copymode(temporary / _CARD, file)  # safetensors makes files that a server's user could not read.
+            shutil.copymode(temporary / CARD, file)  # safetensors makes files that a server's user could not read.
         if expected is None or (found := exported.probe()) is None:
             read_state(temporary)
             return None
@@ -118,15 +119,6 @@ def _drop_source_paths(folder: Path) -> None:
         sources = {key for key in config if key.endswith(("name_or_path", "_file")) and isinstance(config[key], str)}
         if sources:
             write_json(path, {key: value for key, value in config.items() if key not in sources})
-
-
-def _write_card(stored: Path, exported: ModelKind, title: str) -> None:
-    """A model that has a card, as an earlier export has, keeps it."""
-    temporary = exported.stored
-    if (stored / _CARD).is_file() and not is_adapter(stored):
-        (temporary / _CARD).write_bytes((stored / _CARD).read_bytes())
-    else:
-        (temporary / _CARD).write_text(model_card(title, exported, stored), encoding="utf-8", errors="replace")
 
 
 def check_weights(name: str, weights: Tensor, stored: Tensor, number_format: str) -> None:

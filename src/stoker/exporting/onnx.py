@@ -77,11 +77,3 @@ def _run(path: Path, batches: list[dict[str, Tensor]]) -> Tensor:
         return torch.cat([torch.from_numpy(session.run([OUTPUT], batch)[0]) for batch in arrays])
     except Exception as error:  # Its errors share no base class.
         raise InputError(f"ONNX Runtime cannot run this model ({error}). Export a model folder instead.") from error
-
-
-def export_onnx(source: Path, path: Path) -> float:
-    from importlib import import_module
-
-    from stoker.models.vision.loading import load_classifier
-
-    return import_module("stoker.tasks.classify.exporting").export_classifier(load_classifier(source), path, None)

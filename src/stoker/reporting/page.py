@@ -327,7 +327,7 @@ def _class_table(details: dict[str, Any]) -> dict[str, Any]:
     classes = details["classes"]
     recall = details["recall"]
     matrix = details["confusion"]
-    sizes = details.get("support") or [sum(row) for row in matrix or ()]
+    sizes = [sum(row) for row in matrix] if matrix else details.get("support")
     scores = {title: details[name] for name, title in _CLASS_SCORES.items() if details.get(name)}
     by_recall = sorted(range(len(classes)), key=lambda row: (recall[row] is None, recall[row]))
     shown = sorted(by_recall[:MOST_CLASSES])

@@ -11,6 +11,7 @@ _ANY_PATH = rf"(?:file://|~)?(?:/{_PART}){{2,}}|[A-Za-z]:(?:[/\\]{{1,2}}{_PART})
 _START = r"(?:(?<![\w./\\<+])|(?<=loss/))"  # A metric's name may end in a path.
 _WHOLE_PATH = re.compile(r"(/|~/|[A-Za-z]:[/\\]|\\\\)[^\n]+")
 _IN_MEMORY = re.compile(r"[/\\]stoker-\w{8}[/\\](val_)?data\.\w+$")
+_OF_A_RUN = re.compile(r"best|final|checkpoint-\d+")
 _NOT_TEXT = {"thumbnail"}
 _LINK = re.compile(r"(https?://)(?:[^\s/]+@)?([^\s?]+)(?:\?\S+)?")
 
@@ -30,8 +31,8 @@ class PathRemover:
             alike[paths[text].name].append(text)
         for texts in alike.values():
             self._names.update(zip(texts, short_names([paths[text] for text in texts]), strict=True))
-        folders = (str(folder) for path in paths.values() for folder in path.parents[:-1])
-        known = "|".join(map(re.escape, sorted({*paths, *folders, str(Path.home())}, key=len, reverse=True)))
+        folders = (str(folder) for path in (*paths.values(), Path.home() / "any") for folder in path.parents[:-1])
+        known = "|".join(map(re.escape, sorted({*paths, *folders}, key=len, reverse=True))) or "(?!)"
         known = rf"(?:{known})(?![\w-]|\.\w)(?:[/\\]{_PART})*"
         self._known = re.compile(rf"{_START}(?:{known})")
         self._any = re.compile(rf"{_START}(?:{known}|{_ANY_PATH})")
@@ -52,7 +53,9 @@ class PathRemover:
         return self._any.sub(self._name, _LINK.sub(r"\1\2", value))
 
     def _name(self, found: re.Match[str]) -> str:
-        return self._names.get(found[0]) or _parsed(found[0]).name
+        path = _parsed(found[0])
+        name = self._names.get(found[0]) or path.name
+        return f"{path.parent.name}/{name}" if _OF_A_RUN.fullmatch(name) else name
 
 
 def short_names(paths: Sequence[PurePath]) -> list[str]:

@@ -1,14 +1,18 @@
 """Writes a language model as one GGUF file, with a Modelfile beside it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
 from torch import Tensor
 
+from stoker import migrations
 from stoker.data.chat.chat_format import ChatFormat
+from stoker.data.chat.extensions import _literal as jinja_literal
 from stoker.data.chat.messages import Conversation
 from stoker.data.chat.template import EXCHANGE
 from stoker.data.tokenizer import Tokenizer
@@ -32,6 +36,24 @@ _FORMATS = {
 }
 _Q8_BLOCK = gguf.GGML_QUANT_SIZES[_TYPES.Q8_0][0]
 
+_RESTORE_TOOLS = """\
+{#- Added by stoker: llama.cpp gives each tool a description, and drops or moves its other keys. #}
+{%- if tools %}
+    {%- set stoker_tools = namespace(all=[], one=none) %}
+    {%- for tool in tools %}
+        {%- set stoker_tools.one = tool %}
+        {%- if tool.function and tool.function.description == '' %}
+            {%- set stoker_tools.one = {'type': 'function',
+                'function': {'name': tool.function.name, 'parameters': tool.function.parameters} } %}
+        {%- endif %}
+KNOWN_TOOLS\
+        {%- set stoker_tools.all = stoker_tools.all + [stoker_tools.one] %}
+    {%- endfor %}
+    {%- set tools = stoker_tools.all %}
+{%- endif %}
+"""
+_KNOWN_TOOL = "        {{%- if tool | tojson == {seen} %}}{{%- set stoker_tools.one = {trained} %}}{{%- endif %}}\n"
+
 
 def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | None) -> None:
     """Write the model in the folder `source`."""
@@ -39,7 +61,7 @@ def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | Non
     tokenizer = Tokenizer.load(source)
     vocabulary = Vocabulary.of(tokenizer)
     keywords = PromptFormat.load(source)
-    chat = ChatFormat.load(source) if tokenizer.config.get("chat_template") and not keywords else None
+    chat = _chat_format(source) if tokenizer.config.get("chat_template") and not keywords else None
     adds_start = _adds_start(tokenizer, chat, (keywords or ContextSettings.load(source)).start_token)
     dtype = dtype or ("fp16" if quantize else "fp32")
     beside = path.with_suffix(".Modelfile")
@@ -59,8 +81,8 @@ def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | Non
         _add_tensors(writer, network, size, dtype, quantize)
         _finish(writer)
 
-        text = modelfile(path.name, tokenizer, chat, keywords, adds_start=adds_start)
-        (temporary / beside.name).write_text(text, encoding="utf-8", newline="\n")
+        if text := modelfile(path.name, tokenizer, chat, keywords, adds_start=adds_start):
+            (temporary / beside.name).write_text(text, encoding="utf-8", newline="\n")
 
 
 def _add_special_tokens(
@@ -89,22 +111,39 @@ def _adds_start(tokenizer: Tokenizer, chat: ChatFormat | None, begins_text: bool
     return bool(opening) and (chat.prompt_ids(Conversation(EXCHANGE[:1]))[:1] == opening if chat else begins_text)
 
 
+def _chat_format(folder: Path) -> ChatFormat:
+    chat = ChatFormat.load(folder)
+    tools, is_out_of_order = migrations.tools_from_run(folder)
+    if is_out_of_order:
+        console.warn(
+            "llama-server allows a call's arguments only in the order of their schema, and will lose some of this "
+            "model's, which stoker 0.2.0 trained in other orders. Fine-tune it again, or serve it with Ollama."
+        )
+    return replace(chat, known_tools=chat.known_tools or tools)
+
+
 def _whole_template(chat: ChatFormat) -> str:
-    """The template, with what stoker gives it from outside: llama.cpp has no other place for a system prompt."""
+    """The template, behind lines that undo what llama.cpp does to its input."""
+    source = migrations.template_for_llama_cpp(chat.saved_template)
     lines = []
-    if "bos_token" in chat.template.source and "bos_token" not in chat.template.tokens:
-        lines.append("{%- set bos_token = '' %}")
-    if chat.system:
-        lines += [
-            "{%- if not messages or messages[0]['role'] != 'system' %}",
-            f"{{%- set messages = [{{'role': 'system', 'content': {_jinja_string(chat.system)}}}] + messages %}}",
-            "{%- endif %}",
-        ]
-    return "\n".join([*lines, chat.template.source])
+    if "bos_token" in source and "bos_token" not in chat.template.tokens:
+        lines.append("{%- set bos_token = '' %}\n")
+    if "date_string" in source:  # llama.cpp gives one, and training took the template's own.
+        lines.append("{%- set date_string = stoker_undefined %}\n")
+    if "tools" in source:
+        changed = {json.dumps(_as_llama_cpp_sees(tool), ensure_ascii=False): tool for tool in chat.known_tools}
+        cases = (
+            _KNOWN_TOOL.format(seen=jinja_literal(seen), trained=jinja_literal(tool))
+            for seen, tool in changed.items()
+            if seen != json.dumps(tool, ensure_ascii=False) or not tool["function"]["description"]
+        )
+        lines.append(_RESTORE_TOOLS.replace("KNOWN_TOOLS", "".join(cases)))
+    return "".join(lines) + source
 
 
-def _jinja_string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _as_llama_cpp_sees(tool: dict[str, Any]) -> dict[str, Any]:
+    function = {"description": "", "parameters": {}} | tool["function"]
+    return {"type": "function", "function": {key: function[key] for key in ("name", "description", "parameters")}}
 
 
 def _add_tensors(writer: gguf.GGUFWriter, network: Network, vocab_size: int, dtype: str, quantize: str | None) -> None:

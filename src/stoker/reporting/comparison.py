@@ -1,1 +1,0 @@
-from stoker.reporting.page import settings_table  # noqa: F401
