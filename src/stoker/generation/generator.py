@@ -36,7 +36,6 @@ class Prompt:
         keywords: Words to show to a model that was trained on keywords, or to require in its text.
         place: Where the prompt came from, for messages.
         tokens: What the model reads in place of `text`, such as a whole conversation in its template.
-        lead: What the model generates first, which is left out of the completion's text.
         decode: Turns the new tokens into the completion's text, where a template wraps answers in markup. More tokens
             may only add to what it returns.
 
@@ -48,7 +47,6 @@ class Prompt:
     keywords: tuple[str, ...] = ()
     place: str = ""
     tokens: tuple[int, ...] = ()
-    lead: str = ""
     decode: Callable[[Sequence[int]], str] | None = field(default=None, compare=False, repr=False)
 
 
@@ -208,7 +206,7 @@ class Generator:
 
     def _lead(self, prompt: Prompt) -> str:
         """Return what the format puts before a passage, which is no part of the text."""
-        return self.prompt_format.space if self.prompt_format and not prompt.text else prompt.lead
+        return self.prompt_format.space if self.prompt_format and not prompt.text else ""
 
     def _completions(self, requests: list[_Request], on_text: Callable[[str], None] | None) -> Iterator[Completion]:
         prefix_cache = self.prefix_cache or (PrefixCache(self.model) if len(requests) > 1 else None)
