@@ -81,7 +81,12 @@ def assert_same_text(printed):
 
 
 def assert_exports(cli, run, name, *flags):
-    assert "Loaded again" in cli("export", run, run.with_name(name), *flags).err
+    said = cli("export", run, run.with_name(name), *flags).err
+    if name.endswith(".gguf"):  # Only llama.cpp can run it, which the tests of exporting do.
+        with run.with_name(name).open("rb") as file:
+            assert file.read(4) == b"GGUF"
+    else:
+        assert "Loaded again" in said
     assert run.with_name(name).exists()
     assert not list(run.parent.glob(".*"))
 
