@@ -261,6 +261,7 @@ def layouts(draw):
 @pytest.mark.slow
 @settings(max_examples=60)
 @given(layouts(), st.sampled_from([None, "zip", "tar", "gztar"]), st.booleans())
+@pytest.mark.sweep
 def test_every_layout_gives_the_images_labels_and_splits_of_the_clean_one(files, packing, lies_in_a_folder):
     with tempfile.TemporaryDirectory() as scratch:
         path = write(Path(scratch, "data"), files)

@@ -170,7 +170,9 @@ def assert_stock_transformers_agrees(cli, folder, photos):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["vit", "dinov2", "resnet", "mobilevit"])
+@pytest.mark.parametrize(
+    "kind", ["dinov2", *(pytest.param(kind, marks=pytest.mark.sweep) for kind in ("vit", "resnet", "mobilevit"))]
+)
 def test_a_fine_tuned_model_keeps_its_preprocessing_and_loads_in_stock_transformers(cli, photos, tmp_path, kind):
     source, run = stock_model(kind, tmp_path / "source"), tmp_path / "run"
     outcome = cli("classify", photos, "--model", source, "--output-dir", run, "--max-steps", 3, "--lr", 0.003)
@@ -181,7 +183,7 @@ def test_a_fine_tuned_model_keeps_its_preprocessing_and_loads_in_stock_transform
     torch.testing.assert_close(*(stock_pixels(folder, paths)["pixel_values"] for folder in (source, run / "final")))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_vit_trained_at_another_size_loads_in_stock_transformers(cli, photos, tmp_path):
     source, run = stock_model("vit", tmp_path / "source"), tmp_path / "run"
     cli("classify", photos, "--model", source, "--output-dir", run, "--max-steps", 3, "--lr", 0.003, "--input-size", 24)
@@ -203,7 +205,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_batch_statistics(cli, photos, t
     assert {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])} == {"classifier"}
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_last_batch_of_one_image_trains_through_batch_norm(cli, tmp_path):
     photos = write_classes(tmp_path / "photos", {"a": 17, "b": 16}, size=(8, 8))
     flags = ("--model", stock_model("resnet", tmp_path / "source"), "--input-size", 8, "--val-fraction", 0)
@@ -211,7 +213,7 @@ def test_a_last_batch_of_one_image_trains_through_batch_norm(cli, tmp_path):
     assert (tmp_path / "run/checkpoint-4").is_dir()
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_gpt2_takes_the_first_blocks_of_a_language_model(cli, photos, tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -226,6 +228,7 @@ def test_gpt2_takes_the_first_blocks_of_a_language_model(cli, photos, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.hub
+@pytest.mark.sweep
 def test_a_published_backbone_learns_from_a_few_images(cli, photos, tmp_path):
     flags = ("--model", "facebook/dinov2-small", "--input-size", 28, "--freeze-backbone", "--max-steps", 8)
     outcome = cli("classify", photos, "--output-dir", tmp_path, *flags)

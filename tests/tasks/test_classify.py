@@ -121,6 +121,7 @@ def test_a_run_refuses_to_go_on_with_other_images(classify, photos, tmp_path):
     classify("run", "--max-steps", 1, data=data, status=2)
 
 
+@pytest.mark.sweep
 def test_accumulation_does_not_change_a_mixed_run(classify):
     flags = ("--model", "gpt2", "--n-layer", 1, "--optimizer", "sgd", "--max-steps", 4, "--mixup", 1, "--cutmix", 1)
     whole, split = (
@@ -130,6 +131,7 @@ def test_accumulation_does_not_change_a_mixed_run(classify):
     same(whole / "final", split / "final", atol=1e-6, rtol=0)
 
 
+@pytest.mark.sweep
 def test_the_saved_average_is_the_average_of_the_checkpoints_and_training_is_unchanged(classify):
     flags = ("--max-steps", 4, "--save-steps", 1, "--keep-checkpoints", 0, "--eval-steps", 1)
     plain, averaged = classify("plain", *flags), classify("averaged", *flags, "--ema", "--ema-decay", 0.2)
@@ -141,6 +143,7 @@ def test_the_saved_average_is_the_average_of_the_checkpoints_and_training_is_unc
         torch.testing.assert_close(weights(averaged / "final")[name], first)
 
 
+@pytest.mark.sweep
 def test_patience_stops_the_run(classify):
     run = classify("run", "--epochs", 50, "--patience", 2, "--batch-size", 18, "--lr", 0)
     assert 3 <= rows(run)[-1]["step"] < 20

@@ -95,6 +95,7 @@ def test_few_photos_get_a_head_on_features_that_are_computed_once(classify, cli,
     assert scores["loss"] == pytest.approx(best["loss"], abs=1e-5)
 
 
+@pytest.mark.sweep
 def test_features_go_on_where_they_were_interrupted(classify, photos, backbone, seen, monkeypatch):
     monkeypatch.setattr(features, "_BATCH_SIZE", 4)
     whole = classify(photos, "--max-steps", 3, run="whole")
@@ -118,10 +119,12 @@ def test_features_go_on_where_they_were_interrupted(classify, photos, backbone, 
 
 
 @pytest.mark.parametrize("flags", [("--from-scratch",), SMALL, ("--input-size", 16), ("--model", "convnet")])
+@pytest.mark.sweep
 def test_a_flag_for_the_shape_keeps_convnet(classify, photos, backbone, flags):
     assert read(classify(photos, "--max-steps", 1, *flags) / "final/config.json")["model_type"] == "stoker-convnet"
 
 
+@pytest.mark.sweep
 def test_many_tiny_images_learn_from_scratch(classify, tmp_path, backbone):
     run = classify(write_classes(tmp_path / "tiny", {"a": 200, "b": 200}, size=(2, 2)), "--max-steps", 1)
     assert read(run / "config.json")["model"] == "convnet"
@@ -152,6 +155,7 @@ def test_classes_that_a_mirror_changes_are_not_left_to_the_frozen_backbone(class
     assert (config["head_first"], config["freeze_backbone"], config["flip"]) == (True, False, False)
 
 
+@pytest.mark.sweep
 def test_features_give_the_weights_that_images_give_and_only_without_augmentation(
     classify, photos, backbone, seen, monkeypatch
 ):
@@ -165,6 +169,7 @@ def test_features_give_the_weights_that_images_give_and_only_without_augmentatio
     torch.testing.assert_close(weights(on_features / "final"), weights(on_images / "final"))
 
 
+@pytest.mark.sweep
 def test_a_fork_that_freezes_takes_the_features_of_its_parents_backbone(classify, cli, photos, backbone):
     parent = classify(photos, "--model", backbone, "--max-steps", 2, "--lr", 0.05, run="parent")
     fork = classify("--fork", parent, "--freeze-backbone", "--no-crop", "--no-flip", "--max-steps", 4, "--lr", 0.01)
@@ -184,6 +189,7 @@ def test_more_time_tunes_the_backbone_which_is_kept_only_if_validation_gains(cla
     assert not torch.equal(weights(run / "final")[f"dinov2.{name}"], weights(backbone)[name])
 
 
+@pytest.mark.sweep
 def test_a_budget_too_short_for_the_features_learns_from_scratch(classify, photos, backbone, monkeypatch):
     monkeypatch.setattr("stoker.runner.device.peak_flops", lambda *arguments: 1e6)
     run = classify(photos, "--time-budget", "1h", "--max-steps", 1, "--batch-size", 2)
@@ -191,6 +197,7 @@ def test_a_budget_too_short_for_the_features_learns_from_scratch(classify, photo
     assert "--time-budget is too short" in classify.said
 
 
+@pytest.mark.sweep
 def test_a_rare_class_is_learnt_where_classes_overlap(classify, tmp_path):
     """The classes differ by one deviation in brightness, so the best rule finds 69% of each."""
     random = np.random.default_rng(0)
@@ -205,6 +212,7 @@ def test_a_rare_class_is_learnt_where_classes_overlap(classify, tmp_path):
     assert min(read(classify(*flags) / "classification.json")["recall"]) > 50
 
 
+@pytest.mark.sweep
 def test_mistakes_are_shown_larger_than_a_small_model_sees_them(classify, photos, tmp_path):
     folder = shutil.copytree(photos, tmp_path / "data")
     picture((220, 30, 30), size=(600, 400)).save(folder / "val/b/red.jpg")
@@ -213,7 +221,7 @@ def test_mistakes_are_shown_larger_than_a_small_model_sees_them(classify, photos
     assert Image.open(io.BytesIO(base64.b64decode(mistake["thumbnail"]))).size == (224, 149)
 
 
-@pytest.mark.parametrize("is_pretrained", [False, True])
+@pytest.mark.parametrize("is_pretrained", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_several_labels_go_through_training_evaluate_and_predict(classify, cli, tmp_path, backbone, is_pretrained):
     from sklearn.metrics import f1_score
 
@@ -239,7 +247,7 @@ def test_several_labels_go_through_training_evaluate_and_predict(classify, cli, 
     cli("report", run)
 
 
-@pytest.mark.parametrize("flags", [(), ("--head-first",)], ids=["head", "whole"])
+@pytest.mark.parametrize("flags", [(), pytest.param(("--head-first",), marks=pytest.mark.sweep)], ids=["head", "whole"])
 def test_the_run_folder_alone_resumes_without_the_images_and_the_base_model(
     classify, photos, backbone, seen, tmp_path, flags
 ):
@@ -255,6 +263,7 @@ def test_the_run_folder_alone_resumes_without_the_images_and_the_base_model(
     assert not seen
 
 
+@pytest.mark.sweep
 def test_a_refused_resume_and_a_dry_run_write_nothing(classify, photos, backbone, tmp_path):
     folder = shutil.copytree(photos, tmp_path / "data")
     whole = classify(folder, "--max-steps", 6, "--save-steps", 3, run="whole")

@@ -26,7 +26,7 @@ _LARGEST_ON_CPU = 168
 _TINY_EDGE = 64
 _MANY_PER_CLASS = 200
 _MANY_IMAGES = 20_000
-_PLAIN_SHAPES = 0.9  # Where the quick classifier scores this, convnet needs few images.
+_PLAIN_SHAPES = 0.8  # Where the quick classifier scores this, convnet needs few images.
 _UNEVEN = 2  # The commonest class over the rarest.
 
 _FEWEST_UPDATES_FROM_SCRATCH = 500

@@ -28,11 +28,11 @@ _DECODED = Preprocessing(64, 64)
 _EDGE = 32
 _PENALTIES = (0.1, 0.5)  # For shapes, and for positions.
 
-_DEVIATIONS = 2.8  # Of a sign test, which eight images reach if all turn wrong.
-_DEVIATIONS_OF_CLASS = 3.5  # Each class is one more chance of a false alarm.
-_FEWEST_RECOGNISED = 8
-_LEAST_LOSS_BY_MIRROR = 0.15
-_LEAST_LOSS_BY_CROP = 0.07
+# What counts as harm: deviations of a sign test, and the share of the images that turn wrong on balance.
+_MIRROR_HARM = ((2.8, 0.15), (2.4, 0.5))  # Six images are enough if all turn wrong.
+_MIRROR_HARM_IN_CLASS = (3.5, 0.3)  # Each class is one more chance of a false alarm.
+_CROP_HARM = (2.8, 0.07)
+_FEWEST_RECOGNISED = 6
 
 
 class InvarianceTest:
@@ -63,8 +63,8 @@ class InvarianceTest:
         for plain, changed, before, penalty in zip(self._plain, mirrored, self._hits, _PENALTIES, strict=True):
             after = _leave_one_out(plain, changed, labels, penalty)
             lost, won = (before & ~after).sum(0), (after & ~before).sum(0)
-            overall = _is_loss(lost.sum(), won.sum(), _DEVIATIONS, _LEAST_LOSS_BY_MIRROR * sizes.sum())
-            if overall or _is_loss(lost, won, _DEVIATIONS_OF_CLASS, 2 * _LEAST_LOSS_BY_MIRROR * sizes):
+            overall = any(_is_loss(lost.sum(), won.sum(), sizes.sum(), *harm) for harm in _MIRROR_HARM)
+            if overall or _is_loss(lost, won, sizes, *_MIRROR_HARM_IN_CLASS):
                 return True
         return False
 
@@ -78,8 +78,8 @@ class InvarianceTest:
         crops = Augmentation().views(images, Preprocessing(size, size), chance, np.zeros(len(images), bool))
         # Any classifier is thrown by crops that it has not learnt from, so this one learns from them.
         before, after = max(self._hits, key=torch.sum), max(_hits(_features(list(crops)), labels), key=torch.sum)
-        least = max(_LEAST_LOSS_BY_CROP * int(labels.sum()), int(labels.sum() - before.sum()))
-        return _is_loss((before & ~after).sum(), (after & ~before).sum(), _DEVIATIONS, least)
+        lost, won = (before & ~after).sum(), (after & ~before).sum()
+        return bool(lost - won >= (labels & ~before).sum()) and _is_loss(lost, won, labels.sum(), *_CROP_HARM)
 
     @property
     def _recognised(self) -> int:
@@ -157,6 +157,6 @@ def _leave_one_out(learnt: Tensor, scored: Tensor, labels: Tensor, penalty: floa
     return labels & (ranks < labels.sum(1, keepdim=True))
 
 
-def _is_loss(lost: Tensor, won: Tensor, deviations: float, least: Tensor | float) -> bool:
-    """Whether anywhere more was lost than won: by `least`, and by more than chance explains."""
-    return bool(((lost - won > deviations * (lost + won).sqrt()) & (lost - won >= least)).any())
+def _is_loss(lost: Tensor, won: Tensor, size: Tensor, deviations: float, share: float) -> bool:
+    """Whether anywhere more was lost than won: by more than chance explains, and by `share` of `size`."""
+    return bool(((lost - won > deviations * (lost + won).sqrt()) & (lost - won >= share * size)).any())
