@@ -69,6 +69,7 @@ def with_text(size):
     return metadata
 
 
+@pytest.mark.sweep
 def test_a_png_with_megabytes_of_metadata_is_read_up_to_a_limit():
     for metadata in ({"pnginfo": with_text(3_000_000)}, {"icc_profile": bytes(3_000_000)}):
         assert np.array_equal(decode_image(encoded(picture(), **metadata)), picture())

@@ -273,6 +273,7 @@ def test_every_layout_gives_the_images_labels_and_splits_of_the_clean_one(files,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["class folders", "metadata.csv", "metadata.jsonl", "to_parquet", "save_to_disk"])
+@pytest.mark.sweep
 def test_what_the_datasets_library_reads_is_read_alike(tmp_path, form):
     datasets = pytest.importorskip("datasets")
     folder = tmp_path / "data"

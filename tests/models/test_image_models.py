@@ -197,7 +197,7 @@ def test_a_model_without_its_image_processor_is_not_run_on_a_guess(cli, photos, 
     assert "has no preprocessor_config.json" in cli("predict", tmp_path, photos, status=2).err
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_frozen_backbone_keeps_its_weights_and_batch_statistics(cli, photos, tmp_path):
     source, run = stock_model("resnet", tmp_path / "source"), tmp_path / "run"
     cli("classify", photos, "--model", source, "--output-dir", run, "--max-steps", 3, "--freeze-backbone")

@@ -95,6 +95,7 @@ def test_a_broken_image_stops_the_run_until_it_is_skipped(classify, photos, tmp_
     assert rows(classify("run", "--max-steps", 1, "--skip-bad-files", data=data))[-1]["step"] == 1
 
 
+@pytest.mark.sweep
 def test_the_worst_mistakes_are_stored_with_thumbnails(classify, photos, tmp_path):
     data = shutil.copytree(photos, tmp_path / "data")
     picture(COLOURS["a"], seed=77).save(data / "val/b/red.png")

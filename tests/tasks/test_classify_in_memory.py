@@ -21,12 +21,13 @@ def photos(tmp_path_factory):
 def expected(photos, tmp_path_factory):
     run = tmp_path_factory.mktemp("run")
     stoker.classify(photos, output_dir=run, **QUICK)
-    return fingerprints(run)
+    return outcome(run)
 
 
-def fingerprints(run):
-    """Of the images' bytes, their order and their labels."""
-    return json.loads((run / "config.json").read_text())["fingerprints"]
+def outcome(run):
+    """Other pixels, labels or order would give another loss."""
+    classes = json.loads((run / "best/config.json").read_text())["id2label"]
+    return classes, json.loads((run / "summary.json").read_text())["closing_evaluation"]
 
 
 def rows(folder, cell):
@@ -64,7 +65,8 @@ def test_rows_give_the_run_that_their_folder_gives(photos, expected, tmp_path, m
     monkeypatch.chdir(photos)
     data, val_data = (FORMS[form](Path(split)) for split in ("train", "val"))
     result = stoker.classify(data, val_data=val_data, output_dir=tmp_path, **QUICK)
-    assert fingerprints(tmp_path) == expected
+    assert outcome(tmp_path) == expected
+    assert "stoker-" not in (tmp_path / "classification.json").read_text()  # The temporary folder.
     assert stoker.evaluate(result.best, val_data)["count"] == 3
 
 

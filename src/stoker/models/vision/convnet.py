@@ -90,12 +90,12 @@ class ConvNet(nn.Module):
 
     def _whiten(self, pixels: Tensor) -> Tensor:
         """Autocast may round the filters and the result, but not the pixels, whose errors the filters would magnify."""
-        device = pixels.device.type
-        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-            return F.conv2d(pixels, self.stem, stride=self.config.stride)
-        dtype = torch.get_autocast_dtype(device)
-        with torch.autocast(device, enabled=False):
-            return F.conv2d(pixels.float(), self.stem.to(dtype).float(), stride=self.config.stride).to(dtype)
+        stem, device = self.stem, pixels.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            # What rounding loses goes in as three more channels, which is six times faster than a layer in fp32.
+            rounded = pixels.to(torch.get_autocast_dtype(device))
+            pixels, stem = torch.cat([rounded, (pixels - rounded).to(rounded.dtype)], 1), stem.repeat(1, 2, 1, 1)
+        return F.conv2d(pixels, stem, stride=self.config.stride)
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Conv2d:

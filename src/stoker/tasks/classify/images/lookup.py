@@ -44,6 +44,8 @@ class ImageFinder:
         """The images that fit best. `split` is that of the row."""
         home = posixpath.dirname(table.name)
         name = posixpath.normpath(posixpath.join(home, written))
+        if shown_path(table.name) != table.name:  # The images of rows in memory may lie in its temporary folder.
+            name = name.removeprefix(f"{table.path.parent.as_posix()}/")
         if table.path.is_file() and os.path.isfile(table.path.parent / written):  # noqa: PTH113 (it takes any length)
             return [Source.on_disk(table.path.parent / written, name)]
         if name in self._by_name:
