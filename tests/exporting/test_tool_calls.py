@@ -11,6 +11,7 @@ import tokenizers
 import torch
 from chat_samples import assistant, stock_tokenizer, system, user, write_model
 
+from stoker.data.chat import extensions
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.messages import Conversation
 
@@ -94,7 +95,7 @@ def assert_same_prompts(folder, file, llama_server, ollama, requests):
     with llama_server(file) as ask_llama_cpp:
         for messages, tools in requests:
             expected = stock.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True)
-            expected = expected.removeprefix(stock.bos_token or "")
+            expected = expected.removeprefix(stock.decode(stock("")["input_ids"]))  # Both servers add that themselves.
             given = {"tools": tools} if tools else {}
             assert ask_llama_cpp("/apply-template", messages=as_openai(messages), **given)["prompt"] == expected
             reply = ask_ollama("/api/chat", messages=messages, _debug_render_only=True, **given)
@@ -108,7 +109,7 @@ def base_with(folder, template, family="chatml"):
     definition["pre_tokenizer"] = definition["pre_tokenizer"]["pretokenizers"][1] | {"use_regex": True}
     (folder / "tokenizer.json").write_text(json.dumps(definition))
     config = json.loads((folder / "tokenizer_config.json").read_text())
-    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": real_template(template)}))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
     return folder
 
 
@@ -125,7 +126,7 @@ def base_with(folder, template, family="chatml"):
 def test_both_servers_build_the_prompts_of_a_tool_loop(
     cli, llama_server, ollama, tmp_path, template, family, conversations
 ):
-    folder = base_with(tmp_path / "model", template, family)
+    folder = base_with(tmp_path / "model", real_template(template), family)
     rows = [Conversation((*messages, assistant("Yes.")), tuple(TRAINED)) for messages in conversations]
     ChatFormat.load(folder).extended_for(rows).remembering(rows * 2, keep_system=True).save(folder)
     cli("export", folder, tmp_path / "mine.gguf")
@@ -134,14 +135,45 @@ def test_both_servers_build_the_prompts_of_a_tool_loop(
     assert_same_prompts(folder, tmp_path / "mine.gguf", llama_server, ollama, requests)
 
 
+LATER_SYSTEM = [
+    system("Be brief."),
+    user("A?"),
+    assistant("B."),
+    system("Be kind."),
+    user("C?"),
+    system("Now."),
+    user("D?"),
+]
+THOUGHT = [user("A?"), assistant("B.", reasoning_content="Hm.", thinking="Hm."), user("C?")]
+TAGGED = [user("A?"), assistant("<think>\nHm.\n</think>\n\nB."), user("C?")]
+PLAIN = "{% for m in messages %}[{{ m.role }}|{{ m.reasoning_content }}|{{ m.content }}]{% endfor %}"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("extension", "template", "messages"),
+    [
+        (extensions._LATER_SYSTEM, PLAIN, LATER_SYSTEM),
+        (extensions._SYSTEM, PLAIN, LATER_SYSTEM[:2]),
+        (extensions._FROM_TAGS, PLAIN, TAGGED),
+        (extensions._reasoning_in("reasoning"), PLAIN, [*THOUGHT, *TAGGED[1:]]),
+        (extensions._THINKING_ON, PLAIN + "{{ '<think>' if add_generation_prompt and enable_thinking }}", THOUGHT),
+        (extensions.PARTS, PLAIN.replace("m.content", "m.content[0].text"), THOUGHT),
+    ],
+)
+def test_llama_cpp_runs_each_extension_of_a_template(cli, llama_server, tmp_path, extension, template, messages):
+    folder = base_with(tmp_path / "model", extension.source + template)
+    cli("export", folder, tmp_path / "mine.gguf")
+    expected = stock_tokenizer(folder).apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    with llama_server(tmp_path / "mine.gguf") as post:
+        assert post("/apply-template", messages=messages)["prompt"] == expected
+
+
 @pytest.mark.slow
 def test_a_model_that_0_2_0_tuned_on_tools_and_reasoning(cli, llama_server, ollama, tmp_path):
     run = tmp_path / "run"
-    folder = base_with(run / "best", "smollm2")
-    config = json.loads((folder / "tokenizer_config.json").read_text())
-    extensions = Path(__file__).with_name("extensions_of_0_2_0.jinja").read_text()
-    config["chat_template"] = extensions + config["chat_template"]
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    preamble = Path(__file__).with_name("extensions_of_0_2_0.jinja").read_text()
+    folder = base_with(run / "best", preamble + real_template("smollm2"))
     (folder / "chat.json").write_text('{"format_version": 1, "system": null}')
     (run / "config.json").write_text('{"format_version": 1, "job": "finetune", "versions": {"stoker": "0.2.0"}}')
     (run / "data").mkdir()
