@@ -61,9 +61,7 @@ def test_a_loss_that_must_be_measured_gives_the_numbers_of_one_large_batch(pair,
         assert "mean over its batches" not in printed
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(12), pytest.param(range(12, 60), marks=pytest.mark.sweep)], ids=["few", "many"]
-)
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.sweep)], ids=["few", "many"])
 def test_a_random_loss_equals_a_plain_loop_for_uneven_splits(pair, seeds):
     for seed in seeds:
         for result in pair(in_trainer, seed, 2):
@@ -78,9 +76,9 @@ class Contrast(nn.Module):
         self.scale = nn.Parameter(torch.ones(()))
 
     def forward(self, output, y):
-        rows = output.flatten(1)
+        rows = F.normalize(output.flatten(1))
         return (
-            F.cross_entropy(self.scale * rows @ rows.flip(1).T, torch.arange(len(y))) + late_targets(output, y).sqrt()
+            F.cross_entropy(self.scale * rows @ rows.flip(1).T, torch.arange(len(y))) + late_targets(output, y).log1p()
         )
 
 

@@ -48,8 +48,8 @@ def test_a_refused_run_keeps_even_its_damaged_checkpoint(tmp_path):
     shutil.rmtree(tmp_path / "final")
     (tmp_path / "checkpoint-4" / "optimizer.pt").write_bytes(b"torn")
     before = contents(tmp_path)
-    with pytest.raises(InputError, match="max_steps: was 4, is now 6"):
-        fit(tmp_path, max_steps=6)
+    with pytest.raises(InputError, match="max_steps: was 4, is now 3"):
+        fit(tmp_path, max_steps=3)
     assert contents(tmp_path) == before
 
 

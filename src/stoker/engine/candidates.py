@@ -16,6 +16,8 @@ from stoker.engine.trial import LossWatch
 
 Field = Callable[[Any], Tensor]
 
+NEAR = 3
+"""The rank of a rule if the loss was seen to divide by a multiple of its count."""
 UNSEEN = 5
 """The rank of a rule whose count the loss was not seen to divide by."""
 
@@ -33,11 +35,11 @@ def candidate_rules(batch: Any, watch: LossWatch) -> Iterator[CountRule]:
         if tensor.ndim == 2:  # A language model has no prediction for the first position.
             yield from _rules_of_values(f"{name}[:, 1:]", partial(_shifted, field), tensor[:, 1:], watch)
         if tensor.ndim == 1 and is_integer(tensor):
-            yield CountRule(f"the sum of {name} - 1", lambda batch, field=field: float((field(batch) - 1).sum()))  # type: ignore[misc]
+            yield _rule_of_sum(f"{name} - 1", field, lambda lengths: lengths - 1)
         if len(tensor) != EXAMPLES.count(batch):
             yield CountRule(f"the rows of {name}", partial(_size, field, slice(1)))
         if tensor.ndim > 1:
-            yield CountRule(f"the columns of {name}", partial(_size, field, slice(1, 2)))
+            yield CountRule(f"the columns of {name}", partial(_size, field, slice(1, 2)), needs_evidence=True)
 
 
 def rank(rule: CountRule, batch: Any, watch: LossWatch) -> tuple[int, float]:
@@ -57,7 +59,7 @@ def rank(rule: CountRule, batch: Any, watch: LossWatch) -> tuple[int, float]:
     if is_among(list(watch.other_divisors)):
         return 2, 0
     if count > 0 and any(divisor and divisor % count == 0 for divisor in divisors):  # As with several channels.
-        return 3, -count
+        return NEAR, -count
     return UNSEEN, 0
 
 
@@ -77,7 +79,7 @@ def _rules_of_values(name: str, field: Field, tensor: Tensor, watch: LossWatch) 
         for number, weights in enumerate(watch.class_weights[:4], start=1):
             for ignored in list(dict.fromkeys(ignorable))[:4]:
                 description = f"the class weights ({number}) of {name} != {ignored}"
-                yield replace(rule_of_classes(field, ignored, weights), description=description)
+                yield replace(rule_of_classes(field, ignored, weights), description=description, needs_evidence=True)
     conditions = [(kind, value) for kind, value, size in watch.conditions if size <= tensor.numel() <= 2 * size]
     is_mask = bool(((tensor == 0) | (tensor == 1)).all())
     for kind, value in dict.fromkeys([*conditions, *([("ne", 0)] if is_mask else [])]):
@@ -90,10 +92,16 @@ def _rules_of_values(name: str, field: Field, tensor: Tensor, watch: LossWatch) 
             if tensor.ndim > 1:
                 yield CountRule(f"the rows with any {name} {_SYMBOLS[way]} {value}", partial(_rows_with, mask))
     if tensor.dtype != torch.bool and not tensor.is_complex():  # Lengths, or weights.
-        yield CountRule(f"the sum of {name}", lambda batch: float(field(batch).sum(dtype=torch.float64)))
-        yield CountRule(f"the sum of |{name}|", lambda batch: float(field(batch).abs().sum(dtype=torch.float64)))
+        yield _rule_of_sum(name, field, lambda values: values)
+        yield _rule_of_sum(f"|{name}|", field, torch.abs)
     for axes in range(tensor.ndim, 1, -1):
         yield CountRule(f"the elements in {axes} axes of {name}", partial(_size, field, slice(axes)))
+
+
+def _rule_of_sum(name: str, field: Field, change: Callable[[Tensor], Tensor]) -> CountRule:
+    return CountRule(
+        f"the sum of {name}", lambda batch: float(change(field(batch)).sum(dtype=torch.float64)), needs_evidence=True
+    )
 
 
 def _rule_of_mask(condition: str, mask: Field) -> CountRule:

@@ -55,6 +55,8 @@ class CountRule:
     """Whether the user, the model or the settings of one of torch's losses say so."""
     mask: Callable[[Any], Tensor] | None = field(default=None, compare=False)
     """The positions that it counts, if it counts positions."""
+    needs_evidence: bool = False
+    """Whether it is a candidate only if the loss is seen to divide by its count."""
 
     def summed(self) -> "CountRule":
         count = self.count_targets or self.count

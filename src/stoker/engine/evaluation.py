@@ -221,10 +221,6 @@ def inference(steps: Steps) -> Iterator[None]:
         yield
 
 
-def evaluation_pass(trainer: Any, loader: Iterable[Any]) -> Any:
-    return trainer.evaluation.results(loader)
-
-
 def predict_all(steps: Steps, loader: DataLoader[Any], keywords: Mapping[str, Any], *, quiet: bool) -> Any:
     """The outputs for a whole loader, in order and joined on the host. Every rank calls this, and gets the whole."""
     world = steps.backend.world

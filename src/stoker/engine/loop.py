@@ -479,8 +479,9 @@ class Steps:
         own = self.override("train_step")
         self.train_step_watch = TrainStepWatch(self, is_resumable=is_resumable) if own else None
         self._spread_train_step = spreading(own, "train_step")
-        # An override may do more than make a loss, so it is run out of turn only where the update depends on that.
-        self.self_check.test_step(self._train_step_on_trial if own and is_split else None)
+        # An override may do more than make a loss, so it is run out of turn only where nothing else will do.
+        is_tested = own and (is_split or self.objective.criterion is None)
+        self.self_check.test_step(self._train_step_on_trial if is_tested else None)
         self.two_passes = TwoPasses(Trial(self), self.self_check.joiner)
 
     def override(self, name: str) -> Any:

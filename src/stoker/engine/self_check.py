@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from stoker.engine.batches import count_rows, fingerprint, join_batches, map_tensors, rows_of, tensors_in
-from stoker.engine.candidates import UNSEEN, candidate_rules, count_of, rank
+from stoker.engine.batches import Path, count_rows, fingerprint, join_batches, map_tensors, rows_of, tensors_in
+from stoker.engine.candidates import NEAR, UNSEEN, candidate_rules, count_of, rank
 from stoker.engine.counting import (
     EXAMPLES,
     WHOLE_BATCH,
@@ -34,7 +34,7 @@ from stoker.engine.counting import (
 )
 from stoker.engine.targets import Aligned, Alignment, Mask, scores_in
 from stoker.engine.trial import Attempt, Draws, Step, Trial, fault_of_language_model
-from stoker.engine.two_passes import Joiner, Piece
+from stoker.engine.two_passes import Joiner, Piece, bytes_in
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.labels import IGNORED
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from stoker.engine.loop import Steps
 
 MOST_TESTS = 24
+FEWEST_ROWS = 8
 CUTS_TRIED = 8
 NOISY_RUNS = 6
 RETEST_STEPS = frozenset(4**power for power in range(1, 16))
@@ -268,7 +269,10 @@ class SelfCheck:
             return
         rules = [default] if self._is_stock else [*self._standing, default, *found, default.summed()]
         ranks = {rule: rank(rule, sample, whole.watch) for rule in rules if rule not in self._refuted}
-        rules = sorted(ranks, key=ranks.__getitem__)
+        # Of so many rules, one that nothing speaks for would now and then hold by chance.
+        rules = sorted(
+            (rule for rule in ranks if ranks[rule][0] < NEAR or not rule.needs_evidence), key=ranks.__getitem__
+        )
         self._has_met_void |= any(count_of(rule, batch) == 0 for rule in list(self._standing)[:1])
         if whole.loss == 0 or not math.isfinite(whole.loss):
             self._note_void(batch, [rule for rule in rules if ranks[rule][0] < UNSEEN])
@@ -278,7 +282,10 @@ class SelfCheck:
         self._refuted |= set(rules) - set(holding)
         if holding:
             self._adopt([rule for rule in holding if ranks[rule][0] < UNSEEN] or holding, batch)
-            self._partner = batch if is_own_copy and not self._is_stock else None
+            if is_own_copy and not self._is_stock:
+                self._partner = batch
+            elif self._joins and count_rows(sample) < FEWEST_ROWS and bytes_in(Piece(whole.output, sample, 0)) < 2**22:
+                self._partner = sample  # So few rows may all be of one class.
             if self.finds_targets and not self._is_compiled_function:
                 self._take_mask_of_rule(sample, whole)
         else:  # The default only weights what is logged.
@@ -361,14 +368,22 @@ class SelfCheck:
         return holding
 
     def _rules_of_function(self, cut: Cut, pieces: list[Piece], rules: list[CountRule]) -> list[CountRule]:
-        """Test the compiled loss alone, also on outputs that the model may give only later in training."""
+        """Test the compiled loss alone. That is cheap, so it also gets outputs that the model may give only later."""
         tolerance = 5e-6 if self.steps.backend.device.type == "cpu" else 1e-4
-        for variant in (pieces, *(self._disturbed(pieces, strength) for strength in (1.0, 30.0))):
-            with suppress(RuntimeError, ValueError, AssertionError):  # A disturbed output may be out of its range.
+        head, tail = pieces
+        variants = [
+            ((0, 1), [head, tail]),
+            ((0, 1), [self._improved(head), tail]),
+            ((0, 1), self._disturbed([head, tail], 30.0)),
+            ((0, 1, 0, 0, 0), self._disturbed([head, tail, head, head, head], 1.0)),
+        ]
+        for order, variant in variants:
+            with suppress(RuntimeError, ValueError, AssertionError):  # A changed output may be out of its range.
                 whole, reads_weights = self._joined_loss(variant)
                 parts = [self._loss_of(piece.output, piece.y) for piece in variant]
                 if math.isfinite(whole):
-                    rules = _agreeing(rules, cut, _losses(whole, parts, tolerance))
+                    repeated = cut._replace(parts=tuple(cut.parts[number] for number in order))
+                    rules = _agreeing(rules, repeated, _losses(whole, parts, tolerance, floor=0))
                 # A penalty on the weights, however small, would be added once for each micro-batch.
                 rules = [rule for rule in rules if not (rule.is_sum and reads_weights)]
         self.takes_two_passes |= not rules and self.is_strict
@@ -422,7 +437,7 @@ class SelfCheck:
                 return seen
         self._fail(
             self._mismatch()
-            if watch.classifies_rows
+            if watch.classifies_rows or is_sequence
             else "To accumulate gradients correctly, stoker must know what your loss averages over. It cannot test "
             f"that on a batch that it cannot slice, such as a graph. {_SAY_COUNT}"
         )
@@ -478,26 +493,30 @@ class SelfCheck:
         return Piece(output, attempt.y, count_rows(batch))
 
     def _disturbed(self, pieces: list[Piece], strength: float) -> list[Piece]:
-        """The first piece's outputs go up and the second's down. Probabilities stay probabilities."""
+        """The outputs of the pieces go up and down in turn, at random."""
         generator = torch.Generator().manual_seed(0)
 
-        def disturb(piece: Piece, sign: int) -> Piece:
-            tensors = tensors_in(piece.output).items()
-            of_rows = {
-                id(each) for path, each in tensors if each.ndim and self.joiner.axes.get((0, *path), 0) is not None
-            }
+        def disturbed(piece: Piece, sign: int) -> Piece:
+            shapes = {path: tensor.shape for path, tensor in self._of_rows(piece).items()}
+            noise = {path: 2 * torch.rand(shape, generator=generator) - 1 for path, shape in shapes.items()}
+            return _moved(piece, {path: strength * (1 + sign / 2) * (each + sign) for path, each in noise.items()})
 
-            def change(tensor: Tensor) -> Tensor:
-                if id(tensor) not in of_rows or not (tensor.is_floating_point() and tensor.numel()):
-                    return tensor
-                noise = torch.rand(tensor.shape, generator=generator).to(tensor)
-                if tensor.min() >= 0 and tensor.max() <= 1:
-                    return (tensor * 0.02 + 0.98 * noise ** (2 * strength) ** -sign).clamp(1e-4, 1 - 1e-4)
-                return tensor + strength * (2 * noise - 1 + sign) * (1 + sign / 2)
+        return [disturbed(piece, (-1) ** number) for number, piece in enumerate(pieces)]
 
-            return piece._replace(output=map_tensors(change, piece.output))
+    def _improved(self, piece: Piece) -> Piece:
+        """With outputs that have gone a long way against the loss's gradient."""
+        with suppress(RuntimeError, ValueError), self.trial.sandbox(), torch.enable_grad():
+            copy = piece._replace(output=map_tensors(Tensor.detach, piece.output))
+            tensors = {path: tensor.requires_grad_() for path, tensor in self._of_rows(copy).items()}
+            loss, _ = self.objective.loss(copy.output, copy.y)
+            gradients = torch.autograd.grad(loss, list(tensors.values()), materialize_grads=True)
+            return _moved(piece, {path: -5 * each.sign() for path, each in zip(tensors, gradients, strict=True)})
+        return piece
 
-        return [disturb(piece, sign) for piece, sign in zip(pieces, (1, -1), strict=True)]
+    def _of_rows(self, piece: Piece) -> dict[Path, Tensor]:
+        tensors = tensors_in(piece.output).items()
+        floats = {path: each for path, each in tensors if each.is_floating_point() and each.ndim and each.numel()}
+        return {path: each for path, each in floats.items() if self.joiner.axes.get((0, *path), 0) is not None}
 
     def _adopt(self, rules: list[CountRule], batch: Any) -> None:
         """Go on with the first of `rules`, in the unit that counts have had so far."""
@@ -586,9 +605,25 @@ class SelfCheck:
         self.alignment = replace(self.alignment, masks=(mask,) if mask and is_scored else ())
 
 
-def _losses(whole: float, parts: Sequence[float], tolerance: float) -> Losses:
+def _moved(piece: Piece, steps: dict[Path, Tensor]) -> Piece:
+    """With these steps added to its outputs. Probabilities stay probabilities."""
+    by_tensor = {id(tensor): steps[path] for path, tensor in tensors_in(piece.output).items() if path in steps}
+
+    def move(tensor: Tensor) -> Tensor:
+        if id(tensor) not in by_tensor:
+            return tensor
+        step = by_tensor[id(tensor)].to(tensor)
+        if tensor.min() >= 0 and tensor.max() <= 1:
+            return (tensor.logit(1e-4) + step).sigmoid().clamp(1e-4, 1 - 1e-4)
+        return tensor + step
+
+    return piece._replace(output=map_tensors(move, piece.output))
+
+
+def _losses(whole: float, parts: Sequence[float], tolerance: float, floor: float = 0.005) -> Losses:
+    """`floor` is for a loss near 0, whose terms may still be large."""
     size = max(abs(loss) for loss in (whole, *parts, 0.0) if math.isfinite(loss))
-    return Losses(whole, parts, tolerance * (size + 0.05))
+    return Losses(whole, parts, tolerance * (size + floor))
 
 
 def _agreeing(rules: list[CountRule], cut: Cut, losses: Losses) -> list[CountRule]:

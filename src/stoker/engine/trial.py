@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -105,7 +106,12 @@ class Trial:
         beside = [value for value in vars(steps).values() if isinstance(value, nn.Module) and value is not steps.module]
         holders = (steps, backend, backend.module, steps.objective.criterion, *beside)
         restoring = leaving_no_trace(*holders, with_weights=not backend.is_sharded)
-        with forked_random(seed, steps.own_generators), restoring, uncompiled():
+        with (
+            forked_random(seed, steps.own_generators),
+            restoring,
+            uncompiled(),
+            warnings.catch_warnings(action="ignore"),
+        ):
             for module in (module for model in (backend.module, *beside) for module in model.modules()):
                 module.training &= not isinstance(module, _STEADIED)
             vars(backend)["backward"] = _stop_at_backward
