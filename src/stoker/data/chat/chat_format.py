@@ -183,6 +183,8 @@ class ChatFormat:
         """What the template wrote for an assistant's turn, so that it ends with the token at which a model stops."""
         end, trailer = self._ending
         written = written.removesuffix(trailer)
+        if written.endswith(end):
+            return written
         pieces = self.markers.split(written)
         marker, rest = pieces[-1]
         # A call may end with a token of its own, as Llama 3's <|eom_id|>.
@@ -268,6 +270,8 @@ class ChatFormat:
 
     def _shielded(self, message: Message) -> Message:
         shield = self.markers.shield
+        if len(message) == 2 and shield(message["content"]) is message["content"]:
+            return message
         shielded = {key: value if key == "role" else shield(value) for key, value in message.items()}
         if self._thinks_in_markers and message["role"] == ASSISTANT and (found := THINKING.match(message["content"])):
             # The template looks for this pair of tags, to tell the thinking from the answer.

@@ -230,7 +230,8 @@ class _Encoder:
         exchanges = []
         for position, (prompt, written) in texts.items():
             answer = chat.up_to_end(written, prepared.messages[position])
-            exchanges.append(_Exchange(split(prompt), split(prompt + answer), answer, spells_marker(prompt + answer)))
+            whole = prompt + answer
+            exchanges.append(_Exchange(split(prompt), split(whole), answer, spells_marker(whole)))
         return exchanges
 
 

@@ -335,7 +335,7 @@ def _account_for(
             place for examples in parts for place in examples.with_markers
         ],
         "Turns after the last answer are left out": [
-            side.place for side in sides_kept if side.answers()[-1] < len(side.messages) - 1
+            side.place for side in sides_kept if side.messages[-1]["role"] != ASSISTANT
         ],
     }
     for note, places in notes.items():

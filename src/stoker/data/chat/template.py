@@ -69,7 +69,7 @@ class Template:
                 tools=list(conversation.tools) or None,
                 chat_template=self._dated_source,
                 add_generation_prompt=prompt,
-                **self.tokens,
+                **self._used_tokens,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             line = f" in its line {error.lineno}" if hasattr(error, "lineno") else ""
@@ -124,6 +124,11 @@ class Template:
     def closing(self) -> str:
         """What follows the text of the last answer."""
         return self._exchange.rpartition(ANSWER)[2]
+
+    @cached_property
+    def _used_tokens(self) -> dict[str, str]:
+        """transformers copies every argument for each row."""
+        return {name: token for name, token in self.tokens.items() if name in self.source}
 
     @cached_property
     def _dated_source(self) -> str:

@@ -104,7 +104,7 @@ class ChatKind(LanguageKind):
         rows = read_held_out(settings.data, read_options, self.columns)
         if (stored := stored_rows_of(self.stored)) and (seen := count_trained_on(rows, stored, self.chat)):
             read_options.report.note(
-                f"The model was trained on {seen:,} of these {len(rows):,} prompts, so it scores higher than on new ones."
+                f"The model was trained on {seen:,} of these {len(rows):,} prompts. Expect less on new ones."
             )
         model = load_for_inference(self.folder, self.device, self.precision)
         chat = replace(self.chat, notes=())  # Those have been said.
