@@ -143,6 +143,8 @@ def test_a_table_is_asked_about_where_names_do_not_tell(load, tmp_path):
         ({"problem": "Q", "solution": "S", "answer": "A"}, "--response-field"),
         ({"instruction": "I", "question": "Q", "answer": "A"}, "--prompt-field"),
         ({"question": "Q", "category": "C", "sql": "A"}, "--response-field"),
+        ({"id": 1, "category": "C", "answer": "A"}, "--prompt-field"),
+        ({"question": "Q", "reasoning": "It is so for a reason.", "answer": "A"}, "--response-field reasoning,answer"),
         ({"title": "T", "text": "X"}, "--prompt-field"),
         ({"Quiz question": "Q", "Right answer": "A", "Wrong answer": "B"}, "--response-field"),
         ({"text": "X"}, "stoker pretrain"),

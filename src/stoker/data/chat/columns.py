@@ -16,7 +16,8 @@ _PROMPTS = (*_QUESTIONS, "input")
 _RESPONSES = ("completion", "response", "answer", "output", "assistant", "reply", "replies", "solution", "target")
 # These say less, so they count only where no other column could be meant.
 _TEXTS = ("text", "sentence", "utterance", "message", "content")
-_LABELS = ("label_text", "category", "intent", "label", "class", "sentiment", "summary", "translation")
+_CATEGORIES = ("label_text", "category", "intent", "label", "class", "sentiment")
+_LABELS = (*_CATEGORIES, "summary", "translation")
 _MATERIAL = ("input", "context", "passage")
 """What a question is about. It follows the question in the prompt."""
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
@@ -99,7 +100,7 @@ def find_layout(
         columns = Columns()
     prompt = keys.take_named(columns.prompt, "--prompt-field", columns)
     response = keys.take_named(columns.response, "--response-field", columns)
-    is_settled = bool(prompt)
+    is_settled = bool(prompt) and (columns.is_whole_prompt or not answers_needed)
     if prompt and not columns.is_whole_prompt:
         prompt += keys.take_all(_MATERIAL)
     if prompt:
@@ -272,9 +273,11 @@ def _with_parts_by_name(layout: Layout, keys: _Keys, *, answers_needed: bool, is
     if not response and len(left) == (1 if prompt else 2):
         response = keys.taken(keys.find(_LABELS)[:1])
     left = [key for key in left if key in keys.unused]
-    if is_first and len(left) == 1 and bool(prompt) != bool(response):
-        prompt = prompt or keys.taken(left)
-        response = response or keys.taken(left)
+    if is_first and len(left) == 1:
+        if prompt and not response:
+            response = keys.taken(left)
+        elif response and not prompt and _stem(left[0]) not in _CATEGORIES:
+            prompt = keys.taken(left)
     if response:
         prompt = prompt or keys.take_only(_TEXTS, "--prompt-field") or keys.take_only(["source"], "--prompt-field")
     if is_first:
@@ -288,9 +291,11 @@ def _with_parts_by_name(layout: Layout, keys: _Keys, *, answers_needed: bool, is
 def _ask(layout: Layout, rivals: Sequence[str]) -> str:
     prompt = [*layout.prompt, *filter(None, [layout.turns])] or rivals[:1]
     alone, together = (shlex.quote(",".join(dict.fromkeys(keys))) for keys in (prompt, [*prompt, *rivals]))
+    answer = shlex.quote(",".join([*rivals, *layout.response]))
     return (
         f"{_listed(rivals, ' and ')} could be content too, beside {_listed(layout.used, ' and ')}. Name what makes the "
         f"prompt: one field, as in --prompt-field {alone}, or several, as in --prompt-field {together}."
+        + (f" If it belongs to the answer, give --response-field {answer}." if layout.response else "")
     )
 
 
