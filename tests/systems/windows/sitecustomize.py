@@ -12,6 +12,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import filelock
+
 _TOLD = ("stoker.", "transformers.modeling_utils")  # On Windows, that one reads weights without mapping them.
 _MISSING_MODULES = ("fcntl", "resource", "readline", "termios", "pwd")
 _MISSING_NAMES = {
@@ -59,6 +61,12 @@ def _start(process, *given, real=subprocess.Popen.__init__, **named):
     real(process, *given, **named | {"start_new_session": False})  # Ctrl-C reaches all processes of a console.
 
 
+def _release(lock, *, real=filelock.FileLock._release):
+    real(lock)
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()  # As filelock's build for Windows does.
+
+
 def _files_in_use():
     """Lines that each end in a space and a path."""
     lines = os.fsdecode(Path("/proc/self/maps").read_bytes())
@@ -91,6 +99,7 @@ def _audit(event, arguments):
 
 builtins.__import__ = _import
 os.fork = _no_fork
+filelock.FileLock._release = _release
 subprocess.Popen.send_signal = _send_signal
 subprocess.Popen.__init__ = _start
 sys.addaudithook(_audit)
