@@ -10,6 +10,7 @@ import yaml
 from stoker import registry
 from stoker.model_kind import ModelKind
 from stoker.models.language import read_state
+from stoker.options import Option
 from stoker.reporting.history import best_scores, scores_in, settings_in_effect
 from stoker.reporting.paths import PathRemover
 from stoker.run.identity import FIT
@@ -123,7 +124,7 @@ def _scores(config: dict[str, Any], summary: dict[str, Any], step: int | None) -
         return ["## Scores", "The run has none for these weights. `stoker evaluate` gives them."]
     columns = {"Validation, before training": summary.get("first_evaluation"), "Validation": validation, "Test": test}
     shown = {title: scores for title, scores in columns.items() if scores}
-    names = [name for name, value in scores_in(validation | test).items() if isinstance(value, int | float)]
+    names = scores_in(validation | test)
     rows = [[_code(name), *(_score(name, scores.get(name)) for scores in shown.values())] for name in names]
     most = config.get("max_scored")
     scope = [f"Scores of generated text are from answers to at most {most:,} rows."] if most else []
@@ -135,22 +136,18 @@ def _settings(config: dict[str, Any], summary: dict[str, Any]) -> list[str]:
     settings = settings_in_effect(config, summary)
     if config["job"] != FIT:
         declared = _settings_class(config)
-        settings = {
-            name: settings[name]
-            for name, option in declared.options().items()
-            if name in settings
-            and (option.names_model or name in declared.picked or settings[name] != option.default)
-            and (not option.may_change or name in ("precision", *declared.picked))
-            and (not isinstance(settings[name], str) or name in _choices(declared))
-        }
+        recipe = {*declared.picked, "precision", "seed"}
+        hints = get_type_hints(declared)
+
+        def is_shown(name: str, option: Option) -> bool:
+            is_choice = any(get_origin(hint) is Literal for hint in (hints[name], *get_args(hints[name])))
+            matters = option.names_model or (not option.may_change and settings[name] != option.default)
+            return name in recipe or (matters and (is_choice or not isinstance(settings[name], str)))
+
+        options = declared.options()
+        settings = {name: settings[name] for name in settings if name in options and is_shown(name, options[name])}
     rows = [[_code(name), _code(str(value))] for name, value in settings.items() if value not in (None, [], -1)]
     return ["## Settings", _table(["", ""], rows)]
-
-
-def _choices(settings_class: Any) -> set[str]:
-    """The settings whose values come from a fixed list."""
-    hints = get_type_hints(settings_class).items()
-    return {name for name, hint in hints if any(get_origin(each) is Literal for each in (hint, *get_args(hint)))}
 
 
 def _last_part(path: str) -> str:

@@ -212,6 +212,7 @@ _LABELS = {
     "f1": "F1",
     "f1_micro": "micro F1",
     "chrf": "chrF",
+    "bleu": "BLEU",
     "ended": "answers that end",
     "coverage": "keyword coverage",
     "lr": "learning rate",
@@ -260,7 +261,8 @@ def most_notable(history: RunHistory, most: int) -> tuple[list[Entry], int]:
 
 def scores_in(evaluation: dict[str, Any]) -> dict[str, Any]:
     """An evaluation without what only says how it was taken."""
-    return {name: value for name, value in evaluation.items() if name not in ("step", "count", "block_size")}
+    numbers = {name: value for name, value in evaluation.items() if isinstance(value, int | float | None)}
+    return {name: value for name, value in numbers.items() if name not in ("step", "count", "block_size")}
 
 
 def best_scores(summary: dict[str, Any]) -> dict[str, Any]:
