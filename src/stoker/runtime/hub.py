@@ -1,5 +1,6 @@
 """Turns a folder or a Hugging Face name into a local folder."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -51,17 +52,21 @@ def downloaded_name(name: str) -> str | None:
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Within, transformers shows no progress bars and logs only errors. Afterwards it is as the caller had it."""
-    from transformers.utils import logging
+    from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
 
-    logger = logging.get_logger()
-    level = logger.level
-    hook = logging.set_tqdm_hook(lambda factory, args, options: logging.EmptyTqdm(*args, **options))
-    logger.setLevel(logging.ERROR)
+    # As PEFT imports it, bitsandbytes advises to trust remote code that nothing here needs.
+    levels = {
+        logger: logger.level for logger in map(logging.getLogger, ("transformers", "bitsandbytes.backends.cpu.ops"))
+    }
+    hook = set_tqdm_hook(lambda factory, args, options: EmptyTqdm(*args, **options))
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        logger.setLevel(level)
-        logging.set_tqdm_hook(hook)
+        for logger, level in levels.items():
+            logger.setLevel(level)
+        set_tqdm_hook(hook)
 
 
 def cached_snapshots(name: str) -> list[Path]:
