@@ -4,8 +4,8 @@
 
 FOLDER holds wikisql_train.jsonl and banking77_train.csv. Banking77's rows get the 77 names as a system prompt. Every
 contender trains a rank-16 LoRA on all linear layers with 16 conversations an update, in a process of its own, and
-they take turns. Each passes over the same sample of rows up to three times, and its fastest pass counts; one that has
-trained for `--seconds` begins no further pass. Loading and saving count for nobody's time, but do for memory. All use
+they take turns. Each trains on the same sample of rows for up to three epochs, and its fastest counts; one that has
+trained for `--seconds` begins no further epoch. Loading and saving count for nobody's time, but do for memory. All use
 bf16 where the device has it, and otherwise fp32. The memory is the host's.
 """
 
@@ -48,7 +48,7 @@ DATA = {"wikisql": wikisql, "banking77": banking77, "made-up": lambda folder: co
 
 
 def measure(contender, rows_file, arguments):
-    """The seconds per update of the fastest pass, and the process's peak memory in GB."""
+    """The seconds per update of the fastest epoch, and the process's peak memory in GB."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         if contender == "stoker":
             command = ["-m", "stoker", "finetune", rows_file, "--output-dir", folder, "--val-fraction", 0]
@@ -69,7 +69,7 @@ def measure(contender, rows_file, arguments):
 
 
 def be_trl(arguments):
-    """Train as TRL's guide does, on the answers only, and log when each pass ends."""
+    """Train as TRL's guide does, on the answers only, and log when each epoch ends."""
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -127,7 +127,7 @@ def main():
     parser.add_argument("--device", choices=("cpu", "cuda", "mps"), default="cpu")
     parser.add_argument("--json", action="store_true", help="End with the last row's seconds as JSON.")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--updates", type=int, default=1, help="Updates in one pass.")
+    parser.add_argument("--updates", type=int, default=1, help="Updates in one epoch.")
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--be", help=argparse.SUPPRESS)

@@ -1,6 +1,6 @@
 """Exact answers of `stoker finetune` on Banking77's test rows.
 
-    python benchmarks/finetune_quality.py FOLDER budget    # All rows for ten minutes, at the default rate.
+    python benchmarks/finetune_quality.py FOLDER budget    # All rows for ten minutes, at the default learning rate.
     python benchmarks/finetune_quality.py FOLDER sweep     # 1,500 rows with no flags, and at other rates and lengths.
 
 FOLDER holds banking77_train.csv and banking77_test.csv. With `--keep DIR`, the same command continues a cut-off sweep.

@@ -2,7 +2,7 @@
 
     python benchmarks/keywords.py commongen_train.jsonl
 
-Each contender makes one pass over the same sample of rows, in a process of its own, with the same prompt format, batch
+Each contender trains an epoch on the same sample of rows, in a process of its own, with the same prompt format, batch
 size and clipping. The clock runs from the first update to the last, so loading and saving count for neither.
 """
 

@@ -171,7 +171,9 @@ def test_thinking_that_the_prompt_opens_and_the_template_drops_is_a_target(tmp_p
     assert text.endswith("assistant\n<think>\n[[add\n</think>\n\nFour.<|im_end|>]]")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.sweep] * (name not in ("chatml", "gemma"))) for name in FAMILIES]
+)
 def test_text_in_a_message_never_becomes_a_special_token(folders, family):
     plain = ChatFormat.load(folders[family])
     spellings = [*plain.markers.ids, "<", "|>", "\ufdd0", "a"]

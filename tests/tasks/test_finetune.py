@@ -243,7 +243,7 @@ def test_a_test_split_is_scored_once_and_the_model_remembers_what_its_rows_share
     assert SYSTEM in stock_tokenizer(result.best).apply_chat_template([user("two")], tokenize=False)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_the_reference_pass_keeps_to_a_time_budget_and_the_run_replays(base, tmp_path, cli, monkeypatch):
     """On this clock, each batch takes a second. There are over 200 of them."""
     from stoker.tasks.finetune.batches import Batches

@@ -205,13 +205,13 @@ def defaults_preamble(system: str | None, tools: Sequence[dict[str, Any]]) -> st
         source += (
             "{#- Added by stoker: the system turn that the model was trained with. #}\n"
             "{%- if not messages or messages[0].role not in ['system', 'developer'] %}\n"
-            f"    {{%- set messages = {_literal([{'role': SYSTEM, 'content': system}])} + messages %}}\n"
+            f"    {{%- set messages = {jinja_literal([{'role': SYSTEM, 'content': system}])} + messages %}}\n"
             "{%- endif %}\n"
         )
     if tools:
         source += (
             "{#- Added by stoker: the tools that the model was trained with. #}\n"
-            f"{{%- if not tools %}}\n    {{%- set tools = {_literal(tools)} %}}\n{{%- endif %}}\n"
+            f"{{%- if not tools %}}\n    {{%- set tools = {jinja_literal(tools)} %}}\n{{%- endif %}}\n"
         )
     return source
 
@@ -234,10 +234,10 @@ def _candidates(examples: Sequence[Conversation]) -> Iterator[list[Extension]]:
         yield [extension for extension in (later_system, reasoning, tools, system) if extension]
 
 
-def _literal(value: Any) -> str:
+def jinja_literal(value: Any) -> str:
     """A JSON value in Jinja. Braces are spaced, as `}}` would end an expression for some lexers."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+        return "{ " + ", ".join(f"{jinja_literal(key)}: {jinja_literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_literal, value)) + "]"
+        return "[" + ", ".join(map(jinja_literal, value)) + "]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)

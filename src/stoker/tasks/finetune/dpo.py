@@ -64,7 +64,7 @@ def with_reference(
 
     counts = tuple(len(reference[name]) for name in parts)
     if counts == tuple(map(len, parts.values())):
-        return settings, data, reference
+        return replace(settings, kept_pairs=()), data, reference
     kept = {
         name: examples.select(np.sort(_order(examples)[: len(reference[name])])) for name, examples in parts.items()
     }
@@ -77,8 +77,12 @@ def with_reference(
 def _score_pairs(settings: FinetuneSettings, parts: dict[str, ChatDataset], workspace: Workspace) -> dict[str, Tensor]:
     device = workspace.device
     model = ChatModel.choose(settings, device).load().to(device)
-    seconds_left = workspace.budget.seconds - clock.elapsed() if workspace.budget else None
-    limits = dict(zip(parts, settings.kept_pairs, strict=False))
+    seconds_left = None
+    limits = {}
+    if settings.time_budget and not settings.plan_changes:
+        seconds_left = clock.seconds_in(settings.time_budget) - clock.elapsed()
+    elif not (settings.fork and settings.is_passed("train_file")):
+        limits = dict(zip(parts, settings.kept_pairs, strict=False))
     reference = {}
     progress = console.progress("Scoring the pairs before training", sum(map(len, parts.values())))
     with autocast(device, choose_precision(settings.precision, device)), progress as advance:

@@ -43,6 +43,10 @@ class KeywordGPT(nn.Module):
         pad_id: The token that pads both tensors, on either side; the end token if unset.
         opening: Token ids to put before the keywords.
         closing: Token ids to put between the keywords and the passage.
+
+    Example:
+        >>> model = KeywordGPT.from_pretrained("distilbert/distilgpt2")
+        >>> model(input_ids=passages, keyword_ids=keywords, labels=passages).loss
     """
 
     def __init__(
