@@ -123,11 +123,12 @@ def _features(images: Sequence[Pixels]) -> tuple[Tensor, Tensor]:
     edges = F.avg_pool2d(torch.randn(16, 1, 4, 4, generator=generator), 2, stride=1)
     edges[:12] -= edges[:12].mean((2, 3), keepdim=True)
     colours = torch.cat([torch.ones(12, 3, 1, 1), torch.randn(4, 3, 1, 1, generator=generator)])
-    first = F.normalize(edges, dim=(2, 3)) * colours  # Twelve filters for grey edges, and four for colours.
+    first = F.normalize(edges.flatten(1)).view_as(edges) * colours  # Twelve filters for grey edges, and four for colours.
     second = torch.randn(128, 16, 4, 4, generator=generator)
     second -= second.mean((1, 2, 3), keepdim=True)
 
-    small = np.stack([Image.fromarray(image).resize((_EDGE, _EDGE), Image.Resampling.BILINEAR) for image in images])
+    resized = (Image.fromarray(image).resize((_EDGE, _EDGE), Image.Resampling.BILINEAR) for image in images)
+    small = np.stack([np.asarray(image) for image in resized])
     shapes, positions = [], []
     for batch in torch.from_numpy(small).permute(0, 3, 1, 2).split(64):
         colour = batch.float().mean((2, 3), keepdim=True)
