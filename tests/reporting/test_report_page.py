@@ -266,7 +266,7 @@ def drawn_charts(page):
     return set(page.locator("figure:has(.plot) figcaption").all_inner_texts())
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_pretraining_report_is_drawn(opened, pretrain_run):
     page = opened(pretrain_run)
     assert {"Loss", "Learning rate", "Tokens per second", "CPU Memory Used"} <= drawn_charts(page)
