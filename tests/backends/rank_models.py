@@ -4,6 +4,7 @@ import io
 import os
 from contextlib import redirect_stderr, suppress
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -22,7 +23,14 @@ ZERO = {
     "zero3": {"stage": 3},
     "zero3-offload": {"stage": 3, "offload_optimizer": OFFLOAD, "offload_param": OFFLOAD},
 }
-BACKENDS = ["ddp", "fsdp", "accelerate", *ZERO]
+
+
+def engines(*names, quick=("ddp",)):
+    """Parameters for these back ends, of which all but the `quick` ones belong to the long sweeps."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.sweep) for name in names]
+
+
+BACKENDS = engines("ddp", "fsdp", "accelerate", *ZERO, quick=("ddp", "fsdp"))
 
 
 def rank():

@@ -15,7 +15,7 @@ from stoker.runner.launch import local_environment
 PATIENCE_SECONDS, SECONDS_AFTER_A_FAILURE = 300, 5
 
 _ON_ONE_CORE = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-_SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "accelerate", "deepspeed"]
+_SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
 
 
 class Pair:

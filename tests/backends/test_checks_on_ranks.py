@@ -7,7 +7,19 @@ from functools import partial
 import pytest
 import torch
 from random_losses import assert_as_plain_loop, in_trainer
-from rank_models import Tagger, adamw, assert_near, backend_for, error_of, rank, ranks, tagged, tagger_on, weights_of
+from rank_models import (
+    Tagger,
+    adamw,
+    assert_near,
+    backend_for,
+    engines,
+    error_of,
+    rank,
+    ranks,
+    tagged,
+    tagger_on,
+    weights_of,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler
@@ -17,7 +29,7 @@ from stoker import Trainer, WeightAveraging
 
 pytestmark = pytest.mark.slow
 
-ENGINES = ["ddp", "fsdp", "accelerate", "zero2", "zero3"]
+ENGINES = engines("ddp", "fsdp", "accelerate", "zero2", "zero3")
 
 
 def late_targets(output, y):
@@ -98,7 +110,7 @@ def fit_in_two_passes(backend, batch_size, run_dir=None, crash_at=None, **option
         return weights_of(trainer), loss.scale.item(), history["val_loss"]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "accelerate"])
+@pytest.mark.parametrize("engine", engines("ddp", "fsdp", "accelerate", quick=("ddp", "fsdp")))
 def test_two_passes_over_all_ranks_equal_one_large_batch_also_after_a_resume(pair, engine, tmp_path):
     weights, *numbers = fit_in_two_passes("auto", 8)
     options = {"count": "whole_batch", "self_check": False} if engine == "ddp" else {}
@@ -118,7 +130,7 @@ def see_all_rows(backend):
     return seen, scores, only_here, trainer.predict(DataLoader(tagged(9), 2, sampler=sampler))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@pytest.mark.parametrize("engine", engines("ddp", "fsdp"))
 def test_each_row_is_seen_once_with_or_without_targets(pair, engine):
     _, scores, _, outputs = see_all_rows("auto")
     first, second = pair(see_all_rows, engine)
@@ -136,7 +148,7 @@ def average(backend, run_dir=None, crash_at=None):
         return weights_of(trainer), history.history["val_loss"]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2"])
+@pytest.mark.parametrize("engine", engines("ddp", "fsdp", "zero2"))
 def test_the_average_is_that_of_one_process_also_after_a_resume(pair, engine, tmp_path):
     weights, losses = average("auto")
     pair(average, engine, tmp_path, crash_at=4)

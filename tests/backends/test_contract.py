@@ -112,6 +112,7 @@ def test_a_run_moves_between_one_rank_and_two(pair, backend, tmp_path, starts_al
     assert_near(rest["weights"], unbroken["weights"])
 
 
+@pytest.mark.sweep
 def test_a_run_moves_from_back_end_to_back_end(pair, tmp_path, plain_loop):
     for step, backend in enumerate(["fsdp", "zero3", "ddp", "zero2", "fsdp"], start=1):
         pair(train_tagger, backend, tmp_path, crash_at=step)

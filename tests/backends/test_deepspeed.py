@@ -16,7 +16,7 @@ import stoker
 from stoker.backends.choose import choose_backend
 from stoker.optim.build import build_optimizer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 
 
 def fit_toy(config, optimizer=True, schedule=None, **options):

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from rank_models import assert_near, command, final_weights, train_tagger
+from rank_models import assert_near, command, engines, final_weights, train_tagger
 from toys import rows_of
 
 from stoker import GradientStats
@@ -23,7 +23,7 @@ def logged_figures(run):
     return {(row["step"], tag): value for row in rows_of(run) for tag, value in row.items() if "_block_" in tag}
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "accelerate", "zero2", "zero3"])
+@pytest.mark.parametrize("backend", engines("ddp", "fsdp", "accelerate", "zero2", "zero3"))
 def test_gradient_statistics_are_those_of_one_process_even_across_a_resume(pair, backend, tmp_path):
     weights = train_with_statistics("auto", run_dir=tmp_path / "one")
     pair(train_with_statistics, backend, run_dir=tmp_path / "two", crash_at=3)
@@ -51,7 +51,8 @@ def train_with_planted_nan(*arguments):
         return command(*arguments)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+@pytest.mark.parametrize("backend", engines("ddp", "fsdp"))
+@pytest.mark.sweep
 def test_rollback_passes_over_a_planted_nan_on_two_ranks_as_on_one(pair, pretrain, cli, backend, tmp_path):
     text = "the quick brown fox jumps over a lazy dog. " * 20
     (tmp_path / "planted.txt").write_text(text[:400] + "~" * 17 + text[:352])  # 48 windows; the 26th is planted.

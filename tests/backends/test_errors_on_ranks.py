@@ -78,6 +78,7 @@ def test_ranks_cannot_share_a_named_gpu(cli, monkeypatch, pretrain, tmp_path):
     assert "CUDA_VISIBLE_DEVICES" in outcome.err
 
 
+@pytest.mark.sweep
 def test_under_torchrun_one_rank_tells_in_each_attempt(tmp_path):
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from rank_models import assert_near, backend_for, command, tagged, tagger_on, train_tagger, zero_config
+from rank_models import assert_near, backend_for, command, engines, tagged, tagger_on, train_tagger, zero_config
 from torch import nn
 from toys import Recorder, rows_of
 
@@ -59,7 +59,7 @@ def losses_in_bf16(backend, kind):
 
 
 @pytest.mark.parametrize("kind", ["modern", "llama", "convnet", "mixed"])
-@pytest.mark.parametrize("backend", ["fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("backend", engines("fsdp", "zero2", "zero3"))
 def test_a_model_of_mixed_types_learns_as_on_one_device(pair, backend, kind):
     alone, together = losses_in_bf16("auto", kind), pair(with_stock_linear, losses_in_bf16, backend, kind)[0]
     assert alone[2] < 0.99 * alone[0]
@@ -87,7 +87,7 @@ def test_fsdp_in_bf16_ends_on_the_weights_of_ddp_in_bf16(pair):
     assert_near(sharded[0]["weights"], whole[0]["weights"])
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.parametrize("engine", engines("fsdp", "zero3"))
 def test_finetune_in_bf16_follows_one_process(pair, engine, tmp_path):
     from chat_samples import write_model
 

@@ -13,6 +13,7 @@ from rank_models import (
     VectorToy,
     assert_near,
     backend_for,
+    engines,
     error_of,
     rank,
     tagged,
@@ -33,7 +34,7 @@ from stoker.optim.build import build_optimizer
 
 pytestmark = pytest.mark.slow
 
-EXACT = ["ddp", "fsdp", "accelerate"]
+EXACT = engines("ddp", "fsdp", "accelerate")
 
 
 def numbers(size):
@@ -83,7 +84,7 @@ def evaluate_five(form):
     return trainer.evaluate(forms[form](loader))["loss"]
 
 
-@pytest.mark.parametrize("form", ["list", "generator", "padded", "prepared"])
+@pytest.mark.parametrize("form", ["list", "generator", "padded", pytest.param("prepared", marks=pytest.mark.sweep)])
 def test_no_form_of_loader_counts_an_example_twice(pair, form):
     assert pair(evaluate_five, form) == [2.0, 2.0]
 
@@ -166,7 +167,7 @@ def overflow_on_second_rank(backend):
     return toy_weight(trainer), trainer.skipped_steps, trainer.backend.scaler.get_scale()
 
 
-@pytest.mark.parametrize("backend", [*EXACT, "zero0"])
+@pytest.mark.parametrize("backend", [*EXACT, *engines("zero0")])
 def test_an_fp16_overflow_on_one_rank_lowers_the_scale_on_both(pair, backend):
     assert pair(overflow_on_second_rank, backend) == [(-3.5, 1, 2.0**15)] * 2
 
@@ -180,7 +181,7 @@ def count_exchanges(backend, accumulation):
     return sum(event.name.startswith("c10d::") and "reduce" in event.name for event in profile.events())
 
 
-@pytest.mark.parametrize("backend", [*EXACT, "zero0", "zero1"])
+@pytest.mark.parametrize("backend", [*EXACT, *engines("zero0", "zero1")])
 def test_gradients_are_exchanged_once_per_update(pair, backend):
     assert pair(count_exchanges, backend, 4) == pair(count_exchanges, backend, 1) != [0, 0]
 
@@ -213,6 +214,7 @@ def fit_under_name(name, **options):
         ("DeepSpeedTrainer", {"config_path": {"zero_optimization": {"stage": 1}}}, [True, False]),
     ],
 )
+@pytest.mark.sweep
 def test_the_named_trainers_give_the_exact_update_and_print_on_the_master(pair, name, options, shown):
     assert pair(fit_under_name, name, **options) == [(-2.0, shows) for shows in shown]
 
@@ -222,6 +224,7 @@ def test_a_master_rank_that_does_not_exist_is_refused(pair):
     assert "master_rank must be one or more ranks from 0 to 1" in error
 
 
+@pytest.mark.sweep
 def test_accelerate_settings_that_contradict_the_trainer_name_both(pair):
     error, _ = pair(error_of, fit_under_name, "AccelerateTrainer", gradient_accumulation_steps=3)
     assert "gradient_accumulation_steps=3" in error

@@ -97,6 +97,7 @@ def test_all_ranks_stop_when_one_is_out_of_time(pair, noisy, unbroken, tmp_path)
     assert_identical(final_weights(tmp_path), unbroken)
 
 
+@pytest.mark.sweep
 def test_ranks_keep_one_budget_and_one_process_replays_it(pair, pretrain, tmp_path):
     flags = ["--max-steps", 100, "--time-budget", "100s", "--max-memory-gb", 50]
     seconds = pair(on_a_clock, (8, 1), *pretrain, *flags, "--val-fraction", 0.02, "--output-dir", tmp_path / "run")

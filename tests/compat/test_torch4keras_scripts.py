@@ -47,6 +47,7 @@ def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.sweep
 def test_a_script_reaches_the_same_weights_and_writes_the_same_files(peer, tmp_path):
     _, source, theirs = peer
     run_under_stoker(source, tmp_path)
@@ -59,6 +60,7 @@ def test_a_script_reaches_the_same_weights_and_writes_the_same_files(peer, tmp_p
             torch.testing.assert_close(torch.load(tmp_path / name), torch.load(theirs / name), atol=1e-5, rtol=0)
 
 
+@pytest.mark.sweep
 def test_a_checkpoint_of_torch4keras_resumes(peer, tmp_path):
     version, source, theirs = peer
     script = run_under_stoker(source.partition("callbacks = [")[0], tmp_path)

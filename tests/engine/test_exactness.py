@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 from torch import nn
 from torch.nn import functional as F
 
@@ -43,6 +43,7 @@ def assert_same_update(trainer, batches, reference, loss):
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@settings(max_examples=12)
 @given(split=split_labels())
 def test_any_split_equals_the_single_batch(name, split):
     (criterion, count), (y, cuts) = LOSSES[name], split

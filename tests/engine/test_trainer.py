@@ -196,6 +196,7 @@ def test_a_wrong_argument_says_what_to_do(call, message):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_importing_every_public_name_changes_nothing_in_the_process():
     script = """
 import os, signal, sys, stoker

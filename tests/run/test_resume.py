@@ -95,7 +95,7 @@ def test_interrupted_at_every_step_in_turn_it_sees_the_same_data(tmp_path, optio
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", [3, 5, 7])
+@pytest.mark.parametrize("step", [3, *(pytest.param(step, marks=pytest.mark.sweep) for step in (5, 7))])
 def test_noise_from_two_workers_resumes_bit_for_bit(tmp_path, step):
     def loader():
         return DataLoader(Noisy(), batch_size=2, shuffle=True, num_workers=2)
@@ -144,6 +144,7 @@ def test_a_loader_with_a_state_dict_is_asked_rather_than_replayed(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_resumed_at_step_ten_thousand_no_consumed_item_is_read_again(tmp_path):
     class Counted:
         def __init__(self):
@@ -206,7 +207,7 @@ def at_twenty(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
+@pytest.mark.parametrize("damage", ["flip", *(pytest.param(how, marks=pytest.mark.sweep) for how in ("cut", "delete"))])
 def test_a_damaged_checkpoint_is_set_aside_with_the_reason(at_twenty, tmp_path, capsys, name, damage):
     folder = shutil.copytree(at_twenty[0], tmp_path / "moved")
     path = folder / "checkpoint-20" / name
@@ -313,6 +314,7 @@ def test_gradual_unfreezing_and_unusual_state_resume(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_sigterm_to_the_whole_process_group_saves_though_it_kills_the_workers(tmp_path):
     script = """
 import os, signal, sys, time, torch, stoker

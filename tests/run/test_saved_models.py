@@ -143,6 +143,7 @@ def test_the_final_folder_of_a_transformers_model_loads_in_transformers(family, 
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_the_final_folder_of_an_adapter_loads_in_peft_and_its_checkpoints_are_small(tmp_path, monkeypatch):
     from peft import PeftModel
 

@@ -14,12 +14,14 @@ from stoker.runtime.labels import IGNORED
 
 Path = tuple[Any, ...]
 
+SEQUENCES = (tuple, list)
+"""For checks in every step, where building `tuple | list` anew would show."""
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
     """A batch as inputs and labels. A dict is all inputs, and its labels are looked up in it."""
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, SEQUENCES):
         if len(batch) == 2:
             return batch[0], batch[1]
         if not batch:
@@ -79,7 +81,7 @@ def fingerprint(value: Any) -> str:
 
 
 def as_list(one_or_many: Any) -> list[Any]:
-    if isinstance(one_or_many, list | tuple):
+    if isinstance(one_or_many, SEQUENCES):
         return list(one_or_many)
     return [] if one_or_many is None else [one_or_many]
 

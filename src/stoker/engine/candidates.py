@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -105,7 +106,9 @@ def _rule_of_sum(name: str, field: Field, change: Callable[[Tensor], Tensor]) ->
 
 
 def _rule_of_mask(condition: str, mask: Field) -> CountRule:
-    return CountRule(f"the places where {condition}", lambda batch: int(mask(batch).numpy().sum()), mask=mask)
+    return CountRule(
+        f"the places where {condition}", lambda batch: int(np.count_nonzero(mask(batch).numpy())), mask=mask
+    )
 
 
 def _fields(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:

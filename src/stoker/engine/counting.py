@@ -228,5 +228,5 @@ def count_group(
         offer = to_device(parts[0].batch, torch.device("cpu")) if world.rank == source_rank else None
         dummy = world.broadcast(offer, source_rank)
         rule_for(dummy)
-        parts += [MicroBatch(dummy, is_dummy=True)] * (max(lengths) - len(parts))
+        parts += [MicroBatch(dummy, is_dummy=True) for _ in range(max(lengths) - len(parts))]
     return AccumulationGroup(parts, sum(counts), sum(target_counts), sum(sizes)) if any(offered) else None

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from math import hypot, isfinite
@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from stoker.backends.base import Backend
 from stoker.backends.wrappers import unwrap
-from stoker.engine.batches import as_list
+from stoker.engine.batches import SEQUENCES, as_list
 from stoker.engine.callback_list import CallbackList
 from stoker.engine.counting import AccumulationGroup, MicroBatch
 from stoker.engine.data_iterators import DataIterator
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
-from stoker.engine.optimizers import Closure, ScheduleFree, takes_closure
+from stoker.engine.optimizers import Closure, ScheduleFree, closure_use
 from stoker.engine.overrides import TrainStepWatch, spreading
 from stoker.engine.self_check import SelfCheck
 from stoker.engine.state import Checkpointer, FitState, Position, UnfinishedHooks
@@ -32,7 +32,7 @@ from stoker.runtime import console
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError, NonFiniteError
 from stoker.runtime.modes import RunningStatistics, TrainingMode
-from stoker.runtime.randomness import forked_random, generators_in
+from stoker.runtime.randomness import generators_in, random_state, set_random_state
 
 MOST_SKIPS_IN_A_ROW = 100
 
@@ -121,7 +121,6 @@ class Loop:
         batches = self.data.next_batches()
         data_seconds = time.perf_counter() - asked
 
-        steps.mode.restore()
         group = steps.self_check.plan_update(batches, progress.steps)  # Counts the targets of each micro-batch.
         if group is None:
             return False
@@ -137,8 +136,14 @@ class Loop:
         steps.mode.restore()  # A callback may have left the model in eval mode, or set the learning rate.
         logs["lr"] = steps.learning_rate()
 
-        with nullcontext() if self.has_seen_targets else self._first_update():
-            outcome = steps.update_in_turns(group, logs) if steps.optimizer_turns else steps.update(group, logs)
+        update = steps.update_in_turns if steps.optimizer_turns else steps.update
+        if self.has_seen_targets:
+            outcome = update(group, logs)
+        else:
+            self.has_seen_targets = True
+            console.record(steps.self_check.description)
+            with steps.mode.finding_teachers():
+                outcome = update(group, logs)
 
         progress.count_step(applied=outcome.applied)
         if outcome.applied:
@@ -171,11 +176,6 @@ class Loop:
         self._mark_position()
         self.state.progress.count_step(applied=False)
         self.callbacks("on_step_end", self.state.progress.steps, {"skipped": reason})
-
-    def _first_update(self) -> AbstractContextManager[None]:
-        self.has_seen_targets = True
-        console.record(self.steps.self_check.description)
-        return self.steps.mode.finding_teachers()
 
     def _restore(self) -> None:
         """Get ready to go on from where `state` stands."""
@@ -334,9 +334,8 @@ class Steps:
             # Replacing the last micro-batch frees it before this one takes its memory.
             ran_own_backward = self.last_micro_step.backward_by == "train_step"
             self.last_micro_step = micro = MicroStep(*self.inputs_and_labels(part.batch, "train_step"))
-            # A dummy batch must not change what the real ones draw.
-            randomness = forked_random(own=self.own_generators) if part.is_dummy else nullcontext()
-            with backend.micro_batch(is_last=number == len(group.parts) - 1), randomness:
+            random = random_state(self.own_generators) if part.is_dummy else None
+            with backend.micro_batch(is_last=part is group.parts[-1]):
                 if cache:
                     micro.output, surrogate = self.two_passes.second_pass(cache, number, micro.X)
                     micro.loss, micro.detail = cache.loss, cache.detail
@@ -345,6 +344,8 @@ class Steps:
                     # Ranks average their gradients, which `loss_factor` undoes.
                     micro.weight = group.share(part) * backend.loss_factor
                     self._run_train_step(micro, may_have_own_gradients=ran_own_backward or not number)
+            if random:  # A dummy batch must not change what the real ones draw.
+                set_random_state(random, self.own_generators)
             if part.count and not cache:
                 micro.measure_loss(part, readings)
             if not (part.is_dummy or is_repeat):
@@ -353,7 +354,7 @@ class Steps:
         if cache:
             self.two_passes.finish(cache)
 
-        readings.norms = as_list(backend.finish_gradients())
+        readings.norms = [*backend.finish_gradients()]
         totals = readings.read()  # The update's only wait for the device.
         if backend.world.size > 1:
             totals = merge({}, backend.world.gather(totals))
@@ -403,16 +404,17 @@ class Steps:
             ...     super().step()
             ...     self.module.weight.data.clamp_(-1, 1)
         """
-        for scheduler in as_list(self.scheduler):
+        schedulers = as_list(self.scheduler)
+        for scheduler in schedulers:
             if isinstance(scheduler, Schedule):
                 scheduler.take_new_groups()
         with self.backend.updating(self.grad_norm) as optimizers:
             for optimizer in optimizers:
-                if takes_closure(optimizer):
+                if closure_use(type(optimizer)):
                     optimizer.step(self._closure_for(optimizer))
                 else:
                     optimizer.step()
-        if self.scheduler_interval != "epoch":
+        if schedulers and self.scheduler_interval != "epoch":
             self.step_schedulers()
 
     def step_schedulers(self) -> None:
@@ -491,7 +493,7 @@ class Steps:
 
     def inputs_and_labels(self, batch: Any, step: str | None = None) -> tuple[Any, Any]:
         """A batch on the model's device, as the `step` of that name takes it."""
-        if step and isinstance(batch, tuple | list) and len(batch) > 2 and not self.override(step):
+        if step and isinstance(batch, SEQUENCES) and len(batch) > 2 and not self.override(step):
             raise InputError(
                 f"A batch has {len(batch)} parts, but should be (X, y) or a dict. To give the model several inputs, "
                 f"group them: ((x1, x2), y). For anything else, such as weights, override {step}."
@@ -505,8 +507,11 @@ class Steps:
 
     def _run_train_step(self, micro: "MicroStep", *, may_have_own_gradients: bool) -> None:
         """An override of `train_step` may leave the backward pass to us, or call `loss.backward()` itself."""
-        with self.train_step_watch.around(micro) if self.train_step_watch else nullcontext():
-            micro.output, micro.loss, detail = (self._spread_train_step or self.train_step)(micro.X, micro.y)
+        if self.train_step_watch:
+            with self.train_step_watch.around(micro):
+                micro.output, micro.loss, detail = (self._spread_train_step or self.train_step)(micro.X, micro.y)
+        else:
+            micro.output, micro.loss, detail = self.train_step(micro.X, micro.y)
         micro.detail = detail or {}
         if micro.backward_by:
             return

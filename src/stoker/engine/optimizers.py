@@ -24,13 +24,9 @@ _VANISHED = 1e-6
 """No one means to train on below this share of the peak learning rate."""
 
 
-def takes_closure(optimizer: Any) -> bool:
-    """torch's own optimizers get a closure only if they require one. Another may default to None and still need it."""
-    return _closure_use(type(optimizer)) is not None
-
-
 @cache
-def _closure_use(kind: Any) -> str | None:
+def closure_use(kind: Any) -> str | None:
+    """torch's own optimizers get a closure only if they require one. Another may default to None and still need it."""
     closure = inspect.signature(kind.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         return "required"
@@ -123,7 +119,7 @@ def check_backend(backend: Backend, optimizer: Any, mixed_precision: bool | str,
     if takes_turns:
         _refuse_repeats("A dict of optimizers", backend.is_sharded, has_loss_scale=False)
     for each in as_list(optimizer):
-        if _closure_use(type(each)) == "required":
+        if closure_use(type(each)) == "required":
             _refuse_repeats(type(each).__name__, backend.is_sharded, mixed_precision == "fp16")
 
 

@@ -241,6 +241,8 @@ class SelfCheck:
     def _test(self, batch: Any) -> None:
         default = self.objective.rule_for(batch)
         is_first = not self._standing
+        if self.is_for_training:
+            self.steps.mode.restore()
         self._tests += not self._is_due
         self.trial.build_lazy_layers(batch)
         sample, seam = self._sample(batch)
