@@ -1,13 +1,15 @@
 """Tokenizers keep text as text, and every fast way of encoding gives what the library itself gives."""
 
 import json
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given, settings, strategies as st
-from text_helpers import documents_of, prose, stored_ids, word_tokenizer, write_jsonl
+from text_helpers import documents_of, prose, stored_ids, word_tokenizer, write_files, write_jsonl
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from stoker.data.text import documents, encoders, vocabulary
@@ -105,6 +107,27 @@ def test_worker_processes_write_the_same_files_as_one_process(tmp_path, monkeypa
     cli("prepare", path, "--tokenizer", "bpe", "--output-dir", tmp_path / "two")
     for file in (tmp_path / "one").iterdir():
         assert file.read_bytes() == (tmp_path / "two" / file.name).read_bytes(), file.name
+
+
+SCRIPT_WITHOUT_A_MAIN_GUARD = """
+from pathlib import Path
+from stoker.data.text import encoders, options, preparation
+
+print("started")
+encoders.BATCHES_BEFORE_WORKERS = 1
+encoders.usable_cores = lambda: 2
+preparation.prepare(["a.txt"], [], options.TextOptions("dropping.json"), Path("out"))
+"""
+
+
+@pytest.mark.slow
+def test_workers_do_not_run_the_users_script_again_and_their_refusal_names_the_line(tmp_path):
+    backend = tokenizers.Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2, "\n": 3}, [("a", "b")]))
+    backend.save(str(tmp_path / "dropping.json"))
+    write_files(tmp_path, {"a.txt": "ab\nc", "script.py": SCRIPT_WITHOUT_A_MAIN_GUARD})
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "started\n"
+    assert "a.txt, line 2: The tokenizer cannot encode 'c'" in done.stderr.splitlines()[-1]
 
 
 def test_text_that_spells_a_special_token_stays_text(tmp_path):

@@ -53,7 +53,7 @@ class Tokenizer:
 
     def with_config(self, **changes: Any) -> Self:
         """The same tokenizer with other settings."""
-        return type(self)(self._backend, self._config | changes)
+        return type(self)(self._backend, self._config | changes, self._parses_special)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._backend, self._config, self._parses_special)
@@ -135,21 +135,17 @@ class Tokenizer:
         strange = "".join(text for text, ids in zip(texts, rows, strict=True) if unknown in ids)
         if strange and (new := [item for item in self.unknown_characters(strange) if item not in self._warned]):
             self._warned.update(new)
-            self._warn_of_unknown(new)
+            if self._warnings_left:
+                self._warnings_left -= 1
+                last = "" if self._warnings_left else " Further such characters are not named."
+                named = name_characters(new)
+                console.warn(f"the tokenizer has no token for {named}, so it reads its unknown token there.{last}")
         return rows
 
-    def _warn_of_unknown(self, characters: list[str]) -> None:
-        if self._warnings_left:
-            self._warnings_left -= 1
-            last = "" if self._warnings_left else " Further such characters are not named."
-            named = name_characters(characters)
-            console.warn(f"the tokenizer has no token for {named}, so it reads its unknown token there.{last}")
-
-    def encode_quietly(self, texts: Sequence[str], *, parse_special: bool = False) -> list[list[int]]:
-        """`encode_batch` for a caller that reports unknown tokens itself. It may ask for special tokens in the text."""
-        encoder = self._parser if parse_special or self._parses_special else self._encoder
+    def encode_quietly(self, texts: Sequence[str]) -> list[list[int]]:
+        """`encode_batch` for a caller that reports unknown tokens itself."""
         try:
-            return [row.ids for row in encoder.encode_batch_fast(texts, add_special_tokens=False)]
+            return [row.ids for row in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:  # The library has no error class of its own.
             unknown = self.unknown_characters("".join(texts))
             raise InputError(
@@ -175,11 +171,7 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
-        return tokenizer_files.encoding_backend(self.definition, self.unknown_id, parse_special=False)
-
-    @cached_property
-    def _parser(self) -> tokenizers.Tokenizer:
-        return tokenizer_files.encoding_backend(self.definition, self.unknown_id, parse_special=True)
+        return tokenizer_files.encoding_backend(self.definition, self.unknown_id, parse_special=self._parses_special)
 
     @cached_property
     def _textless_ids(self) -> frozenset[int]:

@@ -7,12 +7,15 @@ from itertools import chain, islice
 
 from stoker.data.readers import DataFile, ReadOptions, TextField, peek_rows
 from stoker.data.readers.csv_rows import is_saved_sheet
-from stoker.data.readers.read_options import BLANK, shown_path
+from stoker.data.readers.read_options import BLANK
 from stoker.data.readers.streams import read_text
 from stoker.data.readers.tables import read_file
 
 PIECE_CHARACTERS = 2**16
 CONTEXT_CHARACTERS = 128
+
+Markers = re.Pattern[str] | None
+"""Matches the text that is to become special tokens, which no cut divides."""
 
 # Each matches up to the last place of its kind, and the safer kinds come first.
 _CUTS = [
@@ -38,70 +41,46 @@ class Piece:
     """Whether it ends the only document that there is."""
 
 
-class Documents:
-    """The documents of some files: each record of a table or of JSON, and each plain text file as a whole."""
+def read_pieces(files: Sequence[DataFile], read_options: ReadOptions, markers: Markers) -> Iterator[Piece]:
+    """Each record of a table or of JSON, and each plain text file as a whole. Blank ones are counted and left out."""
+    pieces = chain.from_iterable(_of_file(file, number, read_options, markers) for number, file in enumerate(files))
+    for piece in pieces:
+        if piece.last:  # Of the first document. Whether it is alone shows in the next piece.
+            following = list(islice(pieces, 1))
+            piece.alone = not following
+            yield from chain([piece], following, pieces)
+            return
+        yield piece
 
-    def __init__(
-        self, files: Sequence[DataFile], read_options: ReadOptions, markers: re.Pattern[str] | None = None
-    ) -> None:
-        """`markers` matches the text that is to become special tokens, which no cut divides."""
-        self.files = files
-        self.markers = markers
-        self._read_options = read_options
 
-    def path(self, piece: Piece) -> str:
-        """The file that a piece is from, for a message."""
-        return shown_path(self.files[piece.file].source.path)
-
-    def pieces(self) -> Iterator[Piece]:
-        """Read the files. Documents with no text are counted and left out."""
-        pieces = self._read()
-        for piece in pieces:
-            if piece.last:  # Of the first document. Whether it is alone shows in the next piece.
-                following = list(islice(pieces, 1))
-                piece.alone = not following
-                yield from chain([piece], following, pieces)
-                return
-            yield piece
-
-    def _read(self) -> Iterator[Piece]:
-        for number, file in enumerate(self.files):
-            if file.format == "text" and not (
-                self._read_options.text_field and is_saved_sheet(file.source, self._read_options)
-            ):
-                pieces = _pieces(read_text(file.source, self._read_options), number, 1, self.markers, plain=True)
-                first = next(pieces)
-                if first.last and not first.text.strip():
-                    self._read_options.report.leave_out(BLANK, str(file.source.path))
-                else:
-                    yield first
-                    yield from pieces
+def _of_file(file: DataFile, number: int, read_options: ReadOptions, markers: Markers) -> Iterator[Piece]:
+    if file.format == "text" and not (read_options.text_field and is_saved_sheet(file.source, read_options)):
+        for piece in _pieces(read_text(file.source, read_options), number, 1, markers, plain=True):
+            if piece.last and not piece.before and not piece.text.strip():
+                read_options.report.leave_out(BLANK, str(file.source.path))
             else:
-                yield from self._records(file, number)
-
-    def _records(self, file: DataFile, number: int) -> Iterator[Piece]:
-        field = TextField(self._read_options, besides=file.rows_with[:1] if file.rows_with else ())
-        if file.format in ("parquet", "arrow"):  # Once the text's columns are known, the others need not be read.
-            sample = peek_rows(read_file(file, self._read_options.quietly()))[0]
-            records = read_file(file, self._read_options, field.choose(sample))
+                yield piece
+        return
+    field = TextField(read_options, besides=file.rows_with[:1] if file.rows_with else ())
+    if file.format in ("parquet", "arrow"):  # Once the text's columns are known, the others need not be read.
+        sample = peek_rows(read_file(file, read_options.quietly()))[0]
+        records = read_file(file, read_options, field.choose(sample))
+    else:
+        sample, records = peek_rows(read_file(file, read_options))
+        field.choose(sample)
+    for record in records:
+        text = field.read(record)
+        if text is None:
+            continue
+        if not text or text.isspace():
+            read_options.report.leave_out(BLANK, record.place)
+        elif len(text) <= PIECE_CHARACTERS:
+            yield Piece(text, "", number, record.line, plain=False, last=True)
         else:
-            sample, records = peek_rows(read_file(file, self._read_options))
-            field.choose(sample)
-        for record in records:
-            text = field.read(record)
-            if text is None:
-                continue
-            if not text or text.isspace():
-                self._read_options.report.leave_out(BLANK, record.place)
-            elif len(text) <= PIECE_CHARACTERS:
-                yield Piece(text, "", number, record.line, plain=False, last=True)
-            else:
-                yield from _pieces([text], number, record.line, self.markers, plain=False)
+            yield from _pieces([text], number, record.line, markers, plain=False)
 
 
-def _pieces(
-    blocks: Iterable[str], file: int, line: int, markers: re.Pattern[str] | None, *, plain: bool
-) -> Iterator[Piece]:
+def _pieces(blocks: Iterable[str], file: int, line: int, markers: Markers, *, plain: bool) -> Iterator[Piece]:
     """Where the cuts fall depends on the text alone, not on how it was divided into blocks."""
     rest = before = ""
     lookahead = CONTEXT_CHARACTERS if markers else 0

@@ -5,12 +5,14 @@ import os
 import re
 import signal
 import threading
+import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, islice
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from stoker.data.text.special_tokens import marker_pattern
 from stoker.data.text.vocabulary import CODE_POINTS, code_points
 from stoker.data.tokenizer import Tokenizer
 from stoker.runtime.cores import usable_cores
-from stoker.runtime.errors import InputError, StokerError
+from stoker.runtime.errors import StokerError
 
 Encoded = tuple[np.ndarray, np.ndarray]
 """The ids of all the texts in a row, and how many each text has."""
@@ -44,7 +46,8 @@ BATCHES_BEFORE_WORKERS = 32
 MAX_WORKERS = 4
 """Each costs memory, and the one reader feeds no more. Further cores go to the tokenizer's threads in each."""
 
-EncodedBatch = tuple[list[Piece], Encoded]
+EncodedBatch = tuple[list[Piece], Callable[[], Encoded]]
+"""Pieces, and a call that gives their ids, or raises if the tokenizer refuses one of them."""
 
 _PIECE_COST = 32  # In characters, so that a batch of very short documents is bounded too.
 _encoder: Encoder
@@ -53,11 +56,27 @@ _encoder: Encoder
 def make_encoder(tokenizer: Tokenizer, parse_special: bool = False) -> Encoder:
     """The fastest way that is exact for this tokenizer."""
     if parse_special:
-        return MarkerEncoder(tokenizer)
+        return _parsing_encoder(tokenizer)
     if tokenizer.is_character_level and tokenizer.unknown_id is not None:
-        return CharacterEncoder(tokenizer, tokenizer.unknown_id)
+        return _character_encoder(tokenizer)
     gaps = word_gaps(tokenizer.definition)
     return WordEncoder(tokenizer, gaps) if gaps else PlainEncoder(tokenizer)
+
+
+def _parsing_encoder(tokenizer: Tokenizer) -> Encoder:
+    """Turns text that spells a special token into that token. Batches that have none take the faster way."""
+    markers = marker_pattern(tokenizer.special_tokens)
+    parsing = PlainEncoder(tokenizer.parsing())
+    usual = make_encoder(tokenizer)
+    return lambda texts, befores: (parsing if any(map(markers.search, [*texts, *befores])) else usual)(texts, befores)
+
+
+def _character_encoder(tokenizer: Tokenizer) -> Encoder:
+    ids = np.full(CODE_POINTS, tokenizer.unknown_id, tokenizer.dtype)
+    for index, token in tokenizer.tokens.items():
+        if len(token) == 1:
+            ids[ord(token)] = index
+    return lambda texts, befores: (ids[code_points("".join(texts))], _lengths(texts))
 
 
 def word_gaps(definition: dict[str, Any]) -> str:
@@ -83,19 +102,6 @@ def word_gaps(definition: dict[str, Any]) -> str:
         for rule in _SPACE_SEPARATED_RULES
     ]
     return " " if steps in known else ""
-
-
-class CharacterEncoder:
-    """Looks every character up in a table."""
-
-    def __init__(self, tokenizer: Tokenizer, unknown_id: int) -> None:
-        self._ids = np.full(CODE_POINTS, unknown_id, tokenizer.dtype)
-        for index, token in tokenizer.tokens.items():
-            if len(token) == 1:
-                self._ids[ord(token)] = index
-
-    def __call__(self, texts: Sequence[str], befores: Sequence[str]) -> Encoded:
-        return self._ids[code_points("".join(texts))], _lengths(texts)
 
 
 class WordEncoder:
@@ -126,8 +132,8 @@ class WordEncoder:
 class PlainEncoder:
     """Hands whole texts to the tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer, *, parse_special: bool = False) -> None:
-        self._encode = partial(tokenizer.encode_quietly, parse_special=parse_special)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._encode = tokenizer.encode_quietly
         self._dtype = tokenizer.dtype
 
     def __call__(self, texts: Sequence[str], befores: Sequence[str]) -> Encoded:
@@ -148,29 +154,8 @@ class PlainEncoder:
         return encode([text])[0]
 
 
-class MarkerEncoder:
-    """Turns text that spells a special token into that token. Batches that have none take the faster way."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._markers = marker_pattern(tokenizer.special_tokens)
-        self._parsing = PlainEncoder(tokenizer, parse_special=True)
-        self._usual = make_encoder(tokenizer)
-
-    def __call__(self, texts: Sequence[str], befores: Sequence[str]) -> Encoded:
-        has_markers = any(map(self._markers.search, chain(texts, befores)))
-        return (self._parsing if has_markers else self._usual)(texts, befores)
-
-
 def _lengths(items: Sequence[Sequence[Any]]) -> np.ndarray:
     return np.fromiter(map(len, items), np.int64, len(items))
-
-
-class EncodingError(InputError):
-    """The tokenizer refused something in a batch."""
-
-    def __init__(self, cause: InputError, batch: list[Piece]) -> None:
-        super().__init__(str(cause))
-        self.batch = batch
 
 
 def encode_pieces(
@@ -186,10 +171,7 @@ def encode_pieces(
         return
     encoder = make_encoder(tokenizer, parse_special)
     for batch in batches:
-        try:
-            yield batch, encoder(*_texts(batch))
-        except InputError as error:
-            raise EncodingError(error, batch) from error
+        yield batch, partial(encoder, *_texts(batch))
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -209,14 +191,16 @@ def _texts(batch: list[Piece]) -> tuple[list[str], list[str]]:
 
 
 def _in_workers(batches: Iterator[list[Piece]], tokenizer_folder: Path, parse_special: bool) -> Iterator[EncodedBatch]:
-    import multiprocessing
-    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+    # Forking is not safe once threads have started, and multiprocessing's "spawn" would run the user's script again.
+    from loky import BrokenProcessPool, ProcessPoolExecutor
 
     workers = min(usable_cores(), MAX_WORKERS)
     threads = math.ceil(usable_cores() / workers)
-    # Forking is not safe once the tokenizer or torch has started threads.
     pool = ProcessPoolExecutor(
-        workers, multiprocessing.get_context("spawn"), _start_worker, (tokenizer_folder, threads, parse_special)
+        workers,
+        initializer=_start_worker,
+        initargs=(tokenizer_folder, parse_special, os.getpid()),
+        env={"RAYON_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": str(threads > 1).lower()},
     )
     jobs = ((batch, pool.submit(_encode, *_texts(batch))) for batch in batches)
     try:
@@ -225,15 +209,15 @@ def _in_workers(batches: Iterator[list[Piece]], tokenizer_folder: Path, parse_sp
         while waiting:
             waiting.extend(islice(jobs, 1))
             batch, job = waiting.popleft()
-            if isinstance(error := job.exception(), InputError):
-                raise EncodingError(error, batch) from error
-            yield batch, job.result()
-    except BrokenExecutor as error:
+            if isinstance(error := job.exception(), BrokenProcessPool):
+                raise error
+            yield batch, job.result
+    except BrokenProcessPool as error:
         raise StokerError(
             "A tokenizing process was killed, perhaps for lack of memory. Nothing was written."
         ) from error
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown()
 
 
 @contextmanager
@@ -242,6 +226,7 @@ def _interrupts_deferred() -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
+    resource_tracker.ensure_running()  # Else the first worker's start would start it, and that lifts the mask.
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
@@ -249,20 +234,20 @@ def _interrupts_deferred() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-def _start_worker(tokenizer_folder: Path, threads: int, parse_special: bool) -> None:
+def _start_worker(tokenizer_folder: Path, parse_special: bool, parent: int) -> None:
     global _encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent deals with it.
-    os.environ.update(RAYON_NUM_THREADS=str(threads), TOKENIZERS_PARALLELISM=str(threads > 1).lower())
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     _encoder = make_encoder(Tokenizer.load(tokenizer_folder), parse_special)
 
 
-def _end_with_parent() -> None:
-    import multiprocessing
+def _end_with(parent: int) -> None:
+    import psutil
 
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(parent).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    os._exit(1)
 
 
 def _encode(texts: list[str], befores: list[str]) -> Encoded:

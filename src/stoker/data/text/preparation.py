@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -10,11 +10,11 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from stoker.data.readers import Data, DataFile, ReadOptions, find_data
+from stoker.data.readers import TEST, TRAIN, VAL, Data, DataFile, LoadReport, ReadOptions, find_data
 from stoker.data.readers.layouts import BINARY
 from stoker.data.readers.listing import HIDDEN
 from stoker.data.readers.read_options import BLANK, shown_path, some_of
-from stoker.data.text.documents import Documents
+from stoker.data.text.documents import read_pieces
 from stoker.data.text.options import TextOptions
 from stoker.data.text.prepared import (
     META,
@@ -60,12 +60,12 @@ def prepare_found(
     data = find(read_options)
     if not is_vacant(folder):
         raise InputError(f"{folder} already holds something else, and nothing was changed. Choose a new --output-dir.")
-    preparation = _Preparation(data, read_options, options)
+    started = time.monotonic()
     tokenizer = tokenizer or make_tokenizer(data, options)
     with atomic_folder(folder) as temporary:
-        preparation.write(temporary, tokenizer)
+        _fill(temporary, data, tokenizer, options, read_options)
     prepared = PreparedCorpus(folder, tokenizer)
-    preparation.summarize(prepared.meta)
+    _summarize(prepared, time.monotonic() - started)
     return prepared
 
 
@@ -75,7 +75,7 @@ def make_tokenizer(data: Data, options: TextOptions) -> Tokenizer:
 
     def texts(files: Sequence[DataFile]) -> Iterator[str]:
         with console.progress("Reading", size_of(files)) as advance:
-            for piece in Documents(files, ReadOptions.from_settings(options, advance=advance), markers).pieces():
+            for piece in read_pieces(files, ReadOptions.from_settings(options, advance=advance), markers):
                 yield from piece.text.split(END) if markers else [piece.text]
 
     train = partial(texts, data.train)
@@ -114,137 +114,118 @@ def _reuse(
     return prepared
 
 
-class _Preparation:
-    """The work of filling one folder."""
+def _fill(folder: Path, data: Data, tokenizer: Tokenizer, options: TextOptions, read_options: ReadOptions) -> None:
+    """Write the tokenizer, the tokens of each split, and what describes them."""
+    report = read_options.report
+    sources = {side: describe_sources(files) for side, files in vars(data).items() if files or side in SIDES}
+    counts: dict[str, Any] = {"text_bytes": 0, "unknown_tokens": 0}
 
-    def __init__(self, data: Data, read_options: ReadOptions, options: TextOptions) -> None:
-        self._files = {"train": data.train, "val": data.val, "test": data.test}
-        self._read_options = read_options
-        self._options = options
-        self._started = time.monotonic()
-        self._text_bytes = 0
-        self._unknown_count = 0
-
-    def write(self, folder: Path, tokenizer: Tokenizer) -> None:
-        tokenizer.save(folder)
-        markers = MarkerCount(tokenizer, must_be_rare=self._options.special_tokens is None)
-        sources = {side: describe_sources(self._files[side]) for side in SIDES}
-        if self._files["val"]:
-            if self._options.val_fraction and not any(file.is_named for file in self._files["val"]):
-                self._read_options.report.note("--val-fraction has no effect, since the data has a validation split.")
-            counts = {side: self._write_side(side, folder, tokenizer, markers, 0)[side] for side in SIDES}
-        else:
-            counts = self._write_side("train", folder, tokenizer, markers, self._options.val_fraction)
-            if held := counts["val"]["tokens"]:
-                share = held / (held + counts["train"]["tokens"])
-                self._read_options.report.note(
-                    f"Validation: {share:.1%} of the tokens, held out from the training files."
-                )
-        if line := markers.describe(self._options.special_tokens):
-            self._read_options.report.note(line)
-        if self._files["test"]:
-            sources["test"] = describe_sources(self._files["test"])
-            counts |= self._write_test(folder, tokenizer)
-        write_json(folder / SOURCES, sources)
-        write_json(folder / META, self._meta(tokenizer) | counts)
-
-    def summarize(self, meta: Mapping[str, Any]) -> None:
-        sides = [side for side in self._files if side in meta and meta[side]["tokens"]]
-        files = sum(len(self._files[side]) for side in sides)
-        about = meta["tokenizer"]
-        console.say(
-            f"Tokenized {console.byte_size(self._text_bytes)} of text from {_counted(files, 'file')} in "
-            f"{console.duration(time.monotonic() - self._started)} with {about['kind']} "
-            f"(vocabulary {about['vocab_size']:,}, {meta['token_bits']}-bit ids)."
-        )
-        for side in sides:
-            documents = _counted(meta[side]["documents"], "document")
-            console.say(f"  {side:<6}{meta[side]['tokens']:>14,} tokens from {documents}")
-
-    def _write_test(self, folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
-        """Training does not need the test split, so one that cannot be read stops nothing."""
-        try:
-            return {"test": self._write_side("test", folder, tokenizer, MarkerCount(tokenizer), 0)["test"]}
-        except InputError as error:
-            self._read_options.report.note(f"The test split will not be scored. {error}")
-            for path in folder.glob("test.*"):
-                remove(path)
-            return {}
-
-    def _stage(self, side: str, folder: Path, tokenizer: Tokenizer, markers: MarkerCount) -> Staged:
-        files = self._files[side]
-        parsed = markers.pattern if self._options.special_tokens == "parse" else None
+    def tokenize(side: str, markers: MarkerCount, fraction: float | None = 0) -> None:
+        files = getattr(data, side)
+        staged = Staged(folder / f"{side}.bin", files, tokenizer, markers, options.start_token)
         with console.progress("Tokenizing", size_of(files)) as advance:
-            documents = Documents(files, replace(self._read_options, advance=advance), parsed)
-            staged = Staged(folder / f"{side}.bin", documents, tokenizer, markers, self._options.start_token)
-            staged.write()
+            staged.write(replace(read_options, advance=advance), options.special_tokens == "parse")
         if not staged.token_count:
             names = some_of([shown_path(file.source.path) for file in files])
-            cause = "every row is blank or bad" if self._options.skip_bad_rows else "it is empty or blank"
+            cause = "every row is blank or bad" if options.skip_bad_rows else "it is empty or blank"
             raise InputError(f"There is no text in {names}: {cause}. Give a file with text in it.")
-        self._account_for(side, staged)
-        return staged
-
-    def _account_for(self, side: str, staged: Staged) -> None:
-        """Count and say everything that did not become tokens as it stood."""
-        if staged.unknown_count:
-            share = staged.unknown_count / staged.token_count
-            problem = (
-                f"{_counted(staged.unknown_count, 'token')} ({share:.2%}) became the unknown token, first for "
-                f"{staged.first_unknown}. A tokenizer made with --tokenizer bpe can spell any text."
-            )
-            if share > 0.5 or (share > _MOST_UNKNOWN_SHARE and staged.unknown_count >= 100):
-                raise InputError(f"The tokenizer does not suit this text: {problem}")
-            if side == "test":
-                self._read_options.report.note(f"In the test split, {problem}")
+        if problem := _unknown_tokens(staged):
+            if side == TEST:
+                report.note(f"In the test split, {problem}")
             else:
                 console.warn(problem)
-        self._text_bytes += staged.text_bytes
-        self._unknown_count += staged.unknown_count
+        counts["text_bytes"] += staged.text_bytes
+        counts["unknown_tokens"] += staged.unknown_count
+        counts.update(_write_side(staged, tokenizer, fraction, report))
 
-    def _write_side(
-        self, side: str, folder: Path, tokenizer: Tokenizer, markers: MarkerCount, fraction: float | None
-    ) -> dict[str, Any]:
-        """Write the tokens of one side's files; those of "train" give up `fraction` to validation."""
-        staged = self._stage(side, folder, tokenizer, markers)
-        split = choose_split(staged, fraction)
-        with ExitStack() as stack:
+    tokenizer.save(folder)
+    markers = MarkerCount(tokenizer, must_be_rare=options.special_tokens is None)
+    tokenize(TRAIN, markers, 0 if data.val else options.val_fraction)
+    if data.val:
+        if options.val_fraction and not any(file.is_named for file in data.val):
+            report.note("--val-fraction has no effect, since the data has a validation split.")
+        tokenize(VAL, markers)
+    if line := markers.describe(options.special_tokens):
+        report.note(line)
+    if data.test:
+        try:
+            tokenize(TEST, MarkerCount(tokenizer))
+        except InputError as error:  # Training does not need it.
+            report.note(f"The test split will not be scored. {error}")
+            for path in folder.glob("test.*"):
+                remove(path)
+    write_json(folder / SOURCES, sources)
+    write_json(folder / META, _meta(tokenizer, options, report) | counts)
 
-            def writer(name: str, mode: str) -> TokenWriter:
-                tokens = stack.enter_context((folder / f"{name}.bin").open(mode))
-                return TokenWriter(tokens, stack.enter_context((folder / f"{name}.idx").open("wb")))
 
-            kept = writer(side, "r+b")  # In place, so the disk need not hold the tokens twice.
-            held = writer("val", "wb") if side == "train" else TokenWriter(BytesIO(), BytesIO())
-            write_split(staged, split, tokenizer, kept, held)
-            counts = {"val": held.finish()} | {side: kept.finish()}
-        remove(staged.ledger_path)
-        if fraction != 0 and not counts["val"]["tokens"]:
-            self._read_options.report.note("There is too little distinct text to hold any out for validation.")
-        elif split.divided.any() and staged.document_count > 1:
+def _unknown_tokens(staged: Staged) -> str | None:
+    """What to say of them, if there are any. Too many are refused."""
+    share = staged.unknown_count / staged.token_count
+    problem = (
+        f"{_counted(staged.unknown_count, 'token')} ({share:.2%}) became the unknown token, first for "
+        f"{staged.first_unknown}. A tokenizer made with --tokenizer bpe can spell any text."
+    )
+    if share > 0.5 or (share > _MOST_UNKNOWN_SHARE and staged.unknown_count >= 100):
+        raise InputError(f"The tokenizer does not suit this text: {problem}")
+    return problem if share else None
+
+
+def _write_side(staged: Staged, tokenizer: Tokenizer, fraction: float | None, report: LoadReport) -> dict[str, Any]:
+    """Give staged tokens their index, and return their counts. Those for training give `fraction` to validation."""
+    side = staged.path.stem
+    split = choose_split(staged, fraction)
+    with ExitStack() as stack:
+
+        def writer(path: Path, mode: str) -> TokenWriter:
+            tokens = stack.enter_context(path.open(mode))
+            return TokenWriter(tokens, stack.enter_context(path.with_suffix(".idx").open("wb")))
+
+        kept = writer(staged.path, "r+b")  # In place, so the disk need not hold the tokens twice.
+        held = writer(staged.path.with_stem(VAL), "wb") if side == TRAIN else TokenWriter(BytesIO(), BytesIO())
+        write_split(staged, split, tokenizer, kept, held)
+        counts = {side: kept.finish()} | ({VAL: held.finish()} if side == TRAIN else {})
+    remove(staged.ledger_path)
+    if fraction != 0 and (held_tokens := counts[VAL]["tokens"]):
+        share = held_tokens / (held_tokens + counts[TRAIN]["tokens"])
+        report.note(f"Validation: {share:.1%} of the tokens, held out from the training files.")
+        if split.divided.any() and staged.document_count > 1:
             console.say(f"Documents too long to hold out whole give their last {100 * split.share:.2g}% to validation.")
-        return {name: counts[name] for name in self._files if name in counts}
+    elif fraction != 0:
+        report.note("There is too little distinct text to hold any out for validation.")
+    return counts
 
-    def _meta(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        spec = self._options.tokenizer
-        left_out = self._read_options.report.counts
-        kind = spec if is_named(spec) else "char" if tokenizer.is_character_level else "bpe"
-        return {
-            "format_version": PREPARED_FORMAT,
-            "dtype": tokenizer.dtype.name,
-            "token_bits": tokenizer.dtype.itemsize * 8,
-            "tokenizer": {
-                "kind": kind,
-                "vocab_size": tokenizer.vocab_size,
-                "end_id": tokenizer.end_id,
-                "fingerprint": tokenizer.fingerprint,
-            },
-            "options": self._options.flags(),
-            "text_bytes": self._text_bytes,
-            "unknown_tokens": self._unknown_count,
-            "skipped": {"hidden": left_out[HIDDEN], "binary": left_out[BINARY], "blank": left_out[BLANK]},
-            "notes": self._read_options.report.lines(),
-        }
+
+def _meta(tokenizer: Tokenizer, options: TextOptions, report: LoadReport) -> dict[str, Any]:
+    kind = options.tokenizer if is_named(options.tokenizer) else "char" if tokenizer.is_character_level else "bpe"
+    return {
+        "format_version": PREPARED_FORMAT,
+        "dtype": tokenizer.dtype.name,
+        "token_bits": tokenizer.dtype.itemsize * 8,
+        "tokenizer": {
+            "kind": kind,
+            "vocab_size": tokenizer.vocab_size,
+            "end_id": tokenizer.end_id,
+            "fingerprint": tokenizer.fingerprint,
+        },
+        "options": options.flags(),
+        "skipped": {"hidden": report.counts[HIDDEN], "binary": report.counts[BINARY], "blank": report.counts[BLANK]},
+        "notes": report.lines(),
+    }
+
+
+def _summarize(prepared: PreparedCorpus, seconds: float) -> None:
+    meta = prepared.meta
+    sides = [side for side in prepared.sides if meta[side]["tokens"]]
+    files = sum(len(prepared.sources[side]) for side in sides)
+    console.say(
+        f"Tokenized {console.byte_size(meta['text_bytes'])} of text from {_counted(files, 'file')} in "
+        f"{console.duration(seconds)} with {meta['tokenizer']['kind']} "
+        f"(vocabulary {meta['tokenizer']['vocab_size']:,}, {meta['token_bits']}-bit ids)."
+    )
+    for side in sides:
+        console.say(
+            f"  {side:<6}{meta[side]['tokens']:>14,} tokens from {_counted(meta[side]['documents'], 'document')}"
+        )
 
 
 def _counted(count: int, noun: str) -> str:

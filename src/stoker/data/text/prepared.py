@@ -37,11 +37,9 @@ _content = itemgetter("format", "fingerprint")
 def is_prepared(folder: Path) -> bool:
     """Whether stoker prepared this folder, even if it has been damaged since."""
     has_tokens = (folder / "train.idx").is_file() or (folder / "train.bin").is_file()
-    return (folder / META).is_file() and has_tokens and ((folder / SOURCES).is_file() or _is_ours(folder / META))
-
-
-def _is_ours(meta: Path) -> bool:
-    return "format_version" in read_json(meta)
+    if not (has_tokens and (folder / META).is_file()):
+        return False
+    return (folder / SOURCES).is_file() or "format_version" in read_json(folder / META)
 
 
 class PreparedCorpus:
@@ -131,7 +129,7 @@ def describe_sources(files: Sequence[DataFile], earlier: Sequence[FileDescriptio
     sources = []
     with console.progress("Fingerprinting", size_of(files)) as advance:
         for file in files:
-            modified = int(file.source.stamp.partition("-")[0])  # Of a zip's member, its checksum.
+            modified = int(file.source.stamp.rsplit("-", 1)[0])  # Of a zip's member, its checksum.
             source = {"path": shown_path(file.source.path), "bytes": file.source.size, "modified": modified}
             fingerprint = known.get(_stamp(source)) or file_digest(file.source, advance)
             sources.append(source | {"format": file.format, "fingerprint": fingerprint})

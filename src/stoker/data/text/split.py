@@ -1,7 +1,7 @@
 """Encodes documents into one staged file, then divides its tokens into training and validation."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from operator import itemgetter
@@ -10,8 +10,9 @@ from typing import IO
 
 import numpy as np
 
-from stoker.data.text.documents import Documents, Piece
-from stoker.data.text.encoders import EncodingError, encode_pieces
+from stoker.data.readers import DataFile, ReadOptions, shown_path
+from stoker.data.text.documents import Piece, read_pieces
+from stoker.data.text.encoders import encode_pieces
 from stoker.data.text.special_tokens import MarkerCount
 from stoker.data.text.token_file import INDEX_ROW, TokenWriter
 from stoker.data.tokenizer import Tokenizer, name_characters
@@ -48,11 +49,13 @@ class Staged:
     """Every token of some documents in one file, and a ledger on disk with a row for each piece."""
 
     def __init__(
-        self, path: Path, documents: Documents, tokenizer: Tokenizer, markers: MarkerCount, start_token: bool
+        self, path: Path, files: Sequence[DataFile], tokenizer: Tokenizer, markers: MarkerCount, start_token: bool
     ) -> None:
         """The tokenizer must already be saved beside `path`."""
-        self.path, self.ledger_path = path, path.with_suffix(".ledger")
-        self._documents, self._tokenizer = documents, tokenizer
+        self.path = path
+        self.ledger_path = path.with_suffix(".ledger")
+        self._files = files
+        self._tokenizer = tokenizer
         self.document_count = self.token_count = self.text_bytes = self.unknown_count = 0
         self.first_unknown = ""
         self._markers = markers
@@ -64,31 +67,26 @@ class Staged:
         self._digest = hashlib.blake2s()
         self._open_document: list[tuple[int, int, int, bool]] = []
 
-    def write(self) -> None:
+    def write(self, read_options: ReadOptions, parse_special: bool) -> None:
         """Read and encode the documents. Each ends with the end token, unless it is the only one."""
-        parse_special = self._documents.markers is not None
-        batches = encode_pieces(self._documents.pieces(), self._tokenizer, self.path.parent, parse_special)
+        pieces = read_pieces(self._files, read_options, self._markers.pattern if parse_special else None)
+        batches = encode_pieces(pieces, self._tokenizer, self.path.parent, parse_special)
         with self.path.open("wb") as tokens, self.ledger_path.open("wb") as ledger, closing(batches):
-            try:
-                for batch, (ids, lengths) in batches:
-                    self._count_unknown(batch, ids, lengths)
-                    if self._opening:
-                        ids, lengths = self._opened(batch, ids, lengths)
-                    ends = np.array([piece.last and not piece.alone for piece in batch])
-                    if parse_special and len(ids):  # A text may spell its own end token.
-                        ends &= (lengths == 0) | (ids[lengths.cumsum() - 1] != self._tokenizer.end_id)
-                    ids = np.insert(ids, lengths.cumsum()[ends], self._tokenizer.end_id)
-                    tokens.write(ids.astype(self._tokenizer.dtype, copy=False).tobytes())
-                    self._write_rows(ledger, batch, (lengths + ends).tolist())
-            except EncodingError as error:
-                culprit = next((p for p in error.batch if self._tokenizer.unknown_characters(p.text)), error.batch[0])
-                raise InputError(f"{self._place_of_unknown(culprit)}: {error}") from error
-
-    def ledger(self, rows: int) -> Iterator[np.ndarray]:
-        """The ledger, so many rows at a time."""
-        with self.ledger_path.open("rb") as file:
-            while data := file.read(rows * LEDGER_ROW.itemsize):
-                yield np.frombuffer(data, LEDGER_ROW)
+            for batch, encoded in batches:
+                try:
+                    ids, lengths = encoded()
+                except InputError as error:
+                    culprit = next((p for p in batch if self._tokenizer.unknown_characters(p.text)), batch[0])
+                    raise InputError(f"{self._place_of_unknown(culprit)}: {error}") from error
+                self._count_unknown(batch, ids, lengths)
+                if self._opening:
+                    ids, lengths = self._opened(batch, ids, lengths)
+                ends = np.array([piece.last and not piece.alone for piece in batch])
+                if parse_special and len(ids):  # A text may spell its own end token.
+                    ends &= (lengths == 0) | (ids[lengths.cumsum() - 1] != self._tokenizer.end_id)
+                ids = np.insert(ids, lengths.cumsum()[ends], self._tokenizer.end_id)
+                tokens.write(ids.astype(self._tokenizer.dtype, copy=False).tobytes())
+                self._write_rows(ledger, batch, (lengths + ends).tolist())
 
     def _opened(self, batch: list[Piece], ids: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """With the start token before each document that does not spell its own."""
@@ -140,8 +138,9 @@ class Staged:
     def _place_of_unknown(self, piece: Piece) -> str:
         characters = self._tokenizer.unknown_characters(piece.text)
         below = piece.text.partition(characters[0])[0].count("\n") if characters and piece.plain else 0
-        unit = "row" if self._documents.files[piece.file].format in ("parquet", "arrow") else "line"
-        return f"{self._documents.path(piece)}, {unit} {piece.line + below}"
+        file = self._files[piece.file]
+        unit = "row" if file.format in ("parquet", "arrow") else "line"
+        return f"{shown_path(file.source.path)}, {unit} {piece.line + below}"
 
 
 @dataclass(frozen=True)
@@ -208,8 +207,8 @@ def _fill(buckets: np.ndarray, sizes: np.ndarray, target: float) -> np.ndarray:
 
 def write_split(staged: Staged, split: Split, tokenizer: Tokenizer, kept: TokenWriter, held: TokenWriter) -> None:
     """Deal the staged tokens out. `kept` may overwrite the staged file, as it never overtakes the reading."""
-    with staged.path.open("rb") as source:
-        for rows in staged.ledger(_ROWS_AT_ONCE):
+    with staged.path.open("rb") as source, staged.ledger_path.open("rb") as ledger:
+        while len(rows := np.frombuffer(ledger.read(_ROWS_AT_ONCE * LEDGER_ROW.itemsize), LEDGER_ROW)):
             lengths, is_last = rows["length"], rows["following"] == 0
             tokens = np.frombuffer(source.read(int(lengths.sum()) * tokenizer.dtype.itemsize), tokenizer.dtype)
             tails, tail_lines = _find_tails(rows, tokens, split, tokenizer)
