@@ -132,6 +132,8 @@ SHOWN = [
     (3, 'General" kg"', "3 kg"),
     (0.1 + 0.2, "General", "0.3"),
     (42.0, "@", "42"),
+    (7, '0.0;"see "@', "7.0"),
+    (0, '0;;"none"', "none"),
     (datetime.timedelta(hours=36), "[h]:mm", "36:00"),
     (datetime.time(9, 5), "h:mm AM/PM", "9:05 AM"),
     (NOON, "dd/mm/yyyy hh:mm:ss", "05/03/2024 12:07:09"),

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -286,6 +287,25 @@ def test_bad_rows_stop_the_work_or_are_counted(tmp_path, name, content, bad):
     assert f"Left out {bad} rows that cannot be read" in found.notes
 
 
+def test_a_bad_row_counts_once_however_many_splits_its_table_has(tmp_path):
+    write_files(tmp_path, {"a.csv": "text,split\none,train\ntoo,many,cells\ntwo,dev\nthree,test\n"})
+    assert "a.csv, line 3 (rows that cannot be read)" in prepared(tmp_path, skip_bad_rows=True).notes
+    read_options = ReadOptions(skip_bad_rows=True)
+    assert len(list(read_records(find_held_out([tmp_path], read_options, ["val"]), read_options))) == 1
+    assert read_options.report.counts["rows that cannot be read"] == 1
+
+
+@pytest.mark.parametrize("count", ["1,024 parameters for 20", "1,024 of 9,000 parameters for about 20"])
+def test_the_log_of_an_earlier_run_is_not_data(tmp_path, count):
+    write_files(tmp_path, {"a.txt": "words", "out.txt": f"Training {count} updates of 8 examples, on cpu in fp32."})
+    assert documents_of(tmp_path) == ["words"]
+
+
+def test_a_file_that_is_dated_before_1970_is_read(tmp_path):
+    os.utime(write_files(tmp_path, {"a.txt": "words"}) / "a.txt", (-3600, -3600))
+    assert documents_of(tmp_path) == ["words"]
+
+
 class Touches:
     """Makes a file when it is unpickled."""
 
@@ -342,6 +362,16 @@ def test_shards_of_tokens_are_read_with_their_splits(tmp_path, suffix, save):
     write_files(folder, {f"web_train_2.{suffix}": save([4, 5])[:-2]})
     with pytest.raises(InputError, match="web_train_2"):
         open_corpus([str(folder)], [], TextOptions(vocab_size=10), tmp_path / "work")
+
+
+@pytest.mark.parametrize("names", [("web_train_0", "web_test_0"), ("train", "test")])
+def test_a_test_split_of_tokens_is_scored_and_never_validates(tmp_path, names):
+    folder = str(
+        write_files(tmp_path / "data", {f"{names[0]}.bin": llm_c([1, 2, 3]), f"{names[1]}.bin": llm_c([8, 9])})
+    )
+    assert open_corpus([folder], [], TextOptions(vocab_size=10), tmp_path / "work").test.tokens.tolist() == [8, 9]
+    with pytest.raises(InputError, match="has no validation tokens"):
+        open_corpus([folder], [folder], TextOptions(vocab_size=10), tmp_path / "work")
 
 
 @pytest.mark.parametrize("typed", ["2026_12_25", "2026-12-25", "1.10", "007", "12:30", "no"])

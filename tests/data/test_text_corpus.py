@@ -105,6 +105,7 @@ def test_the_default_validation_share_is_capped(book, opened, monkeypatch):
 def test_a_folder_prepared_without_validation_is_split_only_on_request(tmp_path, book, opened):
     whole = opened(book, val_fraction=0)
     assert (whole.val, opened(tmp_path / "out").fingerprints) == (None, whole.fingerprints)
+    assert opened(tmp_path / "out/train.bin", tmp_path / "out/val.bin").fingerprints == whole.fingerprints
     assert len(opened(tmp_path / "out", val_fraction=0.5).val) == round(len(whole.train) / 2)
 
 

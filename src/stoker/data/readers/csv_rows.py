@@ -10,7 +10,7 @@ from typing import Any
 
 from stoker.data.readers.fields import Record
 from stoker.data.readers.header import SAMPLE_ROWS, Row, find_header, no_header, note_title, records_below
-from stoker.data.readers.read_options import ReadOptions, plain_name
+from stoker.data.readers.read_options import ReadOptions
 from stoker.data.readers.streams import MAX_RECORD_CHARACTERS, Source, marked_encoding, read_head, read_lines, too_long
 from stoker.runtime.errors import InputError
 
@@ -61,7 +61,7 @@ def is_saved_sheet(source: Source, read_options: ReadOptions) -> bool:
     header = find_header(rows, read_options)
     if header is None or len(header[1]) < 2 or any(len(cells) != len(header[1]) for _, cells in rows[1:-1]):
         return False
-    return marked_encoding(head) == "utf-16-le" or bool(read_options.wanted & set(map(plain_name, header[1])))
+    return marked_encoding(head) == "utf-16-le" or read_options.wants_any(header[1])
 
 
 def _first_lines(source: Source, read_options: ReadOptions) -> list[str]:
@@ -93,7 +93,7 @@ def _find_table(path: Path, samples: dict[str, list[Row]], read_options: ReadOpt
         # A single column has no delimiter, so commas in it are text.
         if header and (len(header[1]) == 1) == (delimiter == _NO_DELIMITER):
             fitting = [len(cells) == len(header[1]) for line, cells in rows if line >= header[0]]
-            is_named = bool(read_options.wanted & set(map(plain_name, header[1])))
+            is_named = read_options.wants_any(header[1])
             if is_named or delimiter != _NO_DELIMITER or not set(header[1][0]) & set(_DELIMITERS):
                 merits[delimiter] = (is_named, len(header[1]) > 1, sum(fitting) / len(fitting), sum(fitting)), header
     if not merits:

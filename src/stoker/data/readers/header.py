@@ -37,7 +37,7 @@ def find_header(rows: Sequence[Row], read_options: ReadOptions) -> Row | None:
     full = next((row for row in rows if _filled(row[1]) >= needed or _lacks_only_first(row[1])), None)
     first = full if full and _reads_as_names(full[1]) else None
     for number, (line, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
-        if read_options.wanted & set(map(plain_name, cells)):
+        if read_options.wants_any(cells):
             if _is_data(cells, rows[number + 1 :], read_options):
                 return first if first and first[0] < line else None
             if all(_is_title(above, cells) for _, above in rows[:number]):

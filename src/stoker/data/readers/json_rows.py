@@ -6,12 +6,13 @@ a character into "?", and knows no line numbers.
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
 from stoker.data.readers.fields import Record
-from stoker.data.readers.read_options import TEXT, ReadOptions, plain_name
+from stoker.data.readers.read_options import TEXT, ReadOptions
 from stoker.data.readers.streams import MAX_RECORD_CHARACTERS, Source, read_row_text, too_long
 from stoker.runtime.errors import InputError
 
@@ -64,11 +65,8 @@ def _values(source: Source, read_options: ReadOptions) -> Iterator[tuple[Any, in
     text = _JsonText(source, read_options)
     if wrapped := _wrapped_list(source, read_options.quietly()):
         read_options.report.note(f"Rows: the list {wrapped!r} in", source.name)
-        for key in text.keys():  # noqa: SIM118
-            if key == wrapped:
-                yield from text.items()
-                return
-            text.first_item()
+        yield from next(rows for key, rows in text.members() if key == wrapped)
+        return
     while start := text.seek(_NOT_SPACE):
         if start == "[":
             yield from text.items()
@@ -89,12 +87,12 @@ def _wrapped_list(source: Source, read_options: ReadOptions) -> str | None:
     lists = []
     has_prose = False
     try:
-        for key in text.keys():  # noqa: SIM118
-            if plain_name(key) in read_options.wanted:
+        for key, value in text.members():
+            if read_options.wants_any([key]):
                 return None
-            is_list, value = text.first_item()
-            has_prose |= not is_list and isinstance(value, str) and " " in value
-            if is_list and isinstance(value, dict | str if key in _ROW_LISTS else dict):
+            has_prose |= isinstance(value, str) and " " in value
+            first = next(value, [None])[0] if isinstance(value, Iterator) else None
+            if isinstance(first, dict | str if key in _ROW_LISTS else dict):
                 lists.append(key)
     except _InvalidJsonError:
         return None  # Reading it as a record will name the fault.
@@ -152,19 +150,14 @@ class _JsonText:
             line = self.line
             yield self.take(), line, number
 
-    def keys(self) -> Iterator[str]:
-        """Each key of the object that starts here. The caller takes its value."""
+    def members(self) -> Iterator[tuple[str, Any]]:
+        """Each key and value of the object that starts here. An array may be of any length, so it comes as `items`."""
         for _ in self._until("}"):
             key = str(self.take())
-            self.seek(_NEXT_ITEM)
-            yield key
-
-    def first_item(self) -> tuple[bool, Any]:
-        """Move past a value. Returns whether it is an array, which may be of any length, and it or its first item."""
-        if self.seek(_NOT_SPACE) != "[":
-            return False, self.take()
-        firsts = [value for value, _, number in self.items() if number == 1]
-        return True, firsts[0] if firsts else None
+            value = self.items() if self.seek(_NEXT_ITEM) == "[" else self.take()
+            yield key, value
+            if isinstance(value, Iterator):
+                deque(value, maxlen=0)  # Move past the items that the caller has left.
 
     def _until(self, closer: str) -> Iterator[int]:
         self.seek(_NOT_SPACE)

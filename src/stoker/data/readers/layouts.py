@@ -11,9 +11,8 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from stoker.data.readers.fields import Record
 from stoker.data.readers.listing import is_archive, is_log, open_archives
-from stoker.data.readers.read_options import BLANK, ReadOptions, plain_name
+from stoker.data.readers.read_options import BLANK, ReadOptions
 from stoker.data.readers.streams import Source, file_digest
 from stoker.data.readers.tables import DataFile, format_of, is_table, read_file
 from stoker.runtime.errors import InputError
@@ -162,7 +161,10 @@ def data_files(sources: Sequence[Source], read_options: ReadOptions) -> list[Dat
     sources = _without(sources, is_log, "logs of commands", read_options)
     sources = _with_archives_opened(sources, read_options)
     if is_repository(sources):
-        return _of_repository(sources, read_options)
+        read_options.report.note("Layout: a source repository, whose JSON and CSV files are documents like the others.")
+        held_out = {source for source, split in data_splits(sources).items() if split != TRAIN}
+        sources = _without(sources, held_out.__contains__, "files of held-out splits", read_options)
+        return list(filter(None, (_as_source_file(file, read_options) for file in _readable(sources, read_options))))
     files = _readable(_without_description(sources, read_options), read_options)
     splits = find_splits([file.source for file in files])
     if not {TRAIN, None} & set(splits) and len(set(splits)) == 1 and all(file.format == "text" for file in files):
@@ -170,16 +172,6 @@ def data_files(sources: Sequence[Source], read_options: ReadOptions) -> list[Dat
     if TRAIN not in splits:
         _refuse_stray_objects(files, read_options)
     return [replace(file, split=split) for file, split in zip(files, splits, strict=True)]
-
-
-def _of_repository(sources: Sequence[Source], read_options: ReadOptions) -> list[DataFile]:
-    read_options.report.note("Layout: a source repository, whose JSON and CSV files are documents like the others.")
-    splits = data_splits(sources)
-    sources = _without(
-        sources, lambda source: splits.get(source, TRAIN) != TRAIN, "files of held-out splits", read_options
-    )
-    files = (_as_source_file(file, read_options) for file in _readable(sources, read_options))
-    return [file for file in files if file]
 
 
 def _without(
@@ -254,20 +246,15 @@ def _readable(sources: Sequence[Source], read_options: ReadOptions) -> list[Data
 
 def _refuse_stray_objects(files: Sequence[DataFile], read_options: ReadOptions) -> None:
     """Among plain documents, one JSON object may be a document in a wrapper, or a note about the others."""
-    objects = [file for file in files if file.source.suffix == ".json"]
     if read_options.include or 2 * sum(file.format == "text" for file in files) < len(files):
         return
-    for file in objects:
+    for file in (file for file in files if file.source.suffix == ".json"):
         records = list(islice(read_file(file, read_options.quietly()), 2))
-        if len(records) == 1 and not records[0].position and not _has_wanted_field(records[0], read_options):
+        if len(records) == 1 and not records[0].position and not read_options.wants_any(records[0].fields):
             raise InputError(
                 f"{file.source.path} lies among plain documents, and could be one more or could describe them. Name "
                 "the files to read." + read_options.advice("Or leave it out with --exclude, or give its --text-field.")
             )
-
-
-def _has_wanted_field(record: Record, read_options: ReadOptions) -> bool:
-    return bool(read_options.wanted & set(map(plain_name, record.fields)))
 
 
 def _as_source_file(file: DataFile, read_options: ReadOptions) -> DataFile | None:
@@ -279,7 +266,7 @@ def _as_source_file(file: DataFile, read_options: ReadOptions) -> DataFile | Non
     except InputError:
         records = []
     is_one_object = file.source.suffix == ".json" and len(records) == 1
-    has_field = bool(records) and _has_wanted_field(records[0], read_options)
+    has_field = bool(records) and read_options.wants_any(records[0].fields)
     if has_field and not is_one_object and not records[0].is_bare:
         return file
     if file.format in ("json", "csv", "tsv"):

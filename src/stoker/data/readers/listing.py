@@ -30,11 +30,11 @@ IGNORED = "files that .gitignore names"
 
 _GITIGNORE = ".gitignore"
 _MAX_GITIGNORE_BYTES = 2**18
-_OUR_DRAFT = re.compile(r"\..+\.(lock|partial)")
+_OUR_TEMPORARY = re.compile(r"\..+\.(lock|partial)")
 _LOG = re.compile(r"nohup\.out|slurm-[\d_]+\.(out|err)")
 _LOG_SUFFIXES = ("", ".txt", ".log", ".out", ".err")
 _LOG_HEAD_BYTES = 2**13
-_OUR_OUTPUT = re.compile(rb"\n(Tokenized [\d.]+ \w+ of text from|Training [\d,]+ parameters for) \d")
+_OUR_OUTPUT = re.compile(rb"\n(Tokenized [\d.]+ \w+ of text from|Training [\d, of]+ parameters for( about)?) \d")
 _HIDDEN = re.compile(
     r"\..*|~\$.*|__macosx|__pycache__|@eadir|\$recycle\.bin|system volume information|desktop\.ini|thumbs\.db|icon\r",
     re.IGNORECASE | re.DOTALL,
@@ -75,17 +75,31 @@ def list_files(
         files = _walk(path, "", frozenset(), [] if gitignore else None, read_options)
         return choose(files, read_options)
     source = Source.on_disk(path)
-    if not path.is_file() or not holds_archive(source):
+    if not path.is_file() or not _holds_archive(source):
         return [source]
     return list_archive(source, read_options, in_order=in_order, gitignore=gitignore)
 
 
 def list_archive(
-    source: Source, read_options: ReadOptions, *, in_order: bool = False, gitignore: bool = False
+    source: Source, read_options: ReadOptions, *, in_order: bool = False, gitignore: bool = False, prefix: str = ""
 ) -> list[Source]:
-    """The files of a zip or a tar, whatever it is called."""
-    members = list_members(source, read_options, in_order=in_order)
-    return choose(_visible(members, read_options.report, gitignore), read_options)
+    """The files of a zip or a tar, whatever it is called, in its own order. It stays open while any is kept."""
+    try:
+        members = list(
+            _tar_members(source, read_options, in_order) if _is_tar(source) else _zip_members(source, read_options)
+        )
+    except (*READ_ERRORS, UnicodeError) as error:
+        raise InputError(
+            f"{source.path} is not a whole tar or zip archive ({error}). Copy or download it again."
+        ) from error
+    total = sum(member.size for member in members)
+    check_expansion(source, total)
+    # Members may be compressed themselves, and together they get no more room than the archive has.
+    members = [
+        replace(member, name=prefix + member.name, allowance=member.size * source.max_unpacked // max(total, 1))
+        for member in _visible(members, read_options.report, gitignore)
+    ]
+    return choose(members, read_options)
 
 
 def open_archives(files: Iterable[Source], read_options: ReadOptions, *, gitignore: bool = False) -> list[Source]:
@@ -93,8 +107,7 @@ def open_archives(files: Iterable[Source], read_options: ReadOptions, *, gitigno
     opened = []
     for file in files:
         if is_archive(file):
-            members = _visible(list_members(file, read_options), read_options.report, gitignore)
-            opened += choose((replace(member, name=f"{file.name}/{member.name}") for member in members), read_options)
+            opened += list_archive(file, read_options, gitignore=gitignore, prefix=f"{file.name}/")
         else:
             opened.append(file)
     return opened
@@ -169,7 +182,7 @@ def _walk(
         path = folder / entry.name
         is_folder = path.is_dir() if entry.is_symlink() else entry.is_dir()
         name = f"{prefix}{entry.name}/" if is_folder else prefix + entry.name
-        if _OUR_DRAFT.fullmatch(entry.name) or (is_folder and is_our_output(path)):
+        if _OUR_TEMPORARY.fullmatch(entry.name) or (is_folder and is_our_output(path)):
             continue
         if _HIDDEN.fullmatch(entry.name):
             read_options.report.leave_out(HIDDEN, name)
@@ -206,8 +219,8 @@ def _ignore_rules(file: Source) -> Any:
 
 def _is_ignored(name: str, ignores: Ignores) -> bool:
     """As in git, the deepest .gitignore that speaks of a file decides."""
-    verdicts = (rules.check_file(name[len(top) :]).include for top, rules in reversed(ignores) if name.startswith(top))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    answers = (rules.check_file(name[len(top) :]).include for top, rules in reversed(ignores) if name.startswith(top))
+    return next((answer for answer in answers if answer is not None), False)
 
 
 def is_archive(source: Source) -> bool:
@@ -215,28 +228,12 @@ def is_archive(source: Source) -> bool:
     return bool(_ARCHIVE.fullmatch(source.path.name))
 
 
-def holds_archive(source: Source) -> bool:
+def _holds_archive(source: Source) -> bool:
     """Whether a file is one, also where a download has lost its extension. Documents are zips too, but have one."""
     if is_archive(source) or source.suffix:
         return is_archive(source)
     with source.open() as file:
         return _is_tar(source) or zipfile.is_zipfile(file)
-
-
-def list_members(archive: Source, read_options: ReadOptions, *, in_order: bool = False) -> list[Source]:
-    """The files in an archive, in its own order. It stays open for as long as any of them is kept."""
-    try:
-        members = list(
-            _tar_members(archive, read_options, in_order) if _is_tar(archive) else _zip_members(archive, read_options)
-        )
-    except (*READ_ERRORS, UnicodeError) as error:
-        raise InputError(
-            f"{archive.path} is not a whole tar or zip archive ({error}). Copy or download it again."
-        ) from error
-    total = sum(member.size for member in members)
-    check_expansion(archive, total)
-    # Members may be compressed themselves, and together they get no more room than the archive has.
-    return [replace(member, allowance=member.size * archive.max_unpacked // max(total, 1)) for member in members]
 
 
 def _is_tar(source: Source) -> bool:
@@ -260,10 +257,7 @@ def _tar_members(source: Source, read_options: ReadOptions, in_order: bool) -> I
     file = source.open() if in_place else open_seekable(source)
     archive = tarfile.open(fileobj=file, encoding="utf-8")  # noqa: SIM115
     weakref.finalize(archive, file.close)
-
-    def open_member(member: tarfile.TarInfo) -> IO[bytes]:
-        return cast(IO[bytes], archive.extractfile(member))
-
+    open_member = cast(Callable[[tarfile.TarInfo], IO[bytes]], archive.extractfile)
     unpacked = 0
     for member in archive:
         unpacked += member.size + tarfile.BLOCKSIZE
@@ -296,7 +290,9 @@ def _behind_links(member: tarfile.TarInfo, by_name: dict[str, tarfile.TarInfo]) 
 def _zip_members(source: Source, read_options: ReadOptions) -> Iterator[Source]:
     file = source.open()
     if isinstance(file, zipfile.ZipExtFile):  # A zip in a zip would be decompressed anew for each seek.
-        file = _spooled(file)
+        with file as packed:
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            shutil.copyfileobj(packed, file)
     archive = zipfile.ZipFile(file)
     weakref.finalize(archive, file.close)
     for member in archive.infolist():
@@ -306,10 +302,3 @@ def _zip_members(source: Source, read_options: ReadOptions) -> Iterator[Source]:
             stored = member.filename.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437", "replace")
             name = _member_name(stored, read_options.encoding or "cp437")
             yield Source(name, source.path / name, member.file_size, str(member.CRC), partial(archive.open, member))
-
-
-def _spooled(member: IO[bytes]) -> IO[bytes]:
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    with member:
-        shutil.copyfileobj(member, file)
-    return file

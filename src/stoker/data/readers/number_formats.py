@@ -71,14 +71,14 @@ def general(value: float) -> str:
 
 @lru_cache(maxsize=256)
 def _sections(code: str) -> list[list[str]]:
-    """The tokens for positive numbers, and those for negative ones and for zero if the code has them."""
+    """The tokens for positive numbers, then for negative ones and for zero if it has them. Empty ones hide it."""
     sections: list[list[str]] = [[]]
-    for token in _TOKEN.findall(code):
+    for token in _TOKEN.findall(code or GENERAL):
         if token == ";":
             sections.append([])
-        elif token != "@":
+        else:
             sections[-1].append(token)
-    return [section for section in sections if section] or [[GENERAL]]
+    return [section for section in sections if "@" not in section] or [[GENERAL]]  # That one is for text.
 
 
 def _literal(token: str) -> str:

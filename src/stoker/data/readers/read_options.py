@@ -31,6 +31,8 @@ class LoadReport:
         """How much was left out for each reason."""
         self.listed: list[Any] = []
         """Every `Source` that the inputs hold, whether it was taken or left out."""
+        self.bad_rows: set[int] = set()
+        """A hash of each one's error. A table with a column of splits is read once for each, and they count once."""
         self._notes: dict[str, dict[str, None]] = {}
         self._first_names: dict[str, list[str]] = {}
         self._unused_fields: dict[str, None] = {}
@@ -126,6 +128,10 @@ class ReadOptions:
         """Whether every input is read as it is named, whatever its name or a column in it says of splits."""
         return "*" in self.include
 
+    def wants_any(self, names: Iterable[str]) -> bool:
+        """Whether one of these fields or cells has a name that the task looks for."""
+        return not self.wanted.isdisjoint(map(plain_name, names))
+
     def quietly(self) -> Self:
         """For a look at a file that is going to be read again."""
         return replace(self, report=LoadReport(), advance=lambda amount: None)
@@ -138,7 +144,9 @@ class ReadOptions:
         """Stop at a row that cannot be used, or count it if such rows are skipped."""
         if not self.skip_bad_rows:
             raise InputError(str(error) + self.advice("--skip-bad-rows leaves out such rows.")) from error
-        self.report.leave_out(BAD_ROWS, str(error).partition(": ")[0])
+        if hash(str(error)) not in self.report.bad_rows:
+            self.report.bad_rows.add(hash(str(error)))
+            self.report.leave_out(BAD_ROWS, str(error).partition(": ")[0])
 
 
 def shown_path(path: object) -> str:

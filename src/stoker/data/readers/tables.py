@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from stoker.data.readers.arrow_rows import ARROW_SUFFIXES, read_arrow_records
@@ -84,16 +84,11 @@ def read_records(files: Iterable[DataFile], read_options: ReadOptions) -> Iterat
 
 def read_file(file: DataFile, read_options: ReadOptions, only: Collection[str] | None = None) -> Iterator[Record]:
     """The records of a file whose format is known."""
-    if file.rows_with is None:
-        return _read_whole(file, read_options, only)
-    column, values = file.rows_with
-    # Validation reads the file a second time, and its bad rows have been counted by then.
-    records = _read_whole(file, read_options.quietly() if file.split == "val" else read_options, None)
-    return (record for record in records if str(record.fields.get(column)) in values)
-
-
-def _read_whole(file: DataFile, read_options: ReadOptions, only: Collection[str] | None) -> Iterator[Record]:
     source = file.source
+    if file.rows_with:
+        column, values = file.rows_with
+        records = read_file(replace(file, rows_with=None), read_options)
+        return (record for record in records if str(record.fields.get(column)) in values)
     match file.format:
         case "json":
             return read_json_records(source, read_options)

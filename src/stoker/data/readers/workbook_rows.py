@@ -33,18 +33,14 @@ _ODS_GAP = re.compile(rb'number-rows-repeated="(\d{6,})"')
 
 def read_workbook_records(source: Source, read_options: ReadOptions) -> Iterator[Record]:
     """The rows of the one visible sheet that has a column which the task looks for, or of the only one."""
-    sheets = {}
-    samples = {}
-    for name, rows in _read_sheets(source).items():
-        if sample := list(islice(rows, SAMPLE_ROWS)):
-            samples[name] = sample
-            sheets[name] = chain(sample, rows)
+    sheets = _read_sheets(source)
+    samples = {name: sample for name, rows in sheets.items() if (sample := list(islice(rows, SAMPLE_ROWS)))}
     headers = {name: find_header(sample, read_options) for name, sample in samples.items()}
 
     def having(columns: set[str]) -> list[str]:
         return [name for name, header in headers.items() if header and columns & set(map(plain_name, header[1]))]
 
-    candidates = having(read_options.named) or having(read_options.wanted) or list(sheets)
+    candidates = having(read_options.named) or having(read_options.wanted) or list(samples)
     if len(candidates) > 1:
         raise InputError(
             f"{source.path} has several sheets that could hold the data: {candidates}. Save each that you want as a "
@@ -55,11 +51,11 @@ def read_workbook_records(source: Source, read_options: ReadOptions) -> Iterator
         header = headers[name]
         if header is None:
             raise no_header(source.path, samples[name], read_options)
-        for other in sheets:
+        for other in samples:
             if other != name:
-                read_options.report.leave_out("other sheets", f'"{other}" in {source.name}')
+                read_options.report.note("Left out the other sheets", f'"{other}" in {source.name}')
         note_title(header, samples[name], source.path, read_options)
-        yield from records_below(header, sheets[name], source.path, read_options)
+        yield from records_below(header, chain(samples[name], sheets[name]), source.path, read_options)
     read_options.advance(source.size)
 
 
@@ -73,8 +69,9 @@ def _read_sheets(source: Source) -> dict[str, Iterator[Row]]:
             file.seek(0)
             workbook = CalamineWorkbook.from_filelike(file)
             names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-            sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=False) for name in names}
-            return {name: _rows(sheet, shows(name)) for name, sheet in sheets.items()}
+            return {
+                name: _rows(workbook.get_sheet_by_name(name, load_merged_cells=False), shows(name)) for name in names
+            }
         except InputError:
             raise
         except (CalamineError, ElementTree.ParseError, KeyError, ValueError, *READ_ERRORS) as error:

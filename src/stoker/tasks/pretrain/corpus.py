@@ -5,17 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from stoker.data.readers import (
-    TEST,
-    TRAIN,
-    VAL,
-    Data,
-    ReadOptions,
-    Source,
-    find_held_out,
-    find_splits,
-    is_card,
-)
+from stoker.data.readers import TEST, TRAIN, VAL, Data, ReadOptions, Source, find_held_out, find_splits, is_card
 from stoker.data.readers.layouts import splits_among_names
 from stoker.data.readers.listing import choose, expand
 from stoker.data.readers.read_options import some_of
@@ -27,6 +17,9 @@ from stoker.data.text.token_file import TOKEN_SUFFIXES, TokenFile, bare_tokenize
 from stoker.data.tokenizer import Tokenizer, build_tokenizer, is_named
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
+
+TokenSplits = dict[Path, str | None]
+"""Token files, each with the split that its name gives it."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +56,7 @@ def open_corpus(train: Sequence[str], val: Sequence[str], options: TextOptions, 
         corpus = open_tokens(train, tokenizer, replace(options, val_fraction=0), workspace, besides=val)
         held, notes = open_held_out(val, tokenizer, options, workspace / "val", (VAL, TEST))
         return replace(corpus, val=held, notes=[*corpus.notes, f"Validation: {some_of(val)}", *notes])
-    if val_paths := _token_paths(val, (VAL, TEST)):
+    if val_paths := _held_out_files(val, (VAL, TEST)):
         tokenizer = _tokenizer_beside(val_paths[0], options)
         corpus = Corpus.of(prepare(train, (), _for_whole(options), workspace, tokenizer))
         return replace(corpus, val=_open(val_paths, tokenizer, workspace))
@@ -74,42 +67,54 @@ def open_tokens(
     names: Sequence[str], tokenizer: Tokenizer, options: TextOptions, workspace: Path, besides: Sequence[str] = ()
 ) -> Corpus:
     """Prepared folders or token files, with the validation tokens that come with them, or else their end."""
-    named_for_validation = [path.resolve() for name in besides for path in expand(name)]
-    paths = _token_paths(names, (TRAIN,))
-    paths = [path for path in paths if path.resolve() not in named_for_validation]
-    if not paths:
-        raise InputError(f"--val-file takes all of {', '.join(names)}, and no file is on both sides. Give other data.")
     read_options = ReadOptions.from_settings(options)
-    splits = [found for name in names for found in _token_splits(name) if found[0] not in paths]
+    named_for_validation = {path.resolve() for name in besides for path in expand(name)}
+    files = [
+        (path, split)
+        for found in _token_inputs(names)
+        for path, split in found.items()
+        if path.resolve() not in named_for_validation
+    ]
+    paths = [path for path, split in files if split in (TRAIN, None)]
+    if not paths:
+        cause = "--val-file takes them all, and no file is on both sides" if besides else "it has only other splits"
+        raise InputError(f"There are no training tokens in {', '.join(names)}: {cause}. Give other data.")
     paths = _chosen(paths, names, read_options)
     if not read_options.takes_names_whole:
         among_named = list(zip(paths, splits_among_names(paths), strict=True))
         paths = [path for path, split in among_named if split in (TRAIN, None)]
-        splits += among_named
-    tokens = _open(paths, tokenizer, workspace / "joined")
-    shards = [path for path, split in splits if split == VAL]
-    held = _validation_beside(names, paths, shards) if options.val_fraction != 0 else []
-    tests = [path for path, split in splits if split == TEST and path.resolve() not in named_for_validation]
-    notes = [f"Training: {some_of(paths)}", *([f"Validation: {some_of(held)}"] if held else [])]
-    if tests:
-        notes.append(f"Test split, kept out of training and validation: {some_of(tests)}")
+        files += among_named
+    # A prepared train.bin that is named alone brings the other splits of its folder.
+    beside = [_splits_of_folder(path.parent) for path in paths if path.stem == TRAIN and _prepared_around(path)]
+    others = {path: split for found in (*beside, dict(files)) for path, split in found.items() if path not in paths}
+    held = [
+        path
+        for path, split in others.items()
+        if split == VAL and options.val_fraction != 0 and _should_hold_tokens(path)
+    ]
+    held.sort(key=lambda path: path.name != "val.bin")  # Runs have stored the fingerprint of this order.
+    tests = [path for path, split in others.items() if split == TEST and path.resolve() not in named_for_validation]
+
+    titles = {"Training": paths, "Validation": held, "Test split, kept out of training and validation": tests}
+    notes = [f"{title}: {some_of(own)}" for title, own in titles.items() if own] + read_options.report.lines()
     prepared = _prepared_around(paths[0])
-    notes = (prepared.notes or notes) if prepared and len(paths) == 1 else notes + read_options.report.lines()
+    if prepared and len(paths) == 1:
+        notes = prepared.notes or notes
     if held and options.val_fraction is not None:
         notes.append(f"--val-fraction has no effect, since {held[0].parent} is already split.")
-    tests += [path.with_name("test.bin") for path in paths if path.stem == TRAIN and _has_test_tokens(path.parent)]
-    val = _open(held, tokenizer, workspace / "joined") if held else None
+    tokens = _open(paths, tokenizer, workspace / "joined")
+    val, test = (_open(own, tokenizer, workspace / "joined") if own else None for own in (held, tests))
     is_prepared_without = options.val_fraction is None and prepared
     if not held and options.val_fraction != 0 and not is_prepared_without:
         tokens, val = _split_at_end(tokens, options.val_fraction)
-    return Corpus(tokens, val, tokenizer, notes, _open(tests, tokenizer, workspace / "joined") if tests else None)
+    return Corpus(tokens, val, tokenizer, notes, test)
 
 
 def open_held_out(
     names: Sequence[str], tokenizer: Tokenizer, options: TextOptions, workspace: Path, order: Sequence[str]
 ) -> tuple[TokenFile, list[str]]:
     """Text or token files as `tokenizer` reads them, and notes. Of data with splits, the first in `order` it has."""
-    if paths := _token_paths(names, order):
+    if paths := _held_out_files(names, order):
         return _open(paths, tokenizer, workspace), []
 
     def find(read_options: ReadOptions) -> Data:
@@ -131,12 +136,12 @@ def tokenize_for_evaluation(
 
 def holds_tokens(names: Sequence[str]) -> bool:
     """Whether the names stand for a prepared folder or token files, and not for text."""
-    return bool(_token_paths(names, (TRAIN,)))
+    return bool(_token_inputs(names))
 
 
 def tokenizer_of(names: Sequence[str], options: TextOptions) -> Tokenizer:
     """The tokenizer of token files. A named one is checked against each prepared folder as that is opened."""
-    return _tokenizer_beside(_token_paths(names, (TRAIN,))[0], options)
+    return _tokenizer_beside(next(iter(_token_inputs(names)[0])), options)
 
 
 def _chosen(paths: Sequence[Path], names: Sequence[str], read_options: ReadOptions) -> list[Path]:
@@ -152,60 +157,60 @@ def _chosen(paths: Sequence[Path], names: Sequence[str], read_options: ReadOptio
     return kept
 
 
-def _has_test_tokens(folder: Path) -> bool:
-    return is_prepared(folder) and TEST in PreparedCorpus(folder).sides
-
-
 def _for_whole(options: TextOptions) -> TextOptions:
     return replace(options, tokenizer="the model's tokenizer", vocab_size=None, val_fraction=0)
 
 
-def _token_paths(names: Sequence[str], order: Sequence[str]) -> list[Path]:
-    """The token files that `names` stand for, in the first of these splits that each has. Empty for text."""
-    paths = []
-    for name in names:
-        splits = _token_splits(name)
-        chosen = next((split for split in order if split in dict(splits).values()), None)
-        if splits and (chosen or order[0] != TRAIN):
-            paths += [path for path, split in splits if chosen in (split, None) or (chosen, split) == (TRAIN, None)]
-        elif unsplit := [path for path, split in splits if split is None]:
-            paths += unsplit
-        else:
-            paths += [_token_file_in(path, order[0]) if path.is_dir() else path for path in expand(name)]
-    binary = [path for path in paths if _is_token_file(path)]
-    if len(binary) == len(paths):
-        return binary
-    if named := [path for path in binary if str(path) in names or str(path.parent) in map(str, map(Path, names))]:
-        raise InputError(f"{named[0]} holds tokens and the other inputs hold text. Give one kind or the other.")
-    return []
+def _token_inputs(names: Sequence[str]) -> list[TokenSplits]:
+    """The token files of each name. Empty if they stand for text."""
+    inputs = list(map(_token_files, names))
+    tokens = [found for found in inputs if found]
+    if tokens and not all(inputs):
+        first = next(iter(tokens[0]))
+        raise InputError(f"{first} holds tokens and the other inputs hold text. Give one kind or the other.")
+    return tokens
 
 
-def _is_token_file(path: Path) -> bool:
-    return path.suffix.lower() in TOKEN_SUFFIXES and not path.is_dir()
-
-
-def _token_splits(name: str) -> list[tuple[Path, str | None]]:
-    """The files and their splits, if this is a folder or pattern of nothing but shards, as llm.c writes them."""
+def _token_files(name: str) -> TokenSplits:
+    """A token file, folders with a train.bin, or a folder or pattern of nothing but shards, as llm.c writes them."""
     paths = expand(name)
-    if paths == [Path(name).expanduser()]:
-        if not paths[0].is_dir() or (paths[0] / "train.bin").is_file() or is_prepared(paths[0]):
-            return []
-        entries = sorted(paths[0].glob("[!.]*"))
-        paths = [path for path in entries if not is_card(path.name) and path.name != "meta.pkl"]
-    if not all(map(_is_token_file, paths)):
-        return []
-    return list(zip(paths, find_splits([Source.on_disk(path) for path in paths]), strict=True))
+    if all(is_prepared(path) or (path / "train.bin").is_file() for path in paths):
+        return {path: split for folder in paths for path, split in _splits_of_folder(folder).items()}
+    is_folder = Path(name).expanduser().is_dir()
+    if is_folder:
+        paths = [path for path in sorted(paths[0].glob("[!.]*")) if not is_card(path.name) and path.name != "meta.pkl"]
+    if not all(path.suffix.lower() in TOKEN_SUFFIXES and not path.is_dir() for path in paths):
+        return {}
+    splits = find_splits([Source.on_disk(path) for path in paths])
+    if not is_folder and len(set(splits)) == 1:  # Files of one split are picked on purpose.
+        return dict.fromkeys(paths)
+    return dict(zip(paths, splits, strict=True))
 
 
-def _token_file_in(folder: Path, side: str) -> Path:
-    if not is_prepared(folder) and not (folder / "train.bin").is_file():
-        return folder
-    if side == TEST and not _has_test_tokens(folder):
-        side = VAL
-    path = folder / f"{side}.bin"
-    if side == "val" and not (path.is_file() and path.stat().st_size):
-        raise InputError(f"{folder} has no validation tokens. To use its training tokens, name {folder / 'train.bin'}.")
-    return path
+def _splits_of_folder(folder: Path) -> TokenSplits:
+    paths = {folder / f"{split}.bin": split for split in (TRAIN, VAL, TEST)}
+    return {path: split for path, split in paths.items() if split == TRAIN or _should_hold_tokens(path)}
+
+
+def _should_hold_tokens(path: Path) -> bool:
+    """A file that was emptied or removed after it was prepared counts too, so that opening it reports the damage."""
+    if prepared := _prepared_around(path):
+        return path.stem in prepared.sides and prepared.meta[path.stem]["tokens"] > 0
+    return Source.on_disk(path).size > 0
+
+
+def _held_out_files(names: Sequence[str], order: Sequence[str]) -> list[Path]:
+    """Of each name's token files, those of the first split in `order` that it has, or else all. Empty for text."""
+    paths = []
+    for found in _token_inputs(names):
+        splits = set(found.values())
+        chosen = next((split for split in order if split in splits), None)
+        train = next((path for path, split in found.items() if split == TRAIN), None)
+        # The best model is never chosen on a test split.
+        if train and ((chosen, order[0]) == (TEST, VAL) or (not chosen and train.name == "train.bin")):
+            raise InputError(f"{train.parent} has no validation tokens. To use its training tokens, name {train}.")
+        paths += [path for path, split in found.items() if chosen in (split, None)]
+    return paths
 
 
 def _prepared_around(path: Path) -> PreparedCorpus | None:
@@ -242,20 +247,6 @@ def _open(paths: Sequence[Path], tokenizer: Tokenizer, workspace: Path) -> Token
                 )
             opened.append(PreparedCorpus(path.parent, tokenizer).open(path.stem))
     return opened[0] if len(paths) == len(opened) == 1 and opened[0] else open_bare(paths, tokenizer, workspace)
-
-
-def _validation_beside(names: Sequence[str], paths: Sequence[Path], shards: Sequence[Path]) -> list[Path]:
-    """The val.bin of each folder that was named or that a prepared train.bin lies in, and shards of that split."""
-    folders = {path for name in names for path in expand(name)}
-    ours = [path for path in paths if path.stem == "train" and (path.parent in folders or _prepared_around(path))]
-    held = list(dict.fromkeys([*(path.with_name("val.bin") for path in ours), *shards]))
-    return [path for path in held if path not in paths and path.is_file() and _should_hold_tokens(path)]
-
-
-def _should_hold_tokens(path: Path) -> bool:
-    """A file that was emptied after it was prepared counts too, so that opening it reports the damage."""
-    prepared = _prepared_around(path)
-    return bool(path.stat().st_size or (prepared and prepared.meta[path.stem]["tokens"]))
 
 
 def _split_at_end(tokens: TokenFile, fraction: float | None) -> tuple[TokenFile, TokenFile | None]:

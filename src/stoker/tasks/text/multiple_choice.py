@@ -34,6 +34,9 @@ _FIELDS = ("query", "choices", "gold")
 _ABOUT_THE_ANSWER = re.compile("answer|explanation|rationale|solution", re.IGNORECASE)
 _LONGEST_QUESTION = 500_000  # In characters. Tokenizing takes hundreds of bytes for each.
 _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,9})([.,]0*)?\s*")
+_TOKENS_AT_ONCE = 1024
+
+Row = tuple[np.ndarray, np.ndarray]
 
 
 class _OnePastTheLastError(InputError):
@@ -49,7 +52,7 @@ class Question:
     gold: int
     place: str = ""
 
-    def rows(self, tokenizer: Tokenizer, context: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    def rows(self, tokenizer: Tokenizer, context: int) -> list[Row]:
         """For each choice, its tokens after the query's, and which of them are its own.
 
         They are cut as lm-evaluation-harness cuts them, so that scores compare: a choice has the tokens of the whole
@@ -88,7 +91,7 @@ def read_questions(names: Sequence[str], read_options: ReadOptions) -> list[Ques
     read_options = replace(read_options, columns=_FIELDS)
     questions = []
     one_past = []
-    for record in _accounted(read_records(find_held_out(names, read_options), read_options), read_options):
+    for record in _checking_other_fields(read_records(find_held_out(names, read_options), read_options), read_options):
         try:
             questions.append(_question(record))
         except InputError as error:
@@ -105,7 +108,7 @@ def read_questions(names: Sequence[str], read_options: ReadOptions) -> list[Ques
     return questions
 
 
-def _accounted(records: Iterable[Record], read_options: ReadOptions) -> Iterator[Record]:
+def _checking_other_fields(records: Iterable[Record], read_options: ReadOptions) -> Iterator[Record]:
     """The same records. Other fields are named as left out, and refused if a question may need them."""
     sample, records = peek_rows(records)
     seen: set[str] = set()
@@ -163,11 +166,6 @@ def _choices(record: Record, value: Any) -> tuple[str, ...]:
     if not all(str(item).strip() and item == item for item in value):
         raise InputError(f"{record.place}: one of the choices is empty. Fill it in, or remove it.")
     return tuple(map(str, value))
-
-
-Row = tuple[np.ndarray, np.ndarray]
-
-_TOKENS_AT_ONCE = 1024
 
 
 def choice_scores(
