@@ -25,9 +25,9 @@ test: lint
 test-long: $(VENV)/.installed-dev
 	$(PYTEST) -m sweep
 
-# The loop and what it stands on, without the jobs.
+# The loop and what it stands on, without the tasks.
 quick: $(VENV)/.installed-dev
-	$(PYTEST) -q -m "not slow and not hub" $(addprefix tests/,engine callbacks optim kernels run cli)
+	$(PYTEST) -q -m "not slow and not sweep and not hub" $(addprefix tests/,engine callbacks optim kernels run cli)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -36,7 +36,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy src/stoker/api.py  # The first run reads its stub instead.
 	$(BIN)/lint-imports
 
-# Installs a built wheel into a new venv, and runs the demo and each job there.
+# Installs a built wheel into a new venv, and runs the demo and each task there.
 wheel: $(VENV)/.installed-dev
 	$(BIN)/python scripts/check_wheel.py --pin "$(TORCH)"
 

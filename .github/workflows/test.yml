@@ -18,7 +18,7 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: make test wheel
+      - run: make test test-long wheel
 
   oldest-versions:
     runs-on: ubuntu-latest
@@ -47,7 +47,7 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: python -m pip install ".[gguf,dev]"
-      - run: python -m pytest -m "not slow and not hub" tests/engine tests/kernels tests/optim
+      - run: python -m pytest -m "not slow and not sweep and not hub" tests/engine tests/kernels tests/optim
       - name: The Trainer and every command
         run: python -m pytest tests/systems/tour.py
       - name: The same on MPS

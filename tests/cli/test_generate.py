@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from stoker.generation.generator import generate_text
+from stoker.generation.generator import Generator, Prompt
 from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.generation.options import DecodingOptions
 from stoker.tasks.text import GenerateSettings
@@ -28,7 +28,8 @@ def rows_of(outcome):
 
 
 def test_plain_output_is_prompt_and_sequel_and_json_holds_the_sequel_only(cli, folder, model, characters):
-    [sequel] = generate_text(model, characters, ["The cat"], DecodingOptions(temperature=0, max_new_tokens=10))
+    greedy = DecodingOptions(temperature=0, max_new_tokens=10)
+    [sequel] = (each.text for each in Generator(model, characters).generate([Prompt("The cat")], greedy))
     arguments = ("generate", folder, "--prompt", "The cat", "--precision", "fp32", *GREEDY)
     assert cli(*arguments).out == f"The cat{sequel}\n"
     assert rows_of(cli(*arguments, "--json")) == [{"index": 0, "prompt": "The cat", "text": sequel, "ended": False}]

@@ -87,7 +87,8 @@ class SaveModels(Callback):
         score = logs[f"val_{self.task.monitored.name}"] * (-1 if self.task.monitored.mode == "max" else 1)
         loss = logs.get("val_loss", 0.0)
         # Accuracy on little data soon stops rising; among equals, the lower loss is the better model.
-        wins_tie = self.has_best and score == self.score.best and loss < self.loss_at_best
+        is_tie = self.has_best and score == self.score.best
+        wins_tie = is_tie and (self.task.monitored.later_wins_ties or loss < self.loss_at_best)
         if score < self.score.best or wins_tie:
             self._save("best")  # First, so that after a failed write the score does not count as kept.
             self.loss_at_best = loss

@@ -51,6 +51,8 @@ class MonitoredMetric(NamedTuple):
 
     name: str
     mode: Literal["min", "max"] = "min"
+    later_wins_ties: bool = False
+    """Among equal scores, take the later model and not the one with the lower loss."""
 
 
 class Example(NamedTuple):

@@ -48,7 +48,7 @@ class RunFolder:
 
     def config(self) -> dict[str, Any]:
         if not self.exists():
-            raise InputError(f"{self.path} is not a run folder. Give the --output-dir of a training command.")
+            raise InputError(f"{self.path} is not a run folder. Give the output folder of a training command.")
         config = read_json(self.path / CONFIG)
         check_format_version(config.get("format_version"), RUN_FORMAT, self.path / CONFIG)
         return config
