@@ -112,7 +112,7 @@ class Trainer(Steps, WeightFiles):
     criterion = view("objective.criterion")
     clip_grad_norm = view("backend.max_grad_norm")
     run_callbacks = view("callbacks.enabled")
-    largest_evaluation_batch = view("evaluation.largest_batch")
+    largest_evaluation_batch = view("evaluation_loop.largest_batch")
 
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
@@ -226,7 +226,7 @@ class Trainer(Steps, WeightFiles):
         self.self_check = SelfCheck(self, is_on=self_check, is_for_training=True)
         self.metrics = Metrics(metrics, self.self_check, self.world)
         self.self_check.finds_targets = self.metrics.needs_targets
-        self.evaluation = Evaluation(self, metrics, self_check=self_check)
+        self.evaluation = self.evaluation_loop = Evaluation(self, metrics, self_check=self_check)
         self.optimizer = optimizer
         self.optimizer_turns = turns
         self.scheduler = scheduler
@@ -303,7 +303,7 @@ class Trainer(Steps, WeightFiles):
         with _opened(run_dir, save_steps, self.world) as start:
             self.fit_state = state = self._state_to_start_from(duration, start)
             self.prepare_updates(is_split=self._splits_updates(), is_resumable=start is not None)
-            self.evaluation.may_score_by_batch = True
+            self.evaluation_loop.may_score_by_batch = True
             identity = None
             if start:
                 start, identity = (start, start.identity) if start.identity else self._identify_fit(start)
@@ -341,7 +341,7 @@ class Trainer(Steps, WeightFiles):
             raise NotCompiledError("Call compile(loss=...) before evaluate.")
         self.backend.begin()
         check_loader("evaluate", dataloader, self.criterion)
-        return self.evaluation.scores(dataloader, quiet=not self.verbose, on_batch=on_batch)
+        return self.evaluation_loop.scores(dataloader, quiet=not self.verbose, on_batch=on_batch)
 
     def predict(self, *inputs: Any, **kwargs: Any) -> Any:
         """What `predict_step` makes of the inputs, in eval mode and without gradients. The mode is restored afterwards.
@@ -404,7 +404,7 @@ class Trainer(Steps, WeightFiles):
             self.metrics.reset()
             backend.clear_gradients()
             backend.load_state_dict(loss_scale)
-            self.statistics.put_back()
+            self.running_statistics.put_back()
             for module, was_training in modes:
                 module.training = was_training
 
@@ -444,7 +444,7 @@ class Trainer(Steps, WeightFiles):
         if validation_data is None:
             return None
         loaders = named_loaders(validation_data, self.criterion)
-        self.evaluation.choose_step()
+        self.evaluation_loop.choose_step()
         for batch in filter(lambda batch: isinstance(batch, tuple | list), map(first_batch_at_hand, loaders.values())):
             self.inputs_and_labels(batch, "eval_step")  # A form that cannot be scored fails now, not after an epoch.
 

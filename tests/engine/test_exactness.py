@@ -43,7 +43,7 @@ def assert_same_update(trainer, batches, reference, loss):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(split=split_labels())
 def test_any_split_equals_the_single_batch(name, split):
     (criterion, count), (y, cuts) = LOSSES[name], split

@@ -155,10 +155,10 @@ def test_an_optimizer_with_a_closure_equals_a_plain_loop_and_gets_no_needless_pa
 def test_a_schedule_free_optimizer_is_scored_and_saved_with_the_weights_meant_for_use(tmp_path):
     from schedulefree import AdamWScheduleFree
 
-    def fit(*callbacks):
+    def fit(*callbacks, run=tmp_path / "run"):
         trainer = Trainer(net := two_layers())
         trainer.compile(nn.MSELoss(), AdamWScheduleFree(net.parameters(), 0.05), bar=None)
-        history = trainer.fit(batches(4), epochs=2, callbacks=callbacks, validation_data=batches(5), run_dir=tmp_path)
+        history = trainer.fit(batches(4), epochs=2, callbacks=callbacks, validation_data=batches(5), run_dir=run)
         return net.state_dict(), history.history["val_loss"], trainer.evaluate(batches(5))["loss"]
 
     plain, scores = two_layers(), []
@@ -171,8 +171,8 @@ def test_a_schedule_free_optimizer_is_scored_and_saved_with_the_weights_meant_fo
         scores.append(F.mse_loss(plain(X), Y).item())
     with pytest.raises(Crash):
         fit(CrashAt(4))
-    for _ in ("resumed", "finished"):
-        torch.testing.assert_close(fit(), (plain.state_dict(), scores, scores[-1]), rtol=1e-5, atol=1e-6)
+    for run in (Run(tmp_path / "fork", fork=tmp_path / "run"), tmp_path / "run", tmp_path / "run"):
+        torch.testing.assert_close(fit(run=run), (plain.state_dict(), scores, scores[-1]), rtol=1e-5, atol=1e-6)
 
 
 class InTurns(Trainer):

@@ -447,10 +447,10 @@ def test_the_check_leaves_no_trace_even_on_a_stream_that_is_read_once():
 def test_a_loss_that_a_count_explains_costs_a_few_forward_passes_in_all():
     net, rows = nn.Linear(3, CLASSES), []
     net.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
-    y = torch.randint(CLASSES, (6, 5)).index_fill(1, torch.tensor([4]), 255)
+    y = torch.randint(CLASSES, (8, 5)).index_fill(1, torch.tensor([4]), 255)
     y[0, 2:] = 255
-    fit_and_listen(net, lambda output, y: flat(output, y, 255), [(torch.randn(6, 5, 3), y)] * 60, 2)
-    assert sum(rows) == 6 * (120 + 3 + 2 * 2) + 2  # The test, and its repeats at the steps 4 and 16.
+    fit_and_listen(net, lambda output, y: flat(output, y, 255), [(torch.randn(8, 5, 3), y)] * 60, 2)
+    assert sum(rows) == 8 * (120 + 3 + 2 * 2) + 2  # The test, and its repeats at the steps 4 and 16.
 
 
 def test_an_epochs_mean_survives_a_resume_onto_a_batch_of_another_length(tmp_path):

@@ -330,3 +330,27 @@ def test_examples_along_the_second_axis():
     compiled(net, loss, parts).fit(parts, verbose=0)
     descend(plain, loss(plain(x), y))
     torch.testing.assert_close(net.state_dict(), plain.state_dict())
+
+
+def per_row(output, y):
+    return F.cross_entropy(output, y, reduction="none")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda output, y: per_row(output, y).topk(max(1, len(y) // 2)).values.mean(),
+        lambda output, y: per_row(output, y).median(),
+        lambda output, y: F.cross_entropy(output, y, weight=1 / y.bincount(minlength=4).clamp(min=1)),
+        lambda output, y: (F.cross_entropy(output, y) - 0.3).abs() + 0.3,
+        lambda output, y: 1e-7 * F.cross_entropy(output, y).sqrt(),
+    ],
+    ids=["hard examples", "median", "balanced by the batch", "flooding", "tiny"],
+)
+def test_a_loss_that_looks_like_a_mean_on_a_few_rows_of_a_new_model_is_not_taken_for_one(loss):
+    for seed in range(4):
+        torch.manual_seed(seed)
+        parts = [(torch.randn(2 + seed, 3), torch.randint(4, (2 + seed,))) for _ in range(3)]
+        trainer = compiled(mlp(), loss, parts)
+        trainer.dry_step(parts)
+        assert trainer.self_check.takes_two_passes, seed

@@ -81,7 +81,14 @@ def own_generator():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{}, {"accumulation": 2}, {"accumulation": 2, "steps_per_epoch": 4}, {"loader": own_generator}]
+    "options",
+    [
+        {"accumulation": 2},
+        *(
+            pytest.param(each, marks=pytest.mark.sweep)
+            for each in ({}, {"accumulation": 2, "steps_per_epoch": 4}, {"loader": own_generator})
+        ),
+    ],
 )
 def test_interrupted_at_every_step_in_turn_it_sees_the_same_data(tmp_path, options, capsys):
     whole, parts = Recorder(), Recorder()

@@ -1,4 +1,7 @@
-"""The training loop and its step. Read from the top: a fit, an epoch, a step, an update, `optimizer.step()`."""
+"""The training loop and its step. Read from the top: a fit, an epoch, a step, an update, `optimizer.step()`.
+
+Loop.run -> run_epoch -> run_step -> Steps.make_update -> accumulate_gradients -> train_step, and then step
+"""
 
 import time
 import warnings
@@ -131,18 +134,18 @@ class Loop:
         self.state.group = group
 
         position = self._mark_position()
-        logs: Logs = {"size": group.examples, "lr": steps.learning_rate()}
+        logs: Logs = {"size": group.examples, "lr": self._learning_rate()}
         self.callbacks("on_batch_begin", position.global_step, position.local_step, logs)
-        steps.mode.restore()  # A callback may have left the model in eval mode, or set the learning rate.
-        logs["lr"] = steps.learning_rate()
+        steps.training_mode.restore()  # A callback may have left the model in eval mode, or set the learning rate.
+        logs["lr"] = self._learning_rate()
 
-        update = steps.update_in_turns if steps.optimizer_turns else steps.update
+        update = steps.update_in_turns if steps.optimizer_turns else steps.make_update
         if self.has_seen_targets:
             outcome = update(group, logs)
         else:
             self.has_seen_targets = True
             console.record(steps.self_check.description)
-            with steps.mode.finding_teachers():
+            with steps.training_mode.finding_teachers():
                 outcome = update(group, logs)
 
         progress.count_step(applied=outcome.applied)
@@ -205,7 +208,7 @@ class Loop:
         position = self._mark_position()
         self.steps.metrics.reset()
         self.callbacks("on_epoch_begin", position.global_step, position.epoch, {})
-        self.steps.mode.refresh()
+        self.steps.training_mode.refresh()
 
     def _end_data(self) -> None:
         progress = self.state.progress
@@ -218,7 +221,7 @@ class Loop:
     def _epoch_logs(self) -> Logs:
         progress = self.state.progress
         latest = {name: value for name, value in progress.last_values.items() if name in self.steps.stateful_metrics}
-        learning_rate = progress.last_values.get("lr", self.steps.learning_rate())
+        learning_rate = progress.last_values.get("lr", self._learning_rate())
         return means(progress.epoch_totals) | self.steps.metrics.compute() | latest | {"lr": learning_rate}
 
     def _end_epoch(self, logs: Logs, is_cut_short: bool) -> None:
@@ -261,6 +264,9 @@ class Loop:
         self.state.should_stop = self.world.any(self.state.should_stop)
         return self.state.should_stop
 
+    def _learning_rate(self) -> float:
+        return float(self.steps.backend.optimizers[0].param_groups[0]["lr"])
+
     def _mark_position(self) -> Position:
         progress = self.state.progress
         self.state.position = Position(progress.steps, progress.steps_in_epoch, progress.epoch)
@@ -268,13 +274,16 @@ class Loop:
 
 
 class Steps:
-    """A model with its loss, metrics and optimizers, and the update that they make. `Trainer` is its subclass."""
+    """A model with its loss, metrics and optimizers, and the update that they make. `Trainer` is its subclass.
+
+    Users' subclasses have attributes of their own, so none here has a name as short as `mode` or `update`.
+    """
 
     metrics: Metrics
     self_check: SelfCheck
     two_passes: TwoPasses
-    mode: TrainingMode
-    statistics: RunningStatistics
+    training_mode: TrainingMode
+    running_statistics: RunningStatistics
     optimizer_name: str | None = None
     """Whose turn it is, if `compile` was given a dict of optimizers."""
 
@@ -303,9 +312,9 @@ class Steps:
         self._spread_train_step: Callable[[Any, Any], Any] | None = None
         self._updating: tuple[AccumulationGroup, list[float]] | None = None
 
-    def update(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
+    def make_update(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
         """One update, equal to that of the group taken as a single batch. Nothing that is not finite is applied."""
-        self.statistics.keep()
+        self.running_statistics.keep()
         totals = self.accumulate_gradients(group)
         logs.update(means(totals))
         del totals["grad_norm"]
@@ -313,7 +322,7 @@ class Steps:
         nonfinite = "loss" if not isfinite(logs["loss"]) else None if isfinite(logs["grad_norm"]) else "gradient"
         if nonfinite:
             self.backend.clear_gradients()
-            self.statistics.put_back()
+            self.running_statistics.put_back()
         else:
             self.callbacks("on_before_update", logs)
             self.is_stepping = True
@@ -459,7 +468,7 @@ class Steps:
         for name in self.optimizer_turns:
             self.is_stepping = bool(norms)  # From the first turn's update on, an error leaves the step half made.
             with self._turn(name):
-                outcome = self.update(group, logs)
+                outcome = self.make_update(group, logs)
             self.backend.clear_gradients()  # A generator's loss also reaches the weights of its discriminator.
             own = outcome.totals[f"{name}_loss"] = outcome.totals.pop("loss")
             merge(totals, [outcome.totals])
@@ -474,8 +483,8 @@ class Steps:
 
     def prepare_updates(self, *, is_split: bool, is_resumable: bool = False) -> None:
         """Look at the model and the overridden steps as they are now. `is_split` if updates come in parts."""
-        self.mode = TrainingMode(self.backend.module)
-        self.statistics = RunningStatistics(self.backend.module)
+        self.training_mode = TrainingMode(self.backend.module)
+        self.running_statistics = RunningStatistics(self.backend.module)
         self.own_generators = generators_in(self, self.backend.module, self.objective.criterion)
         self.is_stepping = False
         own = self.override("train_step")
@@ -501,9 +510,6 @@ class Steps:
         if self.to_model_device and (_has_accelerator() or self.backend.device.type != "cpu"):
             batch = to_device(batch, self.backend.device)
         return self.objective.split(batch)
-
-    def learning_rate(self) -> float:
-        return float(self.backend.optimizers[0].param_groups[0]["lr"])
 
     def _run_train_step(self, micro: "MicroStep", *, may_have_own_gradients: bool) -> None:
         """An override of `train_step` may leave the backward pass to us, or call `loss.backward()` itself."""

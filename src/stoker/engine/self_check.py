@@ -242,7 +242,7 @@ class SelfCheck:
         default = self.objective.rule_for(batch)
         is_first = not self._standing
         if self.is_for_training:
-            self.steps.mode.restore()
+            self.steps.training_mode.restore()
         self._tests += not self._is_due
         self.trial.build_lazy_layers(batch)
         sample, seam = self._sample(batch)

@@ -340,7 +340,7 @@ class RunCheckpointer(Checkpointer):
         steps.last_micro_step = MicroStep()
         steps.backend.clear_gradients()
         if self._is_in_update() and "on_batch_begin" not in steps.callbacks.failures:
-            steps.statistics.put_back()
+            steps.running_statistics.put_back()
         steps.metrics.go_back(self._mark.metrics)
         set_random_state(self._mark.random, steps.own_generators)
 

@@ -42,7 +42,7 @@ def write_snapshot(steps: Steps, folder: Path, run: Run, data_state: dict[str, A
             "outside_weights": [weight.detach() for weight in _outside_weights(steps)],
             "optimizer_layout": _optimizer_layout(steps.backend),
             "group_names": _group_names(steps.backend),
-            "mode": steps.mode.state_dict(),
+            "mode": steps.training_mode.state_dict(),
             "count_units": [steps.self_check.unit],
             "two_passes": steps.self_check.takes_two_passes if steps.self_check.is_strict else None,
             "ranks": world.size,
@@ -69,7 +69,7 @@ class Snapshot:
         if self.is_fork:
             self._load_under_new_settings(steps)
         else:
-            steps.mode.load_state_dict(self.shared["mode"])
+            steps.training_mode.load_state_dict(self.shared["mode"])
             _add_missing_groups(steps.backend, self.shared["group_names"])
             steps.backend.load(self.folder)
             for scheduler, state in zip(_stateful(steps.scheduler), self.shared["schedulers"], strict=True):
@@ -131,7 +131,9 @@ class Snapshot:
         fits = _optimizer_layout(backend) == self.shared["optimizer_layout"]
         if not fits:
             console.say("The optimizer differs from the parent's, so it starts without the parent's moments.")
-        chosen = [{key: value for key, value in group.items() if key != "params"} for group in _groups(backend)]
+        # A schedule-free optimizer keeps some of its state among its settings.
+        state = ("params", "train_mode", "k", "weight_sum", "lr_max") if steps.schedule_free.optimizers else ("params",)
+        chosen = [{key: value for key, value in group.items() if key not in state} for group in _groups(backend)]
         backend.load(self.folder, with_optimizers=fits)
         for group, settings in zip(_groups(backend), chosen, strict=True):
             group.update(settings)

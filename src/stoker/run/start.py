@@ -216,7 +216,9 @@ def _locked(folder: RunFolder, *, owns_data: bool) -> Iterator[None]:
         if never_began and owns_data:
             remove(path / names.DATA)
         lock.release()
-        if never_began and not (owns_data and (path / names.DATA).exists()):  # The lock marks that as ours to clear.
+        if never_began and owns_data and (path / names.DATA).exists():
+            (path / names.LOCK).touch()  # It marks that as ours to clear, and Windows deletes it on release.
+        elif never_began:
             with suppress(OSError):
                 remove(path / names.LOCK)
                 if not was_there:
