@@ -122,5 +122,5 @@ def _losses(
     model = task.build_model()
     model.load_state_dict(weights)
     trainer = scoring_trainer(model.to(device), "fp32", task.loss, task.count)
-    with trainer.evaluation.results([task.loader.examples.fetch(batch) for batch in batches]) as results:
+    with trainer.evaluation_loop.results([task.loader.examples.fetch(batch) for batch in batches]) as results:
         return [result.loss.item() for _, result in results]
