@@ -149,8 +149,9 @@ def test_scores_of_a_sample_of_the_validation_rows_are_said_to_be_so(cli, write_
     flags = ["--max-steps", 1, "--val-fraction", 0.4, "--max-scored", 2]
     cli("finetune", rows, "--model", base, *flags, "--output-dir", tmp_path / "run")
     note = "are of 2 of the 4 validation rows"
-    assert note in (tmp_path / "run" / "log.txt").read_text()
-    assert any(note in line for line in json.loads((tmp_path / "run" / "summary.json").read_text())["data"])
+    assert note in (tmp_path / "run" / "log.txt").read_text().split("On the validation data")[1]
+    page = Path(cli("report", tmp_path / "run").out.strip()).read_text(encoding="utf-8")
+    assert "<dt>generated answers scored</dt> <dd>at most 2</dd>" in page
     cli("export", tmp_path / "run", tmp_path / "out")
     assert "answers to at most 2 rows" in card_of(tmp_path / "out")
 

@@ -213,7 +213,7 @@ def calls_in(message):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("template", ["smollm2", "qwen2_5"])
+@pytest.mark.parametrize("template", ["smollm2", "qwen2_5", "qwen3"])
 def test_a_tuned_model_calls_tools_in_both_servers(
     cli, shared_data, write_rows, llama_server, ollama, tmp_path, template
 ):

@@ -108,7 +108,8 @@ def _rounded(name: str, value: Tensor, dtype: str | None) -> Tensor:
     rounded = value.to(_DTYPES[dtype] if is_float else value.dtype, copy=True) if dtype else value
     if is_float:
         is_mask = value.float().isneginf()  # A module may keep its attention mask among its buffers.
-        check_weights(name, *(each.float().masked_fill(is_mask, 0) for each in (value, rounded)), dtype or "")
+        weights, stored = (each.float().masked_fill(is_mask, 0) for each in (value, rounded))
+        check_weights(name, weights, stored, dtype or "")
     return rounded
 
 

@@ -154,6 +154,8 @@ def _costs(history: RunHistory) -> dict[str, str]:
     figures = {"steps": f"{history.step:,}" + (f" of {total:,}" if total and total != history.step else "")}
     counts = {f"{unit} trained on": history.last(f"train/{unit}") for unit in history.units}
     figures |= {name: _large(n) for name, n in (counts | {"parameters": summary.get("parameters")}).items() if n}
+    if most := history.config.get("max_scored"):
+        figures["generated answers scored"] = f"at most {most}"
     return figures | {"training time": duration(history.seconds)}
 
 
@@ -352,7 +354,9 @@ def _class_table(details: dict[str, Any]) -> dict[str, Any]:
 
 def _mistake(mistake: dict[str, Any]) -> dict[str, Any]:
     names = {key: mistake[key] for key in ("label", "predicted")}
-    shown = {key: name if isinstance(name, str) else ", ".join(name) or "nothing" for key, name in names.items()}
+    shown: dict[str, Any] = {
+        key: name if isinstance(name, str) else ", ".join(name) or "nothing" for key, name in names.items()
+    }
     shown |= {"probability": mistake.get("probability"), "source": mistake["source"]}
     if "thumbnail" not in mistake:
         return shown | {"text": mistake["text"]}
