@@ -74,6 +74,12 @@ def test_a_class_missing_from_validation_does_not_shift_the_others(trained):
     }
 
 
+def test_with_label_smoothing_the_last_of_equally_accurate_models_is_the_best(trained):
+    perfect = [row for row in rows(trained) if row.get("eval/acc1") == 100]
+    assert min(perfect, key=lambda row: row["eval/loss"]) is not perfect[-1]
+    same(trained / "best", trained / "final")
+
+
 def test_a_class_only_in_validation_is_refused_and_nothing_is_left(classify, tmp_path):
     data = write_classes(tmp_path / "data", {"train/a": 1, "train/b": 1, "val/zebra": 1})
     assert not classify("run", data=data, status=2).exists()

@@ -97,6 +97,7 @@ class ClassifySettings(LabelSettings, ValidationSettings, TrainingSettings):
     mixup: float = option(0.0, "Alpha of mixup, such as 0.8; 0 is off.", at_least=0)
     cutmix: float = option(0.0, "Alpha of cutmix, such as 1; 0 is off.", at_least=0)
     smoothing: float = option(0.1, "Label smoothing of the training loss.", at_least=0, at_most=0.99)
+    later_wins_ties: bool = option(False, "Of equal scores, best/ is the later and not the lower loss.", flag=False)
 
     @property
     def augments(self) -> bool:

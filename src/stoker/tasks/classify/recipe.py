@@ -122,7 +122,9 @@ def with_recipe(settings: ClassifySettings, classifier: Classifier, splits: Spli
     if classifier.multi_label:
         recipe["smoothing"] = 0.0
     settings = settings.suggest(**recipe, input_size=classifier.preprocessing.size, from_scratch=not classifier.loaded)
-    settings = settings.suggest(balance=_is_uneven(splits))
+    # Label smoothing raises the validation loss as a model converges, so the lowest would be the least trained.
+    later_wins_ties = settings.smoothing > 0 and not settings.head_first
+    settings = settings.suggest(balance=_is_uneven(splits), later_wins_ties=later_wins_ties)
     per_epoch = math.ceil(images / settings.batch_plan(ranks).examples_per_update)
     enough_epochs = min(math.ceil(fewest_updates / per_epoch), _MOST_EPOCHS)
     settings = settings.suggest(num_epochs=max(settings.num_epochs, enough_epochs))

@@ -86,7 +86,7 @@ class ClassifyTask(Task[ClassifySettings]):
             self.validation_size = len(self.val)
         self._last_evaluation: tuple[int, Scores | MultiLabelScores] | None = None
         metric = "f1" if classifier.multi_label else "balanced_acc" if settings.balance else "acc1"
-        self.monitored = MonitoredMetric(metric, "max")
+        self.monitored = MonitoredMetric(metric, "max", settings.later_wins_ties)
 
         self.run_folder = Path(settings.output_dir).expanduser()
         averaging = WeightAveraging(settings.ema_decay) if settings.ema else None

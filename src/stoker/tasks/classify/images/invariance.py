@@ -123,7 +123,9 @@ def _features(images: Sequence[Pixels]) -> tuple[Tensor, Tensor]:
     edges = F.avg_pool2d(torch.randn(16, 1, 4, 4, generator=generator), 2, stride=1)
     edges[:12] -= edges[:12].mean((2, 3), keepdim=True)
     colours = torch.cat([torch.ones(12, 3, 1, 1), torch.randn(4, 3, 1, 1, generator=generator)])
-    first = F.normalize(edges.flatten(1)).view_as(edges) * colours  # Twelve filters for grey edges, and four for colours.
+    first = (
+        F.normalize(edges.flatten(1)).view_as(edges) * colours
+    )  # Twelve filters for grey edges, and four for colours.
     second = torch.randn(128, 16, 4, 4, generator=generator)
     second -= second.mean((1, 2, 3), keepdim=True)
 
