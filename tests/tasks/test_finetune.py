@@ -226,6 +226,19 @@ def test_a_continued_run_replays_the_old_rows_and_shows_their_score(run, tmp_pat
     assert "earlier exact match" in (lost.path / "log.txt").read_text()
 
 
+@pytest.mark.sweep
+def test_replayed_rows_outlive_the_run_that_they_came_from(run, tmp_path, cli):
+    first = shutil.copytree(run, tmp_path / "first")
+    new = write_rows(tmp_path / "new.jsonl", [{"prompt": f"Hello {n}", "completion": "there"} for n in range(20)])
+    second = tmp_path / "second"
+    command = ("finetune", new, "--model", first, "--output-dir", second, "--max-steps", 2, "--save-steps", 1, *QUICK)
+    assert "--no-replay" in cli(*command).err
+    shutil.rmtree(first)
+    assert "already finished" in cli(*command).err
+    cli("finetune", "--fork", second / "checkpoint-1", "--output-dir", tmp_path / "fork")
+    assert logged(tmp_path / "fork", "train/loss")[2] == logged(second, "train/loss")[2]
+
+
 @pytest.mark.slow
 def test_a_test_split_is_scored_once_and_the_model_remembers_what_its_rows_share(base, tmp_path):
     rows = [{"system": SYSTEM, "subject": a, "body": "Hello", "reply": b} for a, b in ROWS]

@@ -70,7 +70,8 @@ def hold_out(rows: Sequence[R], keys: Iterable[Any], count: int, *, at_most: int
         if len(held) < count and len(held) + len(group) <= min(at_most, len(rows) - 1):
             held.update(group)
     if count and not held and len(groups) > 1:
-        held.update(min(in_order, key=len))
+        smallest = min(in_order, key=len)
+        held.update(smallest)
     return [row for index, row in enumerate(rows) if index not in held], [rows[index] for index in sorted(held)]
 
 

@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -252,9 +252,15 @@ def _sequences(exchanges: list[_Exchange], ids: dict[Piece, bytes], chat: ChatFo
         if train_on == "all":
             start = len(earlier) // ID.itemsize if continues else _after_earlier_turns(prompt, earlier)
         spans = sequences.pop().spans if continues else ()
-        sequences.append(_Stored(tuple(pieces), (*spans, (max(start, 1), len(whole) // ID.itemsize))))
+        sequences.append(_Stored(tuple(pieces), _shared((*spans, (max(start, 1), len(whole) // ID.itemsize)))))
         earlier = whole
     return tuple(sequences)
+
+
+@lru_cache(maxsize=4096)
+def _shared(spans: tuple[tuple[int, int], ...]) -> tuple[tuple[int, int], ...]:
+    """Many rows have their targets in the same places, and one copy is kept."""
+    return spans
 
 
 def _answer_alone(answer: str, chat: ChatFormat) -> list[bytes]:

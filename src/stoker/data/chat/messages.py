@@ -156,8 +156,9 @@ def order_arguments(messages: list[Message], tools: tuple[dict[str, Any], ...]) 
     for message in messages:
         for call in message.get("tool_calls", ()):
             function = call["function"]
-            schemas = (tool["function"] for tool in tools if tool["function"]["name"] == function["name"])
-            function["arguments"] = _in_schema_order(function["arguments"], next(schemas, {}).get("parameters"))
+            called = (tool["function"] for tool in tools if tool["function"]["name"] == function["name"])
+            schema = next((each.get("parameters") for each in called), None)
+            function["arguments"] = _in_schema_order(function["arguments"], schema)
 
 
 def parse_tools(value: Any) -> tuple[dict[str, Any], ...]:

@@ -135,7 +135,7 @@ class RowParser:
             )
 
     def _parse(self, fields: dict[Any, Any], layout: Layout, place: str) -> Row:
-        request = fields[layout.prompt[0]] if layout.prompt else None
+        request = fields[layout.prompt[0]] if layout.prompt else {}
         tools = self._shared_tools(fields.get(layout.tools) or (request.get("tools") if _is_request(request) else None))
         earlier = self._history(fields.get(layout.history)) + self._prompt_turns(fields, layout)
         if layout.sides:

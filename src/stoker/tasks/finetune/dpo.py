@@ -69,7 +69,8 @@ def with_reference(
         name: examples.select(np.sort(_order(examples)[: len(reference[name])])) for name, examples in parts.items()
     }
     note = f"The time budget has room for {counts[0]:,} of the {len(data.train):,} training pairs, picked at random."
-    return replace(settings, kept_pairs=counts), replace(data, **kept, notes=[*data.notes, note]), reference
+    data = replace(data, train=kept["train"], val=kept.get("val"), notes=[*data.notes, note])
+    return replace(settings, kept_pairs=counts), data, reference
 
 
 @torch.no_grad()

@@ -203,7 +203,7 @@ def _load(model: ChatModel, context: int, workspace: Workspace) -> tuple[ChatDat
             val_inputs=settings.val_file,
             val_fraction=settings.val_fraction,
         )
-        return rows if is_resumed else _with_rows_of_model(rows, settings)
+        return rows if is_resumed else _with_rows_of_model(rows, settings, workspace.origin)
 
     store = RowStore(workspace.data, row_to_json, row_from_json)
     rows = store.rows_for_run(read_files, is_reopened=workspace.is_reopened, is_resumed=is_resumed)
@@ -222,10 +222,13 @@ def _load(model: ChatModel, context: int, workspace: Workspace) -> tuple[ChatDat
     return data, rows.test
 
 
-def _with_rows_of_model(rows: SplitRows[Row], settings: FinetuneSettings) -> SplitRows[Row]:
+def _with_rows_of_model(rows: SplitRows[Row], settings: FinetuneSettings, origin: Path | None) -> SplitRows[Row]:
     """Where --model is a fine-tuning run or one of its models, that run's rows are replayed and scored."""
     path = Path(settings.model or "").expanduser()
     if (earlier := stored_rows_of(path)) is None:
+        if origin and (forked := stored_rows_of(origin)) and forked.replayed:  # That run has gone; its rows have not.
+            earlier = SplitRows(forked.replayed, forked.earlier_val)
+            return with_earlier_rows(rows, earlier, ChatFormat.load(origin), replay=settings.replay)
         return rows
     if earlier.train:
         return with_earlier_rows(rows, earlier, ChatFormat.load(stored_model(path)), replay=settings.replay)
