@@ -9,7 +9,7 @@ from gpt_samples import sweep_but
 
 from stoker.data.tokenizer import Tokenizer
 from stoker.generation.characters import CharacterStream
-from stoker.generation.generator import Generator, Prompt, generate_text
+from stoker.generation.generator import Generator, Prompt
 from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.generation.options import DecodingOptions
 from stoker.generation.search import Rules, Sampling
@@ -17,6 +17,10 @@ from stoker.runtime.errors import InputError, StokerError
 
 PROMPTS = ["The cat", "a", "sat by a red door, and a category of dogs", ""]
 GREEDY = DecodingOptions(temperature=0, max_new_tokens=12)
+
+
+def generate_text(model, tokenizer, prompts, options):
+    return [completion.text for completion in Generator(model, tokenizer).generate([*map(Prompt, prompts)], options)]
 
 
 def uncached_greedy(model, tokenizer, prompt, count, limit=10**6):
@@ -269,7 +273,7 @@ def test_broken_weights_are_reported_and_not_sampled_from(random_gpt, characters
     model = random_gpt(characters)
     torch.nn.init.constant_(model.get_input_embeddings().weight, float("nan"))
     with pytest.raises(StokerError, match="not finite"):
-        generate_text(model, characters, ["a"])
+        generate_text(model, characters, ["a"], DecodingOptions())
 
 
 @pytest.mark.parametrize("settings", [{"top_p": 0}, {"temperature": -1}, {"num_beams": 0}, {"max_new_tokens": 0}])

@@ -79,7 +79,7 @@ class BeamSearch:
 
     def results(self) -> list[Output]:
         best = (self._finished + [text for text in self._unfinished if text not in self._finished])[: self._count]
-        return [Output(text.tokens, text.logprobs, "stop" if self._has_ended(text) else "length") for text in best]
+        return [(text.tokens, text.logprobs) for text in best]
 
     def _candidates(self, logprobs: Tensor) -> Iterator[Hypothesis]:
         """Yield the ways to add a token that can still fit every keyword in the tokens left."""

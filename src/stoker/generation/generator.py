@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.generation.keywords.requirements import Requirements
 from stoker.generation.options import DecodingOptions
 from stoker.generation.prefix_cache import PrefixCache
-from stoker.generation.search import FinishReason, Output, Rules, Sampling, Steps, sample
+from stoker.generation.search import Output, Rules, Sampling, Steps, sample
 from stoker.models.language import context_length, vocabulary_size
 from stoker.runtime.device import varying_shapes
 from stoker.runtime.errors import InputError, naming
@@ -68,7 +69,7 @@ class Completion:
     token_ids: tuple[int, ...]
     logprobs: tuple[float, ...]
     prompt_tokens: int
-    finish_reason: FinishReason
+    finish_reason: Literal["stop", "length"]
 
     @property
     def ended(self) -> bool:
@@ -125,6 +126,10 @@ class Generator:
         trained = self.context_settings.block_size if self.context_settings.from_scratch else None
         return trained or context_length(self.model)
 
+    @property
+    def _end_ids(self) -> frozenset[int]:
+        return self.other_end_ids | {self.tokenizer.end_id}
+
     def generate(
         self,
         prompts: Sequence[Prompt],
@@ -173,7 +178,7 @@ class Generator:
                 f"The model has no embedding for {self.tokenizer.tokens[largest]}. Take it out of the prompt."
             )
         is_word = cache(lambda token: any(map(str.isalnum, self.tokenizer.decode([token]))))
-        rules = Rules(options, self.other_end_ids | {self.tokenizer.end_id}, window.tokens[window.pinned :], is_word)
+        rules = Rules(options, self._end_ids, window.tokens[window.pinned :], is_word)
         streams = [_random_stream(options.seed, number, index) for index in range(options.num_samples)]
         required = None
         if require_keywords and prompt.keywords:
@@ -221,13 +226,12 @@ class Generator:
                     yield completion
 
     def _completion(self, request: _Request, output: Output) -> Completion:
-        prompt_ids = request.window.tokens
-        spoken = output.token_ids[:-1] if output.finish_reason == "stop" else output.token_ids
-        decode = request.prompt.decode or Continuation(self.tokenizer, prompt_ids).text
-        text = decode(spoken).rstrip(BROKEN).removeprefix(self._lead(request.prompt))
-        return Completion(
-            request.prompt, text, output.token_ids, output.logprobs, len(prompt_ids), output.finish_reason
-        )
+        prompt, prompt_ids = request.prompt, request.window.tokens
+        token_ids, logprobs = output
+        has_ended = not self._end_ids.isdisjoint(token_ids[-1:])
+        decode = prompt.decode or Continuation(self.tokenizer, prompt_ids).text
+        text = decode(token_ids[:-1] if has_ended else token_ids).rstrip(BROKEN).removeprefix(self._lead(prompt))
+        return Completion(prompt, text, token_ids, logprobs, len(prompt_ids), "stop" if has_ended else "length")
 
     def _decode(self, requests: list[_Request], prefix_cache: PrefixCache | None) -> None:
         """Run a batch of searches to their ends, with one forward pass a step. One that is over leaves the batch."""
@@ -245,29 +249,11 @@ class Generator:
                 context.advance([(firsts[search] + row, token) for search, own in steps.items() for row, token in own])
 
 
-def generate_text(
-    model: nn.Module, tokenizer: Tokenizer, prompts: Sequence[str], options: DecodingOptions | None = None
-) -> list[str]:
-    """Return the text that a language model adds to each prompt, `options.num_samples` times over.
-
-    Args:
-        model: A causal language model.
-        tokenizer: Its tokenizer.
-        prompts: The texts to continue.
-        options: How to choose tokens; sampling at a temperature of 0.8 if not given.
-
-    Example:
-        >>> generate_text(model, tokenizer, ["The steam engine"], DecodingOptions(temperature=0))
-    """
-    outputs = Generator(model, tokenizer).generate([Prompt(text) for text in prompts], options or DecodingOptions())
-    return [output.text for output in outputs]
-
-
 def _step(row_counts: dict[Sampling | BeamSearch, int], logits: Tensor) -> list[Steps]:
     """Give each search its rows of the logits. Either way, the host waits for the device only once."""
     samplings = [search for search in row_counts if isinstance(search, Sampling)]
     if len(samplings) == len(row_counts):
-        return sample(samplings, logits, samplings[0].rules.options)
+        return sample(samplings, logits)
     parts = logits.cpu().split(list(row_counts.values()))
     return [search.step(own) for search, own in zip(row_counts, parts, strict=True)]
 

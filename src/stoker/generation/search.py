@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,15 +15,8 @@ from stoker.runtime.errors import StokerError
 Tokens = tuple[int, ...]
 Steps = list[tuple[int, int]]
 """The next rows of a search, each as (parent row, token). There are none when it is over."""
-FinishReason = Literal["stop", "length"]
-
-
-class Output(NamedTuple):
-    """What a search found. If it stopped, its last token is the end token."""
-
-    token_ids: Tokens
-    logprobs: tuple[float, ...]
-    finish_reason: FinishReason
+Output = tuple[Tokens, tuple[float, ...]]
+"""The tokens that a search found, with any end token, and their log-probabilities."""
 
 
 @dataclass(frozen=True)
@@ -118,15 +110,15 @@ class Sampling:
 
     def step(self, logits: Tensor) -> Steps:
         """Choose a token for this row alone."""
-        return sample([self], logits, self.rules.options)[0]
+        return sample([self], logits)[0]
 
     def results(self) -> list[Output]:
-        has_ended = self.tokens[-1] in self.rules.end_ids
-        return [Output(tuple(self.tokens), tuple(self._logprobs), "stop" if has_ended else "length")]
+        return [(tuple(self.tokens), tuple(self._logprobs))]
 
 
-def sample(rows: Sequence[Sampling], logits: Tensor, options: DecodingOptions) -> list[Steps]:
-    """Add a token to each row. The host waits for the device once, when it reads them all."""
+def sample(rows: Sequence[Sampling], logits: Tensor) -> list[Steps]:
+    """Add a token to each of rows that share their options. The host waits for the device once, to read them all."""
+    options = rows[0].rules.options
     scores = logits
     if options.frequency_penalty:
         scores = penalize(scores, [row.rules.recent_words(row.tokens) for row in rows], options.frequency_penalty)
