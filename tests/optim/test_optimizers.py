@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from stoker.optim import muon
 from stoker.optim.build import build_optimizer, hidden_matrices
-from stoker.runtime.errors import InputError
 
 
 def train(model, optimizer, steps):
@@ -145,15 +144,6 @@ def test_learning_rates_are_scaled_by_name_and_frozen_parameters_are_left_out():
     rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
     assert [rates.get(parameter) for parameter in model.parameters()] == [0.5, 0.5, None, None, 0.5, 0.5, 2, 2]
     assert groups[0]["lr"] == 2
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "message"),
-    [("lion", {}, "adamw, muon, sgd"), ("sgd", {"betas": (1, 0.9)}, "--betas"), ("muon", {"eps": -1}, "--eps")],
-)
-def test_impossible_settings_are_refused(name, options, message):
-    with pytest.raises(InputError, match=message):
-        build_optimizer(conv_net(), name, learning_rate=0.1, **options)
 
 
 def test_momentum_is_for_the_hidden_matrices_alone():

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +12,12 @@ from torch.optim import SGD, AdamW, Optimizer
 from stoker.optim.muon import Muon
 from stoker.runtime.errors import InputError
 
-OPTIMIZERS = ("adamw", "muon", "sgd")
-
 _EMBEDDING_NAME = re.compile(r"embed|token|position|\bwte\b|\bwpe\b")
 
 
 def build_optimizer(
     model: nn.Module,
-    name: str,
+    name: Literal["adamw", "muon", "sgd"],
     *,
     learning_rate: float,
     weight_decay: float = 0.0,
@@ -33,7 +31,6 @@ def build_optimizer(
     `momentum` is Muon's or SGD's, and `betas[0]` if unset. `lr_scale` maps a parameter's name to a factor on its
     learning rate. The first group has `learning_rate` itself, unless `lr_scale` leaves that to no parameter.
     """
-    _check(name, learning_rate, weight_decay, betas, eps)
     momentum = betas[0] if momentum is None else momentum
     hidden = hidden_matrices(model) if name == "muon" else set()
     groups: dict[tuple[float, bool, bool], dict[str, Any]] = {}
@@ -95,13 +92,3 @@ def hidden_matrices(model: nn.Module) -> set[str]:
         for name, weight in matrices.items()
         if id(weight) not in excluded and 1 < len(weight) < weight.numel() and not _EMBEDDING_NAME.search(name)
     }
-
-
-def _check(name: str, learning_rate: float, weight_decay: float, betas: tuple[float, float], eps: float) -> None:
-    if name not in OPTIMIZERS:
-        raise InputError(f"Unknown optimizer {name!r}. Choose from: {', '.join(OPTIMIZERS)}.")
-    for flag, value in {"--learning-rate": learning_rate, "--weight-decay": weight_decay, "--eps": eps}.items():
-        if not value >= 0:
-            raise InputError(f"{flag} must be 0 or more, not {value}.")
-    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-        raise InputError(f"--betas takes two numbers, each at least 0 and below 1, not {betas}.")

@@ -20,7 +20,7 @@ from stoker.runtime.errors import InputError
 PathLike = str | os.PathLike[str]
 
 PARTIAL, REPLACED = ".partial", ".replaced"
-_INNER_DRAFT = ".stoker.partial"
+_INNER_TEMPORARY = ".stoker.partial"
 MAX_JSON_BYTES = 256 * 2**20
 _PAUSES = (0, 0.05, 0.1, 0.25, 0.5, 1, 2, 4)
 """Seconds between attempts to rename or delete a file that is in use."""
@@ -117,7 +117,7 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
     path = Path(path).resolve()
     # An empty folder may be a mount point, or where a shell stands, so it is filled and not replaced.
     is_filled = path.is_dir() and is_vacant(path)
-    temporary = path / _INNER_DRAFT if is_filled else temporary_path(path)
+    temporary = path / _INNER_TEMPORARY if is_filled else temporary_path(path)
     remove(temporary)
     temporary.mkdir(parents=True)
     try:
