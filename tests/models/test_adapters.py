@@ -14,11 +14,11 @@ from stoker.data.tokenizer import Tokenizer
 from stoker.models import language
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.huggingface.adapters import adapter_weights, add_lora, describe_adapter, load_adapter
+from stoker.models.huggingface.loading import load_frozen
 from stoker.models.huggingface.scoring import padded
 from stoker.models.huggingface.tuning import ready_for_rows
 from stoker.models.language import (
     describe_language_model,
-    load_frozen,
     load_language_model,
     merge_adapter,
     new_language_model,
@@ -73,7 +73,7 @@ def assert_same_logits(model, other):
 @pytest.mark.parametrize(
     ("family", "tokens"),
     sweep_but(
-        [1, 4],
+        [1, 4, 7],
         [
             ("llama", ()),
             ("llama", (5, 9)),
@@ -82,6 +82,7 @@ def assert_same_logits(model, other):
             ("gpt2", ()),
             ("mixtral", ()),
             ("mamba", ()),
+            ("llama4_text", ()),  # Its router is a linear layer that returns a tuple.
         ],
     ),
 )
@@ -128,7 +129,7 @@ def test_a_large_base_stays_in_16_bits_and_gives_the_update_of_fp32(family, stay
     tiny_model(family).bfloat16().save_pretrained(base := tmp_path / "base")
     exact = disturb(with_new_adapter(load_frozen(base, "fp32"), 4, 4, ["q_proj" if stays else "in_proj"]))
     assert {weight.dtype for weight in exact.parameters()} == {torch.float32}
-    monkeypatch.setattr(language, "_MOST_BYTES_WIDENED", 0)
+    monkeypatch.setattr("stoker.models.huggingface.loading._MOST_BYTES_WIDENED", 0)
     model = with_stored_adapter(load_frozen(base, "fp32"), saved_adapter(exact, base))
     blocks = {weight.dtype for name, weight in model.named_parameters() if "_proj." in name and "lora" not in name}
     assert blocks == {torch.bfloat16 if stays else torch.float32}

@@ -95,6 +95,14 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch):
         hub.local_folder("some/model")
 
 
+def test_a_model_that_was_downloaded_at_a_commit_is_known_by_its_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (snapshot := tmp_path / "models--openai-community--gpt2/snapshots" / ("a" * 40)).mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    names = ("gpt2", "models/gpt2", "../gpt2")
+    assert [hub.downloaded_name(name) for name in names] == ["openai-community/gpt2", None, None]
+
+
 def test_a_model_that_swaps_its_kernels_for_evaluation_swaps_them_back():
     class Swapping(nn.Module):
         def train(self, mode=True):

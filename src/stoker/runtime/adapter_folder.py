@@ -55,10 +55,14 @@ def weights_file(folder: Path) -> Path:
     return folder / (ADAPTER_WEIGHTS if is_adapter(folder) else "model.safetensors")
 
 
+def whole_model_folder(folder: Path) -> Path:
+    """The folder itself, or for an adapter that of its base model."""
+    return base_folder(folder) if is_adapter(folder) else folder
+
+
 def tokenizer_folder(folder: Path) -> Path:
     """The folder itself, unless it is an adapter that was saved without a tokenizer: then its base model's."""
-    is_bare = is_adapter(folder) and not any((folder / name).exists() for name in _TOKENIZER_FILES)
-    return base_folder(folder) if is_bare else folder
+    return folder if any((folder / name).exists() for name in _TOKENIZER_FILES) else whole_model_folder(folder)
 
 
 def base_reference(base: Path, adapter: Path) -> dict[str, str | None]:

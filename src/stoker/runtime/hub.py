@@ -40,13 +40,8 @@ def local_folder(name_or_folder: PathLike, *, weights: bool = True, revision: st
 
 def downloaded_name(name: str) -> str | None:
     """The full Hugging Face name, if a model was downloaded under `name`. A relative path can look like one."""
-    from huggingface_hub import try_to_load_from_cache
-
-    name = _SHORT_NAMES.get(name, name)
-    try:
-        return name if isinstance(try_to_load_from_cache(name, "config.json"), str) else None
-    except ValueError:  # It is not even spelled like one.
-        return None
+    is_cached = any((snapshot / "config.json").exists() for snapshot in cached_snapshots(name))
+    return _SHORT_NAMES.get(name, name) if is_cached else None
 
 
 @contextmanager

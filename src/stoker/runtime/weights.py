@@ -73,6 +73,16 @@ def read_weights(path: PathLike) -> dict[str, torch.Tensor]:
     return read_weights(frozen) | state
 
 
+def read_weights_or_bin(path: Path) -> dict[str, torch.Tensor]:
+    """Read a model folder's weights from safetensors, or from the `.bin` of older models, which runs no code."""
+    if path.suffix != ".bin":
+        return read_weights(path)
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:  # Unpickling fails in many ways.
+        raise InputError(f"{path} is damaged or holds more than weights. Save the model as safetensors.") from error
+
+
 def frozen_file_of(path: PathLike) -> Path | None:
     """The file in the run folder that holds the rest of a checkpoint's weights, if they name one."""
     try:

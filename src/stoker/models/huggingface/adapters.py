@@ -14,7 +14,7 @@ from stoker.runtime.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKL
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.runtime.files import read_json, write_json
 from stoker.runtime.hub import quiet_transformers
-from stoker.runtime.weights import read_weights
+from stoker.runtime.weights import read_weights_or_bin
 
 ALL_LINEAR = "all-linear"
 _PREFIX = "base_model.model."
@@ -40,7 +40,7 @@ def add_lora(
         r=rank,
         lora_alpha=int(alpha) if float(alpha).is_integer() else alpha,
         target_modules=ALL_LINEAR if is_all else list(targets),
-        exclude_modules=(_bypassed_layers(model) or None) if is_all else None,
+        exclude_modules=(_unadaptable_layers(model) or None) if is_all else None,
     )
     _train_token_rows(model, config, trained_tokens, {})
     try:
@@ -63,18 +63,26 @@ def _check_targets(model: nn.Module, targets: Sequence[str]) -> None:
             )
 
 
+def is_linear(layer: nn.Module) -> bool:
+    """GPT-2's linear layers are of a class Conv1D, and transformers is not imported for the sake of its name."""
+    return isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
+
+
 def linear_layers(model: nn.Module) -> dict[str, Any]:
-    """By name. GPT-2's are of transformers' own class Conv1D."""
-    layers = model.named_modules()
-    return {name: layer for name, layer in layers if isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"}
+    return {name: layer for name, layer in model.named_modules() if is_linear(layer)}
 
 
 @torch.no_grad()
-def _bypassed_layers(model: Any) -> list[str]:
-    """Linear layers on which an adapter would do nothing: those of an image encoder, or whose weight is only read."""
+def _unadaptable_layers(model: Any) -> list[str]:
+    """Linear layers that LoRA cannot change: an image encoder's, those whose weight is only read, and some routers."""
     layers = linear_layers(model)
     called = set()
-    handles = [layer.register_forward_pre_hook(lambda layer, args: called.add(layer)) for layer in layers.values()]
+
+    def note(layer: nn.Module, args: Any, output: Any) -> None:
+        if isinstance(output, Tensor):  # Llama 4's router returns a tuple, which PEFT cannot add to.
+            called.add(layer)
+
+    handles = [layer.register_forward_hook(note) for layer in layers.values()]
     model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device), use_cache=False)
     for handle in handles:
         handle.remove()
@@ -137,7 +145,7 @@ def load_adapter(model: Any, folder: Path, *, trainable: bool = False, trained_t
 
     The rows of `trained_tokens` in the embedding and the head become part of it, where they are not already.
     """
-    from peft import PeftConfig, PeftModel
+    from peft import PeftConfig, PeftModel, set_peft_model_state_dict
 
     weights = read_adapter_weights(folder)
     try:
@@ -154,7 +162,12 @@ def load_adapter(model: Any, folder: Path, *, trainable: bool = False, trained_t
             for weight in model.parameters():
                 if weight.requires_grad:
                     weight.data = weight.data.float()  # PEFT leaves a whole trained layer in the type of its base.
-            load_adapter_weights(wrapper, weights)
+            result = set_peft_model_state_dict(wrapper, weights)
+            # PEFT itself accepts weights that are missing or left over.
+            if missing := [name for name in result.missing_keys if ".lora_" in name]:
+                raise ValueError(f"it lacks {missing[0]}")
+            if result.unexpected_keys:
+                raise ValueError(f"the model has no place for {result.unexpected_keys[0]}")
     except Exception as error:  # Each kind of adapter validates with errors of its own.
         raise InputError(
             f"The adapter in {folder} cannot be used with its base model: {error}. "
@@ -226,14 +239,8 @@ def merged(model: Any, folder: Path, dtype: torch.dtype = torch.float32) -> nn.M
 
 def read_adapter_weights(folder: Path) -> dict[str, Tensor]:
     """The weights in an adapter's folder, under PEFT's names."""
-    from peft import load_peft_weights
-
-    if (folder / ADAPTER_WEIGHTS).exists() or not (folder / PICKLED_ADAPTER_WEIGHTS).exists():
-        return read_weights(folder / ADAPTER_WEIGHTS)
-    try:
-        return load_peft_weights(str(folder), device="cpu")  # It reads with weights_only=True.
-    except Exception as error:  # Unpickling fails in many ways.
-        raise InputError(f"{folder / PICKLED_ADAPTER_WEIGHTS} is damaged or holds more than weights.") from error
+    is_pickled = (folder / PICKLED_ADAPTER_WEIGHTS).exists() and not (folder / ADAPTER_WEIGHTS).exists()
+    return read_weights_or_bin(folder / (PICKLED_ADAPTER_WEIGHTS if is_pickled else ADAPTER_WEIGHTS))
 
 
 def adapter_weights(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -277,19 +284,6 @@ def _restore_names(own_names: Mapping[str, str], model: nn.Module, state: Any, p
 def _miss_no_frozen(own_names: Mapping[str, str], model: nn.Module, keys: Any) -> None:
     missing = set(keys.missing_keys)
     keys.missing_keys[:] = [stored for stored, own in own_names.items() if own in missing]
-
-
-def load_adapter_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """The reverse of `adapter_weights`. Unlike PEFT, it refuses weights that are missing or left over."""
-    from peft import set_peft_model_state_dict
-
-    is_wrapped = hasattr(model, "get_base_model")
-    named = {name if is_wrapped else name.removeprefix(_PREFIX): weight for name, weight in weights.items()}
-    result = set_peft_model_state_dict(model, named)
-    if missing := [name for name in result.missing_keys if ".lora_" in name]:
-        raise InputError(f"it lacks {missing[0]}")
-    if result.unexpected_keys:
-        raise InputError(f"the model has no place for {result.unexpected_keys[0]}")
 
 
 def describe_adapter(model: Any, folder: Path, base: Path) -> None:

@@ -20,6 +20,7 @@ from stoker.models.huggingface.adapters import (
     load_adapter,
     store_adapter_only,
 )
+from stoker.models.huggingface.loading import load_frozen, stays_in_16_bits, stored_bits
 from stoker.models.huggingface.tuning import ready_for_rows
 from stoker.options import flag_of
 from stoker.run.model_folder import model_folder, stored_model
@@ -91,8 +92,8 @@ class ChatModel:
         # Only the linear layers of the blocks are quantised: not the embedding, the head or a mixture's experts.
         head = meta_model.get_output_embeddings()
         linear = count_parameters(layer.weight for layer in linear_layers(meta_model).values() if layer is not head)
-        unquantised = 16 if self._frozen_precision and language.stays_in_16_bits(self.base) else bits
-        linear_bits = language.stored_bits(self.base) or (4 if self.settings.load_in_4bit else unquantised)
+        unquantised = 16 if self._frozen_precision and stays_in_16_bits(self.base) else bits
+        linear_bits = stored_bits(self.base) or (4 if self.settings.load_in_4bit else unquantised)
         return ModelSize(trained=0, frozen_bytes=(linear * linear_bits + (weights - linear) * bits) // 8)
 
     @property
@@ -140,12 +141,10 @@ class ChatModel:
 
     def _frozen(self, base: Path) -> Any:
         settings = self.settings
-        if settings.is_sharded and (settings.load_in_4bit or language.stored_bits(base)):
+        if settings.is_sharded and (settings.load_in_4bit or stored_bits(base)):
             remedy = "leave out --load-in-4bit" if settings.load_in_4bit else "a base that is not quantised"
             raise InputError(f"Quantised weights cannot be sharded. Use --backend ddp, or {remedy}.")
-        return language.load_frozen(
-            base, self._frozen_precision, in_4bit=settings.load_in_4bit, dropout=settings.dropout
-        )
+        return load_frozen(base, self._frozen_precision, in_4bit=settings.load_in_4bit, dropout=settings.dropout)
 
     def _with_adapter(self, model: Any, chat: ChatFormat, added: Mapping[int, Sequence[int]]) -> Any:
         settings = self.settings
@@ -184,8 +183,7 @@ def _moved_base(model: str, origin: Path) -> Path:
         return Path(model).expanduser()
     if not is_adapter(origin):
         raise InputError(f"The run in {run.path} began from {before}, and has all of its weights. Leave out --model.")
-    folder = stored_model(model)
-    folder = adapter_folder.base_folder(folder) if is_adapter(folder) else folder
+    folder = adapter_folder.whole_model_folder(stored_model(model))
     if not adapter_folder.has_fingerprint(folder, BaseRecord.load(origin).fingerprint):
         raise InputError(
             f"The run in {run.path} began from {before}, and {model} has other weights or another config.json. "

@@ -1,0 +1,234 @@
+"""Loading and creating a causal language model as transformers' class, in fp32, in 16 bits or quantised."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from stoker.models.huggingface.adapters import is_linear
+from stoker.models.huggingface.trial import require_causal, runs
+from stoker.runtime.adapter_folder import whole_weight_files
+from stoker.runtime.device import HALF_DTYPES, Precision
+from stoker.runtime.errors import InputError, require
+from stoker.runtime.files import read_json
+from stoker.runtime.hub import NO_DOWNLOADED_CODE, quiet_transformers
+
+_DROPOUT_OPTION = re.compile(r"dropout(_prob|_rate)?$|pdrop$")
+_CONTEXT_OPTIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
+_UNLIMITED_CONTEXT = 2048
+_MOST_BYTES_WIDENED = 1e9
+
+
+@quiet_transformers()
+def load_with_transformers(
+    folder: Path, dropout: float | None, dtype: torch.dtype | Literal["auto"] = torch.float32, *, in_4bit: bool = False
+) -> Any:
+    """The whole model in a folder as transformers' class, even where our GPT would do. "auto" is the stored type."""
+    config = _transformers_config(folder / "config.json", dropout)
+    options = _attention_for(config) | _quantisation(config, in_4bit)
+    try:
+        model, report = _auto_class(config).from_pretrained(
+            folder, config=config, dtype=dtype, output_loading_info=True, **NO_DOWNLOADED_CODE, **options
+        )
+    except Exception as error:  # As above, and the weight readers have theirs.
+        raise InputError(f"Cannot load the model in {folder}: {error}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"The weights in {folder} lack {missing[0]}. Give a folder with a whole language model.")
+    for layer in model.modules():
+        # On a CPU with bf16, bitsandbytes' first pass in eval mode repacks a layer for good, into a form that has no
+        # backward pass and that transformers unpacks wrongly.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+        if type(layer).__name__ == "Linear4bit":
+            layer.compute_dtype = model.config.dtype  # A stored choice was made for another device.
+            layer.compute_type_is_set = True
+    require_causal(model, folder)
+    return model.eval()
+
+
+def load_frozen(
+    folder: Path, precision: Precision | None = None, *, in_4bit: bool = False, dropout: float | None = None
+) -> Any:
+    """A base model to put an adapter on. It is always transformers' class: our GPT reads some weights directly.
+
+    Without a `precision` all of its weights are in fp32, even those of a model that `stays_in_16_bits`.
+    """
+    from stoker.models.huggingface.tuning import widen_on_use  # It imports torch's compiler, which takes a second.
+
+    if precision == "fp32" and not in_4bit and stays_in_16_bits(folder):
+        model = load_with_transformers(folder, dropout, "auto").requires_grad_(False)
+        widen_all_but_blocks(model, torch.float32)
+        return widen_on_use(model)
+    model = load_with_transformers(folder, dropout, HALF_DTYPES.get(precision or "", torch.float32), in_4bit=in_4bit)
+    return model.requires_grad_(False)
+
+
+def stays_in_16_bits(folder: Path) -> bool:
+    """Whether a frozen model keeps its stored type when it computes in fp32. A small one is faster widened at once."""
+    config = read_json(folder / "config.json")
+    is_half = config.get("dtype", config.get("torch_dtype")) in ("bfloat16", "float16")
+    size = sum(path.stat().st_size for path in whole_weight_files(folder))
+    return is_half and not stored_bits(folder) and size > _MOST_BYTES_WIDENED
+
+
+def stored_bits(folder: Path) -> int | None:
+    """The bits of a weight in a model that is stored quantised."""
+    if not isinstance(stored := read_json(folder / "config.json").get("quantization_config"), dict):
+        return None
+    return stored.get("bits") or (4 if stored.get("load_in_4bit") or stored.get("quant_method") == "mxfp4" else 8)
+
+
+@quiet_transformers()
+def dequantized(model: Any, folder: Path) -> Any:
+    """The model with weights in floating point, if they were quantised."""
+    if not getattr(model, "is_quantized", False):
+        return model
+    try:
+        return model.dequantize().requires_grad_()
+    except NotImplementedError as error:
+        raise InputError(
+            f"The weights in {folder} are quantised in a form that transformers cannot undo, so they can be neither "
+            "trained nor merged. Give the model that they were made from."
+        ) from error
+
+
+def widen_all_but_blocks(model: Any, dtype: torch.dtype) -> None:
+    """Put the embedding, the head and the norms in fp32, and experts in `dtype`. Linear layers stay as they are."""
+    head = model.get_output_embeddings()
+    for module in model.modules():
+        if is_linear(module) and module is not head:
+            continue
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            if tensor.is_floating_point():
+                is_experts = tensor.ndim == 3 and "Experts" in type(module).__name__
+                tensor.data = tensor.data.to(dtype if is_experts else torch.float32)
+
+
+@quiet_transformers()
+def new_with_transformers(path: Path, vocab_size: int | None, dropout: float | None, end_id: int | None) -> nn.Module:
+    """An untrained model from the config.json at `path`, for a tokenizer with this size and end token."""
+    config = _transformers_config(path, dropout)
+    vars(config).pop("quantization_config", None)  # It describes stored weights, and these are new.
+    options = config.get_text_config()
+    ends = getattr(options, "eos_token_id", None)
+    ends_alike = end_id is None or end_id in (ends if isinstance(ends, list) else [ends])
+    padding = getattr(options, "pad_token_id", None)
+    if vocab_size is not None and not (vocab_size == options.vocab_size and ends_alike):
+        options.vocab_size = vocab_size
+        _forget_token_ids(options, end_id or 0)
+    model = _built(config, path)
+    if torch.get_default_device().type == "meta":
+        return model
+    if getattr(options, "pad_token_id", None) != padding and not runs(model, stock_context_length(model.config)):
+        options.pad_token_id = padding  # RoBERTa counts its positions from it, and Reformer fills chunks with it.
+        model = _built(config, path)
+    require_causal(model, path)
+    return model
+
+
+def _forget_token_ids(options: Any, stand_in: int) -> None:
+    """They were another tokenizer's. Some families must have an id, and get `stand_in`."""
+    from huggingface_hub.errors import StrictDataclassError
+
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        try:
+            setattr(options, name, None)
+        except StrictDataclassError:
+            setattr(options, name, stand_in)
+
+
+def _built(config: Any, path: Path) -> Any:
+    try:
+        options = _attention_for(config)
+        return _auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False, **options)
+    except Exception as error:
+        raise InputError(f"{path} does not describe a model that can be built: {error}") from error
+
+
+def stock_context_length(config: Any) -> int:
+    """The most tokens that such a model reads at once; 2,048 for an architecture that sets no limit."""
+    limits = (getattr(config.get_text_config(), name, None) for name in _CONTEXT_OPTIONS)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), _UNLIMITED_CONTEXT)
+
+
+def loadable(config: dict[str, Any]) -> dict[str, Any]:
+    """The text part of a larger family, such as Emu3, loads only from inside that family's configuration."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+    kinds = [kind for kind, name in CLASSES.items() if [name] == config["architectures"]]
+    if config["model_type"] in CLASSES or not kinds:
+        return config
+    return {"model_type": kinds[0], "architectures": config["architectures"], "text_config": config}
+
+
+def _transformers_config(path: Path, dropout: float | None) -> Any:
+    from transformers import (
+        CONFIG_MAPPING,
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        AutoConfig,
+    )
+
+    def is_in(classes: Any, kind: object) -> bool:
+        """These mappings also hold what the calling program has registered."""
+        return isinstance(kind, str) and kind in CONFIG_MAPPING and CONFIG_MAPPING[kind] in classes
+
+    stored = read_json(path)
+    kind = stored.get("model_type")
+    if is_in(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, kind) and not is_in(MODEL_FOR_CAUSAL_LM_MAPPING, kind):
+        text = stored.get("text_config")
+        is_causal = isinstance(text, dict) and is_in(MODEL_FOR_CAUSAL_LM_MAPPING, text.get("model_type"))
+    else:
+        is_causal = is_in(MODEL_FOR_CAUSAL_LM_MAPPING, kind)
+    if not is_causal:
+        raise InputError(
+            f"{path} describes a {kind!r} model, which is not a causal language model that transformers has built in. "
+            "Choose one that is, such as gpt2, or register your own class with AutoModelForCausalLM.register before "
+            "you call stoker from Python. It never runs code that comes with a model."
+        )
+    try:
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+    except Exception as error:  # Each architecture validates with errors of its own.
+        raise InputError(f"{path} does not describe a model that can be built: {error}") from error
+    options = config.get_text_config()
+    for name, value in options.to_dict().items():
+        if dropout is not None and _DROPOUT_OPTION.search(name) and type(value) in (int, float):
+            setattr(options, name, float(dropout))
+    if hasattr(options, "rescale_every"):
+        options.rescale_every = 0  # RWKV would divide its weights in place for each evaluation, and be saved so.
+    return config
+
+
+def _attention_for(config: Any) -> dict[str, Any]:
+    """The default attention of transformers 5.17 leaves out a cap on the scores, such as Gemma 2 has."""
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if is_capped else {}
+
+
+def _quantisation(config: Any, in_4bit: bool) -> dict[str, Any]:
+    """The options of `from_pretrained` for weights that are stored quantised, or are to be as they load."""
+    from transformers import BitsAndBytesConfig, Mxfp4Config
+
+    stored = getattr(config, "quantization_config", None)
+    if stored and stored.get("quant_method") == "mxfp4":
+        # Its kernels come from the Hub, and have no backward pass.
+        return {"quantization_config": Mxfp4Config(dequantize=True)}
+    if in_4bit or (stored and stored.get("quant_method") == "bitsandbytes"):
+        require("bitsandbytes", "bitsandbytes")
+    if stored:
+        return {"device_map": "cpu"}
+    if in_4bit:
+        return {
+            "device_map": "cpu",
+            "quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+        }
+    return {}
+
+
+def _auto_class(config: Any) -> Any:
+    """Some families, such as Mistral 3, come only with an image encoder, and run on text alone."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
