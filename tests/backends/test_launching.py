@@ -59,9 +59,8 @@ def unbroken(pair, pretrain, tmp_path_factory):
     return final_weights(run)
 
 
-@pytest.mark.parametrize(
-    "mishap", ["ctrl-c", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("rank killed", "launcher killed"))]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("mishap", ["ctrl-c", "rank killed", "launcher killed"])
 def test_nproc_ends_all_ranks_with_a_message_and_loses_nothing(pair, pretrain, unbroken, tmp_path, mishap):
     run, log = tmp_path / "run", tmp_path / "log"
     arguments = [*pretrain, *LONG, "--output-dir", run]

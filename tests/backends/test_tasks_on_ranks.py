@@ -210,7 +210,8 @@ def test_keywords_gives_one_process_s_model(both_ways, pretrain, engine, tmp_pat
     assert column(together, "eval/loss") == pytest.approx(column(alone, "eval/loss"), abs=1e-5)
 
 
-@pytest.mark.parametrize("engine", ["ddp", *swept("fsdp", "zero3")])
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
 def test_classify_scores_every_image_once(pair, flags_of, engine, tmp_path, cli):
     from PIL import Image
 

@@ -86,6 +86,7 @@ def test_they_are_off_when_asked_and_without_a_library(monkeypatch, tmp_path):
 sides = st.integers(1, 70) | st.sampled_from([127, 129, 256, 257, 513, 600])
 
 
+@pytest.mark.sweep
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(sides, sides, sides, st.lists(st.sampled_from([BF16, FP32]), min_size=4, max_size=4), st.integers(0, 15))
 def test_a_product_of_small_whole_numbers_is_exact(kernels, rows, depth, columns, types, forms):

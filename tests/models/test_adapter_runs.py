@@ -110,6 +110,7 @@ def test_added_tokens_are_learnt_and_reach_peft_the_export_and_a_resumed_run(cli
     assert_ended_with(run, weights)
 
 
+@pytest.mark.sweep
 def test_an_adapter_that_is_trained_further_gains_rows_and_a_fork_cannot(cli, base, rows, tagged, tmp_path):
     grow(base)
     first, second = tmp_path / "first", tmp_path / "second"
@@ -143,7 +144,7 @@ def test_an_added_token_without_an_embedding_is_refused(cli, base, tagged, tmp_p
 
 @pytest.mark.parametrize("tied", sweep_but([1], [False, True]))
 @pytest.mark.parametrize(
-    "targets", sweep_but([0, 2], [["embed_tokens"], ["lm_head"], ["q_proj", "embed_tokens", "lm_head"]]), ids=str
+    "targets", sweep_but([2], [["embed_tokens"], ["lm_head"], ["q_proj", "embed_tokens", "lm_head"]]), ids=str
 )
 def test_the_embedding_and_the_head_can_be_lora_targets(cli, base, tagged, tmp_path, targets, tied):
     grow(base, tied)
@@ -156,7 +157,7 @@ def test_the_embedding_and_the_head_can_be_lora_targets(cli, base, tagged, tmp_p
     assert_same_logits(load_language_model(final), stock_adapter(final))
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", sweep_but([1], [False, True]))
 @pytest.mark.parametrize(
     "kind",
     sweep_but([0, 4], ["embed_tokens lm_head", "embed_tokens", "lm_head", "tied copies", "token rows", "frozen"]),
@@ -203,7 +204,8 @@ def test_every_command_takes_pefts_adapter_with_a_grown_vocabulary(cli, base, ta
     assert_same_logits(stock_model(tmp_path / "merged"), peer)
 
 
-def test_every_command_takes_a_base_that_is_stored_in_4_bits(cli, base, rows, tmp_path):
+@pytest.mark.parametrize("every_command", sweep_but([0], [False, True]))
+def test_a_base_that_is_stored_in_4_bits_is_tuned_and_exported(cli, base, rows, tmp_path, every_command):
     pytest.importorskip("bitsandbytes")
     from peft import PeftModel
     from transformers import BitsAndBytesConfig
@@ -213,11 +215,12 @@ def test_every_command_takes_a_base_that_is_stored_in_4_bits(cli, base, rows, tm
     for part in (stock_model(base, quantization_config=config, device_map="cpu"), stock_tokenizer(base)):
         part.save_pretrained(small)
     cli("finetune", rows, "--model", small, *QUICK, "--lr", 0.01, "--output-dir", run)
-    for name, model in {"adapter": run, "base": small}.items():
+    cli("export", run, tmp_path / "merged")
+    for name, model in {"adapter": run, "base": small}.items() if every_command else ():
         (tmp_path / f"of-{name}").mkdir()
         use_in_every_command(cli, model, rows, tmp_path / f"of-{name}")
     peer = PeftModel.from_pretrained(stock_model(small, device_map="cpu").dequantize(), run / "best")
-    assert_same_logits(stock_model(tmp_path / "of-adapter/merged"), peer)
+    assert_same_logits(stock_model(tmp_path / "merged"), peer)
     cli("finetune", rows, "--model", small, "--lora-rank", 0, *QUICK, "--output-dir", tmp_path / "whole")
     before, after = (stock_model(folder, device_map="cpu") for folder in (small, tmp_path / "whole/final"))
     moved = after.model.layers[0].mlp.up_proj.weight - before.dequantize().model.layers[0].mlp.up_proj.weight
@@ -246,12 +249,14 @@ def test_a_run_resumes_with_its_base_in_a_new_place_and_with_no_other_model(cli,
     cli("generate", run / "checkpoint-2", "--prompt", "two", "--max-new-tokens", 1)
 
 
+@pytest.mark.sweep
 def test_a_run_of_all_weights_does_not_resume_from_another_model(cli, base, rows, tmp_path):
     command = ("finetune", rows, *QUICK, "--lora-rank", 0, "--output-dir", tmp_path / "run")
     cli(*command, "--model", base)
     cli(*command, "--model", change(shutil.copytree(base, tmp_path / "other")), status=2)
 
 
+@pytest.mark.sweep
 def test_other_commands_are_told_of_a_moved_base_by_a_variable(cli, base, rows, tmp_path, monkeypatch):
     cli("finetune", rows, "--model", base, *QUICK, "--output-dir", tmp_path / "run")
     command = ("generate", tmp_path / "run", "--prompt", "two", "--max-new-tokens", 4)
@@ -278,6 +283,7 @@ def test_a_project_holds_no_absolute_path_in_its_models_and_can_move(cli, rows, 
     assert_same_logits(load_language_model("elsewhere/runs/a/best"), peer)
 
 
+@pytest.mark.sweep
 def test_a_new_commit_on_the_hub_refuses_no_adapter(cli, rows, tmp_path, monkeypatch):
     import huggingface_hub
 

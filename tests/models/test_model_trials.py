@@ -150,7 +150,8 @@ def test_the_balancing_of_experts_steers_the_update_and_is_not_reported():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", sweep_but([0], ["llama", "phi"]))
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["llama", "phi"])
 def test_a_compiled_model_scores_each_batch_without_compiling_again(family):
     stock = tiny_model(family, num_hidden_layers=1)
     model = copy.deepcopy(stock)
