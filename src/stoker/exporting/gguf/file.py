@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stoker import migrations
 from stoker.data.chat.chat_format import ChatFormat
-from stoker.data.chat.extensions import jinja_literal as jinja_literal
+from stoker.data.chat.extensions import jinja_literal
 from stoker.data.chat.messages import Conversation
 from stoker.data.chat.template import EXCHANGE
 from stoker.data.tokenizer import Tokenizer
