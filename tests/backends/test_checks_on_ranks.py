@@ -80,6 +80,16 @@ def test_a_random_loss_equals_a_plain_loop_for_uneven_splits(pair, seeds):
             assert_as_plain_loop(result, seed)
 
 
+def in_trainer_on(engine, seed):
+    return in_trainer(seed, 2, backend_for(engine))
+
+
+@pytest.mark.parametrize("engine", engines("zero2", "zero3"))
+def test_random_losses_under_deepspeed(pair, engine):
+    for seed in range(5):
+        assert_as_plain_loop(pair(in_trainer_on, engine, seed)[0], seed)
+
+
 class Contrast(nn.Module):
     """A loss over all pairs of rows, with a weight of its own."""
 

@@ -125,7 +125,7 @@ class Backend:
         return torch._foreach_norm(gradients)
 
     @contextmanager
-    def updating(self, norm: float) -> Iterator[Sequence[Optimizer]]:
+    def updating(self, norm: float) -> Iterator[Sequence[Any]]:
         """Clip the finite gradients, whose norm is `norm`, yield the optimizers to step, and clear the gradients."""
         self.clip(norm)
         yield self.optimizers

@@ -419,7 +419,7 @@ class Steps:
                 scheduler.take_new_groups()
         with self.backend.updating(self.grad_norm) as optimizers:
             for optimizer in optimizers:
-                if closure_use(type(optimizer)):
+                if closure_use(optimizer.__class__):
                     optimizer.step(self._closure_for(optimizer))
                 else:
                     optimizer.step()
@@ -550,7 +550,7 @@ class Steps:
             losses.append(loss_of(step, X, y).reshape(()))
         return None, torch.stack(losses).sum(), {}
 
-    def _closure_for(self, optimizer: Any) -> Callable[[], Tensor]:
+    def _closure_for(self, optimizer: Any) -> Any:
         assert self._updating is not None
         group, loss = self._updating
 

@@ -119,7 +119,7 @@ def check_backend(backend: Backend, optimizer: Any, mixed_precision: bool | str,
     if takes_turns:
         _refuse_repeats("A dict of optimizers", backend.is_sharded, has_loss_scale=False)
     for each in as_list(optimizer):
-        if closure_use(type(each)) == "required":
+        if closure_use(each.__class__) == "required":
             _refuse_repeats(type(each).__name__, backend.is_sharded, mixed_precision == "fp16")
 
 

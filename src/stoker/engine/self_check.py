@@ -75,6 +75,8 @@ class Losses(NamedTuple):
 class SelfCheck:
     """What is known of a loss, in training or in evaluation. All ranks test the same batches, and so know the same."""
 
+    alignment: Alignment
+
     def __init__(self, steps: "Steps", *, is_on: bool, is_for_training: bool) -> None:
         self.steps = steps
         self.objective = steps.objective
