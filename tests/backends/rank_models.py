@@ -30,7 +30,7 @@ def engines(*names, quick=("ddp",)):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.sweep) for name in names]
 
 
-BACKENDS = engines("ddp", "fsdp", "accelerate", *ZERO, quick=("ddp", "fsdp"))
+BACKENDS = engines("ddp", "fsdp", "accelerate", *ZERO)
 
 
 def rank():

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from toys import Crash, CrashAt, assert_identical
 
-from stoker import InputError, LambdaCallback, Trainer
+from stoker import BaseModel, InputError, LambdaCallback, Trainer
 from stoker.runtime import memory
 
 SIZES = [5, 1, 4, 2]
@@ -189,20 +189,20 @@ def test_a_term_that_is_switched_on_later_is_found():
     torch.testing.assert_close(net.state_dict(), plain.state_dict())
 
 
-def test_only_one_micro_batch_has_a_graph_at_a_time_and_each_runs_twice():
+def test_only_one_micro_batch_has_a_graph_at_a_time_and_the_others_run_twice():
     net, graphs, calls = mlp(), [], []
 
     def note(module, inputs, output):
-        calls.append(sum(each() is not None for each in graphs))
         if output.requires_grad:
             graphs.append(weakref.ref(output))
+        calls.append(sum(each() is not None for each in graphs))
 
     trainer = compiled(net, rmse)
     trainer.fit(PARTS, verbose=0)
     net[1].register_forward_hook(note)
     trainer.fit(PARTS * 2, verbose=0)
-    assert len(calls) == 2 * 2 * len(PARTS) + 2  # A fit begins by trying one micro-batch twice.
-    assert max(calls) == 0
+    assert len(calls) == 2 * (2 * len(PARTS) - 1) + 2  # A fit begins by trying one micro-batch twice.
+    assert max(calls) == 1
 
 
 def sequences(lengths, filling):
@@ -354,3 +354,18 @@ def test_a_loss_that_looks_like_a_mean_on_a_few_rows_of_a_new_model_is_not_taken
         trainer = compiled(mlp(), loss, parts)
         trainer.dry_step(parts)
         assert trainer.self_check.takes_two_passes, seed
+
+
+def test_with_activation_checkpointing_in_a_module_that_trains_itself():
+    def build():
+        return nn.Sequential(mlp(nn.BatchNorm1d(8), nn.Dropout(0.3)), nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3)))
+
+    parts = list(zip(X.split(4), Y.split(4), strict=True))
+    model = BaseModel(net := build())
+    model.compile(
+        info_nce, torch.optim.SGD(net.parameters(), 0.1), grad_accumulation_steps=3, activation_checkpointing=True
+    )
+    model.fit(parts, verbose=0)
+    plain = build()
+    descend(plain, info_nce(torch.cat([plain(x) for x, _ in parts]), Y))
+    torch.testing.assert_close(net.state_dict(), plain.state_dict())

@@ -68,6 +68,8 @@ class Cache:
     """The places in an output that the loss depends on."""
     loss_of_weights: Tensor | None
     """The loss with its graph, if it reads weights itself, as a penalty or a learned temperature does."""
+    first_output: Any
+    """The first micro-batch's output, if that has kept its graph."""
 
 
 @dataclass
@@ -84,8 +86,15 @@ class TwoPasses:
 
         random_before = []
         own: list[Piece] = []
+        first_output = None
+        if backend.world.size == 1 and not (self._needs_graph or backend.is_sharded):
+            # There is room for one graph, so the first micro-batch keeps its own and runs only once.
+            random_before.append(random_state(own_generators))
+            X, y = self.trial.inputs_and_labels(group.parts[0].batch)
+            first_output = self._forward_for_good(X)
+            own.append(Piece(map_tensors(_kept, first_output), y, count_rows(group.parts[0].batch)))
         with leaving_no_trace(backend.module):  # It is the second pass that moves BatchNorm's statistics.
-            for part in group.parts:
+            for part in group.parts[len(own) :]:
                 random_before.append(random_state(own_generators))
                 piece = self._forward(part.batch, with_graph=self._needs_graph)
                 if part.is_dummy:
@@ -132,14 +141,23 @@ class TwoPasses:
                 readings.add_mean(name, value, count)
         of_weights = loss * (backend.loss_factor / backend.world.size) if reads_weights else None
         detail = map_tensors(Tensor.detach, detail)
-        return Cache(loss.detach(), detail, random_before, random_state(own_generators), gradients, used, of_weights)
+        return Cache(
+            loss.detach(),
+            detail,
+            random_before,
+            random_state(own_generators),
+            gradients,
+            used,
+            of_weights,
+            first_output,
+        )
 
     def second_pass(self, cache: Cache, number: int, X: Any) -> tuple[Any, Tensor]:
         """A micro-batch's output, and a number whose gradient is that micro-batch's share of the loss's."""
-        steps = self.trial.steps
-        set_random_state(cache.random_before[number], steps.own_generators)
-        with steps.backend.autocast():
-            output = steps.objective.forward(steps.backend.runner, X)
+        output, cache.first_output = cache.first_output, None
+        if output is None:
+            set_random_state(cache.random_before[number], self.trial.steps.own_generators)
+            output = self._forward_for_good(X)
         gradients, cache.gradients[number] = cache.gradients[number], {}
         tensors = {path: tensor for path, tensor in tensors_in(output).items() if tensor.requires_grad}
         # A dummy batch has no gradient, but must go back through the same layers as the other ranks.
@@ -151,6 +169,11 @@ class TwoPasses:
 
     def finish(self, cache: Cache) -> None:
         set_random_state(cache.random_after, self.trial.steps.own_generators)
+
+    def _forward_for_good(self, X: Any) -> Any:
+        steps = self.trial.steps
+        with steps.backend.autocast():
+            return steps.objective.forward(steps.backend.runner, X)
 
     def _forward(self, batch: Any, *, with_graph: bool) -> Piece:
         steps = self.trial.steps
