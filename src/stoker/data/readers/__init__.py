@@ -9,6 +9,7 @@ from stoker.data.readers.fields import (
     find_field,
     is_missing,
     peek_rows,
+    strings_in,
 )
 from stoker.data.readers.json_rows import json_in_cell
 from stoker.data.readers.layouts import TEST, TRAIN, VAL, find_splits, is_card, split_named
@@ -51,4 +52,5 @@ __all__ = [
     "shown_path",
     "some_of",
     "split_named",
+    "strings_in",
 ]

@@ -19,14 +19,17 @@ _PEEKED_ROWS = 200
 _PEEKED_CHARACTERS = 2**20
 
 _MISSING = re.compile(
-    r"#(N/A|NV|NULL!|REF!|VALUE!|NAME\?|DIV/0!|NUM!|SPILL!|CALC!|ERROR!|WERT!|BEZUG!|ZAHL!)|Err:5\d\d"
+    r"#(N/[ABD]|NV|Н/Д|¿?(NAME|NOM|NOME|NOMBRE|NAAM|ИМЯ)\?)|Err:5\d\d"
+    r"|#¡?(NULL|REF|RIF|BEZUG|VERW|ССЫЛКА|VALUE|VALEUR|VALORE?|WERT|WAARDE|ЗНАЧ|DIV/0|NUM|ZAHL|SPILL|CALC|ERROR)!"
     r"|[Nn]/[Aa]|nan|NaN|NaT|<NA>|null|NULL|\\N"
 )
 _METADATA_NAME = re.compile(
     r"|unnamed: \d+|(.*[ _.-])?(id|uuid|idx|index|url|link|path|file|filename|date|time|timestamp|at|lang|language"
     r"|label|label_text|category|categories|topic|tag|split|author|name|title|licen[cs]e|meta|metadata)s?"
 )
-_CONTENT_NAME = re.compile(r"(.*[ _.-])?(context|passage|choices|options)")
+_CONTENT_NAME = re.compile(r"(.*[ _.-])?(context|passage|choices|options|schema|evidence)")
+# Spelt out, as in "Tuesday, March 5, 2024 at 3:00 PM", it has as many words as a sentence.
+_TIMESTAMP = re.compile(r"(?=.*\b(19|20)\d\d\b)(?=.*\d:\d\d).{,50}(?<![.?!])")
 _IDEOGRAPHS = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 # Where a script has no spaces, two characters count as a word.
 _WORD = re.compile(rf"[{_IDEOGRAPHS}]{{1,2}}|(?<!\S)[^\s{_IDEOGRAPHS}]*?[^\W\d_{_IDEOGRAPHS}][^\s{_IDEOGRAPHS}]*")
@@ -106,7 +109,7 @@ def peek_rows(records: Iterable[Record]) -> tuple[list[Record], Iterator[Record]
     size = 0
     for record in rest:
         first.append(record)
-        size += sum(map(len, _strings_in(record.fields)))
+        size += sum(map(len, strings_in(record.fields)))
         if len(first) == _PEEKED_ROWS or size > _PEEKED_CHARACTERS:
             break
     return first, chain(first, rest)
@@ -117,7 +120,7 @@ def content_fields(sample: Sequence[Record]) -> list[str]:
     columns: dict[str, list[str]] = {}
     for record in sample:
         for key, value in record.fields.items():
-            longest = max(_strings_in(value), key=len, default="")[:1000].strip()
+            longest = max(strings_in(value), key=len, default="")[:1000].strip()
             columns.setdefault(key, []).extend([longest] if longest and not is_missing(longest) else [])
     return [key for key, texts in columns.items() if texts and _is_prose(plain_name(key), texts)]
 
@@ -125,7 +128,7 @@ def content_fields(sample: Sequence[Record]) -> list[str]:
 def _is_prose(name: str, texts: Sequence[str]) -> bool:
     if _CONTENT_NAME.fullmatch(name):
         return True
-    lengths = [len(_WORD.findall(text)) for text in texts]
+    lengths = [0 if _TIMESTAMP.fullmatch(text) else len(_WORD.findall(text)) for text in texts]
     if _METADATA_NAME.fullmatch(name):
         return 2 * sum(length >= _PARAGRAPH_WORDS for length in lengths) > len(texts)
     # The names of categories may have several words too, but they recur.
@@ -137,10 +140,11 @@ def _is_prose(name: str, texts: Sequence[str]) -> bool:
     return 5 * prose >= len(texts)
 
 
-def _strings_in(value: Any) -> Iterator[str]:
+def strings_in(value: Any) -> Iterator[str]:
+    """Every text in a value, at any depth."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings_in(item)
+            yield from strings_in(item)
     elif isinstance(value, str):
         yield value
     elif isinstance(value, bytes):  # Some Parquet writers don't mark their strings as such.
@@ -242,7 +246,7 @@ def _has_short_texts(key: str, sample: Sequence[Record]) -> bool:
     if _METADATA_NAME.fullmatch(plain_name(key)) or plain_name(key) == "source":
         return False
     values = [record.fields[key] for record in sample if not isinstance(record.fields.get(key, {}), dict)]
-    texts = [text for text in _strings_in(values) if text.strip() and not _NOT_WORDS.fullmatch(text)]
+    texts = [text for text in strings_in(values) if text.strip() and not _NOT_WORDS.fullmatch(text)]
     return 2 * len(set(texts)) > len(texts)
 
 
