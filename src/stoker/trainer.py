@@ -226,7 +226,7 @@ class Trainer(Steps, WeightFiles):
         self.self_check = SelfCheck(self, is_on=self_check, is_for_training=True)
         self.metrics = Metrics(metrics, self.self_check, self.world)
         self.self_check.finds_targets = self.metrics.needs_targets
-        self.evaluation = self.evaluation_loop = Evaluation(self, metrics, self_check=self_check)
+        self.evaluation_loop = Evaluation(self, metrics, self_check=self_check)
         self.optimizer = optimizer
         self.optimizer_turns = turns
         self.scheduler = scheduler

@@ -22,11 +22,11 @@ class RateMeter:
     def rate(self) -> float:
         return self.count / self.seconds
 
-    def add(self, count: float, waited: float = 0.0) -> None:
-        """`count` more were done since the last call, after a wait that the clock did not see."""
+    def add(self, count: float) -> None:
+        """`count` more were done since the last call."""
         now = self._clock()
         self.count += count
-        self.seconds += max(now - self._mark, SHORTEST_SECONDS) + waited
+        self.seconds += max(now - self._mark, SHORTEST_SECONDS)
         self._mark = now
 
     def skip_pause(self) -> None:
