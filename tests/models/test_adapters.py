@@ -100,6 +100,11 @@ def test_a_lora_update_equals_that_of_peft_which_loads_the_folder(family, tokens
     assert_same_logits(with_stored_adapter(load_frozen(base), adapter), peer)
 
 
+def test_a_router_is_refused_as_a_target():
+    with pytest.raises(InputError, match="router chooses the experts"):
+        add_lora(tiny_model("llama4_text"), 4, 4, ["q_proj", "router"])
+
+
 @pytest.mark.parametrize(("activation", "wide_tensors"), [("silu", 2), ("gelu", 4)])
 def test_a_swiglu_keeps_only_its_two_inputs_for_the_backward_pass(activation, wide_tensors, tmp_path):
     model = with_new_adapter(load_frozen(saved_base(tmp_path, hidden_act=activation)), 4, 4)

@@ -54,8 +54,12 @@ def _check_targets(model: nn.Module, targets: Sequence[str]) -> None:
     """PEFT ignores a misspelt name as long as another one matches."""
     paths = [name.rpartition(".")[0] for name, weight in model.named_parameters(remove_duplicate=False)]
     paths += [name for name, weight in model.named_parameters() if weight.ndim == 3]
-    known = sorted({path.rpartition(".")[2] for path in linear_layers(model)})
+    layers = linear_layers(model)
+    routers = [path for path, layer in layers.items() if type(layer).__name__.endswith("Router")]
+    known = sorted({path.rpartition(".")[2] for path in layers if path not in routers})
     for target in targets:
+        if any(f".{path}".endswith(f".{target}") for path in routers):
+            raise InputError(f"--lora-targets: {target} chooses the experts, and LoRA cannot wrap it. Leave it out.")
         if not any(f".{path}".endswith(f".{target}") for path in paths):
             raise InputError(
                 f"--lora-targets: the model has no layer {target}.{did_you_mean(target, known)} "
