@@ -5,7 +5,11 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from pathlib import Path
 
@@ -17,6 +21,7 @@ from chat_samples import write_model
 
 import stoker
 from stoker.cli.commands import commands
+from stoker.runtime import clock
 
 ROWS = [{"id": n, "question": f"Is {n} there?", "answer": "No" if n % 2 else "Yes it is"} for n in range(24)]
 SMALL_GPT = {"n_layer": 1, "n_head": 2, "n_embd": 16, "block_size": 16, "max_steps": 3, "log_to": []}
@@ -223,3 +228,67 @@ def test_an_editor_completes_keywords_without_running_anything():
 
 def test_every_public_name_has_a_docstring_with_an_example():
     assert [name for name in stoker.__all__ if ">>>" not in (getattr(stoker, name).__doc__ or "")] == []
+
+
+def test_a_datasets_transform_and_choice_of_columns_apply(tuned, tuning, tmp_path):
+    secret = as_dataset([row | {"answer": "secret", "passage": "More text."} for row in ROWS[:20]])
+
+    def redacted(rows):
+        return {"question": rows["question"], "answer": [ROWS[n]["answer"] for n in rows["id"]]}
+
+    chosen = as_dataset([row | {"passage": "More text."} for row in ROWS[20:]]).with_format(
+        None, ["question", "answer"]
+    )
+    result = stoker.finetune(secret.with_transform(redacted), val_data=chosen, output_dir=tmp_path / "run", **tuning)
+    assert adapter_of(result) == adapter_of(tuned)
+    assert result.scores == tuned.scores
+
+
+def test_one_row_or_conversation_is_one_prompt_and_texts_are_no_paths(tuned):
+    [answer] = stoker.generate(tuned.best, "and/or", max_new_tokens=3)
+    for prompt in ({"question": "and/or"}, [{"role": "user", "content": "and/or"}]):
+        assert stoker.generate(tuned.best, prompt, max_new_tokens=3) == [answer]
+    assert stoker.predict(tuned.best, ["hello there", "and/or"], max_new_tokens=3)[1]["prediction"] == answer
+    assert stoker.predict(tuned.best, []) == []
+    with pytest.raises(stoker.InputError, match="has no model_epoch1 yet"):
+        stoker.generate(tuned.path / "model_epoch1", "Hello")
+    with pytest.raises(stoker.InputError, match="data was in memory"):
+        stoker.finetune(ROWS, fork=tuned.path, output_dir=tuned.path.with_name("fork"), max_steps=5)
+
+
+def test_calls_inside_and_beside_a_run_change_neither_its_result_nor_its_clock(tuned, tmp_path):
+    class Samples(stoker.Callback):
+        def on_step_end(self, step, logs):
+            before = clock.elapsed()
+            stoker.generate(tuned.best, "Hello", max_new_tokens=1)
+            assert clock.elapsed() > before
+
+    def loss_of(name, callbacks=()):
+        return stoker.pretrain(
+            DOCUMENTS, output_dir=tmp_path / name, dropout=0.3, callbacks=callbacks, **SMALL_GPT
+        ).scores["loss"]
+
+    with torch.inference_mode():
+        alone = loss_of("alone")
+    with ThreadPoolExecutor(2) as pool:
+        assert [*pool.map(loss_of, "ab"), loss_of("sampling", [Samples()])] == [alone] * 3
+
+
+def test_a_warning_that_is_an_error_leaves_a_finished_run(tmp_path):
+    diverging = {"max_steps": 20, "lr": 3, "optimizer": "adamw", "scheduler": "constantlr"}
+    with warnings.catch_warnings(action="error", category=stoker.StokerWarning), pytest.raises(stoker.StokerWarning):
+        stoker.pretrain(DOCUMENTS, output_dir=tmp_path, **SMALL_GPT | diverging)
+    assert stoker.RunResult.read(tmp_path).finished
+
+
+@pytest.mark.sweep
+def test_the_first_call_of_a_process_leaves_its_environment(tmp_path):
+    script = f"""
+import os
+before = dict(os.environ)
+import stoker
+stoker.pretrain({DOCUMENTS}, output_dir="run", **{SMALL_GPT})
+assert dict(os.environ) == before, os.environ.keys() - before.keys()
+"""
+    fresh = {name: value for name, value in os.environ.items() if not name.startswith("TORCH")}
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=fresh)

@@ -2,6 +2,9 @@
 
 import lazy_loader
 
+from stoker.runtime.environment import keeping_environment
+
 __version__ = "0.3.0.dev0"
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__ = keeping_environment()(_load)

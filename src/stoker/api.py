@@ -4,8 +4,9 @@ import inspect
 import os
 import re
 import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
@@ -23,7 +24,8 @@ from stoker.reporting.page import write_report
 from stoker.runner.launch import launch
 from stoker.runner.result import RunResult
 from stoker.runner.train import train
-from stoker.runtime import clock, memory
+from stoker.runtime import clock, console, memory
+from stoker.runtime.environment import keeping_environment
 from stoker.runtime.errors import InputError, TrainingError
 from stoker.runtime.files import PathLike, scratch_folder, without_nan
 from stoker.runtime.randomness import forked_random
@@ -33,6 +35,9 @@ from stoker.tasks.text import GenerateSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound=Settings)
+
+_one_call_at_a_time = threading.RLock()
+"""Calls in several threads would share the random generators, and so change each other's results."""
 
 
 def _with_flags_of(settings: type[Settings]) -> Callable[[F], F]:
@@ -165,14 +170,14 @@ def run_task(
     """What every training function does: keywords become settings, and `train` runs the task."""
     package = registry.task_named(name)
     settings_class = package.settings_class()
-    with _in_callers_process() as scratch:
+    with _in_callers_process(runs_callers_code=bool(callbacks)) as scratch:
         values = dict(flags)
         if data is not None:
             values[settings_class.data_setting()] = as_files(data, scratch / "data", text_field)
         if val_data is not None:
             values["val_file"] = as_files(val_data, scratch / "val_data", text_field)
         settings = _settings(settings_class, values)
-        callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
+        callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
         if settings.nproc > 1 and "RANK" not in os.environ:
             return _train_in_new_processes(name, settings, callbacks)
         try:
@@ -224,6 +229,8 @@ def predict(model: PathLike, data: Data, **flags: Any) -> list[dict[str, Any]]:
     text_field = flags.get("prompt_field") or "prompt"
     with _in_callers_process() as scratch:
         data = list(data) if isinstance(data, Iterator) else data
+        if isinstance(data, list) and not data:
+            return []
         files = as_files(data, scratch / "data", text_field)
         settings = _settings(registry.predict_settings(), {**flags, "model": model, "inputs": files})
         answers = list(registry.open_model(settings).predict())
@@ -249,16 +256,15 @@ def generate(model: PathLike, prompts: str | Sequence[Any] | None = None, **flag
     """
     with _in_callers_process() as scratch:
         values = {**flags, "model": model}
-        texts = [prompts] if isinstance(prompts, str) else None
-        if prompts is not None and texts is None:
-            items = rows_of(prompts) or [] if hasattr(prompts, "itertuples") else list(prompts)
-            if all(isinstance(item, str) for item in items):
-                texts = items  # type: ignore[assignment]
-            else:
-                rows = [{"messages": item} if isinstance(item, list) else item for item in items]
-                [values["input"]] = as_files(rows, scratch / "prompts", "prompt")
-        if texts == []:
+        texts = None
+        items = _listed_prompts(prompts)
+        if items == []:
             return []
+        if items and all(isinstance(item, str) for item in items):
+            texts = items
+        elif items:
+            rows = [{"messages": item} if isinstance(item, list) else item for item in items]
+            [values["input"]] = as_files(rows, scratch / "prompts", "prompt")
         return [each.text for each in registry.open_model(_settings(GenerateSettings, values)).generate(texts)]
 
 
@@ -294,8 +300,8 @@ def report(*runs: PathLike, output: PathLike | None = None) -> Path:
     Example:
         >>> stoker.report("runs/a", "runs/b", output="comparison.html")
     """
-    if not runs:
-        raise InputError("Name at least one run folder.")
+    if not runs or not all(isinstance(run, str | os.PathLike) for run in runs):
+        raise InputError("Give each run's folder as an argument, as in report(a.path, b.path).")
     return write_report([os.fspath(run) for run in runs], os.fspath(output) if output else None)
 
 
@@ -308,8 +314,18 @@ def load_model(model: PathLike) -> nn.Module:
     Example:
         >>> logits = stoker.load_model("runs/photos")(pixels)
     """
-    with forked_random():
+    with _in_callers_process():
         return registry.open_model(_settings(ModelSettings, {"model": model})).load()
+
+
+def _listed_prompts(prompts: Any) -> list[Any] | None:
+    if prompts is None or isinstance(prompts, str | Mapping):
+        return None if prompts is None else [prompts]
+    if not isinstance(prompts, Iterable):
+        raise InputError(f"prompts is of type {type(prompts).__name__}. Give strings, or a file as input=.")
+    items = (rows_of(prompts) or []) if hasattr(prompts, "itertuples") else list(prompts)
+    is_one_conversation = items and all(isinstance(item, Mapping) and "role" in item for item in items)
+    return [items] if is_one_conversation else items
 
 
 def _settings(settings_class: type[S], keywords: Mapping[str, Any]) -> S:
@@ -318,10 +334,12 @@ def _settings(settings_class: type[S], keywords: Mapping[str, Any]) -> S:
     for name, about in settings_class.options().items():
         if about.is_duration and isinstance(values.get(name), int | float):
             values[name] = f"{values[name]:f}s"  # As in `Trainer.fit`.
-    file = settings_class.parse(read_config(os.fspath(values.pop("config")))) if "config" in values else {}
+    file = settings_class.parse(read_config(str(values.pop("config")))) if "config" in values else {}
     settings = settings_class.from_values(values, file)
     if missing := settings.missing_to_start():
-        raise InputError(f"{'The data' if settings.options()[missing].positional else missing} is required.")
+        raise InputError(
+            f"{'The data' if settings.options()[missing].positional and missing != 'model' else missing} is required."
+        )
     return settings
 
 
@@ -342,26 +360,25 @@ def _train_in_new_processes(name: str, settings: Any, callbacks: Sequence[Callba
 
 
 @contextmanager
-def _in_callers_process() -> Iterator[Path]:
+def _in_callers_process(*, runs_callers_code: bool = False) -> Iterator[Path]:
     """Yield a scratch folder. Afterwards the process is as the caller had it, whatever stoker or a library has set."""
-    environment = dict(os.environ)
-    threads = torch.get_num_threads()
-    tf32 = torch.backends.cuda.matmul.fp32_precision
-    clock.begin()
-    with scratch_folder() as scratch:
+    if not _one_call_at_a_time.acquire(timeout=5):
+        console.say("Waiting for a call of stoker in another thread. Use processes to run several at once.")
+        _one_call_at_a_time.acquire()
+    with ExitStack() as stack:
+        stack.callback(_one_call_at_a_time.release)
+        stack.callback(memory.restore_allocator)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(setattr, torch.backends.cuda.matmul, "fp32_precision", torch.backends.cuda.matmul.fp32_precision)
+        for context in (keeping_environment(), forked_random(), clock.timing_command(), torch.inference_mode(False)):
+            stack.enter_context(context)
         try:
-            with forked_random(), torch.enable_grad():
-                yield scratch
+            yield stack.enter_context(scratch_folder())
         except InputError as error:
             if flag := re.search(r"--([a-z][\w-]+)", str(error)):
                 error.add_note(f"In Python, {flag[0]} is the keyword {flag[1].replace('-', '_')}.")
             raise
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+            if runs_callers_code:
+                raise
             raise InputError(f"{error}. Check the path.") from error
-        finally:
-            for name in os.environ.keys() - environment.keys():
-                del os.environ[name]
-            os.environ.update(environment)
-            torch.set_num_threads(threads)
-            torch.backends.cuda.matmul.fp32_precision = tf32
-            memory.restore_allocator()

@@ -92,20 +92,23 @@ class ModelKind(ABC):
     def autocast(self) -> AbstractContextManager[Any]:
         return autocast(self.device, self.precision)
 
-    def trainer(self, model: nn.Module, loss: Any = None, count: Count = None) -> Trainer:
+    def trainer(self, model: nn.Module, loss: Any = None, count: Count = None, metrics: Any = None) -> Trainer:
         """A Trainer that scores `model` on the command's device and in its precision."""
-        return scoring_trainer(model.to(self.device), self.precision, loss, count)
+        return scoring_trainer(model.to(self.device), self.precision, loss, count, metrics)
 
     def _unable(self, what: str) -> InputError:
         return InputError(f"{self.settings.model} is {self.noun}, which {what}")
 
 
-def scoring_trainer(model: nn.Module, precision: Precision, loss: Any = None, count: Count = None) -> Trainer:
+def scoring_trainer(
+    model: nn.Module, precision: Precision, loss: Any = None, count: Count = None, metrics: Any = None
+) -> Trainer:
     """A Trainer for a model that is only evaluated."""
     trainer = Trainer(model)
     trainer.compile(
         loss,
         mixed_precision=False if precision == "fp32" else precision,
+        metrics=metrics,
         count=count,
         to_model_device=not takes_host_batches(model),
         self_check=False,

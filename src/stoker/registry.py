@@ -22,11 +22,15 @@ class TaskPackage:
     def name(self) -> str:
         return self.module.rpartition(".")[2]
 
+    @property
+    def _prefix(self) -> str:
+        return self.name.title().replace("_", "")
+
     def settings_class(self) -> Any:
-        return getattr(import_module(self.module), f"{self.name.capitalize()}Settings")
+        return getattr(import_module(self.module), f"{self._prefix}Settings")
 
     def build_task(self, settings: Any, workspace: Any) -> Any:
-        return getattr(import_module(f"{self.module}.task"), f"{self.name.capitalize()}Task")(settings, workspace)
+        return getattr(import_module(f"{self.module}.task"), f"{self._prefix}Task")(settings, workspace)
 
     def kinds(self) -> "tuple[type[ModelKind], ...]":
         return import_module(f"{self.module}.kind").KINDS

@@ -32,9 +32,8 @@ def program() -> NoReturn:
 
 def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     """Run one command and return its exit status."""
-    clock.begin()
     try:
-        with console.printing_warnings():
+        with clock.timing_command(), console.printing_warnings():
             _dispatch(list(arguments), owns_process)
     except StokerError as error:
         if not _is_told_elsewhere(error):

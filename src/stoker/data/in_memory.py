@@ -1,5 +1,6 @@
 """Data that a program holds in memory, written to a file so that the one reader of users' data reads it too."""
 
+import glob
 import json
 import math
 import os
@@ -18,7 +19,7 @@ Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 """A path, several paths, a list of dicts or of strings, a pandas DataFrame or a `datasets.Dataset`."""
 
 _FILE_NAME = re.compile(
-    r"[^\n]*\.(txt|md|jsonl?|[ct]sv|parquet|arrow|xlsx?|bin|zip|tar|t?gz|zst|jpe?g|png|webp)|[~.]*/\S+|[\w.-]+/[\w./*-]*",
+    r"[^\n]*\.(txt|md|jsonl?|[ct]sv|parquet|arrow|xlsx?|bin|zip|tar|t?gz|zst|jpe?g|png|webp)|[~.]*/\S+|[a-z][\w.-]*/[\w./*-]*",
     re.IGNORECASE,
 )
 _LONGEST_PATH = 255
@@ -46,19 +47,21 @@ def rows_of(data: Data, text_field: str | None = None) -> list[dict[str, Any]] |
         raise InputError("The data has no rows.")
     if all(isinstance(item, str | os.PathLike) for item in items) and (not text_field or _are_paths(items)):
         return None
+    items = [{"image": item} if isinstance(item, Image.Image) else item for item in items]
     for number, item in enumerate(items, start=1):
         if not (isinstance(item, Mapping) or (text_field and isinstance(item, str))):
             raise InputError(f"Row {number} of the data is {item!r:.60}. Give each row as a dict of its columns.")
     return [dict(item) if isinstance(item, Mapping) else {text_field or "": item} for item in items]
 
 
-def as_files(data: Data, stem: Path, text_field: str | None = None) -> list[str]:
+def as_files(data: Any, stem: Path, text_field: str | None = None) -> list[str]:
     """The paths that `data` names, or that of a new file called `stem` which holds its rows."""
-    if _is_dataset(data):
+    if _is_plain_dataset(data):
         import pyarrow.parquet
 
+        table = data.with_format("arrow", columns=data.format["columns"])[:]
         # Parquet keeps the names of its classes and the bytes of its images.
-        pyarrow.parquet.write_table(data.with_format("arrow")[:], path := Path(f"{stem}{IN_MEMORY}.parquet"))  # type: ignore[union-attr]
+        pyarrow.parquet.write_table(table, path := Path(f"{stem}{IN_MEMORY}.parquet"))
         return [str(path)]
     data = list(data) if isinstance(data, Iterator) else data
     rows = rows_of(data, text_field)
@@ -71,10 +74,10 @@ def as_files(data: Data, stem: Path, text_field: str | None = None) -> list[str]
     return [str(path)]
 
 
-def _is_dataset(data: Any) -> bool:
-    return (
-        type(data).__module__.startswith("datasets.") and hasattr(data, "to_parquet") and hasattr(data, "cache_files")
-    )
+def _is_plain_dataset(data: Any) -> bool:
+    """One with a transform is read row by row, since its table lacks what the transform does."""
+    is_dataset = type(data).__module__.startswith("datasets.") and hasattr(data, "select_columns")
+    return is_dataset and hasattr(data, "format") and data.format["type"] != "custom"
 
 
 def _rows_of_frame(frame: Any) -> list[dict[str, Any]]:
@@ -92,13 +95,18 @@ def _rows_of_frame(frame: Any) -> list[dict[str, Any]]:
 def _are_paths(items: list[Any]) -> bool:
     """A mistyped path must be reported, and not be trained on as text."""
     first = items[:_LOOKED_AT]
-    return 2 * sum(map(_is_path, first)) >= len(first)
-
-
-def _is_path(item: Any) -> bool:
-    if isinstance(item, os.PathLike):
+    if any(isinstance(item, os.PathLike) for item in first):
         return True
-    return 0 < len(item) <= _LONGEST_PATH and bool(_FILE_NAME.fullmatch(item) or os.path.exists(item))  # noqa: PTH110
+    if any(len(item) > _LONGEST_PATH for item in first):
+        return False
+    missing = [item for item in first if not os.path.exists(item)]  # noqa: PTH110
+    if 2 * len(missing) <= len(first):
+        return True
+    if not all(map(_FILE_NAME.fullmatch, first)):
+        return False
+    if typos := [item for item in missing if not glob.glob(os.path.expanduser(item), recursive=True)]:  # noqa: PTH111, PTH207
+        raise InputError(f"{typos[0]} does not exist. If it is a text and no path, give each text in a dict.")
+    return True
 
 
 def _plain(value: Any, image_paths: Iterator[Path]) -> Any:

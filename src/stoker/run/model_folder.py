@@ -40,6 +40,11 @@ def model_folder(model: PathLike) -> Path:
 
 def stored_model(model: PathLike) -> Path:
     """The folder that holds MODEL's weights, which may be sharded. A checkpoint is verified."""
+    path = Path(model).expanduser()
+    if not path.exists() and path.parent != Path() and RunFolder(path.parent).exists():
+        raise InputError(
+            f"The run {path.parent} has no {path.name} yet. Continue it, or name the run for its latest model."
+        )
     folder = local_folder(model)
     if RunFolder(folder).exists():
         RunFolder(folder).config()

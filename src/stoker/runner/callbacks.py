@@ -145,7 +145,6 @@ class Diagnosis(Callback):
         if found := self._of_training(self.spikes.detector, losses) or self._of_validation(run_log.summary):
             kind, message = found
             run_log.summary["verdict"] = {"kind": kind, "message": message}
-            console.warn(message[0].lower() + message[1:])
 
     def on_train_abort(self, error: BaseException) -> None:
         if isinstance(error, NonFiniteError):

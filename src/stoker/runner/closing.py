@@ -42,6 +42,9 @@ def close_run(task: Task[Any], folder: RunFolder, device: torch.device, world: W
         console.say("There is no room to load and score the saved model here. `stoker evaluate` does that.")
     if world.is_main:
         _print_before_and_after(folder, task.score_notes)
+        # Only now, so that a caller who turns warnings into errors still gets a finished run.
+        if message := folder.summary().get("verdict", {}).get("message"):
+            console.warn(message[0].lower() + message[1:])
 
 
 def _has_room(task: Task[Any], folder: RunFolder, device: torch.device, world: World) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from stoker.data.readers import IN_MEMORY
 from stoker.optim.schedules import schedule_name
 from stoker.options import flag_of
 from stoker.run.start import Start
@@ -30,6 +31,12 @@ def settings_for(passed: TrainingSettings, start: Start, device: torch.device) -
     if missing := settings.missing():
         flag = flag_of(missing[0])
         raise InputError(f"{flag} is required, since the checkpoint to fork has no run folder around it.")
+    for name, about in settings.options().items():
+        is_gone = about.is_path and settings.is_inherited(name) and IN_MEMORY in str(getattr(settings, name))
+        if is_gone and not start.has_own_config:
+            raise InputError(
+                f"The parent's {'data' if about.positional else 'val_data'} was in memory. Give it to the fork too."
+            )
     parents = config.get("optimizer", settings.optimizer)
     if passed.fork and settings.optimizer != parents and settings.is_inherited("learning_rate"):
         raise InputError(

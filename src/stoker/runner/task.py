@@ -132,7 +132,7 @@ class Task(ABC, Generic[S]):
 
     def evaluate_saved(self, saved: ModelKind) -> Mapping[str, float]:
         """The run's closing scores: those of best/, loaded as a user would load it."""
-        return self.evaluate(saved.trainer(saved.load(), self.loss, self.count))
+        return self.evaluate(saved.trainer(saved.load(), self.loss, self.count, self.metrics))
 
     def evaluate_test(self, saved: ModelKind) -> Mapping[str, float]:
         """The same on the data's test split, which nothing else in the run has seen. Empty without one."""

@@ -2,6 +2,8 @@
 
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from stoker.runtime.errors import InputError
 
@@ -12,10 +14,15 @@ now = time.monotonic
 _began = now()
 
 
-def begin() -> None:
-    """A command starts."""
+@contextmanager
+def timing_command() -> Iterator[None]:
+    """Within the block, `elapsed` counts from its start. A callback may run one command inside another."""
     global _began
-    _began = now()
+    outer, _began = _began, now()
+    try:
+        yield
+    finally:
+        _began = outer
 
 
 def elapsed() -> float:

@@ -17,7 +17,8 @@ class LineKind(ModelKind):
 
     @classmethod
     def claims(cls, folder, settings):
-        return json.loads((folder / "config.json").read_text()).get("model_type") == "line"
+        config = folder / "config.json"  # An adapter has none.
+        return config.exists() and json.loads(config.read_text()).get("model_type") == "line"
 
     def load(self):
         line = nn.Linear(1, 1)
