@@ -1,4 +1,4 @@
-"""Trains a ladder of shapes and recipes for equal arithmetic. The constants in jobs/text/presets.py are fitted to it.
+"""Trains a ladder of shapes and recipes for equal arithmetic. The constants in tasks/text/presets.py are fitted to it.
 
 ladder.py book.txt code.txt --flops 5e12 --seeds 0 1                      the picked recipe, without each of its ideas
 ladder.py book.txt --flops 1.5e12 1.5e13 --try "--n-layer 2" "--lr 0.02"    the picked recipe, with these flags

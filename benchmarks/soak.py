@@ -1,4 +1,4 @@
-"""Interrupt runs of every job, on one and two ranks, by kills, signals, full disks and failed writes.
+"""Interrupt runs of every task, on one and two ranks, by kills, signals, full disks and failed writes.
 
 Each run must end on the weights and logs of an undisturbed one, bit for bit. Launches are forked from this process,
 which has made the slow imports, so it needs a POSIX system.
@@ -34,7 +34,7 @@ from stoker.runner.launch import local_environment
 STEPS = 40
 SHARED = f"--max-steps {STEPS} --save-steps 3 --eval-steps 7 --logging-steps 1 --batch-size 4 --log-to csv"
 SHAPE = "--n-layer 1 --n-head 2 --n-embd 16 --dropout 0.1"
-JOBS = {
+TASKS = {
     "pretrain": f"pretrain text.txt {SHAPE} --tokenizer char --block-size 16 --val-fraction 0.02",
     "keywords": f"keywords rows.jsonl {SHAPE} --tokenizer char --val-fraction 0.05",
     "classify": "classify images --model convnet --n-embd 16 --input-size 16 --ema --val-fraction 0.2",
@@ -196,23 +196,23 @@ def write_data() -> None:
 def soak(options: argparse.Namespace) -> None:
     write_data()
     importlib.import_module("stoker.runner.train")
-    if "finetune" in options.jobs:
+    if "finetune" in options.tasks:
         launch(BASE, Path("base").absolute(), 1)
     chance = random.Random(options.seed)
     expected = {}
     struck: Counter[str] = Counter()
-    for number, (ranks, job) in enumerate(itertools.cycle(itertools.product(options.ranks, options.jobs))):
-        command = f"{JOBS[job]} {SHARED}"
-        if (job, ranks) not in expected:
-            expected[job, ranks] = undisturbed(command, Path(f"{job}-{ranks}").absolute(), ranks)
-        result, seconds = expected[job, ranks]
+    for number, (ranks, task) in enumerate(itertools.cycle(itertools.product(options.ranks, options.tasks))):
+        command = f"{TASKS[task]} {SHARED}"
+        if (task, ranks) not in expected:
+            expected[task, ranks] = undisturbed(command, Path(f"{task}-{ranks}").absolute(), ranks)
+        result, seconds = expected[task, ranks]
         run = Path(f"run-{number}").absolute()
         own = disturb(command, run, ranks, seconds, options.interruptions - struck.total(), chance)
         if different := [name for name, value in result_of(run).items() if value != result[name]]:
-            sys.exit(f"{run}, {job} on {ranks} ranks, ended on other {' and '.join(different)}.")
+            sys.exit(f"{run}, {task} on {ranks} ranks, ended on other {' and '.join(different)}.")
         shutil.rmtree(run)
         struck += own
-        print(f"{job} on {ranks}: identical after {own.total()} interruptions; {struck.total()} in all", flush=True)
+        print(f"{task} on {ranks}: identical after {own.total()} interruptions; {struck.total()} in all", flush=True)
         if struck.total() >= options.interruptions:
             break
     print(f"{number + 1} runs, all identical, after:", ", ".join(f"{n} x {kind}" for kind, n in struck.most_common()))
@@ -221,7 +221,7 @@ def soak(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--interruptions", "--kills", type=int, default=1000)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, strategies as st
 
 from stoker.optim.build import build_optimizer
-from stoker.optim.schedules import SCHEDULE_NAMES, get_scheduler, rate_factor
+from stoker.optim.schedules import SCHEDULE_NAMES, get_scheduler, lr_factor
 
 
 def optimizer_at(rate):
@@ -49,7 +49,7 @@ def test_decay_ends_on_the_lowest_rate():
 
 @given(st.sampled_from(SCHEDULE_NAMES), st.integers(0, 60), st.integers(0, 40), st.integers(0, 40), st.floats(0, 1))
 def test_the_rate_never_passes_the_peak_and_is_above_zero_within_the_run(name, step, warmup, total, floor):
-    factor = rate_factor(name, step, warmup, total, floor)
+    factor = lr_factor(name, step, warmup, total, floor)
     assert 0 <= factor <= 1
     assert factor > 0 or step >= total
 

@@ -68,12 +68,12 @@ def test_a_stored_model_scores_as_it_did(cli, expected, kind):
 @since_the_second_release
 def test_a_finished_run_is_left_as_it_is_and_can_be_drawn_inspected_and_forked(cli, expected):
     for kind, about in expected.items():
-        job, run = about["command"].split()[0], Path(f"{kind}-finished")
-        assert "finished" in cli(job, "--output-dir", run).err
+        task, run = about["command"].split()[0], Path(f"{kind}-finished")
+        assert "finished" in cli(task, "--output-dir", run).err
         assert logged(run, "train/loss") == about["losses"]
         assert json.loads(cli("inspect", run, "--step", 2, "--json").out)["examples"]
         cli("report", run)
-        cli(job, "--fork", run, "--max-steps", 7, "--output-dir", f"{kind}-fork")
+        cli(task, "--fork", run, "--max-steps", 7, "--output-dir", f"{kind}-fork")
         assert rows_of(Path(f"{kind}-fork"))[-1]["step"] == 7
 
 

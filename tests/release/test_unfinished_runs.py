@@ -17,7 +17,7 @@ from toys import assert_identical, rows_of
 from stoker import Run
 
 UNFINISHED = Path(__file__).with_name("unfinished")
-JOBS = ["pretrain", "keywords", "classify"]
+TASKS = ["pretrain", "keywords", "classify"]
 ROUNDING = {"rel": 1e-4, "abs": 1e-5}
 
 
@@ -73,8 +73,8 @@ def assert_ends_as(run, result):
 
 
 @pytest.mark.parametrize("with_flags", [True, False], ids=["the same command", "no flags"])
-@pytest.mark.parametrize("name", [*JOBS, "pretrain-fork"])
-def test_a_job_continues_with_its_recipe_data_order_and_best_score(cli, results, name, with_flags):
+@pytest.mark.parametrize("name", [*TASKS, "pretrain-fork"])
+def test_a_task_continues_with_its_recipe_data_order_and_best_score(cli, results, name, with_flags):
     run = Path(name)
     about = read(results / name / "about.json")
     best = weights_in(run / "best")
@@ -98,8 +98,8 @@ def test_a_fit_continues_with_its_data_order_and_the_state_of_every_callback(res
     assert_ends_as(Path(name), results / name)
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_a_fork_of_a_job_keeps_the_moments_and_leaves_the_parent_alone(cli, results, name):
+@pytest.mark.parametrize("name", TASKS)
+def test_a_fork_of_a_task_keeps_the_moments_and_leaves_the_parent_alone(cli, results, name):
     result = results / f"fork-of-{name}"
     parent = contents_of(Path(name))
 

@@ -183,7 +183,7 @@ def test_export_overwrites_nothing(cli, command, tmp_path):
 def test_a_short_soak_of_mixed_interruptions_ends_bit_for_bit():
     soak = Path(__file__).parents[2] / "benchmarks" / "soak.py"
     done = subprocess.run(
-        [sys.executable, soak, "--interruptions", "7", "--jobs", "pretrain"], capture_output=True, text=True
+        [sys.executable, soak, "--interruptions", "7", "--tasks", "pretrain"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -36,7 +36,7 @@ def schedule_name(name: str) -> str:
     return name.lower()
 
 
-def rate_factor(name: str, step: float, warmup_steps: int, total_steps: int, min_lr_ratio: float = 0.0) -> float:
+def lr_factor(name: str, step: float, warmup_steps: int, total_steps: int, min_lr_ratio: float = 0.0) -> float:
     """The share of the peak learning rate for the update that follows `step` finished ones.
 
     No update of a run is wasted at zero: warm-up starts one notch up, and decay reaches its floor just past the end.
@@ -78,7 +78,7 @@ class Schedule(LRScheduler):
             group["lr"] = self.base_lrs[-1] * self._factor()
 
     def _factor(self) -> float:
-        return rate_factor(self.name, self.last_epoch, self.warmup_steps, self.total_steps, self.min_lr_ratio)
+        return lr_factor(self.name, self.last_epoch, self.warmup_steps, self.total_steps, self.min_lr_ratio)
 
     def seek(self, step: int) -> None:
         """Stand where `step` updates would have left the schedule, and give the optimizer those learning rates."""

@@ -39,7 +39,7 @@ def own_device(settings: TrainingSettings) -> torch.device:
 S = TypeVar("S", bound=TrainingSettings)
 
 TFLOPS_CLASSES = (0.8, 3.0, 12.0, 50.0, 200.0, 800.0, 3200.0)
-"""Rates of a matrix product. They are far enough apart that few devices lie on a border."""
+"""Speeds of a matrix product. They are far enough apart that few devices lie on a border."""
 
 
 def with_device_class(settings: S, device: torch.device, world: World) -> S:
@@ -57,13 +57,13 @@ def with_device_class(settings: S, device: torch.device, world: World) -> S:
     )
 
 
-def training_rate(settings: TrainingSettings) -> float | None:
+def training_flops(settings: TrainingSettings) -> float | None:
     """The FLOPs per second that training can expect of one device of the run's class."""
     return settings.device_tflops and SHARE_OF_PEAK * settings.device_tflops * 1e12
 
 
 SHARE_OF_PEAK = 0.35
-"""What training makes of the rate of a plain matrix product."""
+"""What training makes of the speed of a plain matrix product."""
 SHARE_OF_CPU_PEAK = 0.5
 
 
@@ -94,10 +94,10 @@ def measure_budget(seconds: float, device: torch.device, precision: str, ranks: 
 
 
 def peak_flops(device: torch.device, precision: str) -> float:
-    """The rate of a matrix product, over about a fifth of a second."""
+    """The FLOP/s of a matrix product, over about a fifth of a second."""
     dtype = HALF_DTYPES.get(precision, torch.float32)
     size = 512
-    # An accelerator shows its rate only in products that take far longer than starting one and waiting for it.
+    # An accelerator shows its speed only in products that take far longer than starting one and waiting for it.
     while device.type != "cpu" and size < 8192 and _seconds_per_product(size, device, dtype, 0.01) < 0.002:
         size *= 2
     return 2 * size**3 / _seconds_per_product(size, device, dtype, 0.2)

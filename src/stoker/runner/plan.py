@@ -16,7 +16,7 @@ from stoker.optim.build import build_optimizer
 from stoker.run.run import parse_steps
 from stoker.run.snapshot import Snapshot
 from stoker.run.start import Start
-from stoker.runner.device import training_rate
+from stoker.runner.device import training_flops
 from stoker.runner.schedule import ResizableSchedule, parse_changes
 from stoker.runner.task import Task
 from stoker.runtime import clock, console
@@ -216,7 +216,7 @@ def _evaluation_interval(task: Task[Any], total: int) -> int:
 
 def repays_compiling(settings: TrainingSettings, flops: float) -> bool:
     """Whether a run in which each rank does so much arithmetic is long enough, on its class of device."""
-    rate = training_rate(settings)
+    rate = training_flops(settings)
     seconds = flops / rate if rate else 0.0
     if settings.time_budget:
         seconds = min(seconds, clock.seconds_in(settings.time_budget))

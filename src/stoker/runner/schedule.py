@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from stoker.optim.schedules import Schedule, rate_factor
+from stoker.optim.schedules import Schedule, lr_factor
 from stoker.runtime.errors import InputError
 from stoker.settings import TrainingSettings
 
@@ -57,7 +57,7 @@ class ResizableSchedule(Schedule):
         if self.decay_steps and position >= self.warmup_steps:
             share = min(max(self.total_steps - position, 0) / self.decay_steps, 1.0)
             return self.min_lr_ratio + (1 - self.min_lr_ratio) * share
-        return rate_factor(self.name, position, self.warmup_steps, self.total_steps, self.min_lr_ratio)
+        return lr_factor(self.name, position, self.warmup_steps, self.total_steps, self.min_lr_ratio)
 
     def _position(self) -> float:
         step = 0

@@ -16,7 +16,7 @@ from stoker.models.gpt.config import GPTConfig
 from stoker.models.huggingface.scoring import score_from_logits
 from stoker.options import flag_of
 from stoker.run.model_folder import model_folder
-from stoker.runner.device import training_rate
+from stoker.runner.device import training_flops
 from stoker.runner.task import ModelSize, Workspace
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.settings import TrainingSettings
@@ -145,7 +145,7 @@ def with_safe_precision(settings: T, folder: Path) -> T:
 
 def picked_recipe(settings: TextJobSettings, train_tokens: int, vocab_size: int, workspace: Workspace) -> Recipe:
     """A new model and its recipe. Without a budget it goes by one device, so that more ranks only finish sooner."""
-    flops_per_second = None if workspace.device.type == "cpu" else training_rate(settings)
+    flops_per_second = None if workspace.device.type == "cpu" else training_flops(settings)
     memory = flops_per_second and 1e9 * (settings.device_memory_gb or 0)
     if workspace.budget:
         return pick_for_budget(train_tokens, vocab_size, workspace.budget.flops(), memory)
