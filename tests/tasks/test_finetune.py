@@ -301,3 +301,48 @@ def test_a_run_of_an_earlier_release_keeps_its_tokens_unless_its_file_has_grown(
 def test_flags_that_cannot_work_are_refused_and_leave_nothing(flags, cause, base, rows, tmp_path, cli):
     assert cause in cli("finetune", rows, "--model", base, "--output-dir", tmp_path / "run", *flags, status=2).err
     assert not (tmp_path / "run").exists()
+
+
+def with_special_token(base, folder, *, is_embedded):
+    tokenizer, model = stock_tokenizer(base), stock_model(base)
+    tokenizer.add_tokens(["<glad>"], special_tokens=True)
+    if is_embedded:
+        model.resize_token_embeddings(len(tokenizer))
+    for part in (tokenizer, model):
+        part.save_pretrained(folder)
+    return folder
+
+
+def test_a_special_token_that_the_user_added_is_learnt_as_one_token(cli, base, tmp_path):
+    model = with_special_token(base, tmp_path / "model", is_embedded=True)
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "two", "completion": "<glad>"}] * 4)
+    flags = ("--max-steps", 20, "--lr", 0.03, "--val-fraction", 0, "--output-dir", tmp_path / "run")
+    assert ", 8 are targets" in cli("finetune", data, "--model", model, *QUICK, *flags).err
+    assert cli("generate", tmp_path / "run", "--prompt", "two", "--max-new-tokens", 1).out == "<glad>\n"
+
+
+def test_a_token_without_an_embedding_is_refused_wherever_it_stands(cli, base, rows, tmp_path):
+    model = with_special_token(base, tmp_path / "model", is_embedded=False)
+    glad = write_rows(tmp_path / "glad.jsonl", [{"prompt": "Hi", "completion": "<glad>"}])
+    pair = write_rows(tmp_path / "pair.jsonl", [{"prompt": "Hi", "chosen": "Four", "rejected": "<glad>"}])
+    for command in (
+        ("evaluate", model, glad),
+        ("finetune", pair, "--model", model, "--output-dir", tmp_path / "pairs"),
+        ("finetune", rows, "--val-file", glad, "--model", model, "--output-dir", tmp_path / "val"),
+    ):
+        assert re.search(r"line 1 holds <glad>.*resize_token_embeddings", cli(*command, status=2).err)
+
+
+def test_two_sheets_and_a_blank_row_get_advice_that_the_command_can_follow(cli, base, tmp_path):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for sheet in (book.active, book.create_sheet("More")):
+        sheet.append(["question", "answer"])
+        sheet.append(["two", "Four"])
+    book.save(tmp_path / "faq.xlsx")
+    refusal = cli("finetune", tmp_path / "faq.xlsx", "--model", base, "--output-dir", tmp_path / "run", status=2).err
+    assert re.search(r"several sheets.*--prompt-field", refusal)
+    (tmp_path / "asked.csv").write_text("id,question\n1,two\n2,\n", encoding="utf-8")
+    refusal = cli("generate", base, "--chat", "--input", tmp_path / "asked.csv", status=2).err
+    assert 'line 3: "question" is empty' in refusal and "--" not in refusal

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.dataset import ChatDataset
 from stoker.data.chat.loading import ChatData
 from stoker.data.loader import SeekableLoader
@@ -19,6 +20,7 @@ from stoker.runtime.weights import read_weights, write_weights
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.finetune.batches import Batches
 from stoker.tasks.finetune.model import ChatModel
+from stoker.tasks.finetune.scores import require_embeddings
 
 # Of a time budget. Training on a pair takes about three times as long as scoring it, so the rest buys one epoch.
 # Validation pairs are scored at least four times in a run.
@@ -58,7 +60,7 @@ def with_reference(
     elif settings.dry_run:
         return settings, data, {}
     else:
-        reference = _score_pairs(settings, parts, workspace)
+        reference = _score_pairs(settings, parts, data.chat, workspace)
         with atomic_file(path) as temporary:
             write_weights(reference, temporary)
 
@@ -75,9 +77,12 @@ def with_reference(
 
 @torch.no_grad()
 @varying_shapes()
-def _score_pairs(settings: FinetuneSettings, parts: dict[str, ChatDataset], workspace: Workspace) -> dict[str, Tensor]:
+def _score_pairs(
+    settings: FinetuneSettings, parts: dict[str, ChatDataset], chat: ChatFormat, workspace: Workspace
+) -> dict[str, Tensor]:
     device = workspace.device
     model = ChatModel.choose(settings, device).load().to(device)
+    require_embeddings(model, chat, *parts.values())
     seconds_left = None
     limits = {}
     if settings.time_budget and not settings.plan_changes:

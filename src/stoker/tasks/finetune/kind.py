@@ -30,7 +30,7 @@ from stoker.settings import EvaluationSettings
 from stoker.tasks.finetune.dpo import pair_loss
 from stoker.tasks.finetune.prompts import ChatPrompter
 from stoker.tasks.finetune.recipe import rows_at_once
-from stoker.tasks.finetune.scores import answer_scores, likelihood_scores
+from stoker.tasks.finetune.scores import answer_scores, likelihood_scores, require_embeddings
 from stoker.tasks.text.kind import LanguageKind, wants_chat
 
 BATCH_SIZE = 32
@@ -113,6 +113,7 @@ class ChatKind(LanguageKind):
         )
         read_options.report.say()
 
+        require_embeddings(model, chat, examples)
         score_targets_only(model)
         trainer = self.trainer(model, partial(pair_loss, 1.0), "examples") if examples.is_pairs else self.trainer(model)
         batch_size = settings.batch_size or rows_at_once(examples, BATCH_SIZE, self.device)

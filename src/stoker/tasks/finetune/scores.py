@@ -14,8 +14,9 @@ from stoker.data.chat.messages import Row, sides
 from stoker.data.loader import SeekableLoader
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
-from stoker.models.language import context_length
+from stoker.models.language import context_length, vocabulary_size
 from stoker.runtime import console
+from stoker.runtime.errors import InputError
 from stoker.tasks.finetune.batches import Batches
 from stoker.tasks.finetune.prompts import ChatPrompter
 from stoker.trainer import Trainer
@@ -35,6 +36,19 @@ class Answer:
     expected: str
     generated: str
     ended: bool
+
+
+def require_embeddings(model: nn.Module, chat: ChatFormat, *parts: ChatDataset | None) -> None:
+    """Refuse rows with a token that was added to the tokenizer and not to the model."""
+    if (size := vocabulary_size(model)) >= chat.tokenizer.vocab_size:
+        return
+    for examples in filter(None, parts):
+        for index, row in enumerate(examples.rows):
+            if (largest := max(ids.max() for ids, _ in examples.sequences(index))) >= size:
+                raise InputError(
+                    f"{row.place} holds {chat.tokenizer.tokens[largest]}, which the tokenizer has and the model has no "
+                    "embedding for. Call `model.resize_token_embeddings(len(tokenizer))` and save the model again."
+                )
 
 
 def likelihood_scores(

@@ -38,7 +38,7 @@ from stoker.tasks.finetune.batches import Batches
 from stoker.tasks.finetune.dpo import pair_loss, with_reference
 from stoker.tasks.finetune.model import ChatModel
 from stoker.tasks.finetune.recipe import has_labels, length_for, with_recipe
-from stoker.tasks.finetune.scores import answer_scores, likelihood_scores
+from stoker.tasks.finetune.scores import answer_scores, likelihood_scores, require_embeddings
 from stoker.trainer import Trainer
 
 # Generating an answer takes about as long as scoring this many.
@@ -93,7 +93,10 @@ class FinetuneTask(Task[FinetuneSettings]):
         self.example_lengths = np.asarray(data.train.lengths)
 
     def build_model(self) -> nn.Module:
-        return self.model.build(self.data.chat, self.data.train)
+        data = self.data
+        model = self.model.build(data.chat, data.train)
+        require_embeddings(model, data.chat, data.train, data.val, data.earlier_val)
+        return model
 
     def save_config(self, model: nn.Module, folder: Path) -> None:
         self.model.describe(self.data.chat, model, folder)
@@ -114,15 +117,17 @@ class FinetuneTask(Task[FinetuneSettings]):
             return {}
         read_options = ReadOptions(skip_bad_rows=True)
         size = self.data.block_size
+        trainer = self._trainer_of(saved)
         try:
             test, chat = encode_held_out(
                 self.test_rows, replace(self.data.chat, notes=()), read_options, context=size, block_size=size
             )
+            require_embeddings(trainer.unwrap_model(), chat, test)
         except InputError as error:
             console.say(f"The test split is not scored. {error}")
             return {}
         read_options.report.say()
-        return self._scores(self._trainer_of(saved), test, chat)
+        return self._scores(trainer, test, chat)
 
     def notes(self, examples_trained_on: int) -> list[str]:
         return [*self.data.notes, preview(self.data.train, self.data.chat.tokenizer)]
