@@ -13,7 +13,7 @@ import pytest
 from pyarrow import feather, parquet
 from text_helpers import documents_of, parquet_bytes, prepared, records_of, write_files, zipped
 
-from stoker.data.readers import ReadOptions, find_held_out, is_missing, json_in_cell, read_records
+from stoker.data.readers import ReadOptions, TextField, find_held_out, is_missing, json_in_cell, read_records
 from stoker.runtime.errors import InputError
 
 TEXTS = ["The lamp by the door is out.", "Two of the shades came cracked.", "My order has not come yet."]
@@ -25,6 +25,7 @@ BESIDE_THE_TEXT = {
     "category": ["Lamps, shades and other lighting"] * 3,
     "from": ["ann@example.org", "bo@example.org", "cy@example.org"],
     "customer": ["Ann Lee", "Bo van Dyk", "Acme Inc."],
+    "source": ["California Department of Public Health", "Centre for Disease Control (CDC)", "Ministry of Health"],
     "stars": [1, 2, 3],
 }
 
@@ -83,6 +84,13 @@ def test_a_field_that_begins_far_into_a_file_is_accounted_for(tmp_path):
 )
 def test_without_a_field_called_text_the_only_one_that_could_be_is_read(tmp_path, columns, chosen):
     assert documents_of(write_files(tmp_path, {"a.jsonl": lines(columns)})) == columns[chosen]
+
+
+def test_ids_are_no_text_though_the_task_takes_every_other_field(tmp_path):
+    path = write_files(tmp_path, {"a.csv": "id,keywords\n1,lamp\n2,door\n"})
+    records = list(read_records(find_held_out([str(path)], ReadOptions()), ReadOptions()))
+    with pytest.raises(InputError, match="none of the fields 'id' looks like text"):
+        TextField(ReadOptions(), besides=["keywords"]).choose(records)
 
 
 def test_rows_that_were_given_in_memory_are_not_named_by_their_temporary_file(tmp_path):

@@ -28,8 +28,7 @@ _METADATA_NAME = re.compile(
     r"|label|label_text|category|categories|topic|tag|split|author|name|title|licen[cs]e|meta|metadata)s?"
 )
 _CONTENT_NAME = re.compile(r"(.*[ _.-])?(context|passage|choices|options|schema|evidence)")
-# Spelt out, as in "Tuesday, March 5, 2024 at 3:00 PM", it has as many words as a sentence.
-_TIMESTAMP = re.compile(r"(?=.*\b(19|20)\d\d\b)(?=.*\d:\d\d).{,50}(?<![.?!])")
+_TIMESTAMP = re.compile(r"(?=.*\b(19|20)\d\d\b)(?=.*\d:\d\d).{,50}")
 _IDEOGRAPHS = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 # Where a script has no spaces, two characters count as a word.
 _WORD = re.compile(rf"[{_IDEOGRAPHS}]{{1,2}}|(?<!\S)[^\s{_IDEOGRAPHS}]*?[^\W\d_{_IDEOGRAPHS}][^\s{_IDEOGRAPHS}]*")
@@ -128,7 +127,7 @@ def content_fields(sample: Sequence[Record]) -> list[str]:
 def _is_prose(name: str, texts: Sequence[str]) -> bool:
     if _CONTENT_NAME.fullmatch(name):
         return True
-    lengths = [0 if _TIMESTAMP.fullmatch(text) else len(_WORD.findall(text)) for text in texts]
+    lengths = [0 if _is_name_or_timestamp(text) else len(_WORD.findall(text)) for text in texts]
     if _METADATA_NAME.fullmatch(name):
         return 2 * sum(length >= _PARAGRAPH_WORDS for length in lengths) > len(texts)
     # The names of categories may have several words too, but they recur.
@@ -138,6 +137,14 @@ def _is_prose(name: str, texts: Sequence[str]) -> bool:
         for text, length in zip(texts, lengths, strict=True)
     )
     return 5 * prose >= len(texts)
+
+
+def _is_name_or_timestamp(text: str) -> bool:
+    """As "California Department of Public Health" and "Tuesday, March 5, 2024 at 3:00 PM", which are no sentences."""
+    if len(text) > 80 or text[-1] in ".?!":
+        return False
+    words = [word for word in text.split() if len(word) > 3 and word.isalpha()]
+    return (len(words) > 1 and all(map(str.istitle, words))) or bool(_TIMESTAMP.fullmatch(text))
 
 
 def strings_in(value: Any) -> Iterator[str]:
@@ -209,7 +216,7 @@ class TextField:
         return None
 
     def _only_text(self, sample: Sequence[Record], keys: list[str]) -> str:
-        if len(keys) == 1:
+        if len(keys) == 1 and (len(sample[0].fields) == 1 or not _METADATA_NAME.fullmatch(plain_name(keys[0]))):
             return keys[0]
         called_text = next(filter(None, (find_field(record, TEXT) for record in sample)), None)
         # A row that lacks the text is a bad row, and no sign of what the other fields hold.
