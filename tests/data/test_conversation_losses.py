@@ -74,6 +74,20 @@ def write_table(path, *rows):
         ("Q,A", "Why?,So.", "|user Why?|assistant [[So.]]", ""),
         ("input_text,target_text", "Q,A", "|user Q|assistant [[A]]", ""),
         ("id,dialogue,summary", "1,Ann: Hi,A", "|user Ann: Hi|assistant [[A]]", "field 'id'"),
+        ("Nr,Frage,Antwort", "1,Q,A", "|user Q|assistant [[A]]", "field 'Nr'"),
+        ("问题,答案", "Q,A", "|user Q|assistant [[A]]", ""),
+        ("System Message,User Message,Assistant Message", "S,Q,A", "|system S|user Q|assistant [[A]]", ""),
+        ("Agent,Customer Message,Agent Reply", "Ann,Q,A", "|user Q|assistant [[A]]", "field 'Agent'"),
+        ("user,question,answer", "ann@example.org,Q,A", "|user Q|assistant [[A]]", "field 'user'"),
+        ("text,label,rating,plan", "Q,A,1,Pro", "|user Q|assistant [[A]]", "fields 'rating', 'plan'"),
+        ("question,answer,answer_html", f"Q,A,<p>{PROSE}</p>", "|user Q|assistant [[A]]", "field 'answer_html'"),
+        (
+            "question,answer,Modified",
+            "Q,A,Tuesday the 5th of March 2024 at 3:00 PM CET",
+            "|user Q|assistant [[A]]",
+            "field 'Modified'",
+        ),
+        ("question,answer,label", "Q,A,true", "|user Q|assistant [[A]]", "field 'label'"),
         ("instruction,input,output", "Q,N/A,A", "|user Q|assistant [[A]]", ""),
         (
             "id,createdAt,category,question,answer",
@@ -96,6 +110,8 @@ def test_each_column_is_used_or_named_as_left_out(load, tmp_path, header, cells,
     [
         ({"user": "ann@example.org", "message": "Hi", "reply": "A"}, "message", "message", "|user Hi|"),
         ({"user": "ann@example.org", "body": ASKED, "reply": "A"}, "body", "body", f"|user {ASKED}|"),
+        ({"user": "ann7", "subject": "Refund", "reply": "A"}, "subject", "subject", "|user Refund|"),
+        ({"question": "Q", "schema": "t(a,b)", "answer": "A"}, "schema", "question,schema", "|user Q t(a,b)|"),
         ({"question": "Q", "article": PROSE, "answer": "A"}, "article", "article,question", f"|user {PROSE} Q|"),
         ({"question": "Q", "A": "x", "B": "y", "answer": "A"}, "A", "question,A,B", "|user Q x y|"),
         ({"messages": [user("Q"), assistant("A")], "document": PROSE}, "document", "messages", "|user Q|"),
@@ -129,16 +145,104 @@ def test_answers_that_are_marked_bad_are_left_out_and_counted(load, form, good, 
     assert any(note.startswith('Left out 2 rows whose "label"') for note in data.notes)
 
 
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("Correct?", "TRUE", "FALSE"),
+        ("wasHelpful", "Y", "N"),
+        ("label", "desirable", "undesirable"),
+        ("User feedback", "", "Thumbs down"),
+        ("rating", 1, -1),
+        ("is_bad", 0, 1),
+        ("rejected", "", "x"),
+        ("weight", 0.5, 0.0),
+    ],
+)
+def test_any_of_several_fields_may_mark_an_answer_as_bad(load, name, good, bad):
+    data = load([GOOD | {"train": True, name: bad, "completion": "B"}, GOOD | {"train": True, name: good}])
+    assert (len(data.train), brief(data)) == (1, "|user Q|assistant [[A]]")
+    assert f'"{name}" marks the answer as bad' in data.notes[-1]
+
+
+def test_a_rating_on_a_scale_marks_no_answer(load):
+    assert len(load([GOOD | {"rating": number} for number in range(6)]).train) == 6
+
+
+@pytest.mark.parametrize("row", [{"email": "ann@example.org", "answer": "A"}, {"question": "Q", "to": "a@example.org"}])
+def test_mail_addresses_are_not_taken_for_the_column_that_is_missing(load, row):
+    with pytest.raises(InputError, match="no telling"):
+        load([row])
+
+
+def test_an_answer_in_squads_form_is_its_text(load):
+    row = {"question": "Q", "context": "C", "answers": {"text": ["A", "B"], "answer_start": [0, 1]}}
+    assert brief(load([row])) == "|user Q C|assistant [[A]]"
+
+
 def test_a_label_that_numbers_classes_marks_no_answer(load):
     assert len(load([GOOD | {"label": number} for number in range(3)]).train) == 3
     with pytest.raises(InputError, match=r"line 251: .*rename"):
         load([GOOD | {"label": number // 250 * 2} for number in range(251)])
 
 
-@pytest.mark.parametrize("part", [lambda text: {"type": "text", "value": text}, lambda text: {"text": text}])
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda text: {"type": "text", "value": text},
+        lambda text: {"text": text},
+        lambda text: {"value": text},
+        lambda text: {"type": "text", "text": {"value": text, "annotations": []}},
+    ],
+)
 def test_content_in_parts_is_their_text(load, part):
     data = load([{"system": [part("S")], "messages": [user([part("Q")]), assistant([part("A"), part("B")])]}])
     assert brief(data) == "|system S|user Q|assistant [[AB]]"
+
+
+def test_parts_may_be_plain_texts_or_stand_alone(load):
+    turns = [user({"type": "text", "text": "Q"}), {"role": "model", "parts": ["A", "B"]}]
+    row = {"systemInstruction": {"role": "system", "parts": [{"text": "S"}]}, "contents": turns}
+    assert brief(load([row])) == "|system S|user Q|assistant [[AB]]"
+
+
+@pytest.mark.parametrize("answer", [["a", "b"], [{"value": 3}], [{"text": "Ann", "label": 0}], {"parts": [1], "n": 1}])
+def test_a_structured_answer_is_not_taken_for_parts(load, answer):
+    assert brief(load([{"messages": [user("Q"), assistant(answer)]}])) == f"|user Q|assistant [[{json.dumps(answer)}]]"
+
+
+OSLO = {"city": "Oslo"}
+
+
+@pytest.mark.parametrize(
+    ("calling", "result"),
+    [
+        (
+            assistant([{"type": "thinking", "thinking": "R"}, {"type": "tool_use", "name": "weather", "input": OSLO}]),
+            user([{"type": "tool_result", "content": [{"type": "text", "text": '{"c": 3}'}]}]),
+        ),
+        (
+            {
+                "role": "model",
+                "parts": [{"text": "R", "thought": True}, {"functionCall": {"name": "weather", "args": OSLO}}],
+            },
+            {"role": "user", "parts": [{"functionResponse": {"name": "weather", "response": {"c": 3}}}]},
+        ),
+        (
+            assistant("", reasoning="R", tool_calls=[{"name": "weather", "args": OSLO}]),
+            {"role": "tool", "content": {"c": 3}},
+        ),
+    ],
+    ids=["anthropic", "gemini", "langchain"],
+)
+def test_calls_and_results_are_the_same_in_each_spelling(load, calling, result):
+    plain = [assistant("", reasoning_content="R", tool_calls=[call("Oslo")]), {"role": "tool", "content": '{"c": 3}'}]
+    one, other = (load([{"messages": [user("Q"), *turns, assistant("A")]}]) for turns in ([calling, result], plain))
+    assert brief(one) == brief(other)
+
+
+def test_a_turn_whose_parts_are_marked_is_context_only(load):
+    turns = [user("Q"), assistant([{"type": "text", "text": "B", "train": False}]), user("R"), assistant("A")]
+    assert brief(load([{"messages": turns}])) == "|user Q|assistant B|user R|assistant [[A]]"
 
 
 def test_parts_may_be_reasoning_and_calls(load):
@@ -149,7 +253,7 @@ def test_parts_may_be_reasoning_and_calls(load):
 
 
 @pytest.mark.parametrize(
-    "mark", [{"weight": 0}, {"loss": False}, {"train": False}, {"masked": True}, {"loss_weight": 0.0}]
+    "mark", [{"weight": 0}, {"loss": False}, {"train": False}, {"masked": True}, {"loss_weight": 0.0}, {"label": "bad"}]
 )
 def test_a_turn_that_is_marked_is_context_only(load, mark):
     turns = [user("Q"), assistant("B", **mark), user("R"), assistant("A")]
@@ -182,10 +286,15 @@ def test_calls_from_parquet_are_those_from_json_in_the_schemas_order(load, tmp_p
 @pytest.mark.parametrize(
     "row",
     [
-        *(GOOD | {"completion": value} for value in ("#N/A", "#REF!", "nan", "NULL", float("nan"), None)),
+        *(
+            GOOD | {"completion": value}
+            for value in ("#N/A", "#REF!", "#¡VALOR!", "#N/D", "nan", "NULL", float("nan"), None)
+        ),
         GOOD | {"prompt": "#N/A"},
         {"messages": [user("Q"), assistant("NULL")]},
         {"messages": [user(" "), assistant("A")]},
+        {"messages": [user("Q"), assistant("", tool_calls=[{"name": "weather", "params": OSLO}])]},
+        {"messages": [user("Q"), assistant([{"type": "text", "text": "A", "weight": weight} for weight in (0, 1)])]},
         {"messages": [user("Q") | {"images": ["door.jpg"]}, assistant("A")]},
         {"messages": [user([{"text": "Q"}, {"image": {"format": "png"}}]), assistant("A")]},
         GOOD | {"completion": "a " * 500_001},

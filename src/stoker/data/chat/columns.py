@@ -6,33 +6,40 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stoker.data.chat.messages import MEDIA, holds_turns, is_blank
+from stoker.data.chat.messages import holds_turns, is_blank
+from stoker.data.chat.parts import MEDIA
+from stoker.data.chat.verdicts import is_verdict, may_be_verdict
 from stoker.data.readers import Record, content_fields
 from stoker.runtime.errors import InputError, did_you_mean
 
 _TURNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "contents")
-_QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "request", "q")
+_QUESTIONS = (
+    *("prompt", "instruction", "question", "query", "problem", "user", "human", "request", "q"),
+    *("frage", "fragen", "pregunta", "pergunta", "domanda", "vraag", "вопрос", "问题", "問題", "質問", "질문"),
+)
 _PROMPTS = (*_QUESTIONS, "input")
-_RESPONSES = ("completion", "response", "answer", "output", "assistant", "reply", "replies", "solution", "target")
+_RESPONSES = (
+    *("completion", "response", "answer", "output", "assistant", "reply", "replies", "solution", "target"),
+    *("antwort", "antworten", "réponse", "respuesta", "resposta", "risposta", "antwoord", "ответ"),
+    *("答案", "回答", "답변"),
+)
 # These say less, so they count only where no other column could be meant.
 _TEXTS = ("text", "sentence", "utterance", "message", "content")
 _CATEGORIES = ("label_text", "category", "intent", "label", "class", "sentiment")
 _LABELS = (*_CATEGORIES, "summary", "translation")
 _MATERIAL = ("input", "context", "passage")
 """What a question is about. It follows the question in the prompt."""
-_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt")
 _SIDES = (
     ("chosen", "rejected"),
     ("chosen_messages", "rejected_messages"),
     ("chosen_response", "rejected_response"),
     ("preferred_output", "non_preferred_output"),
 )
-_VERDICTS = ("label", "kto_tag", "desirable", "is_correct", "is_good", "thumbs_up", "weight")
-_IS_GOOD = dict.fromkeys(("true", "1", "1.0", "yes", "good"), True) | dict.fromkeys(
-    ("false", "0", "0.0", "-1", "no", "bad"), False
-)
 _BOOKKEEPING = re.compile(r"|#|no\.?|unnamed:_?\d+|(.*_)?(id|uuid|idx|index|date|time|timestamp|at|split)")
-_OPTION = re.compile(r"(option|choice)_?\w|[a-d]")
+_OPTION = re.compile(r"(option|choice)_?\w|(op)?[a-d]|ending_?\d")
+_ADDRESS = re.compile(r"[^\s@]+@[^\s@]+")
+_MARKUP = ("html", "markdown", "md")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|[ -]")
 
 _NAMES = (*_PROMPTS, *_RESPONSES, *_TEXTS, *_LABELS, "source")
@@ -69,14 +76,14 @@ class Layout:
     system: str | None = None
     tools: str | None = None
     history: str | None = None
-    verdict: str | None = None
-    """Says whether the answer is a good one, as in KTO's rows."""
+    verdicts: tuple[str, ...] = ()
+    """May mark the answer as bad, as `label` does in KTO's rows."""
     media: tuple[str, ...] = ()
     """Pictures and their like, without which a row cannot be understood."""
 
     @property
     def used(self) -> list[str]:
-        single = (self.turns, self.system, self.tools, self.history, self.verdict)
+        single = (self.turns, self.system, self.tools, self.history)
         return [*self.prompt, *self.response, *self.sides, *(key for key in single if key is not None)]
 
     def describe(self) -> str:
@@ -117,10 +124,8 @@ def find_layout(
         history=keys.take(["history"]),
     )
     layout = _with_parts_by_name(layout, keys, answers_needed=answers_needed, is_first=is_first)
-    # Beside an answer that is itself a class, `label` is that class's number.
-    is_class = any(word in _LABELS for key in layout.response for word in _plain(key).split("_"))
-    if answers_needed and not layout.sides and not is_class:
-        layout = replace(layout, verdict=keys.take_verdict())
+    if answers_needed and not layout.sides:
+        layout = replace(layout, verdicts=keys.verdicts(layout.response))
     if is_settled:
         return layout
     # Another answer is no loss where the one to use is known, or none is needed.
@@ -130,11 +135,6 @@ def find_layout(
     ):
         raise InputError(_ask(layout, rivals))
     return replace(layout, media=tuple(key for key in keys.unused if MEDIA.fullmatch(_plain(key))))
-
-
-def is_good(verdict: Any) -> bool | None:
-    """What a verdict on an answer says. None if the value is no verdict."""
-    return True if is_blank(verdict) else _IS_GOOD.get(str(verdict).strip().casefold())
 
 
 def holds_conversations(record: Record) -> bool:
@@ -156,13 +156,18 @@ class _Keys:
 
     @property
     def candidates(self) -> list[str]:
-        """The unused keys that are no ids or dates."""
-        return [key for key in self.unused if not _BOOKKEEPING.fullmatch(_plain(key))]
+        """The unused keys that are no ids, dates or mail addresses."""
+        return [
+            key
+            for key in self.unused
+            if not _BOOKKEEPING.fullmatch(_plain(key))
+            and not all(_ADDRESS.fullmatch(str(value)[:200]) for value in self._values(key))
+        ]
 
     def find(self, names: Collection[str]) -> list[str]:
         """The unused keys with these names, or else with forms of them such as "questions" or "input_text"."""
         exact = [key for name in names for key in self.unused if _plain(key) == name]
-        return exact or [key for name in names for key in self.unused if _stem(key) == name]
+        return exact or [key for name in names for key in self.unused if _stem(key) in (name, f"{name}_message")]
 
     def take(self, names: Collection[str]) -> str | None:
         return next(iter(self.taken([key for name in names for key in self.unused if _plain(key) == name][:1])), None)
@@ -171,7 +176,8 @@ class _Keys:
         return self.taken([key for name in names for key in self.find([name])])
 
     def take_only(self, names: Collection[str], flag: str) -> tuple[str, ...]:
-        if len(found := self.find(names)) > 1:
+        found = self.find(names)
+        if len(found := [key for key in found if key in self.candidates] or found) > 1:
             raise InputError(f"each of the fields {_listed(found)} may be the one to use. Name it with {flag}.")
         return self.taken(found)
 
@@ -199,10 +205,14 @@ class _Keys:
             )
         return () if absent else self.taken(keys)
 
-    def take_verdict(self) -> str | None:
-        named = (key for key in self.unused if _plain(key) in _VERDICTS)
-        verdicts = [key for key in named if all(is_good(value) is not None for value in self._values(key))]
-        return next(iter(self.taken(verdicts[:1])), None)
+    def verdicts(self, response: Sequence[str]) -> tuple[str, ...]:
+        """A `label` may also name a class, and beside an answer that is itself a class it is that one's number."""
+        is_class = any(word in _CATEGORIES for key in response for word in _plain(key).split("_"))
+        return tuple(
+            key
+            for key in filter(may_be_verdict, self.unused)
+            if _plain(key) != "label" or (not is_class and all(map(is_verdict, self._values(key))))
+        )
 
     def taken(self, keys: Sequence[str]) -> tuple[str, ...]:
         self.unused = [key for key in self.unused if key not in keys]
@@ -222,16 +232,22 @@ class _Keys:
         if not (keys := [key for key in self.unused if _plain(key) not in besides and _stem(key) not in besides]):
             return []
         prose = content_fields(self._sample)
+        # A column "user" may hold who asks, and then any other may hold what.
+        is_person = any(_plain(key) == "user" and key not in prose for key in layout.prompt)
+        named = (*_PROMPTS, *_TEXTS, *_MATERIAL)
+        likely = [key for key in self.candidates if _stem(key) in named or (is_person and key not in layout.verdicts)]
         return [
             key
             for key in keys
-            if (key in prose or _stem(key) in (*_PROMPTS, *_TEXTS, *_MATERIAL) or _OPTION.fullmatch(_plain(key)))
+            if (key in prose or key in likely or _OPTION.fullmatch(_plain(key)))
             and not MEDIA.fullmatch(_plain(key))
             and not self._repeats(key, layout.used)
         ]
 
     def _repeats(self, key: str, used: Sequence[str]) -> bool:
-        """As a `prompt` beside the turns that hold it, or a `text` that is the row in some template."""
+        """As a `prompt` beside the turns that hold it, an `answer_html`, or a `text` that is the row in a template."""
+        if any(_plain(key) == f"{_plain(other)}_{markup}" for other in used for markup in _MARKUP):
+            return True
         repeats = []
         for record in self._sample:
             if own := list(_texts_in(record.fields[key])):
@@ -283,6 +299,10 @@ def _with_parts_by_name(layout: Layout, keys: _Keys, *, answers_needed: bool, is
     if is_first:
         prompt = prompt or keys.take_by_last_word(_PROMPTS)
         response = response or keys.take_by_last_word(_RESPONSES)
+        if not (prompt or response) and keys.find(_TEXTS):
+            response = keys.taken(keys.find(["label_text", "label"])[:1])
+        if response:
+            prompt = prompt or keys.take_only(_TEXTS, "--prompt-field") or keys.take_by_last_word(_TEXTS)
     if not (prompt and response):
         raise InputError(_no_layout(keys.all, prompt, response))
     return replace(layout, prompt=prompt, response=response)

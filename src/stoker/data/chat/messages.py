@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.data.chat.parts import MEDIA, REASONING_KEYS, TEXT_KEYS, Part, as_text, content_text, joined_text, parts_of
+from stoker.data.chat.verdicts import marks_as_bad
 from stoker.data.readers import is_missing
 from stoker.data.rows import check_length
 from stoker.runtime.errors import InputError, did_you_mean
@@ -21,25 +23,22 @@ _CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys((SYSTEM, "developer"), SYSTEM),
     **dict.fromkeys((USER, "human", "prompter"), USER),
-    **dict.fromkeys((ASSISTANT, "gpt", "chatgpt", "model", "bot", "ai", *_CALL_ROLES), ASSISTANT),
+    **dict.fromkeys((ASSISTANT, "gpt", "chatgpt", "model", "bot", "chatbot", "ai", *_CALL_ROLES), ASSISTANT),
     **dict.fromkeys((TOOL, "function", "observation", "ipython", "function_response", "tool_response"), TOOL),
 }
-_TEXT_KEYS = ("content", "value", "text", "parts")
 _CALL_KEYS = ("tool_calls", "function_call")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_BARE_CALL = {"name", "id", "type", "index", *_ARGUMENT_KEYS}
 # The keys with which one tool or another marks a turn, each with the value that says to train on it.
 _TRAINED_IF = dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask"), True) | {
     **dict.fromkeys(("train", "training", "trainable", "label"), True),
     "masked": False,
 }
-_TEXT_PARTS = (None, "text", "input_text", "output_text")
 _TURNS_AS_TEXT = re.compile(
     r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:)(?=.*?["'](content|value|text|parts|tool_calls)["']\s*:)"""
     r"""\s*["'](role|from|content|value)["']""",
     re.DOTALL,
 )
-MEDIA = re.compile(r"(image|audio|video|picture|photo)s?(_(url|path|file)s?)?|inline_?[dD]ata")
-"""The names of fields that hold what is not text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +122,7 @@ def holds_turns(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict):
         return False
-    return ("role" in first or "from" in first) and any(key in first for key in _TEXT_KEYS + _CALL_KEYS)
+    return ("role" in first or "from" in first) and any(key in first for key in TEXT_KEYS + _CALL_KEYS)
 
 
 def parse_messages(value: Any, field: str, unused: dict[str, None] | None = None) -> list[Message]:
@@ -135,13 +134,14 @@ def parse_messages(value: Any, field: str, unused: dict[str, None] | None = None
     for number, item in enumerate(items, 1):
         unread = dict(item) if isinstance(item, dict) else {}
         try:
-            message = _parse_message(item, unread)
+            *results, message = _parse_message(item, unread)
             if message["role"] == USER and is_missing(message["content"]) and not any(map(_is_question, messages)):
                 raise InputError(f"is {message['content']!r}, a missing value. Give the question, or remove the row.")
         except InputError as error:
             raise InputError(f'turn {number} of "{field}" {error}') from error
         if unread and unused is not None:
             unused.update({f"{field}.{key}": None for key, rest in unread.items() if not is_blank(rest)})
+        messages += results
         if messages and _continues(messages[-1], message):
             # ShareGPT gives each call a turn of its own, though the model generates them all before it stops.
             messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
@@ -171,36 +171,10 @@ def parse_tools(value: Any) -> tuple[dict[str, Any], ...]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InputError(f'each of "tools" must be a JSON schema with a "name", not {item!r:.60}.')
         described = {key: part for key, part in _without_nulls(function).items() if key != "type"}
+        if "input_schema" in described:  # Anthropic's name, which no chat template reads.
+            described["parameters"] = described.pop("input_schema")
         schemas.append({"type": "function", "function": described})
     return tuple(schemas)
-
-
-def as_text(value: Any) -> str:
-    """A cell's text. A label may be a number, and a structured answer is written as JSON."""
-    if value is None or isinstance(value, str):
-        return value or ""
-    try:
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool | bytes) else str(value)
-    except TypeError as error:
-        raise InputError(f"{value!r:.60} is not text. Only text can be trained on.") from error
-
-
-def content_text(content: Any) -> str:
-    """The text of a turn, which may come in parts."""
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        return as_text(content)
-    parts = [{key: value for key, value in part.items() if value is not None} for part in content]
-    is_typed = all("type" in part for part in parts)
-    if not is_typed and not any(part.keys() == {"text"} or any(map(MEDIA.fullmatch, part)) for part in parts):
-        return as_text(content)
-    texts = []
-    for part in parts:
-        key = next((key for key in _TEXT_KEYS if key in part), None)
-        if part.get("type") not in _TEXT_PARTS or key is None:
-            kind = f"of type {part['type']!r:.30}" if part.get("type") not in _TEXT_PARTS else f"{part!r:.60}"
-            raise InputError(f"has a part {kind}. Only text can be trained on: remove it.")
-        texts.append(as_text(part[key]))
-    return "".join(texts)
 
 
 def _is_question(message: Message) -> bool:
@@ -218,8 +192,8 @@ def _continues(earlier: Message, message: Message) -> bool:
     return only_calls and earlier["role"] == ASSISTANT and earlier.get("weight") == message.get("weight")
 
 
-def _parse_message(item: Any, unread: dict[str, Any]) -> Message:
-    """`unread` is a copy of the turn, from which each key that is used is taken."""
+def _parse_message(item: Any, unread: dict[str, Any]) -> list[Message]:
+    """The turn, after any results of tools among its parts. Each key that is used is taken from `unread`, its copy."""
     spelled = _take(unread, ("role", "from"))
     if not isinstance(spelled, str):
         raise InputError(f'has no "role": {item!r:.60}. Write it as {{"role": "user", "content": "Hi"}}.')
@@ -228,9 +202,17 @@ def _parse_message(item: Any, unread: dict[str, Any]) -> Message:
         hint = did_you_mean(spelled, _ROLES) or " Use system, user, assistant or tool."
         raise InputError(f'has the role "{spelled}".{hint}')
     role = _ROLES[spelled]
-    content = _take(unread, _TEXT_KEYS)
-    if role == ASSISTANT and isinstance(content, list):
-        content = _without_other_parts(content, unread)
+    content = {"parts": parts} if (parts := unread.pop("parts", None)) else _take(unread, TEXT_KEYS)
+    results = []
+    if isinstance(content, list | dict) and spelled not in _CALL_ROLES:
+        if role == ASSISTANT:
+            _lift_marks(content, unread)
+        parts = list(parts_of(content))
+        results = [_parse_message(result, result)[-1] for kind, result in parts if kind == "result"]
+        parts = [part for part in parts if part[0] != "result"]
+        if results and not parts:
+            return results
+        content = joined_text(_without_other_parts(parts, unread) if role == ASSISTANT else parts)
     calls = _take(unread, _CALL_KEYS) if role == ASSISTANT and unread else None
     if spelled in _CALL_ROLES and not calls:
         calls = content
@@ -249,21 +231,27 @@ def _parse_message(item: Any, unread: dict[str, Any]) -> Message:
         raise InputError("is empty. Give what the user says, or remove the row.")
     if is_missing(message["content"]) and _is_answer(message):
         raise InputError(f"is {content!r}, a missing value. Give the answer, or remove the row.")
-    return message
+    return [*results, message]
 
 
-def _without_other_parts(parts: list[Any], unread: dict[str, Any]) -> list[Any]:
+def _without_other_parts(parts: list[Part], unread: dict[str, Any]) -> list[Part]:
     """Parts that are reasoning or calls move to the turn's own keys for those."""
-    rest = []
-    for part in parts:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind in _REASONING_KEYS and isinstance(text := _take(dict(part), (kind, *_TEXT_KEYS)), str):
-            unread["reasoning_content"] = as_text(unread.get("reasoning_content")) + text
-        elif kind in _CALL_ROLES and isinstance(calls := unread.get("tool_calls") or [], list):
-            unread["tool_calls"] = [*calls, _unquoted(_take(dict(part), _TEXT_KEYS) or part, "has a call that")]
-        else:
-            rest.append(part)
-    return rest
+    for kind, held in parts:
+        if kind == "reasoning":
+            unread["reasoning_content"] = as_text(unread.get("reasoning_content")) + held
+        elif kind == "call":
+            unread["tool_calls"] = [*_calls_in(unread.get("tool_calls") or []), *_calls_in(held)]
+    return [part for part in parts if part[0] == "text"]
+
+
+def _lift_marks(content: Any, unread: dict[str, Any]) -> None:
+    """A turn whose parts are all marked as not to be trained on is so itself."""
+    parts = [part for part in content if isinstance(part, dict) and part.get("type") == "text"]
+    marks = {any(marks_as_bad(*field) for field in part.items()) for part in parts}
+    if len(marks) > 1:
+        raise InputError("marks only some of its parts as not to be trained on. Mark the whole turn, or none of it.")
+    if True in marks:
+        unread["weight"] = 0
 
 
 def _other_keys(role: str, unread: dict[str, Any]) -> Message:
@@ -276,7 +264,7 @@ def _other_keys(role: str, unread: dict[str, Any]) -> Message:
         names = ("name", "tool_call_id") if role == TOOL else ()
         return {key: str(value) for key in names if (value := unread.pop(key, None))}
     found: Message = {}
-    if reasoning := _take(unread, _REASONING_KEYS):
+    if reasoning := _take(unread, REASONING_KEYS):
         found["reasoning_content"] = content_text(reasoning)
     for key, trained in _TRAINED_IF.items():
         if (mark := unread.get(key)) in (0, 1):
@@ -284,6 +272,8 @@ def _other_keys(role: str, unread: dict[str, Any]) -> Message:
             found |= {} if mark == trained else {"weight": 0}
         elif mark is not None and key != "label":
             raise InputError(f'has the "{key}" {mark!r:.20}. A turn is trained on or not: give 1 or 0.')
+    if any(marks_as_bad(*field) for field in unread.items()):
+        found["weight"] = 0
     return found
 
 
@@ -297,15 +287,20 @@ def _take(unread: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return empty
 
 
-def _parse_calls(value: Any) -> list[dict[str, Any]]:
+def _calls_in(value: Any) -> list[Any]:
     items = _unquoted(value, "has a call that")
+    return items if isinstance(items, list) else [items]
+
+
+def _parse_calls(value: Any) -> list[dict[str, Any]]:
     calls = []
-    for item in items if isinstance(items, list) else [items]:
+    for item in _calls_in(value):
         function = item.get("function") or item if isinstance(item, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InputError(f'has a call with no "name": {item!r:.60}. Name the tool.')
-        given = function.get("arguments") or function.get("parameters") or {}
-        arguments = _unquoted(given, 'has a call whose "arguments"')
+        if (given := _take(dict(function), _ARGUMENT_KEYS)) is None and (others := function.keys() - _BARE_CALL):
+            raise InputError(f'has a call with "{min(others)}" and no "arguments". Give them under that name.')
+        arguments = _unquoted(given or {}, 'has a call whose "arguments"')
         if not isinstance(arguments, dict):
             raise InputError(f'has a call whose "arguments" is {arguments!r:.60}. Give a JSON object.')
         call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from stoker.data.chat.columns import Columns, Layout, find_layout, is_good
+from stoker.data.chat.columns import Columns, Layout, find_layout
 from stoker.data.chat.messages import (
     ASSISTANT,
     SYSTEM,
@@ -17,8 +17,6 @@ from stoker.data.chat.messages import (
     Preference,
     Row,
     as_context,
-    as_text,
-    content_text,
     holds_turns,
     is_blank,
     order_arguments,
@@ -27,7 +25,9 @@ from stoker.data.chat.messages import (
     row_of,
     turn,
 )
-from stoker.data.readers import ReadOptions, Record, check_characters, is_missing, peek_rows
+from stoker.data.chat.parts import as_text, content_text
+from stoker.data.chat.verdicts import is_verdict, marks_as_bad
+from stoker.data.readers import ReadOptions, Record, check_characters, is_missing, peek_rows, strings_in
 from stoker.data.rows import check_length
 from stoker.runtime.errors import InputError, naming
 
@@ -111,9 +111,10 @@ class RowParser:
         place = record.place
         check_characters(record, [fields[key] for key in used])
         try:
-            if layout.verdict is not None and not _is_kept(fields[layout.verdict], layout.verdict):
-                self._read_options.report.leave_out(f'rows whose "{layout.verdict}" marks the answer as bad', place)
-                return None
+            for key in layout.verdicts:
+                if _is_bad(key, fields[key]):
+                    self._read_options.report.leave_out(f'rows whose "{key}" marks the answer as bad', place)
+                    return None
             if media := [key for key in layout.media if not is_blank(fields[key])]:
                 raise InputError(
                     f'the row has "{media[0]}", and only text can be read. If the text needs no {media[0]}, name the '
@@ -195,6 +196,8 @@ class RowParser:
         if transcript and isinstance(value, str) and _TRANSCRIPT_TURN.match("\n\n" + value.lstrip()):
             parts = _TRANSCRIPT_TURN.split("\n\n" + value.lstrip())  # Anthropic's pairs hold the whole dialogue twice.
             return parse_messages([turn(*spoken) for spoken in zip(parts[1::2], parts[2::2], strict=True)], key)
+        if isinstance(value, dict) and value.keys() == {"text", "answer_start"}:  # SQuAD's, any of which is right.
+            value = next(strings_in(value["text"]), "")
         if is_missing(value) and self._answers_needed:
             shown = "null" if value is None else repr(value)
             raise InputError(f'"{key}" is {shown}, a missing value. Give the answer, or remove the row.')
@@ -234,13 +237,13 @@ class RowParser:
         return tuple(messages)
 
 
-def _is_kept(verdict: Any, key: str) -> bool:
-    if (is_kept := is_good(verdict)) is None:
+def _is_bad(key: str, verdict: Any) -> bool:
+    if key.casefold() == "label" and not is_verdict(verdict):
         raise InputError(
             f'"{key}" is {verdict!r:.20}, though in the first rows it marks good and bad answers. '
             "If it means something else, rename that field."
         )
-    return is_kept
+    return marks_as_bad(key, verdict)
 
 
 def _is_request(value: Any) -> bool:

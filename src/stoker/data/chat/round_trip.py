@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 from stoker.data.chat.messages import ASSISTANT, SYSTEM, TOOL, USER, Conversation, Message
 from stoker.data.chat.template import END_THINK, EXCHANGE, THINK, THINKING, Template
+from stoker.data.readers import strings_in
 from stoker.runtime.errors import InputError
 
 Exchanges = Mapping[int, tuple[str, str]]
@@ -163,7 +163,7 @@ def _pieces(message: Message, position: int) -> Iterator[tuple[str, str]]:
     if text := text.strip():
         yield text, f"the {_TURN_NAMES[message['role']]} in turn {position + 1}"
     for call in message.get("tool_calls", ()):
-        for value in _strings_in(call["function"]["arguments"]):
+        for value in strings_in(call["function"]["arguments"]):
             yield value, f"a call's argument in turn {position + 1}"
 
 
@@ -188,11 +188,3 @@ def _lost_word(text: str, written: str, template: Template) -> str | None:
     words = dict.fromkeys(re.findall(r"\w+", text))
     absent = (word for word in words if word not in written and json.dumps(word)[1:-1] not in written)
     return next((word for word in absent if not re.search(rf"[/<]{word}\b", template.source)), None)
-
-
-def _strings_in(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings_in(item)
-    elif isinstance(value, str):
-        yield value
