@@ -27,11 +27,25 @@ class InputError(StokerError, ValueError):
 
 
 class TrainingError(StokerError, RuntimeError):
-    """Training began and could not go on. A run with a folder continues from its last checkpoint."""
+    """Training began and could not go on. A run with a folder continues from its last checkpoint.
+
+    Example:
+        >>> try:
+        ...     trainer.fit(loader, run_dir="runs/a")
+        ... except stoker.TrainingError as error:
+        ...     notify(str(error))
+    """
 
 
 class NonFiniteError(TrainingError, FloatingPointError):
-    """A loss or gradient was NaN or infinite. No update was made from it."""
+    """A loss or gradient was NaN or infinite. No update was made from it.
+
+    Example:
+        >>> try:
+        ...     stoker.finetune(rows, output_dir="runs/a", learning_rate=0.1)
+        ... except stoker.NonFiniteError:
+        ...     stoker.finetune(rows, output_dir="runs/b", learning_rate=0.001)
+    """
 
 
 class StokerWarning(UserWarning):
