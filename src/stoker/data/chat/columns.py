@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stoker.data.chat.feedback import is_feedback, may_hold_feedback
 from stoker.data.chat.messages import holds_turns, is_blank
 from stoker.data.chat.parts import MEDIA
-from stoker.data.chat.verdicts import is_verdict, may_be_verdict
 from stoker.data.readers import Record, content_fields
 from stoker.runtime.errors import InputError, did_you_mean
 
@@ -65,7 +65,7 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FieldMap:
     """The keys of a record that hold each part."""
 
     turns: str | None = None
@@ -76,7 +76,7 @@ class Layout:
     system: str | None = None
     tools: str | None = None
     history: str | None = None
-    verdicts: tuple[str, ...] = ()
+    feedback: tuple[str, ...] = ()
     """May mark the answer as bad, as `label` does in KTO's rows."""
     media: tuple[str, ...] = ()
     """Pictures and their like, without which a row cannot be understood."""
@@ -97,10 +97,10 @@ class Layout:
         return text + "".join(f" {name}: {_listed(keys, ' and ')}." for name, keys in parts.items() if keys)
 
 
-def find_layout(
+def map_fields(
     sample: Sequence[Record], file_keys: Collection[str], columns: Columns, *, answers_needed: bool, is_first: bool
-) -> Layout:
-    """The layout of some rows that have the same fields. Other rows of their file have `file_keys` between them."""
+) -> FieldMap:
+    """Which field holds what in some rows that have the same fields. Other rows of their file have `file_keys` between them."""
     keys = _Keys(sample, file_keys)
     turns = keys.turns()
     if turns and columns.is_remembered and _plain(turns) not in map(_plain, (columns.prompt or "").split(",")):
@@ -115,7 +115,7 @@ def find_layout(
         prompt = tuple(key for key in prompt if key != turns)
     elif turns:
         keys.unused.remove(turns)
-    layout = Layout(
+    field_map = FieldMap(
         turns,
         prompt,
         response,
@@ -123,18 +123,18 @@ def find_layout(
         tools=keys.take(["tools", "functions"]),
         history=keys.take(["history"]),
     )
-    layout = _with_parts_by_name(layout, keys, answers_needed=answers_needed, is_first=is_first)
-    if answers_needed and not layout.sides:
-        layout = replace(layout, verdicts=keys.verdicts(layout.response))
+    field_map = _with_parts_by_name(field_map, keys, answers_needed=answers_needed, is_first=is_first)
+    if answers_needed and not field_map.sides:
+        field_map = replace(field_map, feedback=keys.feedback(field_map.response))
     if is_settled:
-        return layout
+        return field_map
     # Another answer is no loss where the one to use is known, or none is needed.
-    has_its_answer = bool(response or layout.sides or layout.turns or not answers_needed)
+    has_its_answer = bool(response or field_map.sides or field_map.turns or not answers_needed)
     if rivals := keys.other_content(
-        layout, besides=(*_RESPONSES, *_LABELS, *sum(_SIDES, ())) if has_its_answer else ()
+        field_map, besides=(*_RESPONSES, *_LABELS, *sum(_SIDES, ())) if has_its_answer else ()
     ):
-        raise InputError(_ask(layout, rivals))
-    return replace(layout, media=tuple(key for key in keys.unused if MEDIA.fullmatch(_plain(key))))
+        raise InputError(_ask(field_map, rivals))
+    return replace(field_map, media=tuple(key for key in keys.unused if MEDIA.fullmatch(_plain(key))))
 
 
 def holds_conversations(record: Record) -> bool:
@@ -205,13 +205,13 @@ class _Keys:
             )
         return () if absent else self.taken(keys)
 
-    def verdicts(self, response: Sequence[str]) -> tuple[str, ...]:
+    def feedback(self, response: Sequence[str]) -> tuple[str, ...]:
         """A `label` may also name a class, and beside an answer that is itself a class it is that one's number."""
         is_class = any(word in _CATEGORIES for key in response for word in _plain(key).split("_"))
         return tuple(
             key
-            for key in filter(may_be_verdict, self.unused)
-            if _plain(key) != "label" or (not is_class and all(map(is_verdict, self._values(key))))
+            for key in filter(may_hold_feedback, self.unused)
+            if _plain(key) != "label" or (not is_class and all(map(is_feedback, self._values(key))))
         )
 
     def taken(self, keys: Sequence[str]) -> tuple[str, ...]:
@@ -227,21 +227,23 @@ class _Keys:
             return any(not isinstance(value, str) or value.lstrip().startswith("[") for value in self._values(key))
         return any(map(holds_turns, self._values(key)))
 
-    def other_content(self, layout: Layout, besides: Collection[str]) -> list[str]:
+    def other_content(self, field_map: FieldMap, besides: Collection[str]) -> list[str]:
         """The unused keys that could be content, by their values or their names, and that repeat no used one."""
         if not (keys := [key for key in self.unused if _plain(key) not in besides and _stem(key) not in besides]):
             return []
         prose = content_fields(self._sample)
         # A column "user" may hold who asks, and then any other may hold what.
-        is_person = any(_plain(key) == "user" and key not in prose for key in layout.prompt)
+        is_person = any(_plain(key) == "user" and key not in prose for key in field_map.prompt)
         named = (*_PROMPTS, *_TEXTS, *_MATERIAL)
-        likely = [key for key in self.candidates if _stem(key) in named or (is_person and key not in layout.verdicts)]
+        likely = [
+            key for key in self.candidates if _stem(key) in named or (is_person and key not in field_map.feedback)
+        ]
         return [
             key
             for key in keys
             if (key in prose or key in likely or _OPTION.fullmatch(_plain(key)))
             and not MEDIA.fullmatch(_plain(key))
-            and not self._repeats(key, layout.used)
+            and not self._repeats(key, field_map.used)
         ]
 
     def _repeats(self, key: str, used: Sequence[str]) -> bool:
@@ -260,26 +262,26 @@ class _Keys:
         return (record.fields[key] for record in self._sample)
 
 
-def _with_parts_by_name(layout: Layout, keys: _Keys, *, answers_needed: bool, is_first: bool) -> Layout:
+def _with_parts_by_name(field_map: FieldMap, keys: _Keys, *, answers_needed: bool, is_first: bool) -> FieldMap:
     """Only a file's first kind of row is guessed at by what is left: in a later one, that is a misspelt key."""
-    prompt = layout.prompt
-    response = layout.response
-    if not prompt and layout.turns is None:
+    prompt = field_map.prompt
+    response = field_map.response
+    if not prompt and field_map.turns is None:
         prompt = keys.take_only(_QUESTIONS, "--prompt-field") or keys.take_only(["input"], "--prompt-field")
         prompt += keys.take_all(_MATERIAL) if prompt else ()
     for pair in _SIDES:
         if not response and len(sides := keys.find(pair)) == 2:
-            return replace(layout, prompt=prompt, sides=keys.taken(sides))
+            return replace(field_map, prompt=prompt, sides=keys.taken(sides))
     if not answers_needed:
-        if not prompt and layout.turns is None:
+        if not prompt and field_map.turns is None:
             prompt = keys.take_only(_TEXTS, "--prompt-field") or keys.take_by_last_word(_PROMPTS)
             if not prompt:
                 raise InputError(
                     f'the row has no "prompt" or "messages", only {_listed(keys.all)}. Give --prompt-field.'
                 )
-        return replace(layout, prompt=prompt, response=())
-    if layout.turns is not None:
-        return replace(layout, response=response or keys.taken(keys.find(_RESPONSES)[:1]))
+        return replace(field_map, prompt=prompt, response=())
+    if field_map.turns is not None:
+        return replace(field_map, response=response or keys.taken(keys.find(_RESPONSES)[:1]))
 
     answers = (*_RESPONSES, "a") if [*map(_plain, prompt[:1])] == ["q"] else _RESPONSES
     response = response or keys.take_only(answers, "--response-field")
@@ -304,22 +306,22 @@ def _with_parts_by_name(layout: Layout, keys: _Keys, *, answers_needed: bool, is
         if response:
             prompt = prompt or keys.take_only(_TEXTS, "--prompt-field") or keys.take_by_last_word(_TEXTS)
     if not (prompt and response):
-        raise InputError(_no_layout(keys.all, prompt, response))
-    return replace(layout, prompt=prompt, response=response)
+        raise InputError(_cannot_tell(keys.all, prompt, response))
+    return replace(field_map, prompt=prompt, response=response)
 
 
-def _ask(layout: Layout, rivals: Sequence[str]) -> str:
-    prompt = [*layout.prompt, *filter(None, [layout.turns])] or rivals[:1]
+def _ask(field_map: FieldMap, rivals: Sequence[str]) -> str:
+    prompt = [*field_map.prompt, *filter(None, [field_map.turns])] or rivals[:1]
     alone, together = (shlex.quote(",".join(dict.fromkeys(keys))) for keys in (prompt, [*prompt, *rivals]))
-    answer = shlex.quote(",".join([*rivals, *layout.response]))
+    answer = shlex.quote(",".join([*rivals, *field_map.response]))
     return (
-        f"{_listed(rivals, ' and ')} could be content too, beside {_listed(layout.used, ' and ')}. Name what makes the "
+        f"{_listed(rivals, ' and ')} could be content too, beside {_listed(field_map.used, ' and ')}. Name what makes the "
         f"prompt: one field, as in --prompt-field {alone}, or several, as in --prompt-field {together}."
-        + (f" If it belongs to the answer, give --response-field {answer}." if layout.response else "")
+        + (f" If it belongs to the answer, give --response-field {answer}." if field_map.response else "")
     )
 
 
-def _no_layout(keys: Sequence[str], prompt: Sequence[str], response: Sequence[str]) -> str:
+def _cannot_tell(keys: Sequence[str], prompt: Sequence[str], response: Sequence[str]) -> str:
     names = set(map(_plain, keys))
     if names == {"text"}:
         return (

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.data.chat.feedback import marks_as_bad
 from stoker.data.chat.parts import MEDIA, REASONING_KEYS, TEXT_KEYS, Part, as_text, content_text, joined_text, parts_of
-from stoker.data.chat.verdicts import marks_as_bad
 from stoker.data.readers import is_missing
 from stoker.data.rows import check_length
 from stoker.runtime.errors import InputError, did_you_mean

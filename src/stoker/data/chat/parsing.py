@@ -7,7 +7,8 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from stoker.data.chat.columns import Columns, Layout, find_layout
+from stoker.data.chat.columns import Columns, FieldMap, map_fields
+from stoker.data.chat.feedback import is_feedback, marks_as_bad
 from stoker.data.chat.messages import (
     ASSISTANT,
     SYSTEM,
@@ -26,7 +27,6 @@ from stoker.data.chat.messages import (
     turn,
 )
 from stoker.data.chat.parts import as_text, content_text
-from stoker.data.chat.verdicts import is_verdict, marks_as_bad
 from stoker.data.readers import ReadOptions, Record, check_characters, is_missing, peek_rows, strings_in
 from stoker.data.rows import check_length
 from stoker.runtime.errors import InputError, naming
@@ -42,7 +42,7 @@ class RowParser:
         self._columns = columns
         self._read_options = read_options
         self._answers_needed = answers_needed
-        self._layouts: dict[tuple[str, ...], tuple[Layout, list[str]]] = {}
+        self._field_maps: dict[tuple[str, ...], tuple[FieldMap, list[str]]] = {}
         self._unused: dict[str, None] = {}
         # Rows repeat their schemas and their system turn, and one copy of each is kept.
         self._tools: dict[str, tuple[dict[str, Any], ...]] = {}
@@ -53,7 +53,7 @@ class RowParser:
         """The rows that can be used. What was read as what, and what was left out, goes into the load report."""
         rows = [row for _, of_file in groupby(records, attrgetter("path")) for row in self._rows_of_file(of_file)]
         report = self._read_options.report
-        for line in list(dict.fromkeys(layout.describe() for layout, _ in self._layouts.values()))[:3]:
+        for line in list(dict.fromkeys(field_map.describe() for field_map, _ in self._field_maps.values()))[:3]:
             report.note(line)
         report.leave_out_fields(self._unused)
         return rows
@@ -64,10 +64,10 @@ class RowParser:
         if self._columns.prompt and not self._columns.is_remembered:
             prompt = self._columns.prompt
         else:
-            prompts = {layout.prompt for layout, _ in self._layouts.values() if layout.turns is None}
+            prompts = {field_map.prompt for field_map, _ in self._field_maps.values() if field_map.turns is None}
             fullest = max(prompts, key=len, default=())
             prompt = ",".join(fullest) if all(own and own[0] == fullest[0] for own in prompts) else ""
-        responses = {layout.response for layout, _ in self._layouts.values()}
+        responses = {field_map.response for field_map, _ in self._field_maps.values()}
         response = ",".join(responses.pop()) if len(responses) == 1 else ""
         is_whole = prompt == self._columns.prompt and self._columns.is_whole_prompt
         return Columns(prompt or None, response or None, is_remembered=True, is_whole_prompt=is_whole)
@@ -79,9 +79,9 @@ class RowParser:
         is_understood = False
         for record in records:
             try:
-                layout, used = self._layouts.get(tuple(record.fields)) or self._new_layout(record, sample)
+                field_map, used = self._field_maps.get(tuple(record.fields)) or self._new_field_map(record, sample)
                 is_understood = True
-                row = self._row(record, layout, used)
+                row = self._row(record, field_map, used)
             except InputError as error:
                 held.append(error)
             else:
@@ -93,34 +93,34 @@ class RowParser:
         if held:
             raise held[0]
 
-    def _new_layout(self, record: Record, sample: Sequence[Record]) -> tuple[Layout, list[str]]:
+    def _new_field_map(self, record: Record, sample: Sequence[Record]) -> tuple[FieldMap, list[str]]:
         keys = tuple(record.fields)
         alike = [record, *(other for other in sample if other is not record and other.fields.keys() == set(keys))]
         file_keys = {key for other in sample for key in other.fields}
         with naming(record.place):
-            layout = find_layout(
-                alike, file_keys, self._columns, answers_needed=self._answers_needed, is_first=not self._layouts
+            field_map = map_fields(
+                alike, file_keys, self._columns, answers_needed=self._answers_needed, is_first=not self._field_maps
             )
-        self._layouts[keys] = layout, layout.used
-        self._unused.update(dict.fromkeys(key for key in keys if key not in layout.used))
-        return self._layouts[keys]
+        self._field_maps[keys] = field_map, field_map.used
+        self._unused.update(dict.fromkeys(key for key in keys if key not in field_map.used))
+        return self._field_maps[keys]
 
-    def _row(self, record: Record, layout: Layout, used: list[str]) -> Row | None:
+    def _row(self, record: Record, field_map: FieldMap, used: list[str]) -> Row | None:
         """None for a row whose answer is marked as bad."""
         fields = record.fields
         place = record.place
         check_characters(record, [fields[key] for key in used])
         try:
-            for key in layout.verdicts:
+            for key in field_map.feedback:
                 if _is_bad(key, fields[key]):
                     self._read_options.report.leave_out(f'rows whose "{key}" marks the answer as bad', place)
                     return None
-            if media := [key for key in layout.media if not is_blank(fields[key])]:
+            if media := [key for key in field_map.media if not is_blank(fields[key])]:
                 raise InputError(
                     f'the row has "{media[0]}", and only text can be read. If the text needs no {media[0]}, name the '
                     "prompt's field with --prompt-field."
                 )
-            row = self._parse(fields, layout, place)
+            row = self._parse(fields, field_map, place)
             self._check_kind(row)
         except InputError as error:
             raise InputError(f"{place}: {error}") from error
@@ -135,24 +135,26 @@ class RowParser:
                 "Keep pairs and conversations in separate runs."
             )
 
-    def _parse(self, fields: dict[Any, Any], layout: Layout, place: str) -> Row:
-        request = fields[layout.prompt[0]] if layout.prompt else {}
-        tools = self._shared_tools(fields.get(layout.tools) or (request.get("tools") if _is_request(request) else None))
-        earlier = self._history(fields.get(layout.history)) + self._prompt_turns(fields, layout)
-        if layout.sides:
-            both = [self._answer_turns(fields[key], key, transcript=not earlier) for key in layout.sides]
+    def _parse(self, fields: dict[Any, Any], field_map: FieldMap, place: str) -> Row:
+        request = fields[field_map.prompt[0]] if field_map.prompt else {}
+        tools = self._shared_tools(
+            fields.get(field_map.tools) or (request.get("tools") if _is_request(request) else None)
+        )
+        earlier = self._history(fields.get(field_map.history)) + self._prompt_turns(fields, field_map)
+        if field_map.sides:
+            both = [self._answer_turns(fields[key], key, transcript=not earlier) for key in field_map.sides]
             conversations = _pair(earlier, *both)
         else:
-            conversations = [self._with_answer(earlier, fields, layout)]
-        system = "" if is_blank(fields.get(layout.system)) else content_text(fields[layout.system])
+            conversations = [self._with_answer(earlier, fields, field_map)]
+        system = "" if is_blank(fields.get(field_map.system)) else content_text(fields[field_map.system])
         if tools:
             for messages in conversations:
                 order_arguments(messages, tools)
         return row_of([Conversation(self._with_system(messages, system), tools, place) for messages in conversations])
 
-    def _prompt_turns(self, fields: dict[Any, Any], layout: Layout) -> list[Message]:
-        if len(layout.prompt) == 1 and layout.turns is None:
-            [key] = layout.prompt
+    def _prompt_turns(self, fields: dict[Any, Any], field_map: FieldMap) -> list[Message]:
+        if len(field_map.prompt) == 1 and field_map.turns is None:
+            [key] = field_map.prompt
             if _is_request(fields[key]):
                 self._unused.update(
                     {f"{key}.{name}": None for name in fields[key] if name not in ("messages", "tools")}
@@ -160,31 +162,31 @@ class RowParser:
                 return parse_messages(fields[key]["messages"], key, self._unused)
             if holds_turns(fields[key]):
                 return parse_messages(fields[key], key, self._unused)
-        text = "\n\n".join([as_text(fields[key]) for key in layout.prompt if not is_blank(fields[key])])
+        text = "\n\n".join([as_text(fields[key]) for key in field_map.prompt if not is_blank(fields[key])])
         check_length(text)
-        if layout.turns is not None:
-            return _opened_by(text, parse_messages(fields[layout.turns], layout.turns, self._unused))
-        if not layout.prompt:
+        if field_map.turns is not None:
+            return _opened_by(text, parse_messages(fields[field_map.turns], field_map.turns, self._unused))
+        if not field_map.prompt:
             return []
-        value = fields[layout.prompt[0]]
+        value = fields[field_map.prompt[0]]
         if not text and isinstance(value, str) and value.strip() and not self._answers_needed:
             text = value  # Each row of a table gets its answer, even one that says "N/A".
         if not text:
             what = f"{value!r}, a missing value" if value and is_missing(value) else "empty"
-            raise InputError(f'"{layout.prompt[0]}" is {what}. Give the prompt, or remove the row.')
+            raise InputError(f'"{field_map.prompt[0]}" is {what}. Give the prompt, or remove the row.')
         return [turn(USER, text)]
 
-    def _with_answer(self, earlier: list[Message], fields: dict[Any, Any], layout: Layout) -> list[Message]:
-        if not layout.response:
+    def _with_answer(self, earlier: list[Message], fields: dict[Any, Any], field_map: FieldMap) -> list[Message]:
+        if not field_map.response:
             return earlier
-        key = layout.response[0]
+        key = field_map.response[0]
         is_named = self._columns.response is not None and not self._columns.is_remembered
-        if layout.turns is not None and not is_named and earlier and earlier[-1]["role"] == ASSISTANT:
+        if field_map.turns is not None and not is_named and earlier and earlier[-1]["role"] == ASSISTANT:
             self._unused[key] = None
             return earlier
-        parts = [as_text(fields[key]) for key in layout.response[1:] if not is_blank(fields[key])]
+        parts = [as_text(fields[key]) for key in field_map.response[1:] if not is_blank(fields[key])]
         answer = self._answer_turns("\n\n".join([as_text(fields[key]), *parts]) if parts else fields[key], key)
-        has_turns = layout.turns is not None or holds_turns(fields[layout.prompt[0]])
+        has_turns = field_map.turns is not None or holds_turns(fields[field_map.prompt[0]])
         # A row whose answer is empty must not be trained and scored on its history.
         if len(earlier) > 1 and (has_turns or not Conversation(tuple(answer)).answers()):
             earlier = as_context(earlier)
@@ -237,13 +239,13 @@ class RowParser:
         return tuple(messages)
 
 
-def _is_bad(key: str, verdict: Any) -> bool:
-    if key.casefold() == "label" and not is_verdict(verdict):
+def _is_bad(key: str, value: Any) -> bool:
+    if key.casefold() == "label" and not is_feedback(value):
         raise InputError(
-            f'"{key}" is {verdict!r:.20}, though in the first rows it marks good and bad answers. '
+            f'"{key}" is {value!r:.20}, though in the first rows it marks good and bad answers. '
             "If it means something else, rename that field."
         )
-    return marks_as_bad(key, verdict)
+    return marks_as_bad(key, value)
 
 
 def _is_request(value: Any) -> bool:

@@ -23,17 +23,17 @@ _FILLER = re.compile(r"^((is|was|user|human|answer|response)_)+|\?$")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=\w)[ -]")
 
 
-def may_be_verdict(name: str) -> bool:
+def may_hold_feedback(name: str) -> bool:
     """Whether a field of this name can mark an answer as bad."""
     return bool(_bad_values(name))
 
 
 def marks_as_bad(name: str, value: Any) -> bool:
     """Whether a field with this value does."""
-    return may_be_verdict(name) and _word(value) in _bad_values(name)
+    return may_hold_feedback(name) and _word(value) in _bad_values(name)
 
 
-def is_verdict(value: Any) -> bool:
+def is_feedback(value: Any) -> bool:
     """Whether a value is blank or says good or bad, as a `label` that names a class does not."""
     return is_missing(value) or _word(value) in _YES | _NO | _GOOD | _BAD | {""}
 
