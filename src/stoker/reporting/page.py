@@ -200,7 +200,8 @@ def _headline(history: RunHistory, evaluation: dict[str, Any]) -> list[Score]:
 
     def spelt(scores: dict[str, Any], name: str) -> str | None:
         value = scores.get(name)
-        if name in console.IN_PERCENT and history.is_of_a_command and isinstance(value, int | float):
+        is_percent = name.removeprefix("earlier_") in console.IN_PERCENT
+        if is_percent and history.is_of_a_command and isinstance(value, int | float):
             return console.score(name, value)
         return number(value) if name in scores else None
 

@@ -100,7 +100,7 @@ class FieldMap:
 def map_fields(
     sample: Sequence[Record], file_keys: Collection[str], columns: Columns, *, answers_needed: bool, is_first: bool
 ) -> FieldMap:
-    """Which field holds what in some rows that have the same fields. Other rows of their file have `file_keys` between them."""
+    """For some rows that have the same fields. Other rows of their file have `file_keys` between them."""
     keys = _Keys(sample, file_keys)
     turns = keys.turns()
     if turns and columns.is_remembered and _plain(turns) not in map(_plain, (columns.prompt or "").split(",")):
@@ -315,8 +315,8 @@ def _ask(field_map: FieldMap, rivals: Sequence[str]) -> str:
     alone, together = (shlex.quote(",".join(dict.fromkeys(keys))) for keys in (prompt, [*prompt, *rivals]))
     answer = shlex.quote(",".join([*rivals, *field_map.response]))
     return (
-        f"{_listed(rivals, ' and ')} could be content too, beside {_listed(field_map.used, ' and ')}. Name what makes the "
-        f"prompt: one field, as in --prompt-field {alone}, or several, as in --prompt-field {together}."
+        f"{_listed(rivals, ' and ')} could be content too, beside {_listed(field_map.used, ' and ')}. Name what makes "
+        f"the prompt: one field, as in --prompt-field {alone}, or several, as in --prompt-field {together}."
         + (f" If it belongs to the answer, give --response-field {answer}." if field_map.response else "")
     )
 
