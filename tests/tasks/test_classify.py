@@ -14,6 +14,7 @@ from logs_on_disk import tensorboard_scalars
 from PIL import Image
 from safetensors.torch import load_file
 
+import stoker
 from stoker.cli.commands import as_text_cell
 from stoker.cli.main import main
 
@@ -209,6 +210,20 @@ def test_predict_scores_the_rest_and_then_names_a_broken_file(cli, trained, phot
     assert (len(table(outcome.out)), "empty.jpg: the file is empty" in outcome.err) == (3, True)
     assert cli("predict", trained, tmp_path / "empty.jpg", photos / "val/b", "--skip-bad-files").out == outcome.out
     assert "does not exist" in cli("predict", trained, tmp_path / "gone", status=2).err
+
+
+def test_predict_keeps_each_row_and_column_of_a_table(cli, trained, photos, tmp_path):
+    listed = [{"photo": photos / "val/c/0.png", "label": "x"}, {"photo": picture(COLOURS["b"]), "label": "y"}]
+    answers = stoker.predict(trained, listed)
+    assert [(row["photo"], row["label"], row["predicted_label"]) for row in answers] == [
+        (listed[0]["photo"], "x", "c"),
+        (listed[1]["photo"], "y", "b"),
+    ]
+    shutil.copy(photos / "val/b/0.png", tmp_path)
+    (tmp_path / "list.csv").write_text("id,path\n7,gone.png\n8,0.png\n")
+    output = table(cli("predict", trained, tmp_path / "list.csv", "--skip-bad-files", "--batch-size", 1).out)
+    assert [row[:3] for row in output] == [["id", "path", "label"], ["7", "gone.png", ""], ["8", "0.png", "b"]]
+    assert [row[1] for row in table(cli("predict", trained, photos / "val/*/0.png").out)] == ["label", "b", "c"]
 
 
 def test_predict_reads_every_awkward_image(cli, trained, shared_data):

@@ -9,10 +9,16 @@ SHAPE_SETTINGS = ("n_layer", "n_head", "n_embd", "patch_size")
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelSettings(Settings):
-    """Reading a table of labels."""
+class ImageTableSettings(Settings):
+    """Reading a table of images."""
 
     image_field: str | None = option(None, "A table's column of images, paths or ids; found by itself if unset.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelSettings(ImageTableSettings):
+    """Reading a table of labels."""
+
     label_field: str | None = option(
         None, "A table's column of labels, or its one-hot columns as a,b,c. For folders, their level: 1, 2, ..."
     )
@@ -29,7 +35,7 @@ class ImageEvaluationSettings(LabelSettings, EvaluationSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImagePredictionSettings(PredictionSettings):
+class ImagePredictionSettings(ImageTableSettings, PredictionSettings):
     """Classifying images."""
 
     skip_bad_files: bool = option(False, "End with status 0 even if some images can't be read.")

@@ -1,6 +1,6 @@
 """An image classifier: it names the class of each image, and is exported as ONNX."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stoker.data.readers import ReadOptions, Source, is_archive, list_files
+from stoker.data.readers import ReadOptions, Source, is_archive, is_table, list_files
+from stoker.data.readers.listing import expand
 from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.kinds import kind_of
 from stoker.models.vision.classifier import Classifier, class_scores, load_classifier
@@ -25,7 +26,7 @@ from stoker.tasks.classify.images.batches import EvaluationExamples
 from stoker.tasks.classify.images.cache import decode_files
 from stoker.tasks.classify.images.dataset import load_evaluation_set, report_broken
 from stoker.tasks.classify.images.files import is_image
-from stoker.tasks.classify.images.layout import find_labelled_images
+from stoker.tasks.classify.images.layout import find_labelled_images, open_named_table
 from stoker.tasks.classify.images.table import LabelOptions
 from stoker.tasks.classify.scores import ClassLoss, details_of, score_examples, tables_of
 
@@ -51,19 +52,17 @@ class ImageClassifierKind(ModelKind):
         return self.classifier.model
 
     def predict(self) -> Iterator[dict[str, Any]]:
-        """A row for every image that can be read. Those that can't are reported at the end."""
-        files = [file for name in self.settings.inputs for file in _find_images(name)]
-        model = self.load().to(self.device)
-        preprocessing = self.classifier.preprocessing
+        """A row for every image that can be read, and for every row of a table. Broken files are reported last."""
+        paths = [path for name in self.settings.inputs for path in expand(name)]
+        inputs = [item for path in paths for item in _images_in(path, self.settings)]
+        columns = dict.fromkeys(name for _, cells in inputs for name in cells)
+        label, probability = (_unused_name(name, columns) for name in ("label", "probability"))
         problems: list[str] = []
-        views = _views(files, preprocessing, problems)
-        while batch := list(islice(views, self.settings.batch_size)):
-            pixels = preprocessing.normalise(np.stack([view for _, view in batch]))
-            with torch.inference_mode(), self.autocast():
-                logits = class_scores(model(torch.from_numpy(pixels).to(self.device))).cpu()
-            for (name, _), own in zip(batch, logits, strict=True):
-                yield {"path": name, **self._answer(own)}
-        report_broken(problems, len(files), self.settings.skip_bad_files)
+        for (file, cells), logits in zip(inputs, self._logits([file for file, _ in inputs], problems), strict=True):
+            if logits is not None or cells:
+                answer = (None, None) if logits is None else self._answer(logits)
+                yield columns | {"path": file.name} | cells | dict(zip((label, probability), answer, strict=True))
+        report_broken(problems, len(inputs), self.settings.skip_bad_files)
 
     def evaluate(self) -> Evaluation:
         """Score the model on the data's validation split, else on its test split, else on all of it."""
@@ -106,40 +105,64 @@ class ImageClassifierKind(ModelKind):
             raise self._unable("llama.cpp does not run. Export a FILE.onnx.")
         return exporting.export_classifier(self.classifier, target, self.settings.dtype)
 
-    def _answer(self, logits: Tensor) -> dict[str, Any]:
-        """Several labels stand with the likeliest first, and their probabilities are then text too."""
+    def _logits(self, files: Sequence[Source], problems: list[str]) -> Iterator[Tensor | None]:
+        """None for a file that can't be read."""
+        model = self.load().to(self.device)
+        preprocessing = self.classifier.preprocessing
+        views = _views(files, preprocessing, problems)
+        while batch := list(islice(views, self.settings.batch_size)):
+            logits: Iterator[Tensor] = iter(())
+            if readable := [view for view in batch if view is not None]:
+                pixels = torch.from_numpy(preprocessing.normalise(np.stack(readable)))
+                with torch.inference_mode(), self.autocast():
+                    logits = iter(class_scores(model(pixels.to(self.device))).cpu())
+            yield from (None if view is None else next(logits) for view in batch)
+
+    def _answer(self, logits: Tensor) -> tuple[str, float | str]:
+        """The label and its probability. Several stand with the likeliest first, and both are then text."""
         classifier = self.classifier
         if not classifier.multi_label:
             best = logits.softmax(0).max(0)
-            return {"label": classifier.classes[best.indices], "probability": best.values.item()}
+            return classifier.classes[best.indices], best.values.item()
         given = logits.argsort(descending=True, stable=True)[: int((logits > 0).sum())].tolist()
         separator = classifier.label_separator or ";"
-        return {
-            "label": separator.join(classifier.classes[number] for number in given),
-            "probability": separator.join(f"{logits[number].sigmoid():.4f}" for number in given),
-        }
+        return (
+            separator.join(classifier.classes[number] for number in given),
+            separator.join(f"{logits[number].sigmoid():.4f}" for number in given),
+        )
 
 
 KINDS = (ImageClassifierKind,)
 
 
-def _find_images(name: str) -> list[Source]:
-    path = Path(name).expanduser()
-    if not path.exists():
-        raise InputError(f"{name} does not exist. Give image files, or folders that hold some.")
-    if not path.is_dir() and not is_archive(Source.on_disk(path)):
-        return [Source.on_disk(path, name)]
-    images = list(filter(is_image, list_files(path, ReadOptions(), in_order=True)))
-    if not images:
-        raise InputError(f"There are no images in {name}, at any depth. Check the path.")
-    return [replace(file, name=str(path / file.name)) for file in images]
+def _images_in(path: Path, settings: Any) -> list[tuple[Source, dict[str, Any]]]:
+    """Each image, with the cells of its row if a table lists it."""
+    source = Source.on_disk(path, str(path))
+    if path.is_dir() or is_archive(source):
+        images = list(filter(is_image, list_files(path, ReadOptions(), in_order=True)))
+        if not images:
+            raise InputError(f"There are no images in {path}, at any depth. Check the path.")
+        return [(replace(file, name=str(path / file.name)), {}) for file in images]
+    if not is_table(source):
+        return [(source, {})]
+    reader, table = open_named_table(path, ReadOptions.from_settings(settings), LabelOptions(settings.image_field))
+    return [
+        (
+            reader.image_of(table, record),
+            {name: cell.name if isinstance(cell, Source) else cell for name, cell in record.fields.items()},
+        )
+        for record in table.records
+    ]
 
 
-def _views(files: Sequence[Source], preprocessing: Preprocessing, problems: list[str]) -> Iterator[tuple[str, Pixels]]:
+def _unused_name(name: str, columns: Collection[str]) -> str:
+    return _unused_name(f"predicted_{name}", columns) if name in columns else name
+
+
+def _views(files: Sequence[Source], preprocessing: Preprocessing, problems: list[str]) -> Iterator[Pixels | None]:
     with console.progress("Predicting", len(files)) as advance:
         for file, decoded in zip(files, decode_files(files, preprocessing), strict=True):
             if decoded.problem:
                 problems.append(f"{file.name}: {decoded.problem}")
-            else:
-                yield file.name, preprocessing.frame(decoded.pixels)
+            yield None if decoded.problem else preprocessing.frame(decoded.pixels)
             advance(1)

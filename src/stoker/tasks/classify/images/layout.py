@@ -43,7 +43,8 @@ def find_labelled_images(path: Path, read_options: ReadOptions, fields: LabelOpt
     if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
         raise InputError(f"{path} is a single image, with no class. {_EXPECTED}")
     if path.is_file() and is_table(Source.on_disk(path)):
-        return _from_named_table(path, read_options, fields)
+        reader, table = open_named_table(path, read_options, fields)
+        return reader.label([table])
     return _from_download(path, read_options, fields)
 
 
@@ -74,7 +75,9 @@ def with_validation_files(
     return replace(found, files=files, multi_label=multi_label)
 
 
-def _from_named_table(path: Path, read_options: ReadOptions, fields: LabelOptions) -> LabelledImages:
+def open_named_table(path: Path, read_options: ReadOptions, fields: LabelOptions) -> tuple[TableReader, Table]:
+    """A table that the user named, and a reader that finds its images around it."""
+
     @cache
     def nearby() -> list[Source]:
         files = _with_members(list_all(path.parent, read_options.quietly()), read_options.quietly())
@@ -87,7 +90,7 @@ def _from_named_table(path: Path, read_options: ReadOptions, fields: LabelOption
     reader = TableReader(finder, read_options, fields, unwanted)
     table = reader.open(Source.on_disk(path), named=True)
     assert table is not None
-    return reader.label([table])
+    return reader, table
 
 
 def _from_download(root: Path, read_options: ReadOptions, fields: LabelOptions) -> LabelledImages:

@@ -389,7 +389,7 @@ class TableReader:
                     self.read_options.bad_row(error)
                 continue
             try:
-                rows.append(_Row(self._image(table, record, split, labels), labels, split, record))
+                rows.append(_Row(self.image_of(table, record, split, labels), labels, split, record))
             except InputError as error:
                 self.read_options.bad_row(error)
         return rows
@@ -407,7 +407,8 @@ class TableReader:
             raise InputError(f"{record.place}: unknown split {cell!r}. Use train, val or test.")
         return split_named(cell) or table.split
 
-    def _image(self, table: Table, record: Record, split: str | None, labels: Sequence[str]) -> Source:
+    def image_of(self, table: Table, record: Record, split: str | None = None, labels: Sequence[str] = ()) -> Source:
+        """The one image of a row. Its split and labels choose among files of the same name."""
         found = self.images_of(table, record, split)
         path = path_in(cell := record.fields.get(table.image_column))
         if path and not found:
