@@ -61,10 +61,9 @@ def _has_room(task: Task[Any], folder: RunFolder, device: torch.device, world: W
 
 def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -> None:
     """Add the scores to the run's summary, and the saved model's samples to its events."""
-    task.samples = ()
     began = clock.now()
     evaluations = {CLOSING: task.evaluate_saved(saved) if task.validation_size else {}}
-    samples = task.samples
+    samples = task.take_samples()
     evaluations[TEST] = task.evaluate_test(saved)
 
     def record() -> None:

@@ -130,6 +130,11 @@ class Task(ABC, Generic[S]):
     def evaluate(self, trainer: Trainer) -> Mapping[str, float]:
         """Score the validation data, on all ranks together."""
 
+    def take_samples(self) -> Sequence[Sample]:
+        """Those of the latest evaluation, once."""
+        samples, self.samples = self.samples, ()
+        return samples
+
     def evaluate_saved(self, saved: ModelKind) -> Mapping[str, float]:
         """The run's closing scores: those of best/, loaded as a user would load it."""
         return self.evaluate(saved.trainer(saved.load(), self.loss, self.count, self.metrics))

@@ -176,9 +176,9 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run, users_own: Sequence[Callb
 
 
 def _evaluate(task: Task[Any], trainer: Trainer) -> Mapping[str, float]:
-    task.samples = ()
     scores = task.evaluate(trainer)
-    for sample in task.samples:
+    assert trainer.run_log is not None
+    for sample in task.take_samples():
         trainer.run_log.event("sample", **sample._asdict())
     return scores
 
