@@ -131,6 +131,28 @@ def test_two_passes_over_all_ranks_equal_one_large_batch_also_after_a_resume(pai
         torch.testing.assert_close(own, numbers, rtol=1e-4, atol=0)
 
 
+def fit_changing_loss(backend, batch_size, term):
+    torch.manual_seed(0)
+    net = nn.Linear(3, 2)
+    X, y = torch.randn(32, 3), torch.randn(32, 2)
+    trainer = Trainer(net)
+
+    def loss(output, y):
+        if term == "penalty":
+            return F.mse_loss(output, y).sqrt() + net.weight.square().sum()
+        return F.mse_loss(output, y) + (output.std() if trainer.global_step > 1 else 0)
+
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    trainer.compile(loss, optimizer, grad_accumulation_steps=8 // batch_size // ranks(), backend=backend_for(backend))
+    trainer.fit(list(zip(X.split(batch_size), y.split(batch_size), strict=True)), verbose=0)
+    return weights_of(trainer)
+
+
+@pytest.mark.parametrize("term", ["penalty", "late"])
+def test_a_loss_that_reads_the_models_weights_or_gains_a_term(pair, term):
+    assert_near(pair(fit_changing_loss, "ddp", 2, term)[0], fit_changing_loss("auto", 8, term))
+
+
 def see_all_rows(backend):
     trainer = tagger_on(backend, metrics=["f1", "balanced_acc", "perplexity"])
     seen = []

@@ -327,6 +327,11 @@ def test_a_schedule_that_counts_epochs_stops_until_its_interval_is_named(name, i
     assert learning_rates(in_epochs, scheduler_interval="epoch") == [lr for lr in by_step[:3] for _ in range(12)]
 
 
+def test_a_schedule_in_epochs_also_stops_a_fit_of_many_short_epochs():
+    with pytest.raises(InputError, match="an epoch has 2"):
+        toy_trainer(scheduler=lambda each: ExponentialLR(each, 0.5)).fit(toy_batches([1], [1]), epochs=20, verbose=0)
+
+
 def test_a_schedule_in_epochs_keeps_its_place_in_a_resume_a_fork_and_a_longer_run(tmp_path):
     def weight(run, *callbacks, epochs=4):
         trainer = toy_trainer(scheduler=lambda each: ExponentialLR(each, 0.5), scheduler_interval="epoch")

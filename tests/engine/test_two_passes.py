@@ -172,21 +172,94 @@ def test_a_resumed_run_ends_as_the_unbroken_one(tmp_path):
     assert resumed[1] == whole[1]
 
 
-def test_a_term_that_is_switched_on_later_is_found():
-    weight = [0.0]
-
-    def loss(output, y):
-        return F.mse_loss(output, y) + weight[0] * info_nce(output, y)
-
-    def switch(step, logs):
-        weight[0] = float(step >= 4)
-
+@pytest.mark.parametrize(
+    "changing",
+    [
+        lambda output, y, step: F.mse_loss(output, y) + max(step - 8, 0) * info_nce(output, y),
+        lambda output, y, step: F.mse_loss(output, y) + (info_nce(output, y) if step > 8 else 0),
+        lambda output, y, step: rmse(output, y) * (step > 8),
+    ],
+    ids=["weight", "if", "all of it"],
+)
+def test_a_term_that_is_switched_on_within_an_epoch_is_exact_from_its_first_update(changing):
     net, plain = mlp(), mlp()
-    compiled(net, loss).fit(PARTS, epochs=6, callbacks=LambdaCallback(on_step_end=switch), verbose=0)
-    for step in range(6):
-        switch(step, {})
-        descend(plain, loss(plain(X), Y))
+    trainer = compiled(net, lambda output, y: changing(output, y, trainer.global_step), metrics=["mae"])
+    assert list(trainer.fit(PARTS * 11, verbose=0).history) == ["loss", "mae", "lr"]
+    for step in range(11):
+        descend(plain, changing(plain(X), Y, step))
     torch.testing.assert_close(net.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_class_weights_that_a_callback_sets_count_in_training_and_validation(is_wrapped):
+    labels, weights = Y.argmax(1), torch.tensor([1.0, 9.0, 0.2, 4.0])
+    parts = list(zip(X.split(SIZES), labels.split(SIZES), strict=True))
+    net, plain, loss = mlp(), mlp(), nn.CrossEntropyLoss()
+
+    def reweight(step, epoch, logs):
+        loss.weight = weights if epoch >= 2 else None
+
+    trainer = compiled(net, (lambda output, y: loss(output, y)) if is_wrapped else loss, parts)
+    callback = LambdaCallback(on_epoch_begin=reweight)
+    history = trainer.fit(parts, epochs=3, callbacks=callback, validation_data=parts, verbose=0).history
+    for weight in (None, None, weights):
+        descend(plain, F.cross_entropy(plain(X), labels, weight))
+    torch.testing.assert_close(net.state_dict(), plain.state_dict())
+    assert history["val_loss"][-1] == pytest.approx(F.cross_entropy(plain(X), labels, weights).item())
+
+
+def test_a_sum_over_the_number_of_positives_whose_first_batches_have_none():
+    def loss(output, y):
+        return F.binary_cross_entropy_with_logits(output, y, reduction="sum") / y.sum().clamp(min=1)
+
+    labels = [torch.zeros(12, 4), torch.zeros(12, 4), (Y > 1.5).float()]
+    net, plain = mlp(), mlp()
+    batches = [part for y in labels for part in zip(X.split(SIZES), y.split(SIZES), strict=True)]
+    scored = compiled(net, loss).evaluate(batches)["loss"]
+    assert scored == pytest.approx(loss(plain(X.repeat(3, 1)), torch.cat(labels)).item())
+    compiled(net, loss).fit(batches, verbose=0)
+    for y in labels:
+        descend(plain, loss(plain(X), y))
+    torch.testing.assert_close(net.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda output, y: (F.mse_loss(output, y) - 0.5).abs() + 0.5,
+        lambda output, y: F.mse_loss(output, y) / F.mse_loss(output, y).detach(),
+        lambda output, y: rmse(output.div_(2), y),
+    ],
+    ids=["flooding", "divided by its own value", "changes the output in place"],
+)
+def test_a_loss_whose_first_values_mislead(loss):
+    net, plain = mlp(), mlp()
+    targets = torch.cat([Y[:6] + 3, Y[6:] / 9])
+    parts = list(zip(X.split(SIZES), targets.split(SIZES), strict=True))
+    trainer = compiled(net, loss)
+    assert trainer.evaluate(parts)["loss"] == pytest.approx(loss(plain(X), targets).item())
+    trainer.fit(parts, verbose=0)
+    descend(plain, loss(plain(X), targets))
+    torch.testing.assert_close(net.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("main", [rmse, F.mse_loss])
+def test_a_router_is_balanced_by_micro_batch_and_the_rest_of_the_loss_is_that_of_one_batch(main):
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts, self.router = mlp(), nn.Linear(3, 4)
+
+        def forward(self, x):
+            gates = self.router(x).softmax(1)
+            return gates * self.experts(x), gates.mean(0).square().sum()
+
+    net, plain = Mixture(), Mixture()
+    trainer = compiled(net, lambda output, y: main(output[0], y) + output[1])
+    trainer.fit(PARTS, verbose=0)
+    descend(plain, main(plain(X)[0], Y) + sum(plain(x)[1] * len(x) / len(X) for x, _ in PARTS))
+    torch.testing.assert_close(net.state_dict(), plain.state_dict())
+    assert trainer.self_check.takes_two_passes == (main is rmse)
 
 
 def test_only_one_micro_batch_has_a_graph_at_a_time_and_the_others_run_twice():

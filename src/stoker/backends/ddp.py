@@ -86,7 +86,9 @@ class DDPBackend(ParallelBackend):
         """DDP fixes its buckets when it is built, and callbacks freeze, unfreeze and move layers."""
         if (trainable := self._trainable()) != self._known:
             self._known, self._gate = trainable, None  # The old one must take its hooks off first.
-            self._gate = self.wrap(LossGate(self.module, self.device))
+            # DDP copies rank 0's weights over their equals, which must not spoil the graph of a loss that read them.
+            with torch.autograd._unsafe_preserve_version_counter(tuple(self.module.parameters())):
+                self._gate = self.wrap(LossGate(self.module, self.device))
 
     def _trainable(self) -> list[tuple[Any, ...]]:
         return [(id(w), w.device, w.dtype) for w in self.module.parameters() if w.requires_grad]

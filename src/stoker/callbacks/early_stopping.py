@@ -16,9 +16,9 @@ from stoker.runtime.errors import InputError, did_you_mean
 
 
 def not_logged(owner: object, monitor: str, available: list[str]) -> InputError:
-    """The error for a watched name that is not in the logs."""
+    """The error for a monitored metric that is not in the logs."""
     return InputError(
-        f"{type(owner).__name__} watches {monitor!r}, which is not logged.{did_you_mean(monitor, available)} "
+        f"{type(owner).__name__} monitors {monitor!r}, which is not logged.{did_you_mean(monitor, available)} "
         f"Available: {', '.join(available)}. Names that start with val_ need fit(validation_data=...) with "
         "eval_steps or method='epoch', and a callback that adds a name must come earlier in the list."
     )
@@ -90,7 +90,7 @@ class PatientCallback(Callback, StoredAttributes, BestScore):
             self._available = list(dict.fromkeys([*self._available, *numbers_in(logs)]))
 
     def judge(self, value: float, number: int) -> None:
-        """Act on the watched value at epoch or step `number`."""
+        """Act on the monitored metric at epoch or step `number`."""
         raise NotImplementedError
 
     def moment(self, number: int) -> str:

@@ -70,6 +70,7 @@ class Evaluation:
         """The loss and each metric."""
         world = self.steps.backend.world
         self.choose_step()
+        self.check.notice_changes()
         kept = _KeptOutputs(self.check) if self.check.may_take_two_passes else None
         totals: Totals = {}
         batches = 0

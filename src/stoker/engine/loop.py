@@ -1,15 +1,15 @@
 """The training loop and its step. Read from the top: a fit, an epoch, a step, an update, `optimizer.step()`.
 
 Loop.run -> run_epoch -> run_step -> Steps.make_update -> accumulate_gradients -> train_step, and then step
+
+`Trainer` inherits from `Steps`, so `steps` here is the trainer, and a user's subclass can override its methods.
 """
 
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from math import hypot, isfinite
+from math import isfinite
 from typing import Any
 
 import torch
@@ -24,11 +24,12 @@ from stoker.engine.data_iterators import DataIterator
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
 from stoker.engine.optimizers import Closure, ScheduleFree, closure_use
-from stoker.engine.overrides import TrainStepWatch, spreading
+from stoker.engine.overrides import TrainStepWatch
 from stoker.engine.self_check import SelfCheck
 from stoker.engine.state import Checkpointer, FitState, Position, UnfinishedHooks
 from stoker.engine.totals import Readings, Totals, means, merge
 from stoker.engine.trial import Trial, loss_of
+from stoker.engine.turns import update_in_turns
 from stoker.engine.two_passes import TwoPasses
 from stoker.optim.schedules import Schedule
 from stoker.runtime import console
@@ -38,6 +39,8 @@ from stoker.runtime.modes import RunningStatistics, TrainingMode
 from stoker.runtime.randomness import generators_in, random_state, set_random_state
 
 MOST_SKIPS_IN_A_ROW = 100
+_NEW_FORM = "/new form of the loss"
+"""Travels with the totals, so that all ranks hear of it without another exchange."""
 
 Logs = dict[str, Any]
 
@@ -124,8 +127,11 @@ class Loop:
         batches = self.data.next_batches()
         data_seconds = time.perf_counter() - asked
 
+        previous = self.state.position
+        position = self._mark_position()  # A loss under test may read `global_step`.
         group = steps.self_check.plan_update(batches, progress.steps)  # Counts the targets of each micro-batch.
         if group is None:
+            self.state.position = previous
             return False
         if not group.count:
             self._pass_over("no targets")
@@ -133,21 +139,12 @@ class Loop:
         group.data_seconds = data_seconds
         self.state.group = group
 
-        position = self._mark_position()
         logs: Logs = {"size": group.examples, "lr": self._learning_rate()}
         self.callbacks("on_batch_begin", position.global_step, position.local_step, logs)
         steps.training_mode.restore()  # A callback may have left the model in eval mode, or set the learning rate.
         logs["lr"] = self._learning_rate()
 
-        update = steps.update_in_turns if steps.optimizer_turns else steps.make_update
-        if self.has_seen_targets:
-            outcome = update(group, logs)
-        else:
-            self.has_seen_targets = True
-            console.record(steps.self_check.description)
-            with steps.training_mode.finding_teachers():
-                outcome = update(group, logs)
-
+        outcome = self._update(group, logs) if self.has_seen_targets else self._first_update(group, logs)
         progress.count_step(applied=outcome.applied)
         if outcome.applied:
             self.skips_in_a_row = 0
@@ -162,6 +159,16 @@ class Loop:
             self._act_on_nonfinite(outcome.nonfinite)
         self.callbacks("on_step_end", progress.steps, logs)
         return True
+
+    def _update(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
+        steps = self.steps
+        return update_in_turns(steps, group, logs) if steps.optimizer_turns else steps.make_update(group, logs)
+
+    def _first_update(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
+        self.has_seen_targets = True
+        console.record(self.steps.self_check.description)
+        with self.steps.training_mode.finding_teachers():
+            return self._update(group, logs)
 
     def _after_step(self) -> None:
         self.callbacks("on_after_step", self.state.progress.steps)
@@ -209,6 +216,7 @@ class Loop:
         self.steps.metrics.reset()
         self.callbacks("on_epoch_begin", position.global_step, position.epoch, {})
         self.steps.training_mode.refresh()
+        self.steps.self_check.notice_changes()
 
     def _end_data(self) -> None:
         progress = self.state.progress
@@ -309,13 +317,16 @@ class Steps:
         self.train_step_watch: TrainStepWatch | None = None
         self.own_generators: list[Any] = []
         """Random generators that the model, the loss or the trainer keeps as attributes."""
-        self._spread_train_step: Callable[[Any, Any], Any] | None = None
         self._updating: tuple[AccumulationGroup, list[float]] | None = None
 
     def make_update(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
         """One update, equal to that of the group taken as a single batch. Nothing that is not finite is applied."""
         self.running_statistics.keep()
         totals = self.accumulate_gradients(group)
+        if totals.pop(_NEW_FORM, None) and self.self_check.must_repeat(group):  # The loss has gained a term.
+            self.backend.clear_gradients()
+            self.running_statistics.put_back()
+            totals |= self.accumulate_gradients(group, is_repeat=True)
         logs.update(means(totals))
         del totals["grad_norm"]
 
@@ -341,7 +352,6 @@ class Steps:
 
         for number, part in enumerate(group.parts):
             # Replacing the last micro-batch frees it before this one takes its memory.
-            ran_own_backward = self.last_micro_step.backward_by == "train_step"
             self.last_micro_step = micro = MicroStep(*self.inputs_and_labels(part.batch, "train_step"))
             random = random_state(self.own_generators) if part.is_dummy else None
             with backend.micro_batch(is_last=part is group.parts[-1]):
@@ -352,7 +362,10 @@ class Steps:
                 else:
                     # Ranks average their gradients, which `loss_factor` undoes.
                     micro.weight = group.share(part) * backend.loss_factor
-                    self._run_train_step(micro, may_have_own_gradients=ran_own_backward or not number)
+                    if self.train_step_watch:
+                        self.train_step_watch.run(micro, is_first=not number)
+                    else:
+                        micro.output, micro.loss, micro.detail = self.train_step(micro.X, micro.y)
             if random:  # A dummy batch must not change what the real ones draw.
                 set_random_state(random, self.own_generators)
             if part.count and not cache:
@@ -365,6 +378,8 @@ class Steps:
 
         readings.norms = [*backend.finish_gradients()]
         totals = readings.read()  # The update's only wait for the device.
+        if self.self_check.has_new_form():
+            totals[_NEW_FORM] = [1.0, 1.0]
         if backend.world.size > 1:
             totals = merge({}, backend.world.gather(totals))
         self.grad_norm = totals["grad_norm"][0] / totals["grad_norm"][1]
@@ -388,8 +403,8 @@ class Steps:
         """
         with self.backend.autocast():
             output = self.objective.forward(self.backend.runner, train_X)
-            loss, detail = self.objective.loss(output, train_y)
-        self._weigh_and_backward(loss)
+            loss, detail = self.objective.training_loss(output, train_y)
+        self.weigh_and_backward(loss)
         return output, loss, detail
 
     def loss_backward(self, loss: Tensor) -> Tensor:
@@ -402,7 +417,7 @@ class Steps:
             >>> self.loss_backward(F.mse_loss(self.module(X), y))
         """
         self.backend.backward(_weighted(loss, self.last_micro_step.weight), self.retain_graph)
-        self.last_micro_step.backward_by = "loss_backward"
+        self.last_micro_step.has_gone_backward = True
         return loss
 
     def step(self) -> None:
@@ -460,27 +475,6 @@ class Steps:
         module = self.backend.inference_module()
         return self.objective.forward(lambda *inputs, **named: module(*inputs, **named | kwargs), X)
 
-    def update_in_turns(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
-        """A whole update by each optimizer of a dict, as in a GAN. One that is not finite ends the step."""
-        totals: Totals = {}
-        loss = 0.0
-        norms: list[float] = []
-        for name in self.optimizer_turns:
-            self.is_stepping = bool(norms)  # From the first turn's update on, an error leaves the step half made.
-            with self._turn(name):
-                outcome = self.make_update(group, logs)
-            self.backend.clear_gradients()  # A generator's loss also reaches the weights of its discriminator.
-            own = outcome.totals[f"{name}_loss"] = outcome.totals.pop("loss")
-            merge(totals, [outcome.totals])
-            loss += own[0]
-            totals["loss"] = [loss, own[1]]
-            norms.append(logs["grad_norm"])
-            if not outcome.applied:
-                break
-        self.is_stepping = False
-        logs.update(means(totals), grad_norm=hypot(*norms))
-        return Outcome(totals, outcome.applied, outcome.nonfinite)
-
     def prepare_updates(self, *, is_split: bool, is_resumable: bool = False) -> None:
         """Look at the model and the overridden steps as they are now. `is_split` if updates come in parts."""
         self.training_mode = TrainingMode(self.backend.module)
@@ -488,8 +482,7 @@ class Steps:
         self.own_generators = generators_in(self, self.backend.module, self.objective.criterion)
         self.is_stepping = False
         own = self.override("train_step")
-        self.train_step_watch = TrainStepWatch(self, is_resumable=is_resumable) if own else None
-        self._spread_train_step = spreading(own, "train_step")
+        self.train_step_watch = TrainStepWatch(self, own, is_resumable=is_resumable) if own else None
         # An override may do more than make a loss, so it is run out of turn only where nothing else will do.
         is_tested = own and (is_split or self.objective.criterion is None)
         self.self_check.test_step(self._train_step_on_trial if is_tested else None)
@@ -511,37 +504,18 @@ class Steps:
             batch = to_device(batch, self.backend.device)
         return self.objective.split(batch)
 
-    def _run_train_step(self, micro: "MicroStep", *, may_have_own_gradients: bool) -> None:
-        """An override of `train_step` may leave the backward pass to us, or call `loss.backward()` itself."""
-        if self.train_step_watch:
-            with self.train_step_watch.around(micro):
-                micro.output, micro.loss, detail = (self._spread_train_step or self.train_step)(micro.X, micro.y)
-        else:
-            micro.output, micro.loss, detail = self.train_step(micro.X, micro.y)
-        micro.detail = detail or {}
-        if micro.backward_by:
-            return
-        if not (may_have_own_gradients and self.backend.gradients()):
-            self._weigh_and_backward(micro.loss)
-        elif micro.weight == 1.0 and self.backend.scaler is None:
-            micro.backward_by = "train_step"
-        else:
-            raise InputError(
-                "train_step calls loss.backward() itself, so accumulation, ranks and fp16 cannot weight its gradient. "
-                "Call self.loss_backward(loss) with the micro-batch's mean loss instead."
-            )
-
-    def _weigh_and_backward(self, loss: Tensor) -> None:
+    def weigh_and_backward(self, loss: Tensor) -> None:
         # Weighted before the call, so that an override of loss_backward that never reaches ours is exact too.
         micro = self.last_micro_step
         weight, micro.weight = micro.weight, 1.0
         self.loss_backward(_weighted(loss, weight))
         micro.weight = weight
-        micro.backward_by = "loss_backward"
+        micro.has_gone_backward = True
 
     def _train_step_on_trial(self, X: Any, y: Any) -> tuple[Any, Tensor, dict[str, Any]]:
         self.last_micro_step = MicroStep(X, y)
-        step = self._spread_train_step or self.train_step
+        assert self.train_step_watch is not None
+        step = self.train_step_watch.step
         if not self.optimizer_turns:
             return step(X, y)
         losses = []
@@ -561,24 +535,6 @@ class Steps:
             return means(totals)["loss"]
 
         return Closure(optimizer, self.backend, means({"loss": loss})["loss"], take_gradient_again)
-
-    @contextmanager
-    def _turn(self, name: str) -> Iterator[None]:
-        """Within the block the trainer has only this optimizer and its schedulers. Metrics see the first turn."""
-        optimizer = self.optimizer_turns[name]
-        optimizers, schedulers, metrics = self.backend.optimizers, self.scheduler, self.metrics
-        self.optimizer_name = name
-        self.backend.optimizers = [optimizer]
-        self.scheduler = [
-            each for each in as_list(schedulers) if getattr(each, "optimizer", optimizers[-1]) is optimizer
-        ]
-        if optimizer is not optimizers[0]:
-            self.metrics = Metrics(None, self.self_check, self.backend.world)
-        try:
-            yield
-        finally:
-            self.optimizer_name = None
-            self.backend.optimizers, self.scheduler, self.metrics = optimizers, schedulers, metrics
 
     def _step_named(self, name: str) -> Any:
         return getattr(self, name)
@@ -605,8 +561,7 @@ class MicroStep:
     detail: dict[str, Any] = field(default_factory=dict)
     weight: float = 1.0
     """What `loss_backward` has yet to multiply the loss by. Its public signature has no room for that."""
-    backward_by: str | None = None
-    """"loss_backward", or "train_step" if an override of that has called `loss.backward()` itself."""
+    has_gone_backward: bool = False
 
     def measure_loss(self, part: MicroBatch, readings: Readings) -> None:
         readings.add_mean("loss", self.loss, part.count)

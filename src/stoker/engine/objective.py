@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from stoker.engine.batches import LABEL_KEYS, label_key, split_batch
 from stoker.engine.counting import (
@@ -23,6 +24,7 @@ from stoker.runtime.errors import InputError
 
 T = TypeVar("T")
 
+_count_operations = torch._C._autograd._get_sequence_nr
 _WANTS_GRADIENTS = re.compile(r"requires?[ _]grad")
 
 
@@ -38,6 +40,8 @@ class Objective:
         self.count = count
         self.has_classes_last = False
         """Whether outputs have come with their classes last, where torch's losses want them second."""
+        self.changes_output = False
+        """Whether the loss has been seen to change the output in place, as `logits /= temperature` does."""
         self._is_keyword_batch = False
         self._label_key: str | None = None
         self._needs_gradients = False
@@ -50,6 +54,8 @@ class Objective:
     def criterion(self, loss: Any) -> None:
         self._criterion = loss
         self.rule: CountRule | None = None
+        self.loss_forms: set[int] = set()
+        """Each number of operations that the loss has taken in training. A new one may be a new term."""
 
     def rule_for(self, batch: Any) -> CountRule:
         """The declared counting rule, which the form of the first batch settles."""
@@ -108,8 +114,9 @@ class Objective:
                 f"of: {', '.join(LABEL_KEYS)}."
             )
         else:
-            scores = self._as_criterion_takes(output, y)
-            result = self.criterion(scores, y)
+            if self.changes_output:
+                output = tree_map_only(Tensor, torch.clone, output)
+            result = self.criterion(self._as_criterion_takes(output, y), y)
         if isinstance(result, Tensor):
             loss, detail = result, {}
         elif isinstance(result, Mapping) and "loss" in result:
@@ -122,6 +129,12 @@ class Objective:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"type {type(loss).__name__}"
             raise InputError(f'The loss must be a tensor of one number, but has {found}. Use reduction="mean".')
         return loss, detail
+
+    def training_loss(self, output: Any, y: Any) -> tuple[Tensor, dict[str, Any]]:
+        before = _count_operations()
+        result = self.loss(output, y)
+        self.loss_forms.add(_count_operations() - before)
+        return result
 
     def _as_criterion_takes(self, output: Any, y: Any) -> Any:
         """torch's own losses take a tensor, with the classes second."""

@@ -18,8 +18,6 @@ from stoker.runtime.errors import InputError
 
 _STOCK = ("torch.optim", "stoker")
 _HALF_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-_FEWEST_UPDATES_TO_TELL = 4
-"""In an epoch. With fewer, a schedule in epochs looks too much like one in updates."""
 _VANISHED = 1e-6
 """No one means to train on below this share of the peak learning rate."""
 
@@ -150,8 +148,8 @@ def check_weight_format(backend: Backend, *, is_deliberate: bool) -> None:
 
 def check_schedules(scheduler: Any, epochs: int, total_steps: int | None) -> None:
     """Refuse torch's schedulers where their numbers seem to be epochs, as they are in most other loops."""
-    if total_steps and total_steps < _FEWEST_UPDATES_TO_TELL * epochs:
-        return
+    if total_steps and total_steps < (2 if epochs >= 10 else 4) * epochs:
+        return  # With so few updates, a schedule in epochs looks too much like one in updates.
     for each in as_list(scheduler):
         if _counts_epochs(each, epochs, total_steps):
             length = f", of which an epoch has {total_steps // epochs:,}" if total_steps else ""

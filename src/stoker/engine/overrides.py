@@ -1,4 +1,4 @@
-"""Watches a subclass's own `train_step`, where what it does bears on the numbers."""
+"""Runs a subclass's own `train_step`, and watches it where what it does bears on the numbers."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -61,17 +61,34 @@ def held_optimizers(steps: "Steps") -> dict[str, Any]:
 class TrainStepWatch:
     """Sees which optimizers an overridden `train_step` steps, and whether it keeps the compiled loss."""
 
-    def __init__(self, steps: "Steps", *, is_resumable: bool) -> None:
+    def __init__(self, steps: "Steps", step: Any, *, is_resumable: bool) -> None:
+        self.step = spreading(step, "train_step") or step
         self.steps = steps
         self.backend = steps.backend
         self.is_resumable = is_resumable
+        self._ran_own_backward = False
         self._stepped_before: WeakSet[Optimizer] = WeakSet()
         self._reachable: WeakSet[Optimizer] = WeakSet()
         self._losses: tuple[float, float] | None = None
         """What the step returned for its first micro-batch, and what the compiled loss makes of the same output."""
 
+    def run(self, micro: "MicroStep", *, is_first: bool) -> None:
+        """The step may leave the backward pass to us, or call `loss.backward()` itself."""
+        with self._watching(micro):
+            micro.output, micro.loss, detail = self.step(micro.X, micro.y)
+        micro.detail = detail or {}
+        may_be_own = not micro.has_gone_backward and (is_first or self._ran_own_backward)
+        self._ran_own_backward = may_be_own and bool(self.backend.gradients())
+        if not (micro.has_gone_backward or self._ran_own_backward):
+            self.steps.weigh_and_backward(micro.loss)
+        elif self._ran_own_backward and (micro.weight != 1.0 or self.backend.scaler):
+            raise InputError(
+                "train_step calls loss.backward() itself, so accumulation, ranks and fp16 cannot weight its gradient. "
+                "Call self.loss_backward(loss) with the micro-batch's mean loss instead."
+            )
+
     @contextmanager
-    def around(self, micro: "MicroStep") -> Iterator[None]:
+    def _watching(self, micro: "MicroStep") -> Iterator[None]:
         applied: list[tuple[Optimizer, list[Any]]] = []
         others: list[Optimizer] = []
 

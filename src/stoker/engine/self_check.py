@@ -5,6 +5,7 @@
     None does, and it is in forward  The fit stops and names `count=`, if its updates are split.
 
 Counts that one batch cannot tell apart all stay, and the test is repeated on the first batch on which they differ.
+It is also repeated when a compiled loss changes, as one with a warm-up does.
 """
 
 import math
@@ -12,15 +13,26 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from statistics import fmean, variance
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import chain
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from stoker.engine.batches import Path, count_rows, fingerprint, join_batches, map_tensors, rows_of, tensors_in
+from stoker.engine.batches import (
+    Path,
+    count_rows,
+    fingerprint,
+    join_batches,
+    map_tensors,
+    rows_of,
+    split_batch,
+    tensors_in,
+)
 from stoker.engine.candidates import NEAR, UNSEEN, candidate_rules, count_of, rank
+from stoker.engine.compiled_loss import SMALL_BYTES, CompiledLoss
 from stoker.engine.counting import (
     EXAMPLES,
     WHOLE_BATCH,
@@ -31,6 +43,18 @@ from stoker.engine.counting import (
     labels_in,
     loss_setting,
     torch_loss_of,
+)
+from stoker.engine.cuts import (
+    Cut,
+    Losses,
+    agreeing,
+    best_cut,
+    camps,
+    cropped_alike,
+    cut_at,
+    finite_variance,
+    is_near,
+    losses_within,
 )
 from stoker.engine.targets import Aligned, Alignment, Mask, scores_in
 from stoker.engine.trial import Attempt, Draws, Step, Trial, fault_of_language_model
@@ -43,8 +67,8 @@ if TYPE_CHECKING:
     from stoker.engine.loop import Steps
 
 MOST_TESTS = 24
+MOST_FORMS = 8
 FEWEST_ROWS = 8
-CUTS_TRIED = 8
 NOISY_RUNS = 6
 RETEST_STEPS = frozenset(4**power for power in range(1, 16))
 """A compiled loss is tested again at these steps, since it may gain a term as training goes on."""
@@ -56,26 +80,11 @@ _SAY_COUNT = (
 )
 
 
-class Cut(NamedTuple):
-    """A batch and its two parts."""
-
-    whole: Any
-    parts: tuple[Any, ...]
-    at: int
-
-
-class Losses(NamedTuple):
-    """Of a cut, and how far rounding or noise may set the whole and the weighted parts apart."""
-
-    whole: float
-    parts: Sequence[float]
-    margin: float
-
-
 class SelfCheck:
     """What is known of a loss, in training or in evaluation. All ranks test the same batches, and so know the same."""
 
     alignment: Alignment
+    _known_forms: int
 
     def __init__(self, steps: "Steps", *, is_on: bool, is_for_training: bool) -> None:
         self.steps = steps
@@ -85,6 +94,7 @@ class SelfCheck:
         self.is_for_training = is_for_training
         self.trial = Trial(steps)
         self.joiner = Joiner(self.trial)
+        self.loss = CompiledLoss(self.joiner)
         self.finds_targets = False
         self.is_strict = True
         """False for a run that began by weighting any loss by a count. It keeps its recipe."""
@@ -118,10 +128,38 @@ class SelfCheck:
         self.is_strict = took_two_passes is not None
         self.takes_two_passes |= bool(took_two_passes) and self.may_take_two_passes
 
+    def notice_changes(self) -> None:
+        """Callbacks change the settings of a loss between epochs, such as its class weights."""
+        if self.objective.criterion is not self._criterion:
+            return  # `plan` starts over.
+        if self._is_stock and self._weights != fingerprint(loss_setting(self._criterion, "weight")):
+            self.objective.rule = None
+            self._start_over()
+        elif self._could_turn:
+            self._is_due |= self.loss.has_changed()
+
+    def has_new_form(self) -> bool:
+        """Whether the compiled loss has lately taken other operations than ever before on this rank."""
+        known, self._known_forms = self._known_forms, max(len(self.objective.loss_forms), 1)
+        return known < self._known_forms <= MOST_FORMS and self._could_turn
+
+    def must_repeat(self, group: AccumulationGroup) -> bool:
+        """After a new form on any rank: whether the group's gradient has to be taken again, in two passes."""
+        if self.steps.backend.is_sharded or self.steps.backend.scaler:  # These cannot take a gradient back.
+            self._is_due = True
+            return False
+        own = [to_device(part.batch, torch.device("cpu")) for part in group.parts if not part.is_dummy]
+        batches = list(chain.from_iterable(self.world.gather(own)))
+        for batch in batches if len(batches) > 1 else ():
+            if not self.takes_two_passes:
+                self._is_due = True
+                self._test(batch)
+        return self.takes_two_passes
+
     def plan_update(self, batches: Sequence[Any], step: int) -> AccumulationGroup | None:
         """Count this rank's micro-batches, and stop if the update would depend on how it is split."""
         is_split = len(batches) > 1 or self.world.size > 1
-        self._is_due |= is_split and self._joins and step in RETEST_STEPS
+        self._is_due |= step in RETEST_STEPS and self._could_turn
         group = self.plan(batches, is_split=is_split)
         if is_split and self.fault:
             raise self.fault
@@ -132,6 +170,7 @@ class SelfCheck:
         if self.objective.criterion is not self._criterion:
             self._criterion = self.objective.criterion
             self._start_over()
+        self._is_split |= is_split
         waiting = list(batches)
         while self._has_questions(is_split):
             while waiting and not self._could_answer(waiting[0], is_split):
@@ -178,8 +217,17 @@ class SelfCheck:
         self._partner: Any = None
         """A batch that was too little to tell anything, and is tested again together with the next."""
         self._untested_masks: list[Mask] = []
+        self._constant_labels: dict[Path, float] = {}
+        """Labels that have had a single value in every test, as in batches without a positive."""
+        self._weights = fingerprint(loss_setting(criterion, "weight")) if self._is_stock else None
+        self._known_forms = 1
         self._tests = 0
-        self._joins = self._is_due = self._has_met_void = False
+        self._joins = self._is_split = self._is_due = self._has_met_void = False
+
+    @property
+    def _could_turn(self) -> bool:
+        """Whether a count serves for now, and two passes could take over."""
+        return self._joins and self._is_split and not self.takes_two_passes
 
     def _rule_for(self, batch: Any) -> CountRule:
         default = self.objective.rule_for(batch)
@@ -194,6 +242,7 @@ class SelfCheck:
             return False
         if self._standing:
             is_open = len(self._standing) > 1 or self._is_due or self._partner is not None or self._awaits_void()
+            is_open |= bool(self._constant_labels)
             return bool(self._untested_masks) or (is_open and not self.takes_two_passes)
         if self._is_declared:
             may_divide = self.trial.step is not None and self.is_for_training
@@ -213,6 +262,8 @@ class SelfCheck:
             return self.objective.rule_for(batch).count(batch) > 0 and not (may_wait and self.trial.has_lazy_layers())
         if self._is_due or (self._partner is not None and fingerprint(batch) != fingerprint(self._partner)):
             return True
+        if self._constant_labels and not self._constant_labels.items() <= _constant_labels(batch).items():
+            return True
         with suppress(RuntimeError, LookupError, TypeError):
             if not all(mask(batch).all() for mask in self._untested_masks):
                 return True
@@ -227,13 +278,11 @@ class SelfCheck:
         rules = list(self._standing)
         is_one_row = count_rows(batch) == 1
         is_void = bool(rules) and count_of(rules[0], batch) == 0
-        is_even = len(rules) > 1 and not self._is_due and _camps(rules, _best_cut(batch, rules)) < 2
+        is_even = len(rules) > 1 and not self._is_due and camps(rules, best_cut(batch, rules)) < 2
         others = [self._partner, self._first_batch if is_one_row or is_void or is_even else None]
         for other in (other for other in others if other is not None):
             with suppress(ValueError):
-                return join_batches(*(_cropped_alike(other, batch) if is_one_row else (other, batch))), count_rows(
-                    other
-                )
+                return join_batches(*(cropped_alike(other, batch) if is_one_row else (other, batch))), count_rows(other)
         with suppress(ValueError):
             return (join_batches(batch, batch), 1) if is_one_row else (batch, None)
         return batch, None
@@ -251,6 +300,8 @@ class SelfCheck:
         is_own_copy = seam is not None and self._partner is None and self._first_batch is None
         self._partner = None
         self._is_due = False
+        constant = _constant_labels(sample) if self._is_compiled_function and not self._is_declared else {}
+        self._constant_labels = constant if is_first else dict(self._constant_labels.items() & constant.items())
         try:
             whole = self.trial.run(sample)
         except Exception as error:
@@ -284,11 +335,16 @@ class SelfCheck:
 
         holding = self._rules_that_hold(sample, seam, whole, [rule for rule in rules if count_of(rule, sample) > 0])
         self._refuted |= set(rules) - set(holding)
+        self.joiner.averages_numbers = self.takes_two_passes and self._has_router()
         if holding:
             self._adopt([rule for rule in holding if ranks[rule][0] < UNSEEN] or holding, batch)
             if is_own_copy and not self._is_stock:
                 self._partner = batch
-            elif self._joins and count_rows(sample) < FEWEST_ROWS and bytes_in(Piece(whole.output, sample, 0)) < 2**22:
+            elif (
+                self._joins
+                and count_rows(sample) < FEWEST_ROWS
+                and bytes_in(Piece(whole.output, sample, 0)) < SMALL_BYTES
+            ):
                 self._partner = sample  # So few rows may all be of one class.
             if self.finds_targets and not self._is_compiled_function:
                 self._take_mask_of_rule(sample, whole)
@@ -302,6 +358,7 @@ class SelfCheck:
             self._adopt(void or list(self._standing)[:1], batch)
         else:
             self._partner = batch
+            self._tests -= self.is_for_training and self._is_compiled_function  # It may be 0 for all of a warm-up.
             self.rule, self._has_rule = (void[0], True) if void else (self.rule, False)
 
     def _rules_that_hold(
@@ -309,20 +366,20 @@ class SelfCheck:
     ) -> list[CountRule]:
         """Those by which the parts add up to the whole. If none do, this sets `takes_two_passes` or `fault`."""
         trial = self.trial
-        cut = _best_cut(sample, rules, seam)
+        cut = best_cut(sample, rules, seam)
         if whole.watch.classifies_rows and count_rows(sample) > 7 and self.steps.backend.device.type != "cpu":
             cut = None  # The labels of a part would be out of range, which ends a process on a GPU.
         if self._joins and cut and not any(self.joiner.axes.values()):
             with suppress(Exception):
                 return self._rules_of_function(cut, [self._piece(trial.run(part), part) for part in cut.parts], rules)
         may_join = self._is_compiled_function and self._depends_on_output_alone(sample, whole)
-        is_noisy = not _is_near(trial.run(sample, seed=1).loss, whole.loss, trial.tolerance / 10)
+        is_noisy = not is_near(trial.run(sample, seed=1).loss, whole.loss, trial.tolerance / 10)
 
         holding = self._compare(cut, whole, rules, may_join=may_join, is_noisy=is_noisy)
         was_cut = holding is not None
         if was_cut and not (holding or self.takes_two_passes):
             # The rows may be steps in time, with the examples along the second axis.
-            across = _best_cut(sample, rules, axis=1)
+            across = best_cut(sample, rules, axis=1)
             holding = self._compare(across, None, rules, may_join=may_join, is_noisy=is_noisy)
         if was_cut and not (holding or self.takes_two_passes or is_noisy):
             with suppress(Exception), trial.sandbox():
@@ -331,7 +388,10 @@ class SelfCheck:
         if holding or self.takes_two_passes:
             return holding or []
         if self._has_router():  # Its balancing term is by definition a statistic of the micro-batch.
-            return rules[:1]
+            with suppress(Exception):
+                if may_join and cut:
+                    self._test_without_balancing(cut, whole, rules)
+            return [] if self.takes_two_passes else rules[:1]
         if was_cut and (is_noisy or not self._is_sequence(sample, whole)):
             self._fail(self._mismatch())
             return []
@@ -349,49 +409,40 @@ class SelfCheck:
             parts = [trial.run(part) for part in cut.parts]
         except Exception:
             return None
-        losses = _losses(whole.loss, [part.loss for part in parts], trial.tolerance)
+        losses = losses_within(whole.loss, [part.loss for part in parts], trial.tolerance)
         if may_join:
             pieces = [self._piece(*each) for each in zip(parts, cut.parts, strict=True)]
             self.joiner.learn_axes(self._piece(whole, cut.whole), pieces)
             with suppress(Exception):
-                joined, _ = self._joined_loss(pieces)
+                joined, _ = self.loss.of_joined(pieces)
                 others = [trial.run(cut.whole, seed=seed).loss for seed in range(NOISY_RUNS if is_noisy else 0)]
-                noise = 9 * math.sqrt(_variance(others)) + 0.05 * abs(whole.loss) * is_noisy
+                noise = 9 * math.sqrt(finite_variance(others)) + 0.05 * abs(whole.loss) * is_noisy
                 if abs(joined - whole.loss) <= losses.margin + noise:
                     self._joins = True
                     return self._rules_of_function(cut, pieces, rules)
         if is_noisy:
             return self._rules_under_noise(cut, rules)
-        holding = _agreeing(rules, cut, losses)
+        holding = agreeing(rules, cut, losses)
         # The losses of a new model's rows are much alike. A single row stands out most.
         if holding and cut.at > 1 and not self._is_stock and count_rows(cut.parts[0]) == cut.at:
             with suppress(Exception):
-                other = _cut_at(cut.whole, 1)
-                again = _losses(whole.loss, [trial.run(part).loss for part in other.parts], trial.tolerance)
-                holding = _agreeing(holding, other, again) if all(map(math.isfinite, again.parts)) else holding
+                other = cut_at(cut.whole, 1)
+                again = losses_within(whole.loss, [trial.run(part).loss for part in other.parts], trial.tolerance)
+                holding = agreeing(holding, other, again) if all(map(math.isfinite, again.parts)) else holding
         return holding
 
     def _rules_of_function(self, cut: Cut, pieces: list[Piece], rules: list[CountRule]) -> list[CountRule]:
-        """Test the compiled loss alone. That is cheap, so it also gets outputs that the model may give only later."""
-        tolerance = 5e-6 if self.steps.backend.device.type == "cpu" else 1e-4
-        head, tail = pieces
-        variants = [
-            ((0, 1), [head, tail]),
-            ((0, 1), [self._improved(head), tail]),
-            ((0, 1), self._disturbed([head, tail], 30.0)),
-            ((0, 1, 0, 0, 0), self._disturbed([head, tail, head, head, head], 1.0)),
-        ]
-        for order, variant in variants:
-            with suppress(RuntimeError, ValueError, AssertionError):  # A changed output may be out of its range.
-                whole, reads_weights = self._joined_loss(variant)
-                parts = [self._loss_of(piece.output, piece.y) for piece in variant]
-                if math.isfinite(whole):
-                    repeated = cut._replace(parts=tuple(cut.parts[number] for number in order))
-                    rules = _agreeing(rules, repeated, _losses(whole, parts, tolerance, floor=0))
-                # A penalty on the weights, however small, would be added once for each micro-batch.
-                rules = [rule for rule in rules if not (rule.is_sum and reads_weights)]
+        rules = self.loss.rules_that_hold(cut, pieces, rules)
         self.takes_two_passes |= not rules and self.is_strict
         return [] if self.takes_two_passes else rules
+
+    def _test_without_balancing(self, cut: Cut, whole: Attempt, rules: list[CountRule]) -> None:
+        """The rest of a compiled loss may still need two passes. The term is among the output's single numbers."""
+        pieces = [self._piece(self.trial.run(part), part) for part in cut.parts]
+        self.joiner.learn_axes(self._piece(whole, cut.whole), pieces)
+        outputs = [map_tensors(lambda each: each if each.ndim else each * 0, piece.output) for piece in pieces]
+        pieces = [piece._replace(output=output) for piece, output in zip(pieces, outputs, strict=True)]
+        self._rules_of_function(cut, pieces, rules)
 
     def _rules_under_noise(self, cut: Cut, rules: list[CountRule]) -> list[CountRule]:
         """Give each row the same draws in the whole and in its part. Where that fails, compare averages."""
@@ -402,16 +453,16 @@ class SelfCheck:
             again = trial.run(cut.whole, seed=1, draws=draws.of_part(slice(None))).loss
             rows = (slice(cut.at), slice(cut.at, None))
             parts = [trial.run(part, draws=draws.of_part(own)).loss for part, own in zip(cut.parts, rows, strict=True)]
-            is_exact = draws.is_faithful and _is_near(again, whole, trial.tolerance / 10)
+            is_exact = draws.is_faithful and is_near(again, whole, trial.tolerance / 10)
             if self.world.broadcast(is_exact and count_rows(cut.parts[0]) == cut.at):
-                return _agreeing(rules, cut, _losses(whole, parts, trial.tolerance))
+                return agreeing(rules, cut, losses_within(whole, parts, trial.tolerance))
         runs = [[trial.run(batch, seed=seed) for seed in range(NOISY_RUNS)] for batch in (cut.whole, *cut.parts)]
         if len({run.watch.means[-1].divisor for run in runs[0] if run.watch.means}) > 1:
             return []  # What it is a mean over is itself drawn at random.
         values = [[run.loss for run in each if math.isfinite(run.loss)] or [math.nan] for each in runs]
         whole, *parts = map(fmean, values)
-        error = math.sqrt(sum(map(_variance, values)) / NOISY_RUNS)
-        return _agreeing(rules, cut, Losses(whole, parts, 6 * error + 0.05 * abs(whole)))[:1]
+        error = math.sqrt(sum(map(finite_variance, values)) / NOISY_RUNS)
+        return agreeing(rules, cut, Losses(whole, parts, 6 * error + 0.05 * abs(whole)))[:1]
 
     def _rules_without_cut(
         self, batch: Any, whole: Attempt, rules: list[CountRule], *, may_join: bool, is_sequence: bool
@@ -423,19 +474,19 @@ class SelfCheck:
         if may_join:
             self.joiner.axes = {}
             with suppress(Exception):
-                pieces = self._disturbed([self._piece(whole, batch)] * 2, 1.0)
-                first, second = self._joined_loss(pieces)[0], self._joined_loss(pieces[::-1])[0]
-                if _is_near(first, second, 1e-4):  # Labels that point at rows would make the order matter.
+                pieces = self.loss.disturbed([self._piece(whole, batch)] * 2, 1.0)
+                first, second = self.loss.of_joined(pieces)[0], self.loss.of_joined(pieces[::-1])[0]
+                if is_near(first, second, 1e-4):  # Labels that point at rows would make the order matter.
                     # Two copies of a batch show whether the loss is a mean, but not over what.
                     divisors = {mean.divisor for mean in watch.means} - {None}
                     seen = [rule for rule in rules if rule.is_sum or divisors == {count_of(rule, batch)}]
                     return self._rules_of_function(Cut(None, (batch, batch), 0), pieces, seen)
         # A loss that is one plain mean has shown its count.
-        plain = [mean for mean in watch.means if _is_near(mean.value, whole.loss, 1e-6)]
+        plain = [mean for mean in watch.means if is_near(mean.value, whole.loss, 1e-6)]
         if plain and (plain[0].function or not is_sequence) and not watch.classifies_rows:
             divisor = plain[0].divisor
             counts = {rule: None if rule.is_sum else count_of(rule, batch) for rule in rules}
-            exact = [rule for rule, count in counts.items() if count and divisor and _is_near(count, divisor, 1e-5)]
+            exact = [rule for rule, count in counts.items() if count and divisor and is_near(count, divisor, 1e-5)]
             by_channel = [rule for rule, count in counts.items() if count and divisor and divisor % count == 0]
             if seen := exact or by_channel[:1] or [rule for rule in rules if rule.is_sum and divisor is None]:
                 return seen
@@ -467,10 +518,10 @@ class SelfCheck:
     def _depends_on_output_alone(self, sample: Any, whole: Attempt) -> bool:
         """Not so a loss that reads what the forward pass has left in the model, as `vae.kl`."""
         try:
-            apart, again = (self._loss_of(whole.output, whole.y, seed) for seed in (0, 1))
+            apart, again = (self.loss.of(whole.output, whole.y, seed) for seed in (0, 1))
         except Exception:
             return False
-        if apart == again and not _is_near(apart, whole.loss, 1e-6):
+        if apart == again and not is_near(apart, whole.loss, 1e-6):
             return False
         with suppress(ValueError):
             sample = rows_of(sample, slice(2))  # An evaluation's batch may be too large for a graph.
@@ -479,48 +530,16 @@ class SelfCheck:
     def _is_sequence(self, sample: Any, whole: Attempt) -> bool:
         """The order of examples does not matter to a loss. That of the steps of one sequence does."""
         with suppress(Exception):
-            return not _is_near(self.trial.run(rows_of(sample, slice(None, None, -1))).loss, whole.loss, 1e-5)
+            return not is_near(self.trial.run(rows_of(sample, slice(None, None, -1))).loss, whole.loss, 1e-5)
         return False
 
     def _has_router(self) -> bool:
         modules = self.objective.model.named_modules()
         return any(_ROUTER.search(f"{name.rpartition('.')[2]} {type(module).__name__}") for name, module in modules)
 
-    def _loss_of(self, output: Any, y: Any, seed: int = 0) -> float:
-        return self.trial.loss(lambda: self.objective.loss(output, y)[0], seed)[0]
-
-    def _joined_loss(self, pieces: list[Piece]) -> tuple[float, bool]:
-        return self.trial.loss(lambda: self.joiner.loss(pieces)[0])
-
     def _piece(self, attempt: Attempt, batch: Any) -> Piece:
         output = map_tensors(lambda each: each.float() if each.dtype.itemsize == 2 else each, attempt.output)
         return Piece(output, attempt.y, count_rows(batch))
-
-    def _disturbed(self, pieces: list[Piece], strength: float) -> list[Piece]:
-        """The outputs of the pieces go up and down in turn, at random."""
-        generator = torch.Generator().manual_seed(0)
-
-        def disturbed(piece: Piece, sign: int) -> Piece:
-            shapes = {path: tensor.shape for path, tensor in self._of_rows(piece).items()}
-            noise = {path: 2 * torch.rand(shape, generator=generator) - 1 for path, shape in shapes.items()}
-            return _moved(piece, {path: strength * (1 + sign / 2) * (each + sign) for path, each in noise.items()})
-
-        return [disturbed(piece, (-1) ** number) for number, piece in enumerate(pieces)]
-
-    def _improved(self, piece: Piece) -> Piece:
-        """With outputs that have gone a long way against the loss's gradient."""
-        with suppress(RuntimeError, ValueError), self.trial.sandbox(), torch.enable_grad():
-            copy = piece._replace(output=map_tensors(Tensor.detach, piece.output))
-            tensors = {path: tensor.requires_grad_() for path, tensor in self._of_rows(copy).items()}
-            loss, _ = self.objective.loss(copy.output, copy.y)
-            gradients = torch.autograd.grad(loss, list(tensors.values()), materialize_grads=True)
-            return _moved(piece, {path: -5 * each.sign() for path, each in zip(tensors, gradients, strict=True)})
-        return piece
-
-    def _of_rows(self, piece: Piece) -> dict[Path, Tensor]:
-        tensors = tensors_in(piece.output).items()
-        floats = {path: each for path, each in tensors if each.is_floating_point() and each.ndim and each.numel()}
-        return {path: each for path, each in floats.items() if self.joiner.axes.get((0, *path), 0) is not None}
 
     def _adopt(self, rules: list[CountRule], batch: Any) -> None:
         """Go on with the first of `rules`, in the unit that counts have had so far."""
@@ -563,7 +582,7 @@ class SelfCheck:
             # Two is left out, since half of a loss is a loss too.
             if accumulation > 2 and (means := whole.watch.means) and means[-1].divisor == accumulation:
                 undivided += [mean.value for mean in means[:-1] if mean.divisor]
-            if any(_is_near(whole.loss * accumulation, loss, 1e-4) for loss in undivided):
+            if any(is_near(whole.loss * accumulation, loss, 1e-4) for loss in undivided):
                 fault = (
                     "train_step divides its loss by the accumulation, but each micro-batch is weighted already. "
                     "Take the division out."
@@ -587,7 +606,7 @@ class SelfCheck:
 
         def loss_with(changed: Tensor) -> float:
             output = map_tensors(lambda tensor: changed if tensor is scores else tensor, whole.output)
-            return self._loss_of(output, whole.y)
+            return self.loss.of(output, whole.y)
 
         # A mask picks the targets if the outputs that it leaves out have no bearing on the loss.
         for mask in masks if self._is_compiled_function else ():
@@ -609,75 +628,7 @@ class SelfCheck:
         self.alignment = replace(self.alignment, masks=(mask,) if mask and is_scored else ())
 
 
-def _moved(piece: Piece, steps: dict[Path, Tensor]) -> Piece:
-    """With these steps added to its outputs. Probabilities stay probabilities."""
-    by_tensor = {id(tensor): steps[path] for path, tensor in tensors_in(piece.output).items() if path in steps}
-
-    def move(tensor: Tensor) -> Tensor:
-        if id(tensor) not in by_tensor:
-            return tensor
-        step = by_tensor[id(tensor)].to(tensor)
-        if tensor.min() >= 0 and tensor.max() <= 1:
-            return (tensor.logit(1e-4) + step).sigmoid().clamp(1e-4, 1 - 1e-4)
-        return tensor + step
-
-    return piece._replace(output=map_tensors(move, piece.output))
-
-
-def _losses(whole: float, parts: Sequence[float], tolerance: float, floor: float = 0.005) -> Losses:
-    """`floor` is for a loss near 0, whose terms may still be large."""
-    size = max(abs(loss) for loss in (whole, *parts, 0.0) if math.isfinite(loss))
-    return Losses(whole, parts, tolerance * (size + floor))
-
-
-def _agreeing(rules: list[CountRule], cut: Cut, losses: Losses) -> list[CountRule]:
-    def weighted(rule: CountRule) -> float:
-        return sum(share * loss for share, loss in zip(_shares(rule, cut), losses.parts, strict=True) if share)
-
-    return [rule for rule in rules if abs(weighted(rule) - losses.whole) <= losses.margin]
-
-
-def _shares(rule: CountRule, cut: Cut) -> list[float]:
-    counts = [count_of(rule, part) for part in cut.parts]
-    if rule.is_sum:
-        return [float(count != 0) for count in counts]
-    return [count / sum(counts) if count and sum(counts) else 0.0 for count in counts]
-
-
-def _camps(rules: Sequence[CountRule], cut: Cut | None) -> int:
-    """Into how many groups the rules fall by the shares that they give the parts."""
-    return len({str([round(share, 9) for share in _shares(rule, cut)]) for rule in rules}) if cut else 0
-
-
-def _cut_at(batch: Any, at: int, axis: int = 0) -> Cut:
-    return Cut(batch, (rows_of(batch, slice(at), axis), rows_of(batch, slice(at, None), axis)), at)
-
-
-def _best_cut(batch: Any, rules: Sequence[CountRule], seam: int | None = None, axis: int = 0) -> Cut | None:
-    """The two uneven parts on whose shares the rules disagree most. None if the batch cannot be cut."""
-    try:
-        if axis and count_rows(batch, axis) == 1:
-            batch = join_batches(batch, batch, axis)
-        rows = count_rows(batch, axis)
-        places = [seam] if seam else sorted(range(1, rows), key=lambda at: abs(3 * at - rows))[:CUTS_TRIED]
-        cuts = [_cut_at(batch, at, axis) for at in places]
-    except ValueError:
-        return None
-    return max(cuts, key=lambda cut: _camps(rules, cut), default=None)
-
-
-def _cropped_alike(first: Any, second: Any) -> tuple[Any, Any]:
-    """Two sequences, each alone in its batch, cut to the end that the shorter one covers."""
-    length = min(count_rows(first, 1), count_rows(second, 1))
-    with suppress(ValueError):
-        return rows_of(first, slice(-length, None), 1), rows_of(second, slice(-length, None), 1)
-    return first, second
-
-
-def _is_near(first: float, second: float, tolerance: float) -> bool:
-    return math.isclose(first, second, rel_tol=tolerance, abs_tol=tolerance / 20)
-
-
-def _variance(values: Sequence[float]) -> float:
-    finite = [value for value in values if math.isfinite(value)]
-    return variance(finite) if len(finite) > 1 else 0.0
+def _constant_labels(batch: Any) -> dict[Path, float]:
+    labels = {path: each for path, each in tensors_in(split_batch(batch)[1]).items() if each.layout == torch.strided}
+    firsts = {path: each.flatten()[0].item() for path, each in labels.items() if each.ndim and each.numel()}
+    return {path: first for path, first in firsts.items() if (labels[path] == first).all()}

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from stoker.engine.batches import is_integer, map_tensors
+from stoker.engine.batches import is_integer, map_tensors, tensors_in
 from stoker.engine.counting import CLASS_LOSSES, ELEMENT_LOSSES
 from stoker.engine.targets import Alignment, scores_in
 from stoker.runtime.labels import IGNORED
@@ -31,7 +31,7 @@ Step = Callable[[Any, Any], tuple[Any, Tensor, Any]]
 
 _STEADIED = (_BatchNorm, nn.MultiheadAttention, nn.RNNBase)
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout}
-_DIVIDING = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
+DIVIDING = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
 _COMPARING = {"eq", "ne", "gt", "ge", "lt", "le"}
 
 
@@ -136,7 +136,12 @@ class Trial:
         if self.step is None:
             with backend.autocast():
                 output = objective.forward(backend.inference_module(), X)
-                return output, objective.loss(output, y)[0]
+                versions = _versions(output)
+                loss, _ = objective.loss(output, y)
+            if _versions(output) != versions and not objective.changes_output:
+                objective.changes_output = True
+                return self._call(X, y)
+            return output, loss
         outputs = [None]  # A step that is stopped returns none.
         with backend.module.register_forward_hook(lambda _, inputs, output: outputs.append(output)):
             try:
@@ -203,7 +208,7 @@ class LossWatch(TorchFunctionMode):
             self._note_loss(func, call.arguments, result)
         elif name == "mean" and result.ndim == 0:
             self.means.append(Mean(result.item(), args[0].numel()))
-        elif name in _DIVIDING and torch.as_tensor(args[1]).numel() == 1:
+        elif name in DIVIDING and torch.as_tensor(args[1]).numel() == 1:
             if result.numel() == 1:
                 self.means.append(Mean(result.item(), float(args[1])))
             else:
@@ -277,6 +282,10 @@ class Draws(TorchDispatchMode):
             drawn = drawn[self._part]
         self.is_faithful &= recorded_form == form and drawn.shape == result.shape
         return result.copy_(drawn) if self.is_faithful else result
+
+
+def _versions(output: Any) -> list[int]:
+    return [tensor._version for tensor in tensors_in(output).values() if not tensor.is_inference()]
 
 
 def graph_of(loss: Tensor) -> set[Any]:

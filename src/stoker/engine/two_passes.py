@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -225,6 +226,8 @@ class Joiner:
     trial: Trial
     axes: dict[Path, int | None] = field(default_factory=dict)
     """Along which axis each tensor has its rows, if not the first. None for one that belongs to no row."""
+    averages_numbers: bool = False
+    """Whether an output of one number, such as a router's balancing term, is joined as the mean over the rows."""
     _evening: Evening | None = None
 
     def learn_axes(self, whole: Piece, parts: Sequence[Piece]) -> None:
@@ -252,6 +255,9 @@ class Joiner:
         def join(values: Sequence[Any], path: Path) -> Any:
             first = values[0]
             if isinstance(first, Tensor):
+                if self.averages_numbers and first.is_floating_point() and not any(value.ndim for value in values):
+                    rows = [piece.rows for piece in pieces[chosen]]
+                    return sum(map(mul, values[chosen], rows)) / sum(rows)
                 return self._join_tensors(values, path, evening, chosen)
             if isinstance(first, np.ndarray) and first.ndim:
                 return np.concatenate(values[chosen])
