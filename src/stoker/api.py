@@ -216,7 +216,8 @@ def predict(model: PathLike, data: Data, **flags: Any) -> list[dict[str, Any]]:
 
     Args:
         model: A run folder (its best model), a checkpoint, a model folder or a Hugging Face name.
-        data: For a language model, rows in any form that `finetune` takes, without answers. For images, their paths.
+        data: For a language model, rows in any form that `finetune` takes, without answers. For a classifier,
+            images, their paths, or rows that hold them.
         **flags: Those of `stoker predict`, such as `max_new_tokens` or `prompt_field`.
 
     Returns:

@@ -375,6 +375,7 @@ def predict(
     chat: bool | None = ...,
     prompt_field: PathLike | None = ...,
     encoding: PathLike | None = ...,
+    image_field: PathLike | None = ...,
     skip_bad_files: bool | None = ...,
     config: PathLike | None = ...,
 ) -> list[dict[str, Any]]: ...

@@ -111,7 +111,7 @@ class EvaluationSettings(TextFileSettings, ModelUseSettings):
 class PredictionSettings(ModelUseSettings):
     """Print answers as CSV: a table's rows with a column `prediction`, or for images path,label,probability."""
 
-    inputs: tuple[str, ...] = argument((), "INPUT", "A table of rows; or images, and folders or archives of them.")
+    inputs: tuple[str, ...] = argument((), "INPUT", "A table of rows or of images; or images, folders and archives.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "fp32", "Number format; auto takes the fastest. If unset, language models take auto, as in generate."
     )

@@ -47,6 +47,8 @@ def test_all_that_a_release_offered_is_still_there(path, tmp_path, monkeypatch):
     released = json.loads(path.read_text()) | CORRECTED
     released = {name: fact for name, fact in released.items() if name not in REMOVED}
     today = runpy.run_path(str(ROOT / "scripts" / "store_surface.py"))["surface"]()
+    old_hooks = {call.split()[0] for call in released["hooks in order"]}
+    today["hooks in order"] = [call for call in today["hooks in order"] if call.split()[0] in old_hooks]
 
     assert [name for name in released if name not in today] == []
     assert {name: (old, today[name]) for name, old in released.items() if not is_kept(old, today[name])} == {}

@@ -44,7 +44,7 @@ class SpeltKeyword:
         if not self.anywhere:
             raise InputError(
                 f"The model's tokenizer cannot spell the keyword {keyword!r}. "
-                "Leave it out, or train with a tokenizer that has its characters (--tokenizer bpe has all)."
+                "Leave it out, or train one that can, with `stoker keywords --tokenizer bpe`."
             )
         self.shortest = min(self.anywhere, key=len)
         self.rests: dict[Tokens, list[Tokens]] = defaultdict(list)
