@@ -196,7 +196,7 @@ def test_a_named_model_without_a_network_is_a_clear_error(book, tmp_path):
     assert "network" in done.stderr and "Traceback" not in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.hub
 def test_published_gpt2_scores_as_in_transformers(cli, shared_data, tmp_path):
     text = (shared_data / "wikitext2_test.txt").read_text(encoding="utf-8")[:5000]
