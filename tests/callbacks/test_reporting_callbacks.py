@@ -232,12 +232,12 @@ def test_the_commands_bar_leaves_a_line_for_the_first_step_and_each_tenth(capsys
     assert [(int(step), bool(left)) for step, left in found] == [(step, step > 1) for step in (1, *range(3, 31, 3))]
 
 
-def test_a_rate_counts_waits_and_leaves_out_pauses():
+def test_a_rate_leaves_out_pauses():
     meter = RateMeter(clock=iter([0, 2, 50, 53]).__next__)
     meter.add(10)
     meter.skip_pause()
-    meter.add(20, waited=1)
-    assert meter.rate == 30 / 6
+    meter.add(20)
+    assert meter.rate == 30 / 5
 
 
 def test_monitors_follow_the_runs_logging_steps(tmp_path):
