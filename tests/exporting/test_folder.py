@@ -257,7 +257,7 @@ def test_an_export_that_is_cut_short_leaves_nothing(cli, model, tmp_path, monkey
 
 
 @pytest.mark.parametrize(("target", "exists"), [("new/out", False), ("out", True), ("out.gguf", False)])
-def test_of_two_exports_to_one_target_one_wins_and_the_other_is_told(model, tmp_path, monkeypatch, target, exists):
+def test_of_two_exports_to_one_target_one_wins_and_the_other_is_told(cli, model, tmp_path, monkeypatch, target, exists):
     target = tmp_path / target
     if exists:
         target.mkdir()
@@ -268,8 +268,8 @@ def test_of_two_exports_to_one_target_one_wins_and_the_other_is_told(model, tmp_
         first.add_done_callback(lambda _: is_written.set())  # If it fails, there is nothing to wait for.
         try:
             is_written.wait()
-            with pytest.raises(InputError, match="Another export is writing"):
-                export(model, target)
+            # Calls from Python take turns, so a second one would wait for the first.
+            assert "Another export is writing" in cli("export", model, target, status=2).err
         finally:
             is_told.set()
     assert first.result() == target
