@@ -114,15 +114,6 @@ def is_own_classifier(folder: Path) -> bool:
     return read_json(folder / "config.json").get("model_type") in (CONVNET, PATCH_GPT)
 
 
-def load_classifier(folder: Path) -> Classifier:
-    """The trained classifier in `folder`, on the CPU and in evaluation mode."""
-    if is_own_classifier(folder):
-        return load_own_classifier(folder)
-    from stoker.models.vision.pretrained import load_pretrained
-
-    return load_pretrained(folder)
-
-
 def load_own_classifier(
     folder: Path, classes: tuple[str, ...] | None = None, dropout: float | None = None
 ) -> Classifier:

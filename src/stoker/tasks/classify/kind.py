@@ -15,7 +15,7 @@ from stoker.data.readers import ReadOptions, Source, is_archive, is_table, list_
 from stoker.data.readers.listing import expand
 from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.kinds import kind_of
-from stoker.models.vision.classifier import Classifier, class_scores, load_classifier
+from stoker.models.vision.classifier import Classifier, class_scores, is_own_classifier, load_own_classifier
 from stoker.models.vision.preprocessing import PROCESSOR_FILE, Pixels, Preprocessing
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
@@ -46,7 +46,11 @@ class ImageClassifierKind(ModelKind):
 
     @cached_property
     def classifier(self) -> Classifier:
-        return load_classifier(self.folder)
+        if is_own_classifier(self.folder):
+            return load_own_classifier(self.folder)
+        from stoker.models.vision.pretrained import load_pretrained  # It imports transformers, which is slow.
+
+        return load_pretrained(self.folder)
 
     def load(self) -> nn.Module:
         return self.classifier.model
