@@ -28,7 +28,7 @@ from stoker.engine.callback_list import CallbackList
 from stoker.engine.counting import Count
 from stoker.engine.data_iterators import DataIterator, ReplayingIterator, SeekingIterator
 from stoker.engine.evaluation import Evaluation, predict_all
-from stoker.engine.loop import Loop, MicroStep, Steps
+from stoker.engine.loop import Loop, Steps
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
 from stoker.engine.optimizers import (
@@ -42,6 +42,7 @@ from stoker.engine.optimizers import (
 )
 from stoker.engine.self_check import SelfCheck
 from stoker.engine.state import Checkpointer, Duration, FitState
+from stoker.engine.step_view import MicroStep
 from stoker.run.checkpointer import RunCheckpointer, TimeLimit
 from stoker.run.identity import Identity, identify_fit
 from stoker.run.recorder import Recorder

@@ -22,11 +22,12 @@ from stoker.engine.batches import (
     rebuilt,
 )
 from stoker.engine.counting import EXAMPLES, MicroBatch, count_group
-from stoker.engine.loop import MicroStep, Steps
+from stoker.engine.loop import Steps
 from stoker.engine.metrics import Metrics
 from stoker.engine.overrides import spreading
 from stoker.engine.self_check import SelfCheck
 from stoker.engine.sharding import length_of, shard_loader, with_batches
+from stoker.engine.step_view import MicroStep
 from stoker.engine.totals import Readings, Totals, means, merge
 from stoker.engine.trial import LossWatch
 from stoker.engine.two_passes import (

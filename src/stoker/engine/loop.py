@@ -7,7 +7,6 @@ Loop.run -> run_epoch -> run_step -> Steps.make_update -> accumulate_gradients -
 
 import time
 import warnings
-from dataclasses import dataclass, field
 from functools import cache
 from math import isfinite
 from typing import Any
@@ -19,7 +18,7 @@ from stoker.backends.base import Backend
 from stoker.backends.wrappers import unwrap
 from stoker.engine.batches import SEQUENCES, as_list
 from stoker.engine.callback_list import CallbackList
-from stoker.engine.counting import AccumulationGroup, MicroBatch
+from stoker.engine.counting import AccumulationGroup
 from stoker.engine.data_iterators import DataIterator
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
@@ -27,6 +26,7 @@ from stoker.engine.optimizers import Closure, ScheduleFree, closure_use
 from stoker.engine.overrides import TrainStepWatch
 from stoker.engine.self_check import SelfCheck
 from stoker.engine.state import Checkpointer, FitState, Position, UnfinishedHooks
+from stoker.engine.step_view import MicroStep, Outcome
 from stoker.engine.totals import Readings, Totals, means, merge
 from stoker.engine.trial import Trial, loss_of
 from stoker.engine.turns import update_in_turns
@@ -160,11 +160,11 @@ class Loop:
         self.callbacks("on_step_end", progress.steps, logs)
         return True
 
-    def _update(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
+    def _update(self, group: AccumulationGroup, logs: Logs) -> Outcome:
         steps = self.steps
         return update_in_turns(steps, group, logs) if steps.optimizer_turns else steps.make_update(group, logs)
 
-    def _first_update(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
+    def _first_update(self, group: AccumulationGroup, logs: Logs) -> Outcome:
         self.has_seen_targets = True
         console.record(self.steps.self_check.description)
         with self.steps.training_mode.finding_teachers():
@@ -319,7 +319,7 @@ class Steps:
         """Random generators that the model, the loss or the trainer keeps as attributes."""
         self._updating: tuple[AccumulationGroup, list[float]] | None = None
 
-    def make_update(self, group: AccumulationGroup, logs: Logs) -> "Outcome":
+    def make_update(self, group: AccumulationGroup, logs: Logs) -> Outcome:
         """One update, equal to that of the group taken as a single batch. Nothing that is not finite is applied."""
         self.running_statistics.keep()
         totals = self.accumulate_gradients(group)
@@ -538,39 +538,6 @@ class Steps:
 
     def _step_named(self, name: str) -> Any:
         return getattr(self, name)
-
-
-@dataclass(slots=True)
-class Outcome:
-    """What came of an update. All ranks get the same."""
-
-    totals: Totals
-    applied: bool
-    nonfinite: str | None = None
-    """"loss" or "gradient", unless all was finite or the loss scale explains it."""
-
-
-@dataclass(slots=True)
-class MicroStep:
-    """One micro-batch on its way through the model."""
-
-    X: Any = None
-    y: Any = None
-    output: Any = None
-    loss: Any = None
-    detail: dict[str, Any] = field(default_factory=dict)
-    weight: float = 1.0
-    """What `loss_backward` has yet to multiply the loss by. Its public signature has no room for that."""
-    has_gone_backward: bool = False
-
-    def measure_loss(self, part: MicroBatch, readings: Readings) -> None:
-        readings.add_mean("loss", self.loss, part.count)
-        for name, term in self.detail.items():
-            readings.add_mean(name, term, part.count)
-
-    def measure_metrics(self, part: MicroBatch, metrics: Metrics, readings: Readings) -> None:
-        if part.count and not metrics.is_empty:
-            metrics.measure(readings, self.output, self.X, self.y, part)
 
 
 def _weighted(loss: Tensor, weight: float) -> Tensor:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import isclose, isfinite
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -14,13 +14,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stoker.engine.batches import as_list
+from stoker.engine.step_view import MicroStep, StepsView
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.modes import leaving_no_trace
 from stoker.runtime.randomness import forked_random
-
-if TYPE_CHECKING:
-    from stoker.engine.loop import MicroStep, Steps
 
 _TAKE_TURNS = (
     'Leave the stepping to stoker: with compile(optimizer={"d": ..., "g": ...}) the optimizers take turns, and '
@@ -45,7 +43,7 @@ def _takes(step: Any, arguments: int) -> bool:
     return True
 
 
-def held_optimizers(steps: "Steps") -> dict[str, Any]:
+def held_optimizers(steps: StepsView) -> dict[str, Any]:
     """The optimizers that are attributes and were not given to `compile`, and their schedulers."""
     found = {}
     for holder in (steps, steps.backend.module):
@@ -61,7 +59,7 @@ def held_optimizers(steps: "Steps") -> dict[str, Any]:
 class TrainStepWatch:
     """Sees which optimizers an overridden `train_step` steps, and whether it keeps the compiled loss."""
 
-    def __init__(self, steps: "Steps", step: Any, *, is_resumable: bool) -> None:
+    def __init__(self, steps: StepsView, step: Any, *, is_resumable: bool) -> None:
         self.step = spreading(step, "train_step") or step
         self.steps = steps
         self.backend = steps.backend
@@ -72,7 +70,7 @@ class TrainStepWatch:
         self._losses: tuple[float, float] | None = None
         """What the step returned for its first micro-batch, and what the compiled loss makes of the same output."""
 
-    def run(self, micro: "MicroStep", *, is_first: bool) -> None:
+    def run(self, micro: MicroStep, *, is_first: bool) -> None:
         """The step may leave the backward pass to us, or call `loss.backward()` itself."""
         with self._watching(micro):
             micro.output, micro.loss, detail = self.step(micro.X, micro.y)
@@ -88,7 +86,7 @@ class TrainStepWatch:
             )
 
     @contextmanager
-    def _watching(self, micro: "MicroStep") -> Iterator[None]:
+    def _watching(self, micro: MicroStep) -> Iterator[None]:
         applied: list[tuple[Optimizer, list[Any]]] = []
         others: list[Optimizer] = []
 
@@ -143,7 +141,7 @@ class TrainStepWatch:
         seen = {(id(grad), version) for grad, version in applied}
         return all((id(grad), grad._version) in seen for grad in gradients)
 
-    def _compiled(self, micro: "MicroStep") -> float:
+    def _compiled(self, micro: MicroStep) -> float:
         """NaN if the compiled loss cannot be taken of this output, which an evaluation will say itself."""
         objective = self.steps.objective
         with forked_random(own=self.steps.own_generators), leaving_no_trace(objective.criterion), suppress(Exception):

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,15 +56,13 @@ from stoker.engine.cuts import (
     is_near,
     losses_within,
 )
+from stoker.engine.step_view import StepsView
 from stoker.engine.targets import Aligned, Alignment, Mask, scores_in
 from stoker.engine.trial import Attempt, Draws, Step, Trial, fault_of_language_model
 from stoker.engine.two_passes import Joiner, Piece, bytes_in
 from stoker.runtime.device import to_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.labels import IGNORED
-
-if TYPE_CHECKING:
-    from stoker.engine.loop import Steps
 
 MOST_TESTS = 24
 MOST_FORMS = 8
@@ -86,7 +84,7 @@ class SelfCheck:
     alignment: Alignment
     _known_forms: int
 
-    def __init__(self, steps: "Steps", *, is_on: bool, is_for_training: bool) -> None:
+    def __init__(self, steps: StepsView, *, is_on: bool, is_for_training: bool) -> None:
         self.steps = steps
         self.objective = steps.objective
         self.world = steps.backend.world

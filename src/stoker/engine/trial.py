@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,11 @@ from torch.utils._pytree import tree_map_only
 
 from stoker.engine.batches import is_integer, map_tensors, tensors_in
 from stoker.engine.counting import CLASS_LOSSES, ELEMENT_LOSSES
+from stoker.engine.step_view import StepsView
 from stoker.engine.targets import Alignment, scores_in
 from stoker.runtime.labels import IGNORED
 from stoker.runtime.modes import evaluating, leaving_no_trace, uncompiled
 from stoker.runtime.randomness import forked_random
-
-if TYPE_CHECKING:
-    from stoker.engine.loop import Steps
 
 Step = Callable[[Any, Any], tuple[Any, Tensor, Any]]
 
@@ -49,7 +47,7 @@ class Trial:
     Only dropout and BatchNorm hold still, since they say nothing about how a loss adds up.
     """
 
-    steps: "Steps"
+    steps: StepsView
     step: Step | None = None
     """A method that makes the loss in place of the compiled one. It is run as far as its backward pass."""
 

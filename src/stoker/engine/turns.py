@@ -4,18 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from math import hypot
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stoker.engine.batches import as_list
 from stoker.engine.counting import AccumulationGroup
 from stoker.engine.metrics import Metrics
+from stoker.engine.step_view import Outcome, StepsView
 from stoker.engine.totals import Totals, means, merge
 
-if TYPE_CHECKING:
-    from stoker.engine.loop import Outcome, Steps
 
-
-def update_in_turns(steps: "Steps", group: AccumulationGroup, logs: dict[str, Any]) -> "Outcome":
+def update_in_turns(steps: StepsView, group: AccumulationGroup, logs: dict[str, Any]) -> Outcome:
     """A whole update by each optimizer. One that is not finite ends the step."""
     totals: Totals = {}
     loss = 0.0
@@ -38,7 +36,7 @@ def update_in_turns(steps: "Steps", group: AccumulationGroup, logs: dict[str, An
 
 
 @contextmanager
-def _turn(steps: "Steps", name: str) -> Iterator[None]:
+def _turn(steps: StepsView, name: str) -> Iterator[None]:
     """Within the block the trainer has only this optimizer and its schedulers. Metrics see the first turn."""
     optimizer = steps.optimizer_turns[name]
     optimizers, schedulers, metrics = steps.backend.optimizers, steps.scheduler, steps.metrics

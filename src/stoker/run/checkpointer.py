@@ -14,8 +14,9 @@ from torch import nn
 
 from stoker.engine.counting import AccumulationGroup
 from stoker.engine.data_iterators import DataIterator
-from stoker.engine.loop import MicroStep, Steps
+from stoker.engine.loop import Steps
 from stoker.engine.state import Checkpointer, FitState, UnfinishedHooks
+from stoker.engine.step_view import MicroStep
 from stoker.run.checkpoint import newest_valid_checkpoint, set_aside, set_aside_damaged, write_checkpoint
 from stoker.run.first_error import is_first_to_tell
 from stoker.run.identity import FIT, Identity

@@ -112,13 +112,7 @@ class ChatModel:
     def build(self, chat: ChatFormat, rows: ChatDataset | None = None) -> Any:
         """The model to train on these rows. With an adapter, that is all that its state dict holds."""
         added = _added_tokens_in(rows or (), chat)
-        model = self.load() if self.base is None else self._with_adapter(self._frozen(self.base), chat, added)
-        if added and max(added) >= language.vocabulary_size(model):
-            raise InputError(
-                f"The rows hold {chat.tokenizer.tokens[max(added)]}, which the tokenizer has and the model has no "
-                "embedding for. Call `model.resize_token_embeddings(len(tokenizer))` and save the model again."
-            )
-        return model
+        return self.load() if self.base is None else self._with_adapter(self._frozen(self.base), chat, added)
 
     def describe(self, chat: ChatFormat, model: Any, folder: Path) -> None:
         """Make a folder of weights one that stock transformers, or PEFT, loads."""
