@@ -47,7 +47,8 @@ def both_ways(pair, flags_of, tmp_path):
         (_, first, second), reruns = zip(*results, strict=True)
         assert [count > 0 for count in reruns] == ["--activation-checkpointing" in arguments] * 3
         assert "Finished" in first
-        assert second == ""
+        # DeepSpeed names the device on every rank, in whichever test first imports it.
+        assert [line for line in second.splitlines() if "real_accelerator.py" not in line] == []
         assert_near(final_weights(together), final_weights(alone))
         return alone, together
 

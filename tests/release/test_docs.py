@@ -72,6 +72,7 @@ def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
     (tmp_path / "book.txt").write_text("\n".join(topics.values())[:20_000], encoding="utf-8")
     names = what_the_pages_take_as_given()
     monkeypatch.setattr("stoker.finetune", partial(stoker.finetune, model=write_model(tmp_path / "tiny")))
+    monkeypatch.setattr("stoker.classify", partial(stoker.classify, max_steps=2))
     with contextlib.chdir(tmp_path):
         for kind, code in blocks_of(page):
             if kind == "python":
