@@ -27,7 +27,7 @@ _HALF = (torch.bfloat16, torch.float16)
 _TOLERANCE = 1e-4
 _LENGTH = 8
 _ODD_LENGTH = 131
-_FEWEST_WEIGHTS_REMEMBERED = 3e8
+_FEWEST_WEIGHTS_REMEMBERED = 1e8
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ def require_causal(model: Any, source: object) -> None:
 
 
 def remembered(model: Any, question: str, trial: Callable[[], T]) -> T:
-    """A trial's answer. That of a large model takes minutes, so it is kept in Hugging Face's cache of assets."""
+    """A trial's answer. That of a large model takes from seconds to minutes, so it is kept in Hugging Face's cache of assets."""
     is_stock = type(model).__module__.startswith("transformers.")  # The code of any other class may change.
     if not is_stock or count_parameters(model.parameters()) < _FEWEST_WEIGHTS_REMEMBERED:
         return trial()
