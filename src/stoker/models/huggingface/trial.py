@@ -52,7 +52,7 @@ def require_causal(model: Any, source: object) -> None:
 
 
 def remembered(model: Any, question: str, trial: Callable[[], T]) -> T:
-    """A trial's answer. That of a large model takes from seconds to minutes, so it is kept in Hugging Face's cache of assets."""
+    """A trial's answer. That of a large model is slow to get, so it is kept in Hugging Face's cache of assets."""
     is_stock = type(model).__module__.startswith("transformers.")  # The code of any other class may change.
     if not is_stock or count_parameters(model.parameters()) < _FEWEST_WEIGHTS_REMEMBERED:
         return trial()
