@@ -1,11 +1,68 @@
 """`stoker finetune`: a chat model, tuned on conversations (SFT) or pairs (DPO). Its flags are here, without torch."""
 
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
-from stoker.options import option
+from stoker.options import Layer, Settings, option
+from stoker.runtime.errors import InputError
 from stoker.settings import DataSettings, TrainingSettings
 from stoker.tasks.text import GenerationEvaluationSettings, SystemTurnSettings
+
+BUILT_IN_REWARDS = ("exact_match", "chrf", "valid_json")
+
+
+class FunctionName(str):
+    """Stands in the settings for a function that the calling program gave. Only the name is stored or sent."""
+
+    __slots__ = ("function",)
+    function: Callable[..., Any]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Self:
+        named = getattr(function, "func", function)
+        name = cls(f"<{getattr(named, '__name__', type(named).__name__).strip('<>')}>")
+        name.function = function
+        return name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardSettings(Settings):
+    """Judging answers with functions."""
+
+    reward: tuple[str, ...] = option(
+        (),
+        f"What judges each answer: FILE.py:FUNCTION, or one of {', '.join(BUILT_IN_REWARDS)}. Several are added.",
+        may_change=True,
+    )
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any], file: Mapping[str, Any] | None = None) -> Self:
+        given = values.get("reward", ())
+        rewards = given if isinstance(given, list | tuple) else [given]
+        if not any(map(callable, rewards)):
+            settings = super().from_values(values, file)
+        else:
+            settings = super().from_values({**values, "reward": ()}, file)
+            names = tuple(FunctionName.of(each) if callable(each) else str(each) for each in rewards)
+            settings = settings.with_layer(Layer.FLAG, {"reward": names})
+            if getattr(settings, "nproc", 1) > 1 and "RANK" not in os.environ:
+                raise InputError('nproc starts new processes, which need a reward as "FILE.py:FUNCTION". Give it so.')
+        settings.require_named_reward()
+        return settings
+
+    def require_named_reward(self) -> None:
+        """A config file or a run folder may come from anyone, so what it names is never run."""
+        if self.layer_of("reward") < Layer.FLAG and not set(self.reward) <= set(BUILT_IN_REWARDS):
+            source = "The config file" if self.is_passed("reward") else "The run"
+            raise InputError(
+                f"{source} has the reward {' '.join(self.reward)!r:.200}, and code runs only where the command names "
+                "it. If you trust that code, give it with --reward."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

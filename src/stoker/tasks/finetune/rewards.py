@@ -1,0 +1,326 @@
+"""Reward functions in TRL's form: the rows that they judge answers to, and how they are loaded and called."""
+
+import asyncio
+import copy
+import inspect
+import json
+import math
+import sys
+import traceback
+import weakref
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from numbers import Number
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from stoker.data.chat.columns import Columns
+from stoker.data.chat.messages import ASSISTANT, Conversation, as_context, holds_turns, sides, turn
+from stoker.data.chat.parsing import RowParser
+from stoker.data.readers import ReadOptions, Record
+from stoker.runtime.errors import InputError, did_you_mean
+from stoker.tasks.finetune import BUILT_IN_REWARDS, FunctionName, RewardSettings
+
+_OF_ANSWERS = ("prompts", "completions", "completion_ids")
+_OF_TRAINER = ("trainer_state", "log_metric", "log_extra")
+
+
+class RewardError(InputError):
+    """A reward function failed on an answer."""
+
+
+@dataclass(frozen=True)
+class RewardRow:
+    """A prompt, and all else that its row holds."""
+
+    conversation: Conversation
+    """Up to where the answer stands. The model sees nothing else."""
+    has_turns: bool
+    """Whether the row gives its prompt as turns. Functions then get turns, and otherwise strings."""
+    columns: dict[str, Any]
+    expected: str | None = None
+    """The row's own answer, for the built-in rewards."""
+
+    @property
+    def place(self) -> str:
+        return self.conversation.place
+
+    @property
+    def question(self) -> str:
+        return self.conversation.messages[-1]["content"]
+
+
+class Answered(NamedTuple):
+    row: RewardRow
+    text: str
+    ids: Sequence[int]
+    """As TRL gives them: with the end token, if the answer has ended."""
+
+
+@dataclass
+class Judgement:
+    """What the functions made of some answers. None stands where one, or all, did not apply."""
+
+    totals: list[float | None]
+    parts: dict[str, list[float | None]]
+    """Each function's rewards, by its name."""
+    logged: dict[str, list[float]] = field(default_factory=dict)
+    """What they gave to `log_metric`."""
+
+
+def reward_rows(
+    records: Iterable[Record], columns: Columns, read_options: ReadOptions, *, answers_needed: bool = False
+) -> tuple[list[RewardRow], Columns]:
+    """The rows, and the columns that held their prompts. They may be prompts alone, or have an answer."""
+    by_place = {record.place: record for record in records}
+    first = next((record.fields for record in by_place.values()), {})
+    if columns.prompt is None and (name := next((key for key in ("messages", "prompt") if key in first), None)):
+        # Beside these, other prose is for the reward, so there is no need to ask about it.
+        is_only_one = all(name in record.fields for record in by_place.values())
+        columns = replace(columns, prompt=name, is_whole_prompt=False) if is_only_one else columns
+    parser = RowParser(columns, read_options, answers_needed=answers_needed)
+    rows = []
+    for row in parser.rows(by_place.values()):
+        fields = by_place[row.place].fields
+        field_map, _ = parser._field_maps[tuple(fields)]
+        turns = list(sides(row)[0].messages)
+        expected = turns[-1]["content"] if turns[-1]["role"] == ASSISTANT else None
+        while turns and turns[-1]["role"] == ASSISTANT:
+            turns.pop()
+        if not turns:
+            read_options.bad_row(InputError(f"{row.place}: the row has no turn to answer. Give it a user's turn."))
+            continue
+        has_turns = not field_map.prompt or field_map.turns is not None or holds_turns(fields[field_map.prompt[0]])
+        conversation = replace(sides(row)[0], messages=tuple(as_context(turns)))
+        own = fields if expected is None else {"answer": expected} | fields
+        rows.append(RewardRow(conversation, has_turns, own, expected))
+    return rows, parser.columns_read
+
+
+class Reward:
+    """The sum of the functions that `--reward` names. Making one runs their files."""
+
+    def __init__(self, settings: RewardSettings) -> None:
+        settings.require_named_reward()
+        self._modules: dict[Path, ModuleType] = {}
+        self.functions: dict[str, Callable[..., Any]] = {}
+        for spec in settings.reward:
+            name = reward_name(spec)
+            count = sum(other.partition("#")[0] == name for other in self.functions)
+            self.functions[f"{name}#{count + 1}" if count else name] = self._load(spec)
+
+    def check(self, rows: Sequence[RewardRow]) -> None:
+        """Refuse, before any answer is generated, a function that could not be called for these rows."""
+        columns = list(_column_names(rows))
+        for name, function in self.functions.items():
+            if isinstance(function, _BuiltIn):
+                if function.needs_answer and all(row.expected is None for row in rows):
+                    raise InputError(f"The reward {name} compares with each row's answer, and these rows have none.")
+                continue
+            required, taken = _keywords_of(function)
+            form = f"def {name.partition('#')[0]}(prompts, completions, **columns)"
+            if taken is not None and taken.isdisjoint(_OF_ANSWERS[1:]):
+                raise InputError(f"The reward {name} takes no `completions`. Write it as {form}; all are lists.")
+            if missing := [key for key in required if key not in (*_OF_ANSWERS, *_OF_TRAINER, *columns)]:
+                raise InputError(
+                    f'The reward {name} takes "{missing[0]}", and the rows have no such column, only '
+                    f"{', '.join(columns)}.{did_you_mean(missing[0], columns)}"
+                )
+
+    def __call__(
+        self, answers: Sequence[Answered], *, columns: Sequence[str] = (), step: int = 0, max_steps: int = 0
+    ) -> Judgement:
+        """Judge some answers. Of `columns`, those that a row lacks are None."""
+        logged: dict[str, list[float]] = defaultdict(list)
+        extras = {
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=max_steps),
+            "log_metric": lambda name, value: logged[str(name)].append(float(value)),
+            "log_extra": lambda column, values: None,
+        }
+        parts = {name: self._rewards(name, answers, columns, extras) if answers else [] for name in self.functions}
+        applied = ([value for value in values if value is not None] for values in zip(*parts.values(), strict=True))
+        return Judgement([sum(values) if values else None for values in applied], parts, dict(logged))
+
+    def _rewards(
+        self, name: str, answers: Sequence[Answered], columns: Sequence[str], extras: dict[str, Any]
+    ) -> list[float | None]:
+        function = self.functions[name]
+        if isinstance(function, _BuiltIn):
+            return [function(answer) for answer in answers]
+        required, taken = _keywords_of(function)
+        names = [*required, *columns, *_column_names(answer.row for answer in answers)]
+
+        def call(some: Sequence[Answered]) -> Any:
+            keywords = _keywords(some, names) | extras
+            # A function may change what it is given, as by sorting a list.
+            wanted = {key: value for key, value in keywords.items() if taken is None or key in taken}
+            result = function(**copy.deepcopy(wanted))
+            result = self._awaited(result) if inspect.isawaitable(result) else result
+            return list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
+
+        try:
+            result = call(answers)
+        except (Exception, SystemExit) as error:
+            culprit = next((answer for answer in answers if _fails_alike(call, answer, error)), answers[0])
+            raise _failure(name, f"raised {_described(error)}", culprit) from error
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple) or len(values) != len(answers):
+            what = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.60}"
+            problem = f"returned {what} for {len(answers)} answers, not a list with a number for each"
+            raise _failure(name, problem, answers[0], "The first")
+        return [_as_number(name, value, answer) for value, answer in zip(values, answers, strict=True)]
+
+    def _awaited(self, result: Awaitable[Any]) -> Any:
+        """In another thread, since a notebook's own loop is running in this one."""
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._loop.run_until_complete, result).result()
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One for all calls, since a client stays bound to the loop in which it was first used."""
+        loop = asyncio.new_event_loop()
+        weakref.finalize(self, loop.close)
+        return loop
+
+    def _load(self, spec: str) -> Callable[..., Any]:
+        if isinstance(spec, FunctionName):
+            return spec.function
+        if spec in BUILT_IN_REWARDS:
+            return _BUILT_IN[spec]
+        file, _, name = spec.rpartition(":")
+        if not (file.endswith(".py") and name):
+            raise InputError(
+                f"--reward takes FILE.py:FUNCTION or one of {', '.join(BUILT_IN_REWARDS)}, not {spec!r}."
+                + did_you_mean(spec, BUILT_IN_REWARDS)
+            )
+        path = Path(file).expanduser().resolve()
+        if path not in self._modules:
+            self._modules[path] = _run_file(path)
+        found = vars(self._modules[path])
+        if not callable(found.get(name)):
+            functions = [key for key, value in found.items() if callable(value)]
+            raise InputError(f"{file} has no function {name}.{did_you_mean(name, functions)}")
+        return found[name]
+
+
+def reward_name(spec: str) -> str:
+    """Without the file, so that it is the same however the function is given."""
+    return spec.rpartition(":")[2].strip("<>")
+
+
+def needs_answers(settings: RewardSettings) -> bool:
+    """Whether a built-in reward compares with each row's own answer."""
+    return any(spec in _BUILT_IN and _BUILT_IN[spec].needs_answer for spec in settings.reward)
+
+
+@dataclass(frozen=True)
+class _BuiltIn:
+    """A reward from 0 to 1, of an answer and the expected one."""
+
+    score: Callable[[str, str], float]
+    needs_answer: bool = True
+
+    def __call__(self, answer: Answered) -> float | None:
+        if self.needs_answer and answer.row.expected is None:
+            return None
+        return float(self.score(answer.text.strip(), (answer.row.expected or "").strip()))
+
+
+def _chrf(text: str, expected: str) -> float:
+    from sacrebleu.metrics import CHRF
+
+    return CHRF().sentence_score(text, [expected]).score / 100
+
+
+def _is_json(text: str, expected: str) -> bool:
+    """A bare number or string is JSON too, but a model would learn to answer with nothing else."""
+    try:
+        return isinstance(json.loads(text, parse_constant=int), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
+_BUILT_IN = {
+    "exact_match": _BuiltIn(str.__eq__),
+    "chrf": _BuiltIn(_chrf),
+    "valid_json": _BuiltIn(_is_json, needs_answer=False),
+}
+
+
+def _run_file(path: Path) -> ModuleType:
+    """From its source, since Python's cache can miss an edit. It may import the files beside it."""
+    if not path.is_file():
+        raise InputError(f"The reward's file {path} does not exist. Check the path.")
+    module = ModuleType(f"stoker_reward_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"The reward's file {path} cannot be run: {_described(error)}. Mend it.") from error
+    return module
+
+
+def _keywords_of(function: Callable[..., Any]) -> tuple[list[str], set[str] | None]:
+    """The keywords that a function must be given, and all that it takes, or None if it takes any."""
+    parameters = inspect.signature(function).parameters.values()
+    named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    required = [each.name for each in named if each.default is each.empty]
+    return required, None if takes_any else {each.name for each in named}
+
+
+def _column_names(rows: Iterable[RewardRow]) -> dict[str, None]:
+    return {name: None for row in rows for name in row.columns}
+
+
+def _keywords(answers: Sequence[Answered], columns: Iterable[str]) -> dict[str, list[Any]]:
+    def prompt(row: RewardRow) -> Any:
+        turns = [{key: said[key] for key in said if key != "weight"} for said in row.conversation.messages]
+        return turns if row.has_turns else row.question
+
+    return {name: [answer.row.columns.get(name) for answer in answers] for name in columns} | {
+        "prompts": [prompt(answer.row) for answer in answers],
+        "completions": [[turn(ASSISTANT, text)] if row.has_turns else text for row, text, _ in answers],
+        "completion_ids": [list(answer.ids) for answer in answers],
+    }
+
+
+def _fails_alike(call: Callable[[Sequence[Answered]], Any], answer: Answered, error: BaseException) -> bool:
+    try:
+        call([answer])
+    except (Exception, SystemExit) as own:
+        return type(own) is type(error)
+    return False
+
+
+def _as_number(name: str, value: Any, answer: Answered) -> float | None:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value  # A reward model's (answers, 1).
+    if value is None:
+        return None
+    if not isinstance(value, Number) or isinstance(value, complex) or not math.isfinite(value):  # type: ignore[arg-type]
+        raise _failure(name, f"returned {value!r:.60}, not a finite number or, where it does not apply, None", answer)
+    return float(value)  # type: ignore[arg-type]
+
+
+def _described(error: BaseException) -> str:
+    """With the line of the user's own code that it came from."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix))]
+    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {str(error)[:300]}{where}"
+
+
+def _failure(name: str, problem: str, answer: Answered, which: str = "The") -> RewardError:
+    return RewardError(
+        f"The reward {name} {problem}. Mend the function.\n"
+        f"  {which} row: {answer.row.place}: {answer.row.question!r:.200}\n"
+        f"  {which} answer: {answer.text!r:.500}"
+    )
