@@ -68,6 +68,7 @@ class Sample(NamedTuple):
     prompt: str
     text: str
     expected: str
+    reward: float | None = None
 
 
 class Task(ABC, Generic[S]):

@@ -76,7 +76,7 @@ class ConversationFileSettings(SystemTurnSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatEvaluationSettings(ConversationFileSettings, GenerationEvaluationSettings):
+class ChatEvaluationSettings(RewardSettings, ConversationFileSettings, GenerationEvaluationSettings):
     """Scoring a chat model."""
 
 
