@@ -1,0 +1,1 @@
+"""Text encoders, for classification and embeddings. They are stored in sentence-transformers' folder format."""
