@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from stoker.callbacks.base import Callback, Logs, numbers_in, readable, validation_scores
@@ -25,6 +26,8 @@ class TrainingProgress(Callback):
 
     longest_silence: float | None = None
     """The seconds after which a pipe gets a line anyway, if not the console's."""
+    shown: Sequence[str] = ("loss",)
+    """A step whose logs lack the first of these has nothing to show."""
     style: dict[str, Any]
     _bar: console.ProgressBar | None = None
 
@@ -60,7 +63,7 @@ class TrainingProgress(Callback):
         if self._steps_seen == 2:  # The first step paid for warming up.
             self._steps.reset()
         self._steps.add(1)
-        if "loss" not in logs:
+        if self.shown[0] not in logs:
             return
         now = time.monotonic()
         if self.is_milestone(step):
@@ -106,8 +109,9 @@ class StepBar(TrainingProgress):
 
     longest_silence = 30.0
 
-    def __init__(self, unit: str) -> None:
+    def __init__(self, unit: str, shown: Sequence[str] = ("loss",)) -> None:
         self.unit = unit
+        self.shown = shown
         self.style = {"bar_format": "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"}
 
     def is_milestone(self, step: int) -> bool:
@@ -118,8 +122,10 @@ class StepBar(TrainingProgress):
         return "step", self.trainer.steps_done, self.trainer.total_steps or 1
 
     def figures(self, logs: Logs) -> list[str]:
-        throughput = logs[f"{self.unit}_per_sec"]
-        return [f"loss {logs['loss']:.4f}", f"lr {logs['lr']:.1e}", f"{throughput:,.0f} {self.unit}/s"]
+        shown = [f"{name} {logs[name]:.{1 if name == 'length' else 4}f}" for name in self.shown if name in logs]
+        if (throughput := logs.get(f"{self.unit}_per_sec")) is None:
+            return [*shown, logs["skipped"]]
+        return [*shown, f"lr {logs['lr']:.1e}", f"{throughput:,.0f} {self.unit}/s"]
 
     def line(self, logs: Logs) -> str:
         _, step, total = self.position()

@@ -7,6 +7,7 @@ Loop.run -> run_epoch -> run_step -> Steps.make_update -> accumulate_gradients -
 
 import time
 import warnings
+from collections.abc import Callable
 from functools import cache
 from math import isfinite
 from typing import Any
@@ -129,17 +130,19 @@ class Loop:
 
         previous = self.state.position
         position = self._mark_position()  # A loss under test may read `global_step`.
+        logs: Logs = {}
+        batches = steps.prepare_batches(batches, logs)  # GRPO samples its answers here.
         group = steps.self_check.plan_update(batches, progress.steps)  # Counts the targets of each micro-batch.
         if group is None:
             self.state.position = previous
             return False
         if not group.count:
-            self._pass_over("no targets")
+            self._pass_over({"skipped": "no targets"} | logs)
             return True
         group.data_seconds = data_seconds
         self.state.group = group
 
-        logs: Logs = {"size": group.examples, "lr": self._learning_rate()}
+        logs |= {"size": group.examples, "lr": self._learning_rate()}
         self.callbacks("on_batch_begin", position.global_step, position.local_step, logs)
         steps.training_mode.restore()  # A callback may have left the model in eval mode, or set the learning rate.
         logs["lr"] = self._learning_rate()
@@ -178,14 +181,15 @@ class Loop:
         """As `run_step`, but only the data, the schedule and the step number move on."""
         if not self.data.skip_batches():
             return False
-        self._step_schedulers_of("step")
-        self._pass_over("left out")
+        self._pass_over({"skipped": "left out"})
         return True
 
-    def _pass_over(self, reason: str) -> None:
+    def _pass_over(self, logs: Logs) -> None:
+        if logs["skipped"] != "no targets":  # Such a batch is as if it had not been there.
+            self._step_schedulers_of("step")
         self._mark_position()
         self.state.progress.count_step(applied=False)
-        self.callbacks("on_step_end", self.state.progress.steps, {"skipped": reason})
+        self.callbacks("on_step_end", self.state.progress.steps, logs)
 
     def _restore(self) -> None:
         """Get ready to go on from where `state` stands."""
@@ -301,6 +305,8 @@ class Steps:
         self.backend.attach(module, [])
         self.objective = Objective(unwrap(module))
         self.callbacks = CallbackList()
+        self.prepare_batches: Callable[[list[Any], Logs], list[Any]] = _as_they_are
+        """A task's `prepare_step`."""
         self.scheduler: Any = None
         self.scheduler_interval: str | None = None
         self.schedule_free = ScheduleFree([])
@@ -538,6 +544,10 @@ class Steps:
 
     def _step_named(self, name: str) -> Any:
         return getattr(self, name)
+
+
+def _as_they_are(batches: list[Any], logs: Logs) -> list[Any]:
+    return batches
 
 
 def _weighted(loss: Tensor, weight: float) -> Tensor:

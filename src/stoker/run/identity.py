@@ -68,9 +68,8 @@ class Identity:
     def edited_code(self, config: Mapping[str, Any]) -> str:
         """Whose code differs from that of a stored run, in words."""
         stored = config["fingerprints"]
-        return " and the ".join(
-            name.split()[0] for name, value in self.code.items() if stored.get(name, value) != value
-        )
+        edited = (name.split()[0] for name, value in self.code.items() if stored.get(name, value) != value)
+        return " and the ".join(dict.fromkeys(edited))
 
     def refuse_changes(self, folder: RunFolder, *, is_finished: bool = False) -> None:
         """Raise if continuing the run in `folder` as this one would alter its result."""
@@ -141,7 +140,9 @@ def identify_fit(steps: Steps, loader: Any, settings: Mapping[str, Any], *, foll
     }
     # Another Python compiles the same source to other instructions.
     owners = {"model": backend.module, "loss": criterion, "train_step": steps.override("train_step")}
-    code = {f"{name} code ({sys.implementation.cache_tag})": _first_seen(each, _code) for name, each in owners.items()}
+    code = {
+        f"{name} code ({sys.implementation.cache_tag})": _first_seen(each, code_of) for name, each in owners.items()
+    }
     may_change = frozenset(["precision"] if follows_device else [])
     return Identity(FIT, {**settings, **seen}, fingerprints, may_change, recipe=recipe, code=code)
 
@@ -183,7 +184,7 @@ def _factors(scheduler: Any) -> list[Any]:
     return found
 
 
-def _code(owner: Any) -> list[Any]:
+def code_of(owner: Any) -> list[Any]:
     """What the user's own functions and modules do, and the fractions and functions that they were given."""
     if isinstance(owner, nn.Module):
         modules = list(owner.modules())
@@ -193,7 +194,7 @@ def _code(owner: Any) -> list[Any]:
         settings = [_setting(value) for module in own for name, value in vars(module).items() if name[0] != "_"]
         # Another library's activation, such as transformers', shows only in its name.
         leaves = (module for module in modules if not (module._modules or module._parameters))
-        return [*map(_code, functions), *settings, *(type(module).__name__ for module in leaves)]
+        return [*map(code_of, functions), *settings, *(type(module).__name__ for module in leaves)]
     function = getattr(owner, "__func__", None) or getattr(owner, "func", owner)
     if not (isinstance(function, FunctionType) and _is_users(function)):
         return []

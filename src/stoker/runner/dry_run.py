@@ -25,7 +25,7 @@ def dry_run(plan: Plan, trainer: Trainer) -> None:
     task = plan.task
     starting = clock.elapsed()
     with memory.watching_peak(trainer.device) as peak:
-        batches = [task.loader.examples.fetch(batch_indices) for batch_indices in _heaviest_batches(plan)]
+        batches = [task.heaviest(batch_indices) for batch_indices in _heaviest_batches(plan)]
         trainer.dry_step(batches[:1], step_optimizer=True)  # After this the optimizer has its state.
         for batch in batches:
             trainer.dry_step([batch] * min(plan.batch.accumulation, 2), step_optimizer=True)
@@ -42,7 +42,7 @@ def dry_run(plan: Plan, trainer: Trainer) -> None:
     folder = Path(plan.settings.output_dir).expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     first_update = list(plan.micro_batches([0]))
-    targets = sum(rule.count(task.loader.examples.fetch(batch_indices)) for batch_indices in first_update)
+    targets = sum(rule.count(task.heaviest(batch_indices)) for batch_indices in first_update)
     split = f"{plan.batch.accumulation} x {plan.batch.micro_batch_size} examples"
     facts = {
         "Parameters": f"{parameters:,}",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -156,6 +157,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
         to_model_device=not takes_host_batches(model),
         self_check=False,  # A task declares its count.
     )
+    trainer.prepare_batches = partial(task.prepare_step, trainer)
     return trainer
 
 

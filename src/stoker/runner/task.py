@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from stoker.callbacks.base import Callback
+from stoker.callbacks.base import Callback, Logs
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.engine.counting import Count
 from stoker.model_kind import ModelKind
@@ -92,6 +92,8 @@ class Task(ABC, Generic[S]):
     count: Count = None
     metrics: Any = None
     callbacks: Sequence[Callback] = ()
+    users_code: Mapping[str, str] = {}
+    """Fingerprints of functions that the user gave. They may change in a fork, or to mend a run that failed."""
     initial_weights: Literal["random", "pretrained", "fitted"] = "random"
     """All but random ones are evaluated before training. Those fitted to this very data are best/ until beaten."""
 
@@ -104,6 +106,8 @@ class Task(ABC, Generic[S]):
     samples: Sequence[Sample] = ()
     """A few from the latest evaluation, for the report and the closing table."""
 
+    figures: Sequence[str] = ("loss",)
+    """What a step's progress line shows. A loss that is not among them is no measure of progress, nor watched."""
     unit = "tokens"
     """What the loss counts, for throughput."""
     example_lengths: int | NDArray[Any] = 1
@@ -130,6 +134,18 @@ class Task(ABC, Generic[S]):
     @abstractmethod
     def evaluate(self, trainer: Trainer) -> Mapping[str, float]:
         """Score the validation data, on all ranks together."""
+
+    def prepare_step(self, trainer: Trainer, batches: list[Any], logs: Logs) -> list[Any]:
+        """What to train on in place of this rank's micro-batches of an update, such as answers sampled for prompts.
+
+        All ranks call it together, also one that has no batch. It may be called out of turn to time it, so it must
+        leave nothing behind that training depends on. What it puts in `logs` is logged with the step.
+        """
+        return batches
+
+    def heaviest(self, batch: BatchIndices) -> Any:
+        """A prepared micro-batch that takes as much memory as these examples ever can."""
+        return self.loader.examples.fetch(batch)
 
     def take_samples(self) -> Sequence[Sample]:
         """Those of the latest evaluation, once."""

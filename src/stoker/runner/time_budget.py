@@ -58,7 +58,8 @@ def seconds_per_update(plan: Plan, trainer: Trainer, seconds: float, *, step_opt
     examples = 0
     start = clock.now()
     for batch in islice(plan.micro_batches(count()), 100):
-        optimizer_seconds.append(trainer.dry_step([dataset.fetch(batch)], step_optimizer=step_optimizer))
+        prepared = trainer.prepare_batches([dataset.fetch(batch)], {})
+        optimizer_seconds.append(trainer.dry_step(prepared, step_optimizer=step_optimizer))
         examples += len(batch.indices)
         if trainer.world.any(clock.now() - start >= seconds):
             break

@@ -48,9 +48,9 @@ def train(package: TaskPackage, passed: TrainingSettings, callbacks: Sequence[Ca
     backend = choose_backend(passed.backend, passed.deepspeed_config)
     world = backend.world
     run = Run(passed.output_dir, fork=passed.fork)
-    identify = partial(_identity, package.name, follows_device=passed.precision == "auto")
     opened = open_run(run, world, package.name, read_only=passed.dry_run, needs_config=bool(passed.missing()))
     with opened as start, scratch_folder() as scratch, ExitStack() as kernels:
+        identify = partial(_identity, package.name, start, follows_device=passed.precision == "auto")
         settings = with_device_class(settings_for(passed, start, device), device, world)
         if settings.deterministic:
             kernels.enter_context(deterministic_kernels())
@@ -147,7 +147,9 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run, users_own: Sequence[Callb
     task = plan.task
     settings = plan.settings
     spikes = Spikes()
-    callbacks: list[Callback] = [Throughput(task.unit, settings.logging_steps), StepBar(task.unit), spikes]
+    callbacks: list[Callback] = [Throughput(task.unit, settings.logging_steps), StepBar(task.unit, task.figures)]
+    if "loss" in task.figures:
+        callbacks.append(spikes)
     if settings.gradient_stats_steps:
         from stoker.callbacks.gradient_stats import GradientStats
 
@@ -207,7 +209,7 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
         console.warn(f"an update has no example for {idle} of the ranks. Take fewer, or a larger --global-batch-size.")
 
 
-def _identity(name: str, plan: Plan, *, follows_device: bool) -> Identity:
+def _identity(name: str, start: Start, plan: Plan, *, follows_device: bool) -> Identity:
     options = plan.settings.options()
     values = {key: absolute(value) if options[key].is_path else value for key, value in plan.settings.values().items()}
     may_change = {key for key, about in options.items() if about.may_change}
@@ -217,4 +219,10 @@ def _identity(name: str, plan: Plan, *, follows_device: bool) -> Identity:
         may_change.add("num_epochs")
     if not plan.settings.patience:
         may_change.add("eval_steps")
-    return Identity(name, values, plan.task.fingerprints, frozenset(may_change), plan.settings.values_before())
+    identity = Identity(name, values, plan.task.fingerprints, frozenset(may_change), plan.settings.values_before())
+    if not plan.task.users_code:
+        return identity
+    has_failed = start.run.folder.summary().get("status") == "failed"
+    return (
+        replace(identity, code=plan.task.users_code) if has_failed else replace(identity, recipe=plan.task.users_code)
+    )
