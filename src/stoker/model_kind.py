@@ -1,7 +1,7 @@
 """What a saved model can do. Each task's package has a subclass for the models that it makes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -14,15 +14,23 @@ from stoker.engine.counting import Count
 from stoker.generation.generator import Completion
 from stoker.models.huggingface.scoring import takes_host_batches
 from stoker.run.model_folder import model_folder
+from stoker.run.tables import Table
 from stoker.runtime.device import Precision, autocast, choose_device, choose_precision
 from stoker.runtime.errors import InputError
 from stoker.trainer import Trainer
 
 
 class Evaluation(NamedTuple):
+    """A saved model's scores, and what stands behind them."""
+
     scores: dict[str, Any]
+    """A float is a score, and an int a count. See `reporting.intervals` for "intervals"."""
     details: str = ""
-    """Tables for a person, which the command line prints above the scores."""
+    """Text for a person, which the command line prints above the scores."""
+    tables: Sequence[Table] = ()
+    """Those of a run's closing evaluation are kept in the run, and drawn in its report."""
+    rows: Iterable[Mapping[str, Any]] | None = None
+    """Each row of the data with its "prediction" and its own scores, for `--predictions`."""
 
 
 class ModelKind(ABC):

@@ -125,7 +125,7 @@ def as_text_cell(value: Any) -> str:
 
 def _evaluate(settings: Any) -> None:
     model = registry.open_model(settings)
-    scores, details = model.evaluate()
+    scores, details, *_ = model.evaluate()
     if _is_own_data(model.stored, settings.data):
         console.say("The run was trained from this data. Unless it has a held-out split, the scores will flatter.")
     if settings.json:

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.callbacks.spikes import SAME_SPIKE_STEPS, SPIKE_TAG, SpikeDetector
+from stoker.run.tables import Table, read_tables
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import PathLike, read_json
 from stoker.runtime.run_folder import LOCK, METRICS, RunFolder, settings_in
@@ -135,6 +136,10 @@ class RunHistory:
             raise InputError(f"{path} is damaged: it names no step. Delete it to draw the rest.")
         return details
 
+    @cached_property
+    def tables(self) -> list[Table]:
+        return read_tables(self.path)
+
     @property
     def step(self) -> int:
         """The steps done. The metrics are written more often than the summary."""
@@ -211,6 +216,10 @@ _LABELS = {
     "balanced_acc": "balanced accuracy",
     "f1": "F1",
     "f1_micro": "micro F1",
+    "valid_json": "valid JSON",
+    "field_f1": "field F1",
+    "tool_acc": "right tool",
+    "argument_f1": "argument F1",
     "chrf": "chrF",
     "bleu": "BLEU",
     "ended": "answers that end",
@@ -260,9 +269,8 @@ def most_notable(history: RunHistory, most: int) -> tuple[list[Entry], int]:
 
 
 def scores_in(evaluation: dict[str, Any]) -> dict[str, Any]:
-    """An evaluation without what only says how it was taken."""
-    numbers = {name: value for name, value in evaluation.items() if isinstance(value, int | float | None)}
-    return {name: value for name, value in numbers.items() if name not in ("step", "count", "block_size")}
+    """An evaluation without its whole numbers, which only say how it was taken. None was not finite."""
+    return {name: value for name, value in evaluation.items() if isinstance(value, float | None)}
 
 
 def best_scores(summary: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from stoker.reporting.history import (
     settings_in_effect,
 )
 from stoker.reporting.paths import PathRemover, short_names
+from stoker.run.tables import Table
 from stoker.runtime import console
 from stoker.runtime.console import duration
 from stoker.runtime.errors import InputError
@@ -108,6 +109,7 @@ def _without_paths(history: RunHistory, remover: PathRemover) -> RunHistory:
     clean.summary = remover.clean(history.summary)
     clean.classification = remover.clean(history.classification)
     clean.events = [remover.clean(event, only_known=event["kind"] == "sample") for event in history.events]
+    clean.tables = [Table(**remover.clean(vars(table), only_known=True)) for table in history.tables]
     clean.metrics = {remover.clean(tag): series for tag, series in history.metrics.items()}
     return clean
 
@@ -137,6 +139,7 @@ def _run(name: str, history: RunHistory, place: int, axes: Sequence[str]) -> dic
         "marks": charts.marks(history, entries, axes),
         "maps": charts.heat_maps(history, axes),
         "samples": _samples(history, step),
+        "tables": history.tables,
         "classification": _classes(history),
     }
 
@@ -185,6 +188,7 @@ class Score:
     test: str | None = None
     before: str | None = None
     baseline: str | None = None
+    interval: str = ""
 
 
 def _training_loss(history: RunHistory) -> list[Score]:
@@ -200,8 +204,7 @@ def _headline(history: RunHistory, evaluation: dict[str, Any]) -> list[Score]:
 
     def spelt(scores: dict[str, Any], name: str) -> str | None:
         value = scores.get(name)
-        is_percent = name.removeprefix("earlier_") in console.IN_PERCENT
-        if is_percent and history.is_of_a_command and isinstance(value, int | float):
+        if console.is_percent(name) and history.is_of_a_command and isinstance(value, int | float):
             return console.score(name, value)
         return number(value) if name in scores else None
 
@@ -209,6 +212,7 @@ def _headline(history: RunHistory, evaluation: dict[str, Any]) -> list[Score]:
         Score(
             "validation loss" if name == "loss" and name in evaluation else label(name),
             *(spelt(scores, name) for scores in (evaluation, test, first, baseline)),
+            interval=console.interval(name, evaluation),
         )
         for name in scores_in(evaluation | test)
     ]

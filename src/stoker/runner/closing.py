@@ -1,31 +1,30 @@
 """Ends a run by answering "did it help?": best/ is loaded as a user would load it, scored, and set beside the start."""
 
 import gc
-import json
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from stoker.model_kind import ModelKind
+from stoker.model_kind import Evaluation, ModelKind
 from stoker.registry import open_model
+from stoker.reporting.history import scores_in
 from stoker.reporting.inspection import printable
+from stoker.run.tables import store_tables
 from stoker.runner.memory import memory_cap
 from stoker.runner.result import CLOSING, TEST
 from stoker.runner.task import Task
 from stoker.runner.time_budget import seconds_to_limit
 from stoker.runtime import clock, console, memory
-from stoker.runtime.files import without_nan, write_json
-from stoker.runtime.run_folder import EVENTS, SUMMARY, RunFolder
+from stoker.runtime.files import write_json
+from stoker.runtime.run_folder import SUMMARY, RunFolder
 from stoker.runtime.world import World
 from stoker.settings import ModelUseSettings
 
 SHOWN_SAMPLES = 3
 LINE_WIDTH = 108
-_NOT_SCORES = ("step", "count", "block_size", "pairs", "keyword_sets")
 
-Evaluations = Mapping[str, Mapping[str, float]]
+Evaluations = Mapping[str, Mapping[str, Any]]
 
 
 def is_closing_pending(folder: RunFolder) -> bool:
@@ -35,11 +34,12 @@ def is_closing_pending(folder: RunFolder) -> bool:
 
 
 def close_run(task: Task[Any], folder: RunFolder, device: torch.device, world: World) -> None:
-    if _has_room(task, folder, device, world):
-        saved = open_model(ModelUseSettings(model=str(folder.path), device=str(device), precision="fp32"))
-        _score(task, saved, folder, world)
-    else:
-        console.say("There is no room to load and score the saved model here. `stoker evaluate` does that.")
+    if task.validation_size or getattr(task, "has_test_split", True):
+        if _has_room(task, folder, device, world):
+            saved = open_model(ModelUseSettings(model=str(folder.path), device=str(device), precision="fp32"))
+            _score(task, saved, folder, world)
+        else:
+            console.say("There is no room to load and score the saved model here. `stoker evaluate` does that.")
     if world.is_main:
         _print_before_and_after(folder, task.score_notes)
         # Only now, so that a caller who turns warnings into errors still gets a finished run.
@@ -62,9 +62,14 @@ def _has_room(task: Task[Any], folder: RunFolder, device: torch.device, world: W
 def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -> None:
     """Add the scores to the run's summary, and the saved model's samples to its events."""
     began = clock.now()
-    evaluations = {CLOSING: task.evaluate_saved(saved) if task.validation_size else {}}
+    trainer: Any = task.load_saved(saved) if hasattr(task, "load_saved") else saved
+    closing: Any = task.evaluate_saved(trainer) if task.validation_size else {}
+    closing = closing if isinstance(closing, Evaluation) else Evaluation(closing)
     samples = task.take_samples()
-    evaluations[TEST] = task.evaluate_test(saved)
+    evaluations = {
+        CLOSING: closing.scores,
+        TEST: task.evaluate_test(trainer) if getattr(task, "has_test_split", True) else {},
+    }
 
     def record() -> None:
         summary = folder.summary()
@@ -72,13 +77,11 @@ def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -
         summary |= {name: {"step": step, **scores} for name, scores in evaluations.items() if scores}
         if "budget" in summary:
             summary["budget"]["spent"] = round(summary["budget"]["spent"] + clock.now() - began, 3)
-        write_json(folder.path / SUMMARY, without_nan(summary))
+        store_tables(folder.path, closing.tables)
         if not _samples_at(step, folder.events()):
-            with (folder.path / EVENTS).open("a", encoding="utf-8") as file:
-                for sample in samples:
-                    print(
-                        json.dumps({"kind": "sample", "step": step, "time": time.time(), **sample._asdict()}), file=file
-                    )
+            for sample in samples:
+                folder.add_event("sample", step, **sample._asdict())
+        write_json(folder.path / SUMMARY, summary)  # Last, since it says that the closing is done.
 
     world.on_main(record)
 
@@ -88,7 +91,7 @@ def _print_before_and_after(folder: RunFolder, notes: Sequence[str]) -> None:
     summary = folder.summary()
     if not (after := summary.get(CLOSING) or summary.get("best_evaluation")):
         if test := summary.get(TEST):
-            console.say(f"On the test split: {console.scores({name: test[name] for name in _names_in(test)})}")
+            console.say(f"On the test split: {console.scores(scores_in(test))}")
         return
     evaluations = {"before": summary.get("first_evaluation"), "after": after, "test": summary.get(TEST)}
     known = {name: scores for name, scores in evaluations.items() if scores}
@@ -98,23 +101,22 @@ def _print_before_and_after(folder: RunFolder, notes: Sequence[str]) -> None:
         "\n".join([*_score_lines(known), *(f"  {note}" for note in notes), *_sample_lines(known, folder.events()), ""])
     )
     if "test" in known:
-        console.say("The last column is on the test split, which played no part in training or in choosing the model.")
+        console.say("The test split played no part in training or in choosing the model.")
 
 
 def _score_lines(evaluations: Evaluations) -> list[str]:
-    names = _names_in(evaluations["after"])
+    after = evaluations["after"]
+    names = list(scores_in(console.numbers_in(after)))
     width = max(20, *map(len, names))
-    lines = [" " * (width + 2) + "".join(f"{name:>12}" for name in evaluations)]
+    heading = " " * (width + 2) + "".join(f"{name:>12}" for name in evaluations)
+    lines = [heading + ("    95% interval of after" if after.get("intervals") else "")]
     for name in names:
         cells = (
             "" if scores.get(name) is None else console.score(name, scores[name]) for scores in evaluations.values()
         )
-        lines.append(f"  {name.replace('_', ' '):<{width}}" + "".join(f"{cell:>12}" for cell in cells))
+        figures = "".join(f"{cell:>12}" for cell in cells)
+        lines.append(f"  {name.replace('_', ' '):<{width}}{figures}    {console.interval(name, after)}".rstrip())
     return lines
-
-
-def _names_in(scores: Mapping[str, Any]) -> list[str]:
-    return [name for name, value in scores.items() if isinstance(value, int | float) and name not in _NOT_SCORES]
 
 
 def _samples_at(step: float, events: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

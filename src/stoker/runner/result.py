@@ -19,7 +19,8 @@ class RunResult:
         path: The run folder.
         best: The model folder with the best validation score. It exists from the first evaluation on.
         final: The model folder with the last weights. It exists once the run has finished.
-        scores: The scores of `best` on the validation data, named as by `stoker.evaluate`. Empty without such data.
+        scores: The scores of `best` on the validation data, as `stoker.evaluate` gives them, with their
+            "intervals". Empty without such data.
         scores_before: The same before training. Empty for a model that was trained from scratch.
         test_scores: The scores of `best` on the data's test split, if it has one.
         finished: False after a dry run, or where `time_limit` stopped the run. The same call then continues it.
@@ -33,9 +34,9 @@ class RunResult:
     path: Path
     best: Path
     final: Path
-    scores: dict[str, float]
-    scores_before: dict[str, float]
-    test_scores: dict[str, float]
+    scores: dict[str, Any]
+    scores_before: dict[str, Any]
+    test_scores: dict[str, Any]
     finished: bool
 
     @classmethod
@@ -54,5 +55,5 @@ class RunResult:
         )
 
 
-def _without_step(evaluation: dict[str, Any] | None) -> dict[str, float]:
+def _without_step(evaluation: dict[str, Any] | None) -> dict[str, Any]:
     return {name: value for name, value in (evaluation or {}).items() if name != "step"}

@@ -20,7 +20,8 @@ PLAIN_PROGRESS_SECONDS = 10.0
 NOTEBOOK_COLUMNS = 120
 # As the commands log them. A program's own metrics may have the same names, and be fractions.
 IN_PERCENT = {"acc1", "acc5", "balanced_acc", "f1", "f1_micro", "precision", "recall", "coverage"}
-IN_PERCENT |= {"exact_match", "ended", "preference_accuracy"}
+IN_PERCENT |= {"exact_match", "ended", "preference_accuracy", "valid_json", "field_f1", "tool_acc", "argument_f1"}
+IN_PERCENT |= {"ndcg", "mrr"}
 
 _transcripts: list[list[str] | Path] = []
 _bars: list["ProgressBar"] = []
@@ -193,16 +194,32 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
 
 
+def is_percent(name: str) -> bool:
+    """Whether a command's score is in percent. So is the same at a cut-off, as recall@10, or on earlier rows."""
+    return name.removeprefix("earlier_").partition("@")[0] in IN_PERCENT
+
+
 def score(name: str, value: float) -> str:
     """The value of a command's score: 1.2345, 87.5% or 1,000."""
-    if name.removeprefix("earlier_") in IN_PERCENT:
+    if is_percent(name):
         return f"{value:.1f}%"
     return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
 
 
-def scores(values: Mapping[str, float]) -> str:
+def scores(values: Mapping[str, Any]) -> str:
     """A command's scores on one line: loss 1.2345, count 1,000."""
-    return ", ".join(f"{name} {score(name, value)}" for name, value in values.items()).replace("_", " ")
+    return ", ".join(f"{name} {score(name, value)}" for name, value in numbers_in(values).items()).replace("_", " ")
+
+
+def numbers_in(scores: Mapping[str, Any]) -> dict[str, float]:
+    """Scores and counts, without intervals and other details."""
+    return {name: value for name, value in scores.items() if isinstance(value, int | float)}
+
+
+def interval(name: str, scores: Mapping[str, Any]) -> str:
+    """The 95% interval of one of these scores, as 81.2 to 93.5. Empty if it has none."""
+    ends = scores.get("intervals", {}).get(name, ())
+    return " to ".join(score(name, end).removesuffix("%") for end in ends)
 
 
 def byte_size(count: float) -> str:

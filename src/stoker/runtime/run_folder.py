@@ -2,11 +2,12 @@
 
 import json
 import re
+import time
 from pathlib import Path
 from typing import Any
 
 from stoker.runtime.errors import InputError, check_format_version
-from stoker.runtime.files import PathLike, read_json, write_json
+from stoker.runtime.files import PathLike, read_json, without_nan, write_json
 
 RUN_FORMAT = 1
 
@@ -76,6 +77,12 @@ class RunFolder:
             if isinstance(event, dict) and isinstance(event.get("kind"), str) and isinstance(event.get("step"), int):
                 events.append(event)
         return events
+
+    def add_event(self, kind: str, step: int, **details: Any) -> None:
+        """Add a line to events.jsonl. Call it on rank 0."""
+        event = {"kind": kind, "step": step, "time": round(time.time(), 3), **details}
+        with (self.path / EVENTS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(without_nan(event)) + "\n")
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"

@@ -17,7 +17,7 @@ from stoker.data.tokenizer import build_tokenizer, is_named
 from stoker.generation.generator import Generator
 from stoker.generation.keywords.matching import coverage, is_unspaced
 from stoker.generation.keywords.prompt_format import PromptFormat
-from stoker.model_kind import ModelKind
+from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.huggingface.tuning import ready_for_rows
 from stoker.runner.task import Example, Sample, Task, Workspace, fingerprint_with_heads
 from stoker.runtime.errors import InputError
@@ -100,6 +100,7 @@ class KeywordsTask(Task[KeywordsSettings]):
         self.size = self.model.size
         self.example_lengths = np.asarray(self.examples.lengths)
         self.validation_size = len(rows.val) + GENERATING_COST * min(GENERATED_SETS, len(rows.val))
+        self.has_test_split = bool(self.rows.test)
 
     def build_model(self) -> nn.Module:
         model = ready_for_rows(self.model.build()).train()
@@ -125,11 +126,14 @@ class KeywordsTask(Task[KeywordsSettings]):
         covered = coverage([rows[0].keywords for rows in sets], texts)
         return {"loss": loss, "perplexity": perplexity(loss), "coverage": covered}
 
-    def evaluate_saved(self, saved: ModelKind) -> dict[str, Any]:
-        return self._all_scores(saved.trainer(ready_for_rows(saved.load())), self.rows.val)
+    def load_saved(self, saved: ModelKind) -> Trainer:
+        return saved.trainer(ready_for_rows(saved.load()))
 
-    def evaluate_test(self, saved: ModelKind) -> dict[str, Any]:
-        return self._all_scores(saved.trainer(ready_for_rows(saved.load())), self.rows.test) if self.rows.test else {}
+    def evaluate_saved(self, trainer: Trainer) -> Evaluation:
+        return Evaluation(self._all_scores(trainer, self.rows.val))
+
+    def evaluate_test(self, trainer: Trainer) -> dict[str, Any]:
+        return self._all_scores(trainer, self.rows.test)
 
     def notes(self, examples_trained_on: int) -> list[str]:
         return self.load_report.lines()

@@ -12,7 +12,7 @@ from stoker.data.readers import shown_path
 from stoker.data.text.prepared import is_prepared
 from stoker.data.text.token_file import TokenFile
 from stoker.generation.context_settings import ContextSettings
-from stoker.model_kind import ModelKind
+from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.gpt.cooccurrence import start_from_text
 from stoker.models.gpt.model import GPT
 from stoker.runner.task import Example, Task, Workspace, fingerprint_with_heads
@@ -71,6 +71,8 @@ class PretrainTask(Task[PretrainSettings]):
         self.size = model.size
         self.example_lengths = settings.block_size
         self.validation_size = sum(len(scores.loader.examples) for scores in self.scores.values())
+        self.test_files = {name: own.test for name, own in self.corpora.items() if own.test and len(own.test) > 1}
+        self.has_test_split = bool(self.test_files)
         self.callbacks = [SampleLogger(held_out[0])] if held_out else []
 
     def build_model(self) -> nn.Module:
@@ -104,18 +106,17 @@ class PretrainTask(Task[PretrainSettings]):
             whole = {"loss": loss, "perplexity": perplexity(loss)}
         return whole | {f"loss/{name}": loss for name, loss in losses.items()}
 
-    def evaluate_saved(self, saved: ModelKind) -> dict[str, float]:
-        count = sum(scores.count for scores in self.scores.values())
-        return self.evaluate(scoring_trainer_for(saved)) | {"count": count, "block_size": self.settings.block_size}
+    def load_saved(self, saved: ModelKind) -> Trainer:
+        return scoring_trainer_for(saved)
 
-    def evaluate_test(self, saved: ModelKind) -> dict[str, float]:
+    def evaluate_saved(self, trainer: Trainer) -> Evaluation:
+        count = sum(scores.count for scores in self.scores.values())
+        return Evaluation(self.evaluate(trainer) | {"count": count, "block_size": self.settings.block_size})
+
+    def evaluate_test(self, trainer: Trainer) -> dict[str, float]:
         """For a mixture, each source's loss."""
-        files = {name: corpus.test for name, corpus in self.corpora.items() if corpus.test and len(corpus.test) > 1}
-        if not files:
-            return {}
-        trainer = scoring_trainer_for(saved)
         scores = {}
-        for name, file in files.items():
+        for name, file in self.test_files.items():
             check_tokens_fit(file, self.model.embeddings)
             scores[name] = self._scorer(file)(trainer)
         if isinstance(self.data, Mixture):
