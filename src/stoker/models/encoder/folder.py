@@ -45,7 +45,7 @@ def load_encoder(folder: Path) -> Encoder:
         else:
             encoder.append(Normalize())
     try:
-        encoder.encode(encoder.reader.tokenize(["A short text.", "Hello"]))
+        encoder.choose_path()
     except Exception as error:  # Each architecture has its own.
         raise InputError(f"The model in {folder} cannot encode text ({error}). Give a text encoder.") from error
     return encoder.eval()

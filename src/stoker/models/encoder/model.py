@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.models.encoder.tokens import PADDING, SECOND_TEXT, Role, TextReader, Tokens
+from stoker.models.encoder.unpadded import UnpaddedBert
 from stoker.runtime.device import to_device, varying_shapes
 
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -16,6 +17,7 @@ POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lastt
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 65536}  # On a CPU, more would leave its cache.
 _TEXTS_AT_ONCE = 8192
 _LEAST_FILLED = 0.75
+_ROUNDING = 1e-4
 
 
 class Dense(nn.Module):
@@ -69,6 +71,7 @@ class Encoder(nn.Module):
         self.pooling = tuple(pooling)
         self.after_pooling: list[str] = []
         """The names of the layers that follow, which are those of their subfolders."""
+        self.unpadded: UnpaddedBert | None = None
         self.config = backbone.config
         """What is set on it, such as `id2label`, is saved in config.json."""
 
@@ -112,6 +115,14 @@ class Encoder(nn.Module):
     def freeze_word_embeddings(self) -> None:
         """They are most of a small encoder's weights, and a batch has gradients for few of them."""
         self.backbone.get_input_embeddings().requires_grad_(False)
+
+    def choose_path(self) -> None:
+        """Run without padding from here on, if that gives what the stock model gives for some texts."""
+        tokens = self.reader.tokenize(["Does it agree with the stock model?", "Yes"])
+        expected = self.encode(tokens, head=False)
+        self.unpadded = UnpaddedBert.of(self.backbone)
+        if self.unpadded and (self.encode(tokens, head=False) - expected).norm() > _ROUNDING * expected.norm():
+            self.unpadded = None
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -160,7 +171,13 @@ class Encoder(nn.Module):
             yield self.encode(self.reader.tokenize(chunk, role), **options)
 
     def _pool_windows(self, windows: Tensor) -> Tensor:
-        """The windows come longest first. Those of like length are padded and run together."""
+        """The windows come longest first. For the stock model, those of like length are padded and run together."""
+        if self.unpadded and self.unpadded.is_usable:
+            states = self.unpadded(windows)
+            is_token = (windows != PADDING).flatten()
+            places = to_device(is_token.nonzero()[:, 0], self.device)
+            states = states.new_zeros(len(is_token), states.shape[1]).index_copy_(0, places, states)
+            return self._pool(states.unflatten(0, windows.shape), to_device(windows != PADDING, self.device))
         lengths = (windows != PADDING).sum(1)
         pooled: list[Tensor] = []
         while len(windows):
@@ -177,7 +194,8 @@ class Encoder(nn.Module):
         return self._pool(self.backbone(input_ids=ids, attention_mask=mask, **more)[0], mask)
 
     def _pool(self, states: Tensor, mask: Tensor) -> Tensor:
-        return torch.cat([_pooled(states.float(), mask[..., None].float(), mode) for mode in self.pooling], -1)
+        with torch.autocast(states.device.type, enabled=False):
+            return torch.cat([_pooled(states.float(), mask[..., None].float(), mode) for mode in self.pooling], -1)
 
     def _feature_layers(self) -> list[nn.Module]:
         return [layer for layer in map(self.get_submodule, self.after_pooling) if not isinstance(layer, Head)]
@@ -204,4 +222,4 @@ def _pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:
     elif mode == "lasttoken":
         weights = mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))
     total = weights.sum(1)
-    return (states * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+    return (weights.mT @ states).squeeze(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
