@@ -166,7 +166,9 @@ def test_an_adapter_is_merged_for_inference_a_layer_at_a_time(family, tokens, tm
     )
     adapter = saved_adapter(disturb(with_new_adapter(load_frozen(base), 2, 2, ["q_proj", "o_proj"], tokens)), base)
     with Fp32Peak((32, 32)) as widened:
-        expected = language.prepare_for_decoding(load_language_model(adapter), CPU, "bf16")
+        expected = load_language_model(adapter)
+    for weight in expected.parameters():
+        weight.data = weight.data.bfloat16()
     with Fp32Peak((32, 32)) as by_layer:
         model = language.load_for_inference(adapter, CPU, "bf16")
     assert by_layer.peak < 8 <= widened.peak
@@ -175,12 +177,12 @@ def test_an_adapter_is_merged_for_inference_a_layer_at_a_time(family, tokens, tm
     torch.testing.assert_close(found, wanted, rtol=0, atol=0.05 if family == "mixtral" else 0)
 
 
-def test_a_qlora_adapter_stays_on_its_4_bit_base_for_a_gpu(tmp_path, monkeypatch):
+def test_a_qlora_adapter_stays_on_its_4_bit_base_if_that_is_large(tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
     base = saved_base(tmp_path, hidden_size=64, intermediate_size=64)
     trained = disturb(with_new_adapter(load_frozen(base, in_4bit=True), 2, 2))
-    monkeypatch.setattr(language, "prepare_for_decoding", lambda model, device, precision: model)
-    model = language.load_for_inference(saved_adapter(trained, base, in_4bit=True), torch.device("cuda"), "fp32")
+    monkeypatch.setattr("stoker.models.huggingface.loading._MOST_BYTES_WIDENED", 0)
+    model = language.load_for_inference(saved_adapter(trained, base, in_4bit=True), CPU, "fp32")
     assert model.model.layers[0].mlp.up_proj.base_layer.weight.dtype == torch.uint8
     assert_same_logits(model, trained)
 

@@ -5,6 +5,7 @@ It refuses what CUDA or MPS would: mixed devices, float64, a generator of the CP
 pass of BatchNorm on input that is not contiguous. It has no autocast. A process cannot unregister it.
 """
 
+import os
 import threading
 from contextlib import contextmanager
 from functools import cache
@@ -49,6 +50,7 @@ class Module(_DummyBackendModule):
 def install():
     _setup_privateuseone_for_python_backend(NAME, Module())
     torch.autograd.set_multithreading_enabled(False)
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Models load straight onto it, as on CUDA but with one thread.
     # These would ask the device's guard, which has no such methods in Python.
     torch.accelerator.synchronize = lambda device=None: reads.append("synchronize")
     torch.accelerator.current_device_index = lambda: 0

@@ -17,12 +17,15 @@ from stoker.models.gpt.model import GPT
 from stoker.models.huggingface.adapters import adapter_vocabulary, is_linear, load_adapter, merged, read_adapter_weights
 from stoker.models.huggingface.loading import (
     dequantized,
+    is_large,
+    load_frozen,
     load_with_transformers,
     loadable,
     new_with_transformers,
+    stays_in_16_bits,
     stock_context_length,
     stored_bits,
-    widen_all_but_blocks,
+    stored_half,
 )
 from stoker.runtime.adapter_folder import (
     ADAPTER_CONFIG,
@@ -33,7 +36,7 @@ from stoker.runtime.adapter_folder import (
     tokenizer_folder,
     whole_model_folder,
 )
-from stoker.runtime.device import HALF_DTYPES, Precision, choose_precision
+from stoker.runtime.device import CPU, HALF_DTYPES, Precision, choose_precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import PathLike, read_json, write_json
 from stoker.runtime.hub import DESCRIPTION_FILES, local_folder
@@ -47,42 +50,54 @@ _STORED_MASK = re.compile(r"\.attn\.(masked_)?bias$")
 _OVERFLOWING_FP16 = ("gemma3",)
 
 
-def load_language_model(name_or_folder: PathLike, dropout: float | None = None) -> nn.Module:
-    """Load a trained model in fp32 and evaluation mode. No code that comes with a model is ever run.
+def load_language_model(
+    name_or_folder: PathLike, dropout: float | None = None, *, device: torch.device = CPU, precision: Precision = "fp32"
+) -> nn.Module:
+    """Load a trained model in evaluation mode. No code that comes with a model is ever run.
 
     Args:
         name_or_folder: A model folder or a Hugging Face name. An adapter comes merged into its base model, and
             quantised weights come dequantised.
         dropout: Replaces the dropout rates in the model's configuration.
+        device: Where the weights go as they are read.
+        precision: The type of the weights. Our GPT's are always in fp32.
 
     Example:
         >>> model = load_language_model("runs/a/best")
     """
     folder = local_folder(name_or_folder)
-    if is_adapter(folder):
-        merged_model = _load_stock(folder, dropout)
-        config = from_transformers(merged_model.config.to_dict(), dropout)
-        return _gpt_with(merged_model.state_dict(), config, folder) if config else merged_model
-    config = _our_config(folder / "config.json", dropout)
-    return _gpt_with(read_state(folder), config, folder) if config else _load_stock(folder, dropout)
+    base = whole_model_folder(folder)
+    if (config := _our_config(base / "config.json", dropout)) and base == folder:
+        return _gpt_with(read_state(folder), config, folder).to(device)
+    if config:
+        model = _load_stock(folder, dropout)
+        config = from_transformers(model.config.to_dict(), dropout)  # An adapter may have grown its vocabulary.
+        return (_gpt_with(model.state_dict(), config, folder) if config else model).to(device)
+    return _load_stock(folder, dropout, precision, device)
 
 
-def load_for_inference(folder: Path, device: torch.device, precision: Precision) -> nn.Module:
-    """A model as `prepare_for_decoding` leaves it. In half precision, its blocks are never all in fp32 on the way."""
-    base, in_4bit = whole_model_folder(folder), BaseRecord.load(folder).load_in_4bit
-    dtype = HALF_DTYPES.get(precision, torch.float32)
-    # Merging needs the weights dequantised, and a GPU that holds a model in 4 bits may not hold it in 16.
-    if (in_4bit or stored_bits(base)) and (base == folder or device.type == "cuda"):
-        model = load_with_transformers(base, None, dtype, in_4bit=in_4bit)
-        widen_all_but_blocks(model, dtype)
-        if base != folder:
-            load_adapter(model, folder)
-            _keep_generation_settings(model, folder)
-    elif precision == "fp32" or _our_config(base / "config.json", None):
-        model = load_language_model(folder)
+def load_for_inference(folder: Path, device: torch.device, precision: Precision, *, in_4bit: bool = False) -> nn.Module:
+    """A model as `prepare_for_decoding` leaves it. An adapter is merged, unless that means widening a large base."""
+    base, record = whole_model_folder(folder), BaseRecord.load(folder)
+    if in_4bit or record.load_in_4bit or stored_bits(base):
+        stays_narrow = in_4bit or base == folder or device.type != "cpu" or is_large(base)
     else:
-        model = _load_stock(folder, None, dtype)
+        stays_narrow = precision == "fp32" and stays_in_16_bits(base) and not _our_config(base / "config.json", None)
+    if not stays_narrow:
+        return prepare_for_decoding(load_language_model(folder, device=device, precision=precision), device, precision)
+    in_4bit = in_4bit or record.load_in_4bit
+    model = load_frozen(base, precision, device, in_4bit=in_4bit, double_quant=record.double_quant)
+    if base != folder:
+        load_adapter(model, folder)
+        _keep_generation_settings(model, folder)
     return prepare_for_decoding(model, device, precision)
+
+
+def precision_for_export(folder: Path, asked: Precision | None) -> Precision:
+    """The type to load a model in for an export: fp32, except that a large one in 16 bits is not widened unasked."""
+    base = whole_model_folder(folder)
+    own = stored_half(base) if is_large(base) else None
+    return (asked or own) if own else "fp32"
 
 
 def precision_for(folder: Path, name: str, device: torch.device) -> Precision:
@@ -100,15 +115,15 @@ def overflows_in_fp16(folder: Path, *, is_asked_for: bool) -> bool:
     return overflows
 
 
-def merge_adapter(adapter: Path, target: Path) -> None:
+def merge_adapter(adapter: Path, target: Path, precision: Precision = "fp32") -> None:
     """Fill `target` with a whole model: the adapter's base with the adapter merged in, and their tokenizer."""
-    model = _load_stock(adapter, None)
+    model = _load_stock(adapter, None, precision)
     for source in (tokenizer_folder(adapter), adapter):
         for path in (path for pattern in DESCRIPTION_FILES for path in source.glob(pattern)):
             if path.name not in (ADAPTER_CONFIG, BASE_RECORD, MANIFEST) and not path.name.endswith(".index.json"):
                 shutil.copyfile(path, target / path.name)
     write_weights(model.state_dict(), target / WEIGHTS_FILE)
-    describe_language_model(model, target, None)
+    describe_language_model(model, target, None, precision)
 
 
 def new_language_model(
@@ -186,7 +201,7 @@ def end_ids(model: Any) -> list[int]:
     ]
 
 
-def describe_language_model(model: Any, folder: PathLike, end_id: int | None) -> None:
+def describe_language_model(model: Any, folder: PathLike, end_id: int | None, precision: Precision = "fp32") -> None:
     """Write the config.json and generation_config.json with which stock transformers loads this model's weights.
 
     `end_id` is added to the end tokens that the model came with.
@@ -202,7 +217,7 @@ def describe_language_model(model: Any, folder: PathLike, end_id: int | None) ->
     else:
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__.removeprefix("FSDP")]  # Sharding swaps in a subclass.
-        config.dtype = torch.float32
+        config.dtype = HALF_DTYPES.get(precision, torch.float32)
         if not end_ids(model):
             config.eos_token_id = end
         write_json(Path(folder, "config.json"), loadable(json.loads(config.to_json_string())))
@@ -248,17 +263,17 @@ def read_state(folder: Path) -> dict[str, Tensor]:
     raise InputError(f"{folder} has no {WEIGHTS_FILE}. Give a folder that holds a trained model.")
 
 
-def _load_stock(folder: Path, dropout: float | None, dtype: torch.dtype = torch.float32) -> Any:
-    """Transformers' class, dequantised and with any adapter merged in. In half precision, it loads as it is stored."""
-    base = whole_model_folder(folder)
+def _load_stock(folder: Path, dropout: float | None, precision: Precision = "fp32", device: torch.device = CPU) -> Any:
+    """Transformers' class, dequantised and with any adapter merged in."""
+    base, dtype = whole_model_folder(folder), HALF_DTYPES.get(precision, torch.float32)
     # An adapter that was trained on rounded weights has learnt to make up for their rounding.
-    in_4bit = base != folder and BaseRecord.load(folder).load_in_4bit
-    is_half = dtype != torch.float32
-    model = dequantized(load_with_transformers(base, dropout, "auto" if is_half else dtype, in_4bit=in_4bit), base)
-    if is_half:
-        widen_all_but_blocks(model, dtype)
+    record = BaseRecord() if base == folder else BaseRecord.load(folder)
+    model = load_with_transformers(
+        base, dropout, dtype, device, in_4bit=record.load_in_4bit, double_quant=record.double_quant
+    )
+    model = dequantized(model, base)
     if base != folder:
-        model = merged(model, folder, dtype)
+        model = merged(model, folder)
         _keep_generation_settings(model, folder)
     return model
 

@@ -36,6 +36,11 @@ def memory_cap(settings: TrainingSettings, device: torch.device, world: World) -
     return min(world.gather(int(settings.max_memory_gb * 1e9) if settings.max_memory_gb else memory.available(device)))
 
 
+def measures_memory(settings: TrainingSettings) -> bool:
+    """Whether micro-batches are fitted to memory. Engines other than DDP have their own ways to save it."""
+    return bool(settings.max_memory_gb) or (settings.backend in ("auto", "ddp") and not settings.is_sharded)
+
+
 def refuse_too_large(task: Task[Any], cap: int, device: torch.device, world: World) -> None:
     """Before the model is built: its weights, gradients and optimizer state alone must fit."""
     if task.size is None:
@@ -75,8 +80,7 @@ class MicroBatchFinder:
         settings = self.plan.settings
         wanted = min(self.size, settings.micro_batch_size or self.size)
         size = wanted
-        # The other engines have their own ways to save memory.
-        if settings.max_memory_gb or (settings.backend in ("auto", "ddp") and not settings.is_sharded):
+        if measures_memory(settings):
             limit = self.cap * (USABLE_SHARE_ON_RESUMING if is_resumed else USABLE_SHARE)
             size = self._search(wanted, limit)
         if size < self.size:

@@ -20,7 +20,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_ADAPTER_WEIGHTS = "adapter_model.bin"
 BASE_RECORD = "base_model.json"
 BASE_VARIABLE = "STOKER_BASE_MODEL"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _NAME = "base_model_name_or_path"
@@ -32,6 +32,8 @@ class BaseRecord:
 
     fingerprint: str | None = None
     load_in_4bit: bool = False
+    double_quant: bool = True
+    """Whether the scales of the 4-bit weights are quantised too. Version 1 has no such key, and they were not."""
 
     @classmethod
     def load(cls, adapter: Path) -> Self:
@@ -39,7 +41,8 @@ class BaseRecord:
             return cls()
         stored = read_json(adapter / BASE_RECORD)
         check_format_version(stored.get("format_version"), FORMAT_VERSION, adapter / BASE_RECORD)
-        return cls(stored.get("fingerprint"), bool(stored.get("load_in_4bit")))
+        in_4bit = bool(stored.get("load_in_4bit"))
+        return cls(stored.get("fingerprint"), in_4bit, bool(stored.get("double_quant", not in_4bit)))
 
     def save(self, adapter: Path) -> None:
         write_json(adapter / BASE_RECORD, {"format_version": FORMAT_VERSION} | asdict(self))

@@ -11,6 +11,7 @@ from stoker.runtime.errors import InputError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+CPU = torch.device("cpu")
 
 
 def choose_device(name: str = "auto") -> torch.device:

@@ -16,6 +16,9 @@ WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors")
 NO_DOWNLOADED_CODE = {"trust_remote_code": False, "use_kernels": False}
 """For `from_pretrained`. On a GPU, transformers would swap in kernels from the Hub, which none of our checks saw."""
 
+# sentence-transformers keeps its modules in numbered subfolders. Others hold copies in other formats.
+_SUBFOLDERS = ["[!0-9]*/*"]
+_MODULE_WEIGHTS = ("[0-9]_Dense/model.safetensors", "[0-9]_Dense/pytorch_model.bin")
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _SHORT_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")} | {
     "distilgpt2": "distilbert/distilgpt2"
@@ -32,7 +35,7 @@ def local_folder(name_or_folder: PathLike, *, weights: bool = True, revision: st
     if not _HUB_NAME.fullmatch(name):
         raise InputError(f"There is no folder {name}. Check the path, or give a Hugging Face name such as gpt2.")
     name = _SHORT_NAMES.get(name, name)
-    folder = _download(name, DESCRIPTION_FILES + (WEIGHT_FILES if weights else ()), revision)
+    folder = _download(name, DESCRIPTION_FILES + (WEIGHT_FILES + _MODULE_WEIGHTS if weights else ()), revision)
     if weights and not any(folder.glob("*.safetensors")):
         folder = _download(name, ("pytorch_model*.bin", "adapter_model.bin"), revision)  # Read with weights_only=True.
     return folder
@@ -99,7 +102,11 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"], tqdm_class=DelayedBar
+                name,
+                revision=revision,
+                allow_patterns=list(patterns),
+                ignore_patterns=_SUBFOLDERS,
+                tqdm_class=DelayedBar,
             )
         )
     except GatedRepoError as error:

@@ -139,7 +139,7 @@ def _train_token_rows(model: Any, config: Any, tokens: Sequence[int], weights: d
         if new := sorted(set(tokens).intersection(range(len(tables[name].weight))).difference(rows.get(key, ()))):
             rows[key] = [*rows.get(key, ()), *new]
             stored = f"{_PREFIX}{name}.{_TOKEN_ROWS}"
-            weights[stored] = torch.cat([weights.get(stored, torch.empty(0)), tables[name].weight[new].float()])
+            weights[stored] = torch.cat([weights.get(stored, torch.empty(0)), tables[name].weight[new].float().cpu()])
     config.trainable_token_indices = rows or None
 
 
@@ -212,11 +212,8 @@ def _take_tables(model: Any, config: Any, weights: dict[str, Tensor]) -> bool:
     return has_any
 
 
-def merged(model: Any, folder: Path, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """The model with the adapter in `folder` added into its weights, and nothing of PEFT left in it.
-
-    The sums are taken in fp32, a layer at a time. The adapted matrices of the blocks are then stored in `dtype`.
-    """
+def merged(model: Any, folder: Path) -> nn.Module:
+    """The model with the adapter in `folder` added into its weights, and nothing of PEFT left in it."""
     wrapper = load_adapter(model, folder)
     tables = list(_tables(model).values())
     if any(hasattr(table, "merge") for table in tables):
@@ -226,9 +223,8 @@ def merged(model: Any, folder: Path, dtype: torch.dtype = torch.float32) -> nn.M
     try:
         with warnings.catch_warnings(action="ignore"):
             for layer in model.modules():
-                if dtype != torch.float32 and hasattr(layer, "lora_A") and layer not in tables:
-                    layer.float().merge(safe_merge=True)
-                    layer.to(dtype)
+                if hasattr(layer, "lora_A") and layer not in tables:
+                    _merge_in_fp32(layer)
             model = wrapper.merge_and_unload(safe_merge=True)
     except (ValueError, NotImplementedError, AttributeError) as error:
         raise InputError(f"The adapter in {folder} cannot be merged into its base model: {error}") from error
@@ -239,6 +235,14 @@ def merged(model: Any, folder: Path, dtype: torch.dtype = torch.float32) -> nn.M
         else:
             model.config.tie_word_embeddings = False
     return model.requires_grad_().eval()
+
+
+def _merge_in_fp32(layer: Any) -> None:
+    """Only this layer is widened, and its sum is rounded once, into the memory that it had."""
+    stored = {weight: weight.data for weight in layer.get_base_layer().parameters()}
+    layer.float().merge(safe_merge=True)
+    for weight, data in stored.items():
+        weight.data = data.copy_(weight.data)
 
 
 def read_adapter_weights(folder: Path) -> dict[str, Tensor]:

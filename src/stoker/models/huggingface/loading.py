@@ -1,33 +1,48 @@
 """Loading and creating a causal language model as transformers' class, in fp32, in 16 bits or quantised."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from stoker.models.huggingface.adapters import is_linear
-from stoker.models.huggingface.trial import require_causal, runs
+from stoker.kernels.matmul import compute_dtype
+from stoker.models.huggingface.trial import require_causal, runs, trial_rows, widened_linear
 from stoker.runtime.adapter_folder import whole_weight_files
-from stoker.runtime.device import HALF_DTYPES, Precision
+from stoker.runtime.device import CPU, HALF_DTYPES, Precision
 from stoker.runtime.errors import InputError, require
 from stoker.runtime.files import read_json
 from stoker.runtime.hub import NO_DOWNLOADED_CODE, quiet_transformers
+from stoker.runtime.randomness import forked_random
 
 _DROPOUT_OPTION = re.compile(r"dropout(_prob|_rate)?$|pdrop$")
 _CONTEXT_OPTIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 _UNLIMITED_CONTEXT = 2048
 _MOST_BYTES_WIDENED = 1e9
+_STORED_HALVES: dict[object, Precision] = {"bfloat16": "bf16", "float16": "fp16"}
 
 
 @quiet_transformers()
 def load_with_transformers(
-    folder: Path, dropout: float | None, dtype: torch.dtype | Literal["auto"] = torch.float32, *, in_4bit: bool = False
+    folder: Path,
+    dropout: float | None,
+    dtype: torch.dtype | Literal["auto"] = torch.float32,
+    device: torch.device = CPU,
+    *,
+    in_4bit: bool = False,
+    double_quant: bool = True,
 ) -> Any:
-    """The whole model in a folder as transformers' class, even where our GPT would do. "auto" is the stored type."""
+    """The whole model in a folder as transformers' class, even where our GPT would do. "auto" is the stored type.
+
+    Each weight goes from its file to the device, and is converted or quantised on the way.
+    """
     config = _transformers_config(folder / "config.json", dropout)
-    options = _attention_for(config) | _quantisation(config, in_4bit)
+    options = _attention_for(config) | _quantisation(config, in_4bit, double_quant)
+    if device != CPU or in_4bit or stored_bits(folder):  # Unasked, a quantiser would take the first GPU.
+        # transformers copies with several threads, which crashes MPS. A Mac has only the one memory anyway.
+        options["device_map"] = CPU if device.type == "mps" else device
     try:
         model, report = _auto_class(config).from_pretrained(
             folder, config=config, dtype=dtype, output_loading_info=True, **NO_DOWNLOADED_CODE, **options
@@ -44,40 +59,53 @@ def load_with_transformers(
         if type(layer).__name__ == "Linear4bit":
             layer.compute_dtype = model.config.dtype  # A stored choice was made for another device.
             layer.compute_type_is_set = True
-    require_causal(model, folder)
+    require_causal(model.to(device) if device.type == "mps" else model, folder)
     return model.eval()
 
 
 def load_frozen(
-    folder: Path, precision: Precision | None = None, *, in_4bit: bool = False, dropout: float | None = None
+    folder: Path,
+    precision: Precision | None = None,
+    device: torch.device = CPU,
+    *,
+    in_4bit: bool = False,
+    double_quant: bool = True,
+    dropout: float | None = None,
 ) -> Any:
     """A base model to put an adapter on. It is always transformers' class: our GPT reads some weights directly.
 
     Without a `precision` all of its weights are in fp32, even those of a model that `stays_in_16_bits`.
     """
-    from stoker.models.huggingface.tuning import widen_on_use  # It imports torch's compiler, which takes a second.
-
     if precision == "fp32" and not in_4bit and stays_in_16_bits(folder):
-        model = load_with_transformers(folder, dropout, "auto").requires_grad_(False)
-        widen_all_but_blocks(model, torch.float32)
-        return widen_on_use(model)
-    model = load_with_transformers(folder, dropout, HALF_DTYPES.get(precision or "", torch.float32), in_4bit=in_4bit)
+        return _widen_on_use(load_with_transformers(folder, dropout, "auto", device).requires_grad_(False))
+    dtype = HALF_DTYPES.get(precision or "", torch.float32)
+    model = load_with_transformers(folder, dropout, dtype, device, in_4bit=in_4bit, double_quant=double_quant)
     return model.requires_grad_(False)
 
 
-def stays_in_16_bits(folder: Path) -> bool:
-    """Whether a frozen model keeps its stored type when it computes in fp32. A small one is faster widened at once."""
-    config = read_json(folder / "config.json")
-    is_half = config.get("dtype", config.get("torch_dtype")) in ("bfloat16", "float16")
+def is_large(folder: Path) -> bool:
+    """Whether a model is too large to widen as a whole. A small one is faster, or more exact, that way."""
     size = sum(path.stat().st_size for path in whole_weight_files(folder))
-    return is_half and not stored_bits(folder) and size > _MOST_BYTES_WIDENED
+    return size * 16 / (stored_bits(folder) or 16) > _MOST_BYTES_WIDENED
+
+
+def stored_half(folder: Path) -> Precision | None:
+    """The 16-bit type that a model is stored in, or was quantised from."""
+    config = read_json(folder / "config.json")
+    return _STORED_HALVES.get(str(config.get("dtype", config.get("torch_dtype"))))
+
+
+def stays_in_16_bits(folder: Path) -> bool:
+    """Whether a frozen model keeps its stored type when it computes in fp32."""
+    return bool(stored_half(folder)) and not stored_bits(folder) and is_large(folder)
 
 
 def stored_bits(folder: Path) -> int | None:
-    """The bits of a weight in a model that is stored quantised."""
-    if not isinstance(stored := read_json(folder / "config.json").get("quantization_config"), dict):
+    """The bits of a weight in a model that is stored quantised and stays so, which one in MXFP4 does not."""
+    stored = read_json(folder / "config.json").get("quantization_config")
+    if not isinstance(stored, dict) or stored.get("quant_method") == "mxfp4":
         return None
-    return stored.get("bits") or (4 if stored.get("load_in_4bit") or stored.get("quant_method") == "mxfp4" else 8)
+    return stored.get("bits") or (4 if stored.get("load_in_4bit") else 8)
 
 
 @quiet_transformers()
@@ -94,16 +122,42 @@ def dequantized(model: Any, folder: Path) -> Any:
         ) from error
 
 
-def widen_all_but_blocks(model: Any, dtype: torch.dtype) -> None:
-    """Put the embedding, the head and the norms in fp32, and experts in `dtype`. Linear layers stay as they are."""
+def _widen_on_use(model: Any) -> Any:
+    """The frozen model in fp32, but for the linear layers of its blocks, which are widened one at a time."""
     head = model.get_output_embeddings()
     for module in model.modules():
-        if is_linear(module) and module is not head:
+        if type(module) is nn.Linear and module is not head:
+            module.forward = partial(_widened, module)  # type: ignore[method-assign]
             continue
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if tensor.is_floating_point():
-                is_experts = tensor.ndim == 3 and "Experts" in type(module).__name__
-                tensor.data = tensor.data.to(dtype if is_experts else torch.float32)
+                tensor.data = tensor.data.float()
+    try:
+        with forked_random(), torch.no_grad():
+            model(input_ids=trial_rows(model), use_cache=False)
+    except RuntimeError:  # The family reads some of those weights itself.
+        return model.float()
+    return model
+
+
+def _widened(layer: nn.Linear, x: Tensor) -> Tensor:
+    output = _WidenedProduct.apply(x.to(compute_dtype(x)), layer.weight)
+    return output if layer.bias is None else output + layer.bias
+
+
+class _WidenedProduct(torch.autograd.Function):
+    """`x @ weight.T` for a frozen weight. Autograd would keep its widened copy for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return widened_linear(x, weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (weight,) = ctx.saved_tensors
+        return grad @ weight.to(grad.dtype), None
 
 
 @quiet_transformers()
@@ -207,24 +261,22 @@ def _attention_for(config: Any) -> dict[str, Any]:
     return {"attn_implementation": "eager"} if is_capped else {}
 
 
-def _quantisation(config: Any, in_4bit: bool) -> dict[str, Any]:
+def _quantisation(config: Any, in_4bit: bool, double_quant: bool) -> dict[str, Any]:
     """The options of `from_pretrained` for weights that are stored quantised, or are to be as they load."""
     from transformers import BitsAndBytesConfig, Mxfp4Config
 
     stored = getattr(config, "quantization_config", None)
     if stored and stored.get("quant_method") == "mxfp4":
+        if in_4bit:
+            raise InputError("This model's experts are in MXFP4, and load in 16 bits only. Leave out --load-in-4bit.")
         # Its kernels come from the Hub, and have no backward pass.
         return {"quantization_config": Mxfp4Config(dequantize=True)}
     if in_4bit or (stored and stored.get("quant_method") == "bitsandbytes"):
         require("bitsandbytes", "bitsandbytes")
-    if stored:
-        return {"device_map": "cpu"}
-    if in_4bit:
-        return {
-            "device_map": "cpu",
-            "quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
-        }
-    return {}
+    if stored or not in_4bit:
+        return {}
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=double_quant)
+    return {"quantization_config": nf4}
 
 
 def _auto_class(config: Any) -> Any:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -42,6 +43,8 @@ class Pack:
         tokens, positions, ends = np.empty((3, room), dtype=np.int64)
         self.places: list[Integers] = list(rows)
         """For each row, where its tokens are in the pack."""
+        self.runs: list[tuple[int, Integers]] = []
+        """In the pack's order, for each row that adds tokens to it: how many, and the places of all of its tokens."""
         size = 0
         path = np.empty(0, dtype=np.int64)
         # In sorted order, no earlier row shares more with a row than the one just before it.
@@ -55,6 +58,8 @@ class Pack:
             path = np.concatenate([path[:shared], own])
             ends[path] = size
             self.places[index] = path
+            if len(own):
+                self.runs.append((len(own), path))
         self.tokens = tokens[:size]
         self.positions = positions[:size]
         """Counted along a token's own row."""
@@ -103,10 +108,100 @@ _current_pack: ContextVar[Pack] = ContextVar("pack")
 class PackedAttention:
     """Attention of one kind of layer over one pack. It travels through the model in place of the mask.
 
-    `rule` is the model's own function of (batch, head, query position, key position), such as a sliding window.
+    `rule` is the model's own function of (batch, head, query position, key position). With `is_causal`, it hides no
+    earlier token but those beyond a sliding window or a chunk of `local_size`.
     """
 
-    def __init__(self, pack: Pack, device: torch.device, rule: Callable[..., Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        pack: Pack,
+        device: torch.device,
+        rule: Callable[..., Tensor] | None = None,
+        *,
+        is_causal: bool = True,
+        local_size: int | None = None,
+    ) -> None:
+        self.pack, self.device, self.rule, self.is_causal = pack, device, rule, is_causal
+        self._has_flash = has_flash_attention(device)
+        self.local_size = local_size if local_size and local_size <= pack.positions.max() else None
+        """None where no row is long enough for it to hide anything."""
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+        sliding_window: int | None = None,
+    ) -> Tensor:
+        """From three tensors of (1, heads, tokens, features) to one of (1, tokens, heads, features)."""
+        is_plain = self.is_causal and self.local_size in (None, sliding_window) and cap is None and sinks is None
+        if is_plain and not dropout and self._has_flash:
+            q, k, v = (x.to(compute_dtype(value)) for x in (query, key, value))
+            if _suits_flash_attention(q, k, v):
+                return self._flash(q, k, v, scale)
+        return self._blocks(query, key, value, scale, dropout, cap, sinks)
+
+    @cached_property
+    def _flash(self) -> "_FlashAttention":
+        return _FlashAttention(self.pack, self.device, self.local_size)
+
+    @cached_property
+    def _blocks(self) -> "_BlockAttention":
+        return _BlockAttention(self.pack, self.device, self.rule)
+
+
+def has_flash_attention(device: torch.device) -> bool:
+    """Whether torch's `varlen_attn` runs there: on NVIDIA's cards from Ampere on, and on the meta device."""
+    if torch.__version__ < "2.13" or torch.version.hip:
+        return False
+    if device.type != "cuda":
+        return device.type == "meta"
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _suits_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """torch knows which widths of head a card takes, but counts on padding them to a multiple of 8."""
+    if query.dtype not in (torch.bfloat16, torch.float16) or query.shape[-1] % 8 or key.shape != value.shape:
+        return False
+    cuda = torch.backends.cuda
+    return not query.is_cuda or cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, True))
+
+
+class _FlashAttention:
+    """One call of variable-length flash attention, in which a shared prefix is still computed once.
+
+    Each run is a sequence. Its queries are its own tokens, and its keys are its whole row. The kernel aligns the last
+    query with the last key, so its causal mask is the tree's.
+    """
+
+    def __init__(self, pack: Pack, device: torch.device, window: int | None) -> None:
+        counts = np.array([(0, 0), *((own, len(path)) for own, path in pack.runs)])
+        self._longest = counts.max(0).tolist()
+        self._starts = [to_device(torch.from_numpy(each.cumsum(dtype=np.int32)), device) for each in counts.T]
+        keys = np.concatenate([path for _, path in pack.runs])
+        self._keys = to_device(torch.from_numpy(keys), device) if len(keys) > len(pack) else None
+        self._window = (-1 if window is None else window - 1, 0)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+        if self._keys is not None:
+            k, v = k.index_select(0, self._keys), v.index_select(0, self._keys)
+        q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+        options: dict[str, Any] = {"scale": scale, "window_size": self._window, "enable_gqa": True}
+        return cast(Tensor, varlen_attn(q, k, v, *self._starts, *self._longest, **options))[None]
+
+
+class _BlockAttention:
+    """A call for each size of `Blocks`, with a mask. It runs anywhere, and takes any rule."""
+
+    def __init__(self, pack: Pack, device: torch.device, rule: Callable[..., Tensor] | None) -> None:
         def moved(array: np.ndarray) -> Tensor:
             return to_device(torch.from_numpy(array), device)
 
@@ -130,13 +225,11 @@ class PackedAttention:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        *,
-        scale: float | None = None,
-        dropout: float = 0.0,
-        cap: float | None = None,
-        sinks: Tensor | None = None,
+        scale: float | None,
+        dropout: float,
+        cap: float | None,
+        sinks: Tensor | None,
     ) -> Tensor:
-        """From three tensors of (1, heads, tokens, features) to one of (1, tokens, heads, features)."""
         dtype = compute_dtype(value)
         heads, key_heads = query.shape[1], key.shape[1]
         scale = query.shape[-1] ** -0.5 if scale is None else scale
@@ -210,7 +303,10 @@ def attending_over(pack: Pack) -> Iterator[None]:
 
 
 def _mask(*, mask_function: Callable[..., Tensor], attention_mask: Tensor, **options: Any) -> PackedAttention:
-    return PackedAttention(_current_pack.get(), attention_mask.device, mask_function)
+    # transformers allows skipping the mask where no family has added a rule of its own.
+    is_causal, local_size = options.get("allow_is_causal_skip", False), options.get("local_size")
+    pack = _current_pack.get()
+    return PackedAttention(pack, attention_mask.device, mask_function, is_causal=is_causal, local_size=local_size)
 
 
 @torch.compiler.disable
@@ -224,10 +320,13 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     for name, option in options.items():
         # Such as a choice of keys, which on the short rows of the check would be all of them.
         if isinstance(option, Tensor) and name not in _OPTIONS_WITHOUT_EFFECT:
             raise NotImplementedError(f"its attention takes {name}")
-    return attention_mask(query, key, value, scale=scaling, dropout=dropout, cap=softcap, sinks=s_aux), None
+    return attention_mask(
+        query, key, value, scale=scaling, dropout=dropout, cap=softcap, sinks=s_aux, sliding_window=sliding_window
+    ), None

@@ -24,8 +24,8 @@ from stoker.runtime.labels import IGNORED
 
 Batch = dict[str, Tensor]
 
-# Packing must save a share of the tokens where it has a price: on long rows, since its masks grow with the square of
-# their length, and in our GPT, which has a faster attention for rows of one length.
+# Packing must save a share of the tokens where it has a price: on long rows, since its masks may
+# grow with the square of their length, and in our GPT, which has a faster attention for rows of one length.
 _LONG_ROW = 2048
 _LEAST_SAVING = 0.2
 
@@ -42,6 +42,11 @@ class RowScores(dict[str, Tensor]):
     def log_probs(self) -> Tensor:
         """With `by_row`: each row's sum over its targets."""
         return self["log_probs"]
+
+    @property
+    def token_log_probs(self) -> Tensor:
+        """With `by_row`: in the shape of the labels, and 0 where there is no target."""
+        return self["token_log_probs"]
 
 
 class RowScorer:
@@ -73,22 +78,22 @@ class RowScorer:
     def _stock_forward(self) -> Any:
         return type(self.model).forward.__get__(self.model)
 
-    def __call__(self, *args: Any, by_row: bool = False, **inputs: Any) -> Any:
+    def __call__(self, *args: Any, by_row: bool = False, temperature: float = 1.0, **inputs: Any) -> Any:
         labels = inputs.get("shift_labels")
         if labels is None:
             self._use_attention(self._stock_attention)
             return self._stock_forward(*args, **inputs)
         ids = args[0] if args else inputs["input_ids"]
-        losses = self.losses(ids.flatten(0, -2), labels.flatten(0, -2), each=by_row)
+        losses = self.losses(ids.flatten(0, -2), labels.flatten(0, -2), each=by_row, temperature=temperature)
         if not by_row:
             return RowScores(loss=losses)
         places = to_device((labels.cpu() != IGNORED).flatten().nonzero()[:, 0], losses.device)
-        by_position = losses.new_zeros(labels.numel()).index_copy(0, places, losses)
-        return RowScores(log_probs=-by_position.view(labels.shape).sum(-1))
+        log_probs = -losses.new_zeros(labels.numel()).index_copy(0, places, losses).view(labels.shape)
+        return RowScores(log_probs=log_probs.sum(-1), token_log_probs=log_probs)
 
     @torch.compiler.disable(recursive=False)
-    def losses(self, ids: Tensor, labels: Tensor, *, each: bool) -> Tensor:
-        """The loss of each target, row after row, or else their mean."""
+    def losses(self, ids: Tensor, labels: Tensor, *, each: bool, temperature: float = 1.0) -> Tensor:
+        """The loss of each target at a `temperature`, row after row, or else their mean."""
         ids, labels = ids.cpu(), labels.cpu()
         is_target = (labels != IGNORED).numpy()
         targets = self._on_device(labels[labels != IGNORED])
@@ -106,7 +111,7 @@ class RowScorer:
         index = self._on_device(torch.from_numpy(places))
 
         if isinstance(self.model, GPT):
-            return _losses_of_gpt(self.model, ids, pack, index, targets, each)
+            return _losses_of_gpt(self.model, ids, pack, index, targets, each, temperature)
         if self.has_plain_head and not each and len(targets):
             with self._loss_at_head(index, targets) as found:
                 self._output(ids, pack)
@@ -115,7 +120,7 @@ class RowScorer:
         with self._head_on(index) as picked, self.without_own_loss() if is_penalised else nullcontext():
             output = self._output(ids, pack, **({"labels": self._on_device(labels)} if is_penalised else {}))
         logits = output.logits.flatten(0, 1)
-        losses = F.cross_entropy((logits if picked else logits[index]).float(), targets, reduction="none")
+        losses = _cross_entropies(logits if picked else logits[index], targets, temperature)
         if each:
             return losses
         loss = losses.sum() / max(1, len(targets))
@@ -201,11 +206,18 @@ class RowScorer:
             yield found
 
 
+def _cross_entropies(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    logits = logits.float()
+    return F.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
+
+
 def _as_one_row(pack: Pack, device: torch.device) -> tuple[Tensor, Tensor]:
     return to_device((torch.from_numpy(pack.tokens)[None], torch.from_numpy(pack.positions)[None]), device)
 
 
-def _losses_of_gpt(model: GPT, ids: Tensor, pack: Pack | None, index: Tensor, targets: Tensor, each: bool) -> Tensor:
+def _losses_of_gpt(
+    model: GPT, ids: Tensor, pack: Pack | None, index: Tensor, targets: Tensor, each: bool, temperature: float
+) -> Tensor:
     if pack is None:
         hidden = model.trunk(ids, torch.arange(ids.shape[1], device=ids.device)[None], None, None)
     else:
@@ -213,7 +225,7 @@ def _losses_of_gpt(model: GPT, ids: Tensor, pack: Pack | None, index: Tensor, ta
     hidden = hidden.flatten(0, 1).index_select(0, index)
     weight = model.get_output_embeddings().weight
     if each or not len(targets):
-        losses = F.cross_entropy(head_logits(hidden, weight, model.config.logit_cap).float(), targets, reduction="none")
+        losses = _cross_entropies(head_logits(hidden, weight, model.config.logit_cap), targets, temperature)
         return losses if each else losses.sum()
     return head_loss(hidden, weight, targets, model.config.logit_cap)
 

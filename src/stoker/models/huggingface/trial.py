@@ -2,14 +2,16 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from filelock import FileLock
 from torch import Tensor
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
@@ -28,6 +30,8 @@ _TOLERANCE = 1e-4
 _LENGTH = 8
 _ODD_LENGTH = 131
 _FEWEST_WEIGHTS_REMEMBERED = 1e8
+# Weights that are widened at once: on a CPU, for each row of input so many as stay in its cache.
+_SLAB, _SLAB_PER_ROW = 1 << 25, 1 << 18
 
 T = TypeVar("T")
 
@@ -59,13 +63,16 @@ def remembered(model: Any, question: str, trial: Callable[[], T]) -> T:
     from huggingface_hub import constants
 
     path = Path(constants.HF_ASSETS_CACHE, "stoker", "trials", f"{_key(model, question)}.json")
-    with suppress(InputError, KeyError):
-        return read_json(path)["answer"]
-    answer = trial()
-    with suppress(OSError):  # The cache may be read-only.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, {"question": question, "answer": answer})
-    return answer
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # The cache may be read-only, or on a file system without locks.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(path.with_suffix(".lock")))  # One rank tries, and the others read its answer.
+        with suppress(InputError, KeyError):
+            return read_json(path)["answer"]
+        answer = trial()
+        with suppress(OSError):
+            write_json(path, {"question": question, "answer": answer})
+        return answer
 
 
 def _key(model: Any, question: str) -> str:
@@ -120,6 +127,13 @@ def in_fp32(model: Any) -> Iterator[None]:
     finally:
         for library, precision in zip(libraries, precisions, strict=True):
             library.fp32_precision = precision
+
+
+def widened_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` in the type of `x`, for a weight in 16 bits of which only a slab is widened at a time."""
+    slab = min(_SLAB, _SLAB_PER_ROW * max(1, x.shape[:-1].numel())) if x.is_cpu else _SLAB
+    parts = [F.linear(x, part.to(x.dtype)) for part in weight.split(max(1, slab // weight.shape[1]))]
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
 def trial_rows(model: Any, seed: int = 0) -> Tensor:
@@ -187,4 +201,11 @@ class _Widening(TorchFunctionMode):
                 return value.float() if value.dtype in _HALF else value
             return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
 
+        # The embedding and the head are a model's largest weights by far.
+        if function is F.embedding:
+            return widened(function(*args, **kwargs or {}))
+        if function is F.linear and not kwargs and args[1].dtype in _HALF and args[1].ndim == 2:
+            x, weight, bias = (*args, None)[:3]
+            output = widened_linear(widened(x), weight)
+            return output if bias is None else output + bias
         return function(*tree_map(widened, args), **tree_map(widened, kwargs or {}))

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.kernels.matmul import compute_dtype, eager_on_cpu, product
+from stoker.kernels.matmul import compute_dtype, product
 from stoker.models.huggingface.scoring import score_targets_only
-from stoker.models.huggingface.trial import trial_rows
 from stoker.runtime.randomness import forked_random
 
 
@@ -26,39 +25,6 @@ def ready_for_rows(model: Any) -> Any:
     _fuse_norms(model)
     score_targets_only(model.eval())
     return model
-
-
-def widen_on_use(model: Any) -> Any:
-    """The frozen model, computing in fp32 from linear layers in 16 bits. Only one is widened at a time."""
-    for layer in model.modules():
-        if type(layer) is nn.Linear and layer.weight.dtype != torch.float32:
-            layer.forward = partial(_widened, layer)  # type: ignore[method-assign]
-    try:
-        with forked_random(), torch.no_grad():
-            model(input_ids=trial_rows(model), use_cache=False)
-    except RuntimeError:  # The family reads some of those weights itself.
-        return model.float()
-    return model
-
-
-def _widened(layer: nn.Linear, x: Tensor) -> Tensor:
-    output = _WidenedProduct.apply(x.to(compute_dtype(x)), layer.weight)
-    return output if layer.bias is None else output + layer.bias
-
-
-class _WidenedProduct(torch.autograd.Function):
-    """`x @ weight.T` for a frozen weight. Autograd would keep its widened copy for the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
-        return F.linear(x, weight.to(x.dtype))
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (weight,) = ctx.saved_tensors
-        return grad @ weight.to(grad.dtype), None
 
 
 def _fuse_adapters(model: Any) -> None:
@@ -85,7 +51,8 @@ def _adapted(layer: Any, name: str, x: Tensor, gate: Tensor | None = None) -> Te
     dtype = compute_dtype(x)
     weight = base.weight.T if layer.fan_in_fan_out else base.weight
     down = layer.lora_A[name].weight.to(dtype)
-    up = (layer.lora_B[name].weight * layer.scaling[name]).to(dtype)
+    up, scale = layer.lora_B[name].weight, layer.scaling[name]
+    up = (up if scale == 1 else up * scale).to(dtype)
     rows = x.to(dtype).reshape(-1, x.shape[-1])
     output = _AdaptedProduct.apply(rows, None if gate is None else gate.to(dtype).reshape(rows.shape), weight, down, up)
     if base.bias is not None:
@@ -180,10 +147,15 @@ def _form_of(norm: Any) -> tuple[float, int] | None:
 
 
 def _normed(norm: Any, eps: float, offset: int, x: Tensor) -> Tensor:
-    if not eager_on_cpu(x) or not x.numel():
+    if torch.compiler.is_compiling() or not x.numel():
         return type(norm).forward(norm, x)
-    normed = _RmsNorm.apply(x.reshape(-1, x.shape[-1]).contiguous(), eps).view(x.shape)
-    return normed * (norm.weight + offset if offset else norm.weight)
+    weight = norm.weight + offset if offset else norm.weight
+    if x.is_cpu:
+        return _RmsNorm.apply(x.reshape(-1, x.shape[-1]).contiguous(), eps).view(x.shape) * weight
+    with torch.autocast("cuda", enabled=False):  # It would widen the input, though the kernel sums in fp32 anyway.
+        if weight.dtype == x.dtype:
+            return F.rms_norm(x, weight.shape, weight, eps)
+        return F.rms_norm(x, weight.shape, None, eps) * weight
 
 
 class _RmsNorm(torch.autograd.Function):

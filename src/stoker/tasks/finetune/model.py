@@ -27,7 +27,7 @@ from stoker.run.model_folder import model_folder, stored_model
 from stoker.runner.task import ModelSize
 from stoker.runtime import adapter_folder, console
 from stoker.runtime.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BaseRecord, is_adapter
-from stoker.runtime.device import HALF_DTYPES, Precision
+from stoker.runtime.device import CPU, HALF_DTYPES, Precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json, remove, rename
 from stoker.runtime.run_folder import RunFolder
@@ -55,6 +55,10 @@ class ChatModel:
     """The frozen model under the adapter. Without one, all weights are trained."""
     origin: Path | None = None
     """The checkpoint that the run resumes or forks."""
+    device: torch.device = CPU
+    """Where the weights are loaded and checked. Those that are to be sharded may not fit on one GPU."""
+    double_quant: bool = True
+    """An adapter goes on with its base rounded as it was."""
 
     @classmethod
     def choose(cls, settings: FinetuneSettings, device: torch.device, origin: Path | None = None) -> Self:
@@ -76,7 +80,9 @@ class ChatModel:
             raise InputError(f"{name} is in shards, and an adapter needs a whole base. Give its `stoker export`.")
         else:
             base = folder
-        return cls(with_safe_precision(settings, base or folder), folder, base, origin)
+        settings = with_safe_precision(settings, base or folder)
+        device = CPU if settings.is_sharded else device
+        return cls(settings, folder, base, origin, device, BaseRecord.load(folder).double_quant)
 
     def meta_model(self) -> Any:
         """The model without its weights."""
@@ -103,7 +109,9 @@ class ChatModel:
     def load(self) -> Any:
         """The model with the weights in `folder`, and no new adapter."""
         if self.base is None:
-            return _with_fast_paths(language.load_language_model(self.folder, self.settings.dropout))
+            return _with_fast_paths(
+                language.load_language_model(self.folder, self.settings.dropout, device=self.device)
+            )
         model = self._frozen(self.base)
         if is_adapter(self.folder):
             load_adapter(model, self.folder, trainable=True)
@@ -123,7 +131,9 @@ class ChatModel:
             return
         remove(folder / "config.json")  # transformers would take the folder for a whole model.
         describe_adapter(model, folder, self.base)
-        BaseRecord(adapter_folder.base_fingerprint(self.base), self.settings.load_in_4bit).save(folder)
+        BaseRecord(adapter_folder.base_fingerprint(self.base), self.settings.load_in_4bit, self.double_quant).save(
+            folder
+        )
         if (folder / WEIGHTS_FILE).exists():
             rename(folder / WEIGHTS_FILE, folder / ADAPTER_WEIGHTS)
 
@@ -138,7 +148,14 @@ class ChatModel:
         if settings.is_sharded and (settings.load_in_4bit or stored_bits(base)):
             remedy = "leave out --load-in-4bit" if settings.load_in_4bit else "a base that is not quantised"
             raise InputError(f"Quantised weights cannot be sharded. Use --backend ddp, or {remedy}.")
-        return load_frozen(base, self._frozen_precision, in_4bit=settings.load_in_4bit, dropout=settings.dropout)
+        return load_frozen(
+            base,
+            self._frozen_precision,
+            self.device,
+            in_4bit=settings.load_in_4bit,
+            double_quant=self.double_quant,
+            dropout=settings.dropout,
+        )
 
     def _with_adapter(self, model: Any, chat: ChatFormat, added: Mapping[int, Sequence[int]]) -> Any:
         settings = self.settings

@@ -11,6 +11,7 @@ from stoker.data.chat.loading import ChatData
 from stoker.data.chat.messages import sides
 from stoker.models.huggingface.packing import Pack
 from stoker.runner.device import Budget
+from stoker.runner.memory import measures_memory
 from stoker.runner.task import Workspace
 from stoker.runtime.weights import count_parameters
 from stoker.tasks.finetune import FinetuneSettings
@@ -25,7 +26,7 @@ DPO_FACTOR = 0.1
 ROWS_PER_UPDATE = 16
 SMALL_FILE = 500
 TINY_FILE = 150
-# Tokens in one forward pass. On a CPU more are no faster, and only take memory.
+# Tokens in a forward pass whose memory is not measured. On a CPU more are no faster, and only take memory.
 CPU_TOKENS = 2048
 ACCELERATOR_TOKENS = 4096
 # The validation rows that get a generated answer hold about this many target tokens.
@@ -55,7 +56,9 @@ def with_recipe(settings: FinetuneSettings, data: ChatData, meta_model: Any, wor
     )
     if not settings.is_given("batch_size"):
         most = settings.global_batch_size or per_update
-        settings = settings.suggest(batch_size=rows_at_once(train, most, workspace.device))
+        # A GPU is offered the whole update, which `MicroBatchFinder` then splits to fit its memory.
+        is_measured = workspace.device.type != "cpu" and measures_memory(settings)
+        settings = settings.suggest(batch_size=most if is_measured else rows_at_once(train, most, workspace.device))
     length = length_for(train)
     wanted = length.fewest_updates * settings.batch_plan(workspace.ranks).examples_per_update
     return settings.suggest(num_epochs=min(length.most_epochs, math.ceil(wanted / len(train))))

@@ -13,11 +13,13 @@ from stoker.data.tokenizer import Tokenizer
 from stoker.generation.context import fast_paths_of
 from stoker.models import language
 from stoker.models.gpt.config import GPTConfig
+from stoker.models.gpt.model import GPT
 from stoker.models.huggingface.scoring import score_from_logits
 from stoker.options import flag_of
 from stoker.run.model_folder import model_folder
 from stoker.runner.device import training_flops
 from stoker.runner.task import ModelSize, Workspace
+from stoker.runtime.device import CPU
 from stoker.runtime.errors import InputError, did_you_mean
 from stoker.settings import TrainingSettings
 from stoker.tasks.text import TextJobSettings
@@ -56,6 +58,8 @@ class TextModel(Generic[S]):
     """How many ids the model has embeddings for."""
     tie_embeddings: bool | None = None
     size: ModelSize | None = None
+    device: torch.device = CPU
+    """Where the model is checked. One that is to be sharded may not fit on one GPU."""
 
     @classmethod
     def choose(cls, settings: S, origin: Path | None = None) -> "TextModel[S]":
@@ -95,6 +99,7 @@ class TextModel(Generic[S]):
             vocab_size=tokenizer.vocab_size,
             end_id=tokenizer.end_id,
             embeddings=tokenizer.vocab_size,
+            device=CPU if settings.is_sharded else workspace.device,
         )
         if not (self.pretrained or settings.model_config):
             return replace(fitted, size=ModelSize(_weights_of(fitted._config())))
@@ -116,6 +121,8 @@ class TextModel(Generic[S]):
     def build(self) -> nn.Module:
         """The model, whose `loss` for a batch with `shift_labels` is the cross-entropy of its logits."""
         model = self._stock_model()
+        if not isinstance(model, GPT):
+            model.to(self.device)
         score_from_logits(model)
         fast_paths_of(model)
         return model
@@ -125,7 +132,7 @@ class TextModel(Generic[S]):
         if self.origin and (self.pretrained or settings.model_config):
             return language.new_language_model(self.origin, dropout=settings.dropout)
         if self.pretrained:
-            return language.load_language_model(self.pretrained, settings.dropout)
+            return language.load_language_model(self.pretrained, settings.dropout, device=self.device)
         config = settings.model_config or self._config()
         return language.new_language_model(config, self.vocab_size, settings.dropout, self.end_id)
 
