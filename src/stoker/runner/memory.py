@@ -205,7 +205,7 @@ def _longest_batch(task: Task[Any], size: int) -> Any:
     places = np.arange(min(size, len(dataset)))
     lengths = task.example_lengths
     indices = places if isinstance(lengths, int) else np.argsort(lengths, kind="stable")[::-1][places]
-    return dataset.fetch(BatchIndices(indices, places))
+    return task.heaviest(BatchIndices(indices, places))
 
 
 @contextmanager
