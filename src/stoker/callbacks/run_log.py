@@ -51,12 +51,11 @@ class RunLog(Callback):
     def event(self, kind: str, **details: Any) -> None:
         """Add a line to events.jsonl at the present step."""
         if self.trainer.world.is_main:
-            event = {"kind": kind, "step": self.trainer.steps_done, "time": round(time.time(), 3), **details}
-            if (untimed := without_nan(event) | {"time": None}) in self._logged_before:
+            step = self.trainer.steps_done
+            if (untimed := without_nan({"kind": kind, "step": step, "time": None, **details})) in self._logged_before:
                 self._logged_before.remove(untimed)
-                return
-            with (self.run.folder.path / EVENTS).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(without_nan(event)) + "\n")
+            else:
+                self.run.folder.add_event(kind, step, **details)
 
     def note_evaluation(self, key: str, step: int, logs: Logs) -> None:
         """Keep the validation scores in `logs` in the summary."""
@@ -65,7 +64,8 @@ class RunLog(Callback):
     def note_first_evaluation(self, scores: Mapping[str, float]) -> None:
         """Log the scores of the weights that the run starts from."""
         self.summary["first_evaluation"] = {"step": 0, **scores}
-        row = {"epoch": 0, **{f"eval/{name}": value for name, value in scores.items()}, "time": round(self.seconds, 3)}
+        numbers = {f"eval/{name}": value for name, value in console.numbers_in(scores).items()}
+        row = {"epoch": 0, **numbers, "time": round(self.seconds, 3)}
         self.writer.write_events([(tag, value, 0) for tag, value in row.items()])
         self.write_summary("running")
 

@@ -81,7 +81,9 @@ class SaveModels(Callback):
     def on_epoch_begin(self, global_step: int, epoch: int, logs: Logs) -> None:
         if self.task.initial_weights == "fitted" and self.task.validation_size and not self.trainer.steps_done:
             scores = self.trainer.run_log.summary["first_evaluation"]
-            self.on_evaluation_end(0, {f"val_{name}": value for name, value in scores.items() if name != "step"})
+            self.on_evaluation_end(
+                0, {f"val_{name}": value for name, value in console.numbers_in(scores).items() if name != "step"}
+            )
 
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
         score = logs[f"val_{self.task.monitored.name}"] * (-1 if self.task.monitored.mode == "max" else 1)
@@ -193,6 +195,10 @@ class Diagnosis(Callback):
         if metric not in scores or metric not in other:
             return False
         loss = other[metric] - scores[metric] if self.task.monitored.mode == "max" else scores[metric] - other[metric]
+        if "loss" not in self.task.figures:  # With no loss to confirm it, a fall must be beyond chance.
+            first = self.trainer.run_log.summary.get("first_evaluation", {})
+            low, high = first.get("intervals", {}).get(metric, (0, 0))
+            return loss > max(WORSE_SHARE * abs(other[metric]), (high - low) / 2)
         # On little data a share of right answers moves by chance, so the loss must agree.
         return loss > WORSE_SHARE * abs(other[metric]) and scores.get("loss", 1) > other.get("loss", 0)
 

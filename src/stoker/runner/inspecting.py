@@ -21,7 +21,7 @@ from stoker.runtime import console
 from stoker.runtime.device import choose_device, varying_shapes
 from stoker.runtime.errors import InputError, naming
 from stoker.runtime.files import scratch_folder
-from stoker.runtime.run_folder import DATA, is_checkpoint
+from stoker.runtime.run_folder import DATA, ROLLOUTS, is_checkpoint
 
 
 def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, Any]:
@@ -29,6 +29,10 @@ def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, 
     if record.config["job"] == FIT:
         note = "Its examples cannot be shown: the run was made by fit, from a loader that only its script has."
         return {"checkpoint": None, "note": note, "examples": []}
+    if (record.path / ROLLOUTS).is_dir():
+        answers = record.folder.rollouts(step) if step <= record.step + 1 else []
+        note = f"Its {len(answers)} answers, with their rewards:" if answers else "It has sampled no answers."
+        return {"checkpoint": None, "note": note, "examples": answers}
     # A run in progress may need all of its accelerator's memory.
     device = choose_device("cpu" if device_name == "auto" and record.status == "running" else device_name)
     saved, checkpoint, weights = _nearest_checkpoint(record, step)

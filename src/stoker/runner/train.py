@@ -161,7 +161,11 @@ def _callbacks(plan: Plan, trainer: Trainer, run: Run, users_own: Sequence[Callb
         if task.initial_weights != "random":
             first = FirstEvaluation(evaluate)
             callbacks.insert(0, first)
-        validation = Validation(evaluate, every_steps=settings.eval_steps or 0, each_epoch=plan.evaluates_each_epoch)
+        validation = Validation(
+            lambda: console.numbers_in(evaluate()),
+            every_steps=settings.eval_steps or 0,
+            each_epoch=plan.evaluates_each_epoch,
+        )
         callbacks.append(validation)
     if settings.monitors:
         from stoker.compat.monitors import Monitors, monitors_by_name

@@ -20,6 +20,8 @@ CONFIG, SUMMARY, METRICS, EVENTS, LOG, LOCK = (
     ".stoker.lock",
 )
 DATA = "data"
+ROLLOUTS = "rollouts"
+"""In a run on rewards, a file STEP.json for each step, with its answers."""
 MANIFEST = "manifest.json"
 """The file that makes a folder a checkpoint."""
 RECORD_KEYS = ("format_version", "job", "versions", "fingerprints", "parent")
@@ -83,6 +85,11 @@ class RunFolder:
         event = {"kind": kind, "step": step, "time": round(time.time(), 3), **details}
         with (self.path / EVENTS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(without_nan(event)) + "\n")
+
+    def rollouts(self, name: int | str) -> list[dict[str, Any]]:
+        """The answers that a step has sampled, with their rewards. Empty if it has not been taken."""
+        path = self.path / ROLLOUTS / f"{name}.json"
+        return read_json(path).get("answers", []) if path.exists() else []
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"

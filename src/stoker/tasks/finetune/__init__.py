@@ -1,4 +1,4 @@
-"""`stoker finetune`: a chat model, tuned on conversations (SFT) or pairs (DPO). Its flags are here, without torch."""
+"""`stoker finetune`: a chat model, tuned on conversations, pairs or rewards. Its flags are here, without torch."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -81,15 +81,23 @@ class ChatEvaluationSettings(RewardSettings, ConversationFileSettings, Generatio
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(ConversationFileSettings, DataSettings, TrainingSettings):
-    """Fine-tune a chat model on conversations or a table of prompts and answers (SFT), or on preferences (DPO).
+class FinetuneSettings(RewardSettings, ConversationFileSettings, DataSettings, TrainingSettings):
+    """Fine-tune a chat model on conversations or prompts with answers (SFT), on preferences (DPO) or a reward (GRPO).
 
     The learning rate, the length and the size of an update are picked for the model and the data.
     """
 
     evaluation = ChatEvaluationSettings
     ways_to_save_memory = ("a smaller --block-size", "LoRA with --load-in-4bit")
-    main_flags = (*TrainingSettings.main_flags, "model", "system", "prompt_field", "response_field", "val_file")
+    main_flags = (
+        *TrainingSettings.main_flags,
+        "model",
+        "system",
+        "prompt_field",
+        "response_field",
+        "val_file",
+        "reward",
+    )
 
     model: str | None = option(
         None,
@@ -115,6 +123,12 @@ class FinetuneSettings(ConversationFileSettings, DataSettings, TrainingSettings)
         None, "Rows are cut off at this many tokens; the model's context if unset.", at_least=2
     )
     dpo_beta: float = option(0.1, "For pairs: more keeps the model closer to its start.", at_least=1e-6)
+    num_generations: int = option(8, "With --reward: answers sampled for each prompt.", at_least=2, at_most=4096)
+    max_new_tokens: int | None = option(
+        None, "With --reward: the longest answer; picked for the device and the rows if unset.", at_least=1
+    )
+    temperature: float = option(1.0, "With --reward: more makes the sampled answers differ more.", at_least=0.01)
+    kl_beta: float = option(0.1, "With --reward: more keeps the model closer to its start.", at_least=0)
     kept_pairs: tuple[int, ...] = option(
         (),
         "How many training and validation pairs a time budget had room for.",

@@ -1,5 +1,6 @@
 """Reward functions in TRL's form: the rows that they judge answers to, and how they are loaded and called."""
 
+import ast
 import asyncio
 import copy
 import inspect
@@ -16,42 +17,64 @@ from functools import cached_property
 from numbers import Number
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from stoker.data.chat.columns import Columns
-from stoker.data.chat.messages import ASSISTANT, Conversation, as_context, holds_turns, sides, turn
+from stoker.data.chat.columns import Columns, FieldMap
+from stoker.data.chat.messages import (
+    ASSISTANT,
+    SYSTEM,
+    Conversation,
+    as_context,
+    holds_turns,
+    row_from_json,
+    row_to_json,
+    sides,
+    turn,
+)
 from stoker.data.chat.parsing import RowParser
 from stoker.data.readers import ReadOptions, Record
-from stoker.runtime.errors import InputError, did_you_mean
+from stoker.engine.batches import fingerprint
+from stoker.run.identity import code_of
+from stoker.runtime.errors import InputError, TrainingError, did_you_mean
 from stoker.tasks.finetune import BUILT_IN_REWARDS, FunctionName, RewardSettings
 
+_PROMPT_KEYS = ("prompt", "messages")
 _OF_ANSWERS = ("prompts", "completions", "completion_ids")
 _OF_TRAINER = ("trainer_state", "log_metric", "log_extra")
 
 
-class RewardError(InputError):
-    """A reward function failed on an answer."""
+class RewardError(InputError, TrainingError):
+    """A reward function failed on an answer, or tells no answers apart."""
 
 
-@dataclass(frozen=True)
-class RewardRow:
-    """A prompt, and all else that its row holds."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RewardRow(Conversation):
+    """A prompt, and all else that its row holds. Its last turn is the row's own answer, or empty, and is no target."""
 
-    conversation: Conversation
-    """Up to where the answer stands. The model sees nothing else."""
     has_turns: bool
     """Whether the row gives its prompt as turns. Functions then get turns, and otherwise strings."""
     columns: dict[str, Any]
-    expected: str | None = None
-    """The row's own answer, for the built-in rewards."""
 
     @property
-    def place(self) -> str:
-        return self.conversation.place
+    def conversation(self) -> Conversation:
+        """All that the model sees."""
+        return self.before(-1)
 
     @property
     def question(self) -> str:
-        return self.conversation.messages[-1]["content"]
+        return self.messages[-2]["content"]
+
+    @property
+    def expected(self) -> str | None:
+        return self.messages[-1]["content"] or None
+
+    def to_json(self) -> dict[str, Any]:
+        return row_to_json(self) | {"has_turns": self.has_turns, "columns": self.columns}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "RewardRow":
+        [row] = sides(row_from_json(stored))
+        return cls(row.messages, row.tools, row.place, has_turns=stored["has_turns"], columns=stored["columns"])
 
 
 class Answered(NamedTuple):
@@ -72,33 +95,41 @@ class Judgement:
     """What they gave to `log_metric`."""
 
 
+class RewardParser(RowParser):
+    """Makes a `RewardRow` of a prompt alone, of a conversation, or of a row with an answer."""
+
+    def _new_field_map(self, record: Record, sample: Sequence[Record]) -> tuple[FieldMap, list[str]]:
+        named = self._columns
+        if named.prompt is None and (key := next((key for key in _PROMPT_KEYS if key in record.fields), None)):
+            self._columns = replace(named, prompt=key, is_whole_prompt=False)  # Other prose is then for the reward.
+        try:
+            found = super()._new_field_map(record, sample)
+        finally:
+            self._columns = named
+        for key in record.fields:
+            self._unused.pop(key, None)
+        return found
+
+    def _parse(self, fields: dict[Any, Any], field_map: FieldMap, place: str) -> RewardRow:
+        row = sides(super()._parse(fields, field_map, place))[0]
+        turns = list(row.messages)
+        answer = turns[-1]["content"] if turns[-1]["role"] == ASSISTANT else ""
+        while turns and turns[-1]["role"] == ASSISTANT:
+            turns.pop()
+        if all(said["role"] == SYSTEM for said in turns):
+            raise InputError("the row has no turn to answer. Give it a user's turn.")
+        has_turns = not field_map.prompt or field_map.turns is not None or holds_turns(fields[field_map.prompt[0]])
+        messages = tuple(as_context([*turns, turn(ASSISTANT, answer)]))
+        columns = ({"answer": answer} if answer else {}) | fields
+        return RewardRow(messages, row.tools, place, has_turns=has_turns, columns=columns)
+
+
 def reward_rows(
     records: Iterable[Record], columns: Columns, read_options: ReadOptions, *, answers_needed: bool = False
 ) -> tuple[list[RewardRow], Columns]:
-    """The rows, and the columns that held their prompts. They may be prompts alone, or have an answer."""
-    by_place = {record.place: record for record in records}
-    first = next((record.fields for record in by_place.values()), {})
-    if columns.prompt is None and (name := next((key for key in ("messages", "prompt") if key in first), None)):
-        # Beside these, other prose is for the reward, so there is no need to ask about it.
-        is_only_one = all(name in record.fields for record in by_place.values())
-        columns = replace(columns, prompt=name, is_whole_prompt=False) if is_only_one else columns
-    parser = RowParser(columns, read_options, answers_needed=answers_needed)
-    rows = []
-    for row in parser.rows(by_place.values()):
-        fields = by_place[row.place].fields
-        field_map, _ = parser._field_maps[tuple(fields)]
-        turns = list(sides(row)[0].messages)
-        expected = turns[-1]["content"] if turns[-1]["role"] == ASSISTANT else None
-        while turns and turns[-1]["role"] == ASSISTANT:
-            turns.pop()
-        if not turns:
-            read_options.bad_row(InputError(f"{row.place}: the row has no turn to answer. Give it a user's turn."))
-            continue
-        has_turns = not field_map.prompt or field_map.turns is not None or holds_turns(fields[field_map.prompt[0]])
-        conversation = replace(sides(row)[0], messages=tuple(as_context(turns)))
-        own = fields if expected is None else {"answer": expected} | fields
-        rows.append(RewardRow(conversation, has_turns, own, expected))
-    return rows, parser.columns_read
+    """The rows, and the columns that held their prompts."""
+    parser = RewardParser(columns, read_options, answers_needed=answers_needed)
+    return cast("list[RewardRow]", parser.rows(records)), parser.columns_read
 
 
 class Reward:
@@ -107,11 +138,26 @@ class Reward:
     def __init__(self, settings: RewardSettings) -> None:
         settings.require_named_reward()
         self._modules: dict[Path, ModuleType] = {}
+        self._given = [spec.function for spec in settings.reward if isinstance(spec, FunctionName)]
         self.functions: dict[str, Callable[..., Any]] = {}
         for spec in settings.reward:
             name = reward_name(spec)
             count = sum(other.partition("#")[0] == name for other in self.functions)
             self.functions[f"{name}#{count + 1}" if count else name] = self._load(spec)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the functions' names and code. Neither comments nor the place of a file count."""
+        sources = [ast.unparse(ast.parse(path.read_bytes())) for path in self._modules]
+        found = {"reward": fingerprint(list(self.functions))} | (
+            {"reward file": fingerprint(sources)} if sources else {}
+        )
+        if self._given:  # Another Python compiles the same source to other instructions.
+            code = [
+                [code_of(each), code_of(type(each).__call__), getattr(each, "keywords", ())] for each in self._given
+            ]
+            found[f"reward code ({sys.implementation.cache_tag})"] = fingerprint(code)
+        return found
 
     def check(self, rows: Sequence[RewardRow]) -> None:
         """Refuse, before any answer is generated, a function that could not be called for these rows."""

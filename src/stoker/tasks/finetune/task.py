@@ -1,21 +1,19 @@
 """The fine-tuning task: conversations or pairs, and a chat model for them."""
 
 from dataclasses import replace
-from datetime import date
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from stoker.data.chat.chat_format import ChatFormat
-from stoker.data.chat.columns import Columns
 from stoker.data.chat.dataset import ChatDataset
 from stoker.data.chat.loading import (
     ChatData,
     encode_held_out,
     encode_split,
-    read_split,
     stored_rows_of,
     with_earlier_rows,
 )
@@ -31,13 +29,14 @@ from stoker.run.model_folder import stored_model
 from stoker.runner.task import Example, MonitoredMetric, Sample, Task, Workspace
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
-from stoker.runtime.files import read_json, write_json
 from stoker.runtime.modes import uncompiled
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.finetune.batches import Batches
 from stoker.tasks.finetune.dpo import pair_loss, with_reference
 from stoker.tasks.finetune.model import ChatModel
 from stoker.tasks.finetune.recipe import has_labels, length_for, with_recipe
+from stoker.tasks.finetune.reward_task import REWARD_FLAGS, RewardTask, refuse_flags
+from stoker.tasks.finetune.rows import rows_of_run
 from stoker.tasks.finetune.scores import answer_scores, likelihood_scores, require_embeddings
 from stoker.trainer import Trainer
 
@@ -55,7 +54,11 @@ class FinetuneTask(Task[FinetuneSettings]):
 
     initial_weights = "pretrained"
 
+    def __new__(cls, settings: FinetuneSettings, workspace: Workspace) -> Any:
+        return RewardTask(settings, workspace) if settings.reward else super().__new__(cls)
+
     def __init__(self, settings: FinetuneSettings, workspace: Workspace) -> None:
+        refuse_flags(settings, REWARD_FLAGS, "is for training on a reward. Give --reward too, or leave it out.")
         self.model = ChatModel.choose(settings, workspace.device, workspace.origin)
         meta_model = self.model.meta_model()
         data, self.test_rows = _load(self.model, context_length(meta_model), workspace)
@@ -186,48 +189,23 @@ def _score_notes(data: ChatData, answered_rows: int) -> list[str]:
 def _load(model: ChatModel, context: int, workspace: Workspace) -> tuple[ChatData, list[Row]]:
     """The datasets, and the rows of the test split."""
     settings = model.settings
-    is_resumed = bool(workspace.fingerprints)
-    # A checkpoint holds the template in full, should the file be gone.
-    is_stored = workspace.origin is not None and not settings.is_passed("chat_template")
-    chat = ChatFormat.load(
-        model.folder,
-        template_file=None if is_stored else settings.chat_template,
-        system=settings.system,
-        today=_first_day(workspace.data),
-    )
-    read_options = ReadOptions.from_settings(settings)
-    columns = chat.columns
-
-    def read_files() -> SplitRows[Row]:
-        nonlocal columns
-        named = Columns(settings.prompt_field, settings.response_field)
-        rows, columns = read_split(
-            settings.train_file,
-            read_options,
-            chat.columns if named == Columns() else named,
-            val_inputs=settings.val_file,
-            val_fraction=settings.val_fraction,
-        )
-        return rows if is_resumed else _with_rows_of_model(rows, settings, workspace.origin)
-
     store = RowStore(workspace.data, row_to_json, row_from_json)
-    rows = store.rows_for_run(read_files, is_reopened=workspace.is_reopened, is_resumed=is_resumed)
-    if rows.is_outdated:
-        read_options = ReadOptions.from_settings(settings)  # Its report is of rows that are not used.
-    else:
-        conversations = [side for row in rows.train for side in sides(row)]
-        chat = replace(chat, columns=columns).remembering(conversations, keep_system=settings.system is not None)
+    rows, chat, read_options = rows_of_run(
+        model, workspace, store, partial(_with_rows_of_model, settings, workspace.origin)
+    )
     data = encode_split(
         rows, chat, read_options, context=context, train_on=settings.train_on, block_size=settings.block_size
     )
-    if settings.is_passed("dpo_beta") and not data.train.is_pairs:
-        raise InputError('--dpo-beta is for rows with a "chosen" and a "rejected" answer, and these have none.')
-    if not is_resumed:
+    if not data.train.is_pairs:
+        refuse_flags(
+            settings, ["dpo_beta"], 'is for rows with a "chosen" and a "rejected" answer, and these have none.'
+        )
+    if not workspace.fingerprints:
         store.write(rows)
     return data, rows.test
 
 
-def _with_rows_of_model(rows: SplitRows[Row], settings: FinetuneSettings, origin: Path | None) -> SplitRows[Row]:
+def _with_rows_of_model(settings: FinetuneSettings, origin: Path | None, rows: SplitRows[Row]) -> SplitRows[Row]:
     """Where --model is a fine-tuning run or one of its models, that run's rows are replayed and scored."""
     path = Path(settings.model or "").expanduser()
     if (earlier := stored_rows_of(path)) is None:
@@ -235,6 +213,8 @@ def _with_rows_of_model(rows: SplitRows[Row], settings: FinetuneSettings, origin
             earlier = SplitRows(forked.replayed, forked.earlier_val)
             return with_earlier_rows(rows, earlier, ChatFormat.load(origin), replay=settings.replay)
         return rows
+    if earlier.train and not any(sides(row)[0].answers() for row in earlier.train):
+        return rows  # It was trained on a reward.
     if earlier.train:
         return with_earlier_rows(rows, earlier, ChatFormat.load(stored_model(path)), replay=settings.replay)
     if settings.replay:
@@ -243,12 +223,3 @@ def _with_rows_of_model(rows: SplitRows[Row], settings: FinetuneSettings, origin
             "forget them. Give their files beside the new ones, and add --no-replay."
         )
     return rows
-
-
-def _first_day(folder: Path) -> date:
-    """Some templates print the date, and a run that is resumed tomorrow must see the same tokens."""
-    path = folder / "first_day.json"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        write_json(path, {"date": date.today().isoformat()})
-    return date.fromisoformat(read_json(path)["date"])
