@@ -87,6 +87,8 @@ class SaveModels(Callback):
 
     def on_evaluation_end(self, step: int, logs: Logs) -> None:
         score = logs[f"val_{self.task.monitored.name}"] * (-1 if self.task.monitored.mode == "max" else 1)
+        if not self.task.may_be_best():
+            score = math.inf
         loss = logs.get("val_loss", 0.0)
         # Accuracy on little data soon stops rising; among equals, the lower loss is the better model.
         is_tie = self.has_best and score == self.score.best

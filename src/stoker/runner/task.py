@@ -160,6 +160,10 @@ class Task(ABC, Generic[S]):
         """The same on the data's test split, which nothing else in the run has seen. Empty without one."""
         return {}
 
+    def may_be_best(self) -> bool:
+        """Whether the weights of the last evaluation can become best/. A gain that may be chance can be refused."""
+        return True
+
     def on_new_best(self) -> None:
         """Called on rank 0 when the last evaluation has made best/, to store more about it."""
 

@@ -275,10 +275,15 @@ def _why_tied(rollouts: Sequence[Rollout], settings: FinetuneSettings) -> str:
     elif all(len({each.text for each in group}) == 1 for group in _groups(rollouts, settings.num_generations)):
         advice = "The answers to each prompt were all the same. Raise --temperature."
     elif not any(rollout.ended for rollout in rollouts):
-        advice = f"Every answer was cut off at {settings.max_new_tokens} tokens. Raise --max-new-tokens, or give partial credit."
+        advice = (
+            f"All were cut off at {settings.max_new_tokens} tokens. Raise --max-new-tokens, or give partial credit."
+        )
     else:
         advice = (
             "If the answers are all right, give harder prompts. If they are all wrong, give partial credit, take a "
             "larger model, or first fine-tune on some good answers."
         )
-    return f"{advice}\n  A row: {first.source}: {first.prompt!r:.200}\n  An answer, with a reward of {first.reward}: {first.text!r:.500}"
+    return (
+        f"{advice}\n  A row: {first.source}: {first.prompt!r:.200}\n"
+        f"  An answer, with a reward of {first.reward}: {first.text!r:.500}"
+    )
