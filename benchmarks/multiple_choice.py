@@ -18,7 +18,7 @@ from stoker.data.readers import ReadOptions
 from stoker.data.tokenizer import Tokenizer
 from stoker.models.language import load_language_model
 from stoker.runtime.hub import local_folder
-from stoker.tasks.text.multiple_choice import choice_scores, read_questions
+from stoker.tasks.text.multiple_choice import choice_results, choice_scores, read_questions
 
 
 def harness_scores(model, questions):
@@ -53,7 +53,7 @@ def main():
     tokenizer = Tokenizer.load(folder)
     theirs = HFLM(str(folder), device="cpu", dtype="float32", batch_size=options.batch_size)
     contenders = {
-        "stoker": lambda: choice_scores(ours, tokenizer, questions),
+        "stoker": lambda: choice_scores(choice_results(ours, tokenizer, questions)),
         "lm-evaluation-harness": lambda: harness_scores(theirs, questions),
     }
     for _ in range(options.rounds):

@@ -17,7 +17,10 @@ from stoker.run.model_folder import model_folder
 from stoker.run.tables import Table
 from stoker.runtime.device import Precision, autocast, choose_device, choose_precision
 from stoker.runtime.errors import InputError
+from stoker.runtime.run_folder import Criterion
 from stoker.trainer import Trainer
+
+PREDICTION = "prediction"
 
 
 class Evaluation(NamedTuple):
@@ -31,6 +34,12 @@ class Evaluation(NamedTuple):
     """Those of a run's closing evaluation are kept in the run, and drawn in its report."""
     rows: Iterable[Mapping[str, Any]] | None = None
     """Each row of the data with its "prediction" and its own scores, for `--predictions`."""
+    unfit: Sequence[str] = ()
+    """Scores that would mislead on this data. Programs get them, and a person is not shown them."""
+    baselines: Mapping[str, Mapping[str, float]] = {}
+    """The scores of simpler methods, by their names. A run's closing table and report set them beside its own."""
+    criteria: Sequence[Criterion] = ()
+    """What a run is ranked by, the most telling first. If empty, the score that picked best/."""
 
 
 class ModelKind(ABC):

@@ -105,6 +105,7 @@ class EvaluationSettings(TextFileSettings, ModelUseSettings):
     )
     batch_size: int | None = option(None, "Examples per batch.", aliases=("eval_batch_size",), at_least=1)
     json: bool = option(False, "Print the scores as JSON.")
+    predictions: str | None = option(None, "Write each row with its prediction and scores to this CSV or JSONL file.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from stoker.runtime.errors import InputError
 from stoker.tasks.text.multiple_choice import (
     Question,
     choice_log_probabilities,
-    choice_scores,
+    choice_results,
     holds_questions,
     read_questions,
 )
@@ -63,6 +63,10 @@ def test_evaluate_tells_questions_from_text(cli, random_gpt, save_model, charact
     command = ["evaluate", save_model(model, characters), write_rows(tmp_path / "q.jsonl", rows), "--json"]
     scores = json.loads(cli(*command).out)
     assert (scores["acc"], scores["count"]) == (75, 4)
+    cli(*command, "--predictions", tmp_path / "out.jsonl")
+    written = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [row["prediction"] for row in written] == [q.choices[n] for q, n in zip(QUESTIONS, likeliest, strict=True)]
+    assert [row["acc"] for row in written] == [100, 100, 100, 0]
     assert "loss" in json.loads(cli(*command, "--text-field", "query").out)
 
 
@@ -71,7 +75,8 @@ def test_acc_norm_divides_by_the_characters_of_a_choice(characters, monkeypatch)
     found = [np.array([-1.0, -1.9])] * 2
     monkeypatch.setattr("stoker.tasks.text.multiple_choice.choice_log_probabilities", lambda *_: found)
     questions = [Question("", ("白", "ab"), 1), Question("", ("a", "b"), 0)]
-    assert choice_scores(None, characters, questions) == {"acc": 50, "acc_norm": 100, "count": 2}
+    results = choice_results(None, characters, questions)
+    assert sorted((own["acc"], own["acc_norm"]) for own in results) == [(0, 100), (100, 100)]
 
 
 def test_questions_are_read_from_a_table_too(tmp_path):

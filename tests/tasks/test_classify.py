@@ -15,8 +15,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import stoker
-from stoker.cli.commands import as_text_cell
 from stoker.cli.main import main
+from stoker.reporting.evaluation import as_text_cell
 
 SMALL = ("--n-embd", 64, "--device", "cpu", "--precision", "fp32")
 

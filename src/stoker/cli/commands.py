@@ -1,28 +1,21 @@
 """The table of commands. Each reads its flags, calls one function and prints. None imports torch until it runs."""
 
-import csv
 import io
 import json
-import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from stoker import registry
 from stoker.cli import demo, generate
 from stoker.options import Settings, argument, option
+from stoker.reporting.evaluation import evaluate_model, write_csv
 from stoker.runtime import console
-from stoker.runtime.errors import InputError
 from stoker.runtime.files import without_nan
-from stoker.runtime.run_folder import RunFolder
 from stoker.settings import ExportSettings
 from stoker.tasks.text import GenerateSettings, PrepareSettings
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -34,7 +27,7 @@ class Command:
 
 @dataclass(frozen=True, kw_only=True)
 class ReportSettings(Settings):
-    """Draw a run, finished or in progress, as one HTML page that needs no network. Several runs are compared."""
+    """Draw a run, finished or in progress, as one HTML page that needs no network. Several runs are ranked."""
 
     runs: tuple[str, ...] = argument((), "RUN", "One or more run folders.")
     output: str | None = option(
@@ -63,9 +56,7 @@ def commands() -> dict[str, Command]:
         **tasks,
         "generate": Command("Generate text with a model.", GenerateSettings, generate.generate),
         "chat": Command("Talk with a model.", generate.ChatSettings, generate.chat),
-        "predict": Command(
-            "Answer each row of a table, or classify images, as CSV.", registry.predict_settings(), _predict
-        ),
+        "predict": Command("Run a model on each row of a table, or on images.", registry.predict_settings(), _predict),
         "evaluate": Command("Score a model on data.", registry.evaluate_settings(), _evaluate),
         "export": Command("Write a model as a folder, as GGUF or as ONNX.", ExportSettings, _export),
         "report": Command("Draw runs as one offline HTML page.", ReportSettings, _report),
@@ -88,66 +79,31 @@ def _prepare(settings: PrepareSettings) -> None:
 
 
 def _predict(settings: Any) -> None:
+    if getattr(settings, "output", None):
+        from stoker.exporting.parquet import write_parquet
+
+        write_parquet(registry.open_model(settings).predict(), settings.output)
+        return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # File names go out as they came in.
-    for number, row in enumerate(registry.open_model(settings).predict()):
-        console.status("")
-        if not number:
-            _print_csv_row(list(row))
-        _print_csv_row(
-            [
-                f"{value:.4f}" if name == "probability" and isinstance(value, float) else value
-                for name, value in row.items()
-            ]
-        )
+    write_csv(registry.open_model(settings).predict(), sys.stdout)
     sys.stdout.flush()
 
 
-def _print_csv_row(values: Sequence[Any]) -> None:
-    cells = [as_text_cell(value) for value in values]
-    # Some spreadsheets split on semicolons or tabs, which would let a formula start in the middle of a cell.
-    risky = any(mark in cell for cell in cells for mark in ";\t\r")
-    csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL).writerow(cells)
-
-
-def as_text_cell(value: Any) -> str:
-    """A value as text, behind an apostrophe if a spreadsheet would take it for a formula."""
-    text = (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if isinstance(value, list | dict)
-        else ""
-        if value is None
-        else str(value)
-    )
-    is_formula = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r", "\n"))
-    return f"'{text}" if is_formula and not _NUMBER.fullmatch(text) else text
-
-
 def _evaluate(settings: Any) -> None:
-    model = registry.open_model(settings)
-    scores, details, *_ = model.evaluate()
-    if _is_own_data(model.stored, settings.data):
-        console.say("The run was trained from this data. Unless it has a held-out split, the scores will flatter.")
+    evaluation = evaluate_model(settings)
+    scores = evaluation.scores
     if settings.json:
         print(json.dumps(without_nan(scores), ensure_ascii=False))
         return
-    if details:
-        print(details)
-    numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
+    if evaluation.details:
+        print(evaluation.details)
+    numbers = {name: value for name, value in console.numbers_in(scores).items() if name not in evaluation.unfit}
     width = max(map(len, numbers))
     for name, value in numbers.items():  # Bare numbers, since scripts read this output.
-        print(f"{name.replace('_', ' '):<{width}}  {value:{',' if isinstance(value, int) else '.4f'}}")
-
-
-def _is_own_data(folder: Path, data: Sequence[str]) -> bool:
-    try:
-        config = RunFolder(folder.parent).config()
-        own = config[registry.task_named(config["job"]).settings_class().data_setting()]
-    except (InputError, OSError, KeyError):  # It is not part of a task's run.
-        return False
-    return not {str(Path(name).expanduser().absolute()) for name in data}.isdisjoint(
-        [own] if isinstance(own, str) else own
-    )
+        print(f"{name.replace('_', ' '):<{width}}  {value:{',' if isinstance(value, int) else '.4f'}}", flush=True)
+    if intervals := [f"{name} {ends}" for name in numbers if (ends := console.interval(name, scores))]:
+        console.say(f"95% intervals: {', '.join(intervals).replace('_', ' ')}.")
 
 
 def _export(settings: ExportSettings) -> None:

@@ -39,6 +39,7 @@ def _axes_of(history: RunHistory) -> dict[str, str]:
 
 def _drawn_tags(history: RunHistory) -> list[str]:
     undrawn = {*_axes_of(history).values(), SPIKE_TAG, "eval/count"}
+    undrawn |= {f"eval/{name}" for name in history.summary.get("unfit_scores", ())}
     return [tag for tag in history.metrics if tag not in undrawn and not BLOCK_TAG.fullmatch(tag)]
 
 
@@ -61,7 +62,9 @@ def curve_charts(histories: Sequence[RunHistory]) -> list[dict[str, Any]]:
             )
     # A score that was taken once is in the headline, and would be a chart of one dot.
     drawn = [name for name in curves if name == "loss" or any(len(curve["y"]) > 1 for curve in curves[name])]
-    order = sorted(drawn, key=lambda name: (name != "loss", all(c["style"] != "validation" for c in curves[name])))
+    is_validated = {name: any(curve["style"] == "validation" for curve in curves[name]) for name in drawn}
+    # The first is drawn large. A loss that is not validated, beside a score that is, is no measure of progress.
+    order = sorted(drawn, key=lambda name: (not is_validated[name], name != "loss"))
     return [{"quantity": name, "title": _capital(label(name)), "curves": curves[name]} for name in order]
 
 

@@ -220,6 +220,8 @@ _LABELS = {
     "field_f1": "field F1",
     "tool_acc": "right tool",
     "argument_f1": "argument F1",
+    "no_call_acc": "right to call none",
+    "kl": "KL divergence",
     "chrf": "chrF",
     "bleu": "BLEU",
     "ended": "answers that end",
@@ -275,7 +277,12 @@ def scores_in(evaluation: dict[str, Any]) -> dict[str, Any]:
 
 def best_scores(summary: dict[str, Any]) -> dict[str, Any]:
     """The "step" and validation scores of best/: those of the saved folder, and the others as training took them."""
-    return (summary.get("best_evaluation") or {}) | (summary.get("closing_evaluation") or {})
+    return fitting((summary.get("best_evaluation") or {}) | (summary.get("closing_evaluation") or {}), summary)
+
+
+def fitting(evaluation: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+    """An evaluation without the scores that would mislead on the run's data."""
+    return {name: value for name, value in evaluation.items() if name not in summary.get("unfit_scores", ())}
 
 
 def label(name: str) -> str:

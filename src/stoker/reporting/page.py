@@ -19,13 +19,16 @@ from stoker.reporting.history import (
     CLASSIFICATION_FILE,
     RunHistory,
     best_scores,
+    fitting,
     label,
     most_notable,
     number,
     scores_in,
     settings_in_effect,
 )
+from stoker.reporting.inspection import printable
 from stoker.reporting.paths import PathRemover, short_names
+from stoker.reporting.ranking import ranking_lines, rankings
 from stoker.run.tables import Table
 from stoker.runtime import console
 from stoker.runtime.console import duration
@@ -46,8 +49,10 @@ def write_report(runs: Sequence[str], name: str | None) -> Path:
     output = Path(name).expanduser() if name else _default_output(histories)
     if output.is_dir() or (output.exists() and output.suffix.lower() not in (".html", ".htm")):
         raise InputError(f"{output} exists and is not an HTML file. Give --output a name that ends in .html.")
-    for caution in _cautions(dict(zip(short_names(list(distinct)), histories, strict=True))):
-        console.say(caution)
+    named = dict(zip(short_names(list(distinct)), histories, strict=True))
+    if len(named) > 1:
+        for line in [*ranking_lines(named), *_cautions(named)]:
+            console.say(printable(line))
     page = render(histories)
     try:
         with atomic_file(output) as temporary:
@@ -90,6 +95,11 @@ def render(histories: Sequence[RunHistory]) -> str:
         runs=runs,
         score_names=list(dict.fromkeys(score.name for run in runs for score in run["scores"])),
         cost_names=list(dict.fromkeys(name for run in runs for name in run["costs"])),
+        ranks={
+            name: f"{rank} of {len(names)} by {label(criterion.score)}"
+            for criterion, names in rankings(named)
+            for rank, name in enumerate(names, 1)
+        },
         cautions=_cautions(named),
         settings=settings_table(histories),
         axes=axes,
@@ -189,6 +199,8 @@ class Score:
     before: str | None = None
     baseline: str | None = None
     interval: str = ""
+    others: Sequence[str] = ()
+    """What simpler methods score."""
 
 
 def _training_loss(history: RunHistory) -> list[Score]:
@@ -199,8 +211,9 @@ def _training_loss(history: RunHistory) -> list[Score]:
 def _headline(history: RunHistory, evaluation: dict[str, Any]) -> list[Score]:
     """Each score, beside those on the test split, of the starting weights and of a model which has learnt nothing."""
     first = history.summary.get("first_evaluation") or {}
-    test = history.summary.get("test_evaluation") or {}
+    test = fitting(history.summary.get("test_evaluation") or {}, history.summary)
     baseline = (history.classification or {}).get("baseline") or {}
+    methods = history.summary.get("baselines", {})
 
     def spelt(scores: dict[str, Any], name: str) -> str | None:
         value = scores.get(name)
@@ -213,6 +226,7 @@ def _headline(history: RunHistory, evaluation: dict[str, Any]) -> list[Score]:
             "validation loss" if name == "loss" and name in evaluation else label(name),
             *(spelt(scores, name) for scores in (evaluation, test, first, baseline)),
             interval=console.interval(name, evaluation),
+            others=[f"{spelt(own, name)} by {method}" for method, own in methods.items() if name in own],
         )
         for name in scores_in(evaluation | test)
     ]
@@ -240,7 +254,8 @@ def _cautions(runs: dict[str, RunHistory]) -> list[str]:
             f"The tokenizers differ ({tokenizers}), so loss and perplexity per token are not comparable. "
             "Bits per byte is, on the same text."
         )
-    if groups := _groups(runs, fingerprint("val")):
+    is_one_ranking = any(len(names) == len(runs) for _, names in rankings(runs))
+    if not is_one_ranking and (groups := _groups(runs, fingerprint("val"))):
         doubt = ", or is the same text in other tokens" if groups == tokenizers else ""
         found.append(f"The validation data differs ({groups}){doubt}. Scores on different data are not comparable.")
     return found
@@ -296,13 +311,12 @@ def _samples(history: RunHistory, step: int | None) -> SamplesByStep | None:
     def samples_of(own: int, *, is_compared: bool) -> list[Sample]:
         samples = []
         for place, event in enumerate(by_step.get(own, [])):
-            texts = {"generated": event.get("text", "")}
+            texts = {_heading("generated", event): event.get("text", "")}
             if is_compared:
                 first = by_step.get(0, [])[place : place + 1] if own else []
-                before = next(
-                    (other.get("text") for other in first if other.get("prompt") == event.get("prompt")), None
-                )
-                texts |= {"expected": event.get("expected"), "before training": before}
+                before = next((other for other in first if other.get("prompt") == event.get("prompt")), {})
+                texts["expected"] = event.get("expected") or None
+                texts[_heading("before training", before)] = before.get("text")
             known = {name: str(text) for name, text in texts.items() if text is not None}
             samples.append(Sample(str(event.get("prompt", "")), known, bool(event.get("continues"))))
         return samples
@@ -311,6 +325,10 @@ def _samples(history: RunHistory, step: int | None) -> SamplesByStep | None:
     places = np.linspace(0, len(steps) - 1, min(len(steps), MOST_OTHER_STEPS)).round().astype(int)
     others = {steps[place]: samples_of(steps[place], is_compared=False) for place in places}
     return SamplesByStep(step, samples_of(step, is_compared=True), others)
+
+
+def _heading(which: str, sample: dict[str, Any]) -> str:
+    return which if sample.get("reward") is None else f"{which} (reward {number(sample['reward'])})"
 
 
 MOST_CLASSES = 24

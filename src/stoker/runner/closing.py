@@ -8,7 +8,7 @@ import torch
 
 from stoker.model_kind import Evaluation, ModelKind
 from stoker.registry import open_model
-from stoker.reporting.history import scores_in
+from stoker.reporting.history import fitting, scores_in
 from stoker.reporting.inspection import printable
 from stoker.run.tables import store_tables
 from stoker.runner.memory import memory_cap
@@ -17,9 +17,9 @@ from stoker.runner.task import Task
 from stoker.runner.time_budget import seconds_to_limit
 from stoker.runtime import clock, console, memory
 from stoker.runtime.files import write_json
-from stoker.runtime.run_folder import SUMMARY, RunFolder
+from stoker.runtime.run_folder import SUMMARY, Criterion, RunFolder
 from stoker.runtime.world import World
-from stoker.settings import ModelUseSettings
+from stoker.settings import ModelUseSettings, TrainingSettings
 
 SHOWN_SAMPLES = 3
 LINE_WIDTH = 108
@@ -35,7 +35,8 @@ def is_closing_pending(folder: RunFolder) -> bool:
 
 def close_run(task: Task[Any], folder: RunFolder, device: torch.device, world: World) -> None:
     if task.validation_size or getattr(task, "has_test_split", True):
-        if _has_room(task, folder, device, world):
+        weights = world.on_main(lambda: folder.summary()["parameters"])
+        if has_room_to_close(task.settings, weights, device, world):
             saved = open_model(ModelUseSettings(model=str(folder.path), device=str(device), precision="fp32"))
             _score(task, saved, folder, world)
         else:
@@ -47,15 +48,14 @@ def close_run(task: Task[Any], folder: RunFolder, device: torch.device, world: W
             console.warn(message[0].lower() + message[1:])
 
 
-def _has_room(task: Task[Any], folder: RunFolder, device: torch.device, world: World) -> bool:
+def has_room_to_close(settings: TrainingSettings, weights: int, device: torch.device, world: World) -> bool:
     """Whether a whole second model fits in the run's memory, and an evaluation in its time limit."""
-    weights = world.on_main(lambda: folder.summary()["parameters"])
     # Loading briefly holds the fp32 weights twice.
-    most_in_use = memory_cap(task.settings, device, world) - 2 * 4 * weights
+    most_in_use = memory_cap(settings, device, world) - 2 * 4 * weights
     if memory.in_use(device) > most_in_use:
         gc.collect()
         memory.release(device)
-    seconds = seconds_to_limit(task.settings)
+    seconds = seconds_to_limit(settings)
     return not world.any(memory.in_use(device) > most_in_use or (seconds is not None and seconds < clock.elapsed() / 4))
 
 
@@ -75,6 +75,13 @@ def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -
         summary = folder.summary()
         step = summary.get("best_evaluation", summary)["step"]
         summary |= {name: {"step": step, **scores} for name, scores in evaluations.items() if scores}
+        if closing.scores:
+            name, mode, _ = task.monitored
+            usual = Criterion.on_validation(
+                name, mode, folder.config()["job"], task.fingerprints, *task.users_code.values()
+            )
+            summary |= {"criteria": closing.criteria or [usual], "unfit_scores": closing.unfit}
+            summary |= {"baselines": closing.baselines}
         if "budget" in summary:
             summary["budget"]["spent"] = round(summary["budget"]["spent"] + clock.now() - began, 3)
         store_tables(folder.path, closing.tables)
@@ -94,12 +101,11 @@ def _print_before_and_after(folder: RunFolder, notes: Sequence[str]) -> None:
             console.say(f"On the test split: {console.scores(scores_in(test))}")
         return
     evaluations = {"before": summary.get("first_evaluation"), "after": after, "test": summary.get(TEST)}
-    known = {name: scores for name, scores in evaluations.items() if scores}
+    known = {name: fitting(scores, summary) for name, scores in evaluations.items() if scores}
+    table = _score_lines(summary.get("baselines", {}) | known)
     how = "" if summary.get(CLOSING) else ", as scored during training"
     console.say(f"\nOn the validation data, with the best model (step {after['step']:,}){how}:")
-    console.say(
-        "\n".join([*_score_lines(known), *(f"  {note}" for note in notes), *_sample_lines(known, folder.events()), ""])
-    )
+    console.say("\n".join([*table, *(f"  {note}" for note in notes), *_sample_lines(known, folder.events()), ""]))
     if "test" in known:
         console.say("The test split played no part in training or in choosing the model.")
 
@@ -124,15 +130,19 @@ def _samples_at(step: float, events: Sequence[Mapping[str, Any]]) -> list[Mappin
 
 
 def _sample_lines(evaluations: Evaluations, events: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Only samples that have an expected text to be judged by."""
+    """Only samples that have an expected text or a reward to be judged by."""
     samples = {name: _samples_at(scores["step"], events) for name, scores in evaluations.items() if name != "test"}
     lines = []
     for number, sample in enumerate(samples["after"][:SHOWN_SAMPLES]):
-        if sample.get("expected"):
-            texts = {"prompt": sample["prompt"], "expected": sample["expected"]}
-            texts |= {name: own[number]["text"] for name, own in samples.items() if number < len(own)}
+        if sample.get("expected") or sample.get("reward") is not None:
+            texts = {name: sample[name] for name in ("prompt", "expected") if sample.get(name)}
+            texts |= {name: _with_reward(own[number]) for name, own in samples.items() if number < len(own)}
             lines += ["", *(f"  {name:<10}{_one_line(text)}" for name, text in texts.items())]
     return lines
+
+
+def _with_reward(sample: Mapping[str, Any]) -> str:
+    return sample["text"] if sample.get("reward") is None else f"(reward {sample['reward']:.3g}) {sample['text']}"
 
 
 def _one_line(text: str) -> str:

@@ -3,8 +3,9 @@
 import json
 import re
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self
 
 from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import PathLike, read_json, without_nan, write_json
@@ -26,6 +27,23 @@ MANIFEST = "manifest.json"
 """The file that makes a folder a checkpoint."""
 RECORD_KEYS = ("format_version", "job", "versions", "fingerprints", "parent")
 """The keys of config.json that describe the run. All the others are its settings."""
+
+
+class Criterion(NamedTuple):
+    """A score by which a run can be ranked among those that have the same one. summary.json keeps its "criteria"."""
+
+    score: str
+    mode: Literal["min", "max"]
+    basis: str
+    """Equal where the scores measure the same thing on the same data."""
+
+    @classmethod
+    def on_validation(
+        cls, score: str, mode: Literal["min", "max"], task: str, fingerprints: Mapping[str, str], *more: str
+    ) -> Self:
+        """A loss is a mean over tokens, so it also depends on the tokenizer."""
+        tokenizer = fingerprints.get("tokenizer", "") if score == "loss" else ""
+        return cls(score, mode, " ".join([task, fingerprints["val"], tokenizer, *more]))
 
 
 def settings_in(config: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from stoker.data.chat.round_trip import RoundTrip
 from stoker.data.readers import ReadOptions, Record
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
+from stoker.model_kind import Evaluation
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.models.language import context_length, load_for_inference
 from stoker.runtime import console
@@ -97,7 +98,7 @@ class ChatKind(LanguageKind):
     def decoding_options(self, prompts: Sequence[Prompt]) -> DecodingOptions:
         return self.settings.decoding(None, is_chat=True)
 
-    def scores(self) -> dict[str, float]:
+    def evaluate_on_own_data(self) -> Evaluation:
         """Pairs get generated answers only if `--max-scored` asks for them."""
         settings = self.settings
         read_options = ReadOptions.from_settings(settings)
@@ -132,7 +133,7 @@ class ChatKind(LanguageKind):
                 max_new_tokens=settings.max_new_tokens,
                 rows_at_once=settings.batch_size,
             )
-        return scores | of_answers
+        return Evaluation(scores | of_answers)
 
 
 KINDS = (ChatKind,)

@@ -9,12 +9,22 @@ from typing import Any
 from stoker.data.readers import LoadReport, ReadOptions, Record, find_field, find_held_out, read_records
 from stoker.data.text.special_tokens import with_special_tokens
 from stoker.generation.generator import Generator, Prompt
+from stoker.generation.keywords.matching import coverage
 from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.generation.options import DecodingOptions
+from stoker.model_kind import PREDICTION, Evaluation
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.models.language import context_length
 from stoker.runtime import console
-from stoker.tasks.keywords.rows import KEYWORD_FIELDS, keywords_in, keywords_key, read_rows, sample_sets, split_keywords
+from stoker.tasks.keywords.rows import (
+    KEYWORD_FIELDS,
+    for_keywords,
+    keywords_in,
+    keywords_key,
+    read_rows,
+    sample_sets,
+    split_keywords,
+)
 from stoker.tasks.keywords.scores import generate_for, loss_scores, text_scores
 from stoker.tasks.text import PromptSettings
 from stoker.tasks.text.kind import LanguageKind, wants_chat
@@ -70,7 +80,7 @@ class KeywordKind(LanguageKind):
             console.say("This model generates from keywords, and was given none.")
         return super().decoding_options(prompts)
 
-    def scores(self) -> dict[str, float | str]:
+    def evaluate_on_own_data(self) -> Evaluation:
         settings = self._with_remembered_fields(self.settings)
         read_options = ReadOptions.from_settings(settings)
         rows = read_rows(settings.data, read_options, keywords_field=settings.keywords_field)
@@ -83,13 +93,22 @@ class KeywordKind(LanguageKind):
         score_targets_only(generator.model)
         options = settings.decoding(generator.prompt_format)
         of_text = {}
+        results = {}
         if settings.max_scored != 0:
             with self.autocast():
                 texts = generate_for(generator, sets, options, require_keywords=settings.require_keywords)
             of_text = text_scores(texts, sets)
+            results = {
+                row.place: {PREDICTION: text, "coverage": coverage([row.keywords], [text])}
+                for own, text in zip(sets, texts, strict=True)
+                for row in own
+            }
         trainer = self.trainer(generator.model)
         block_size = context_length(generator.model)
-        return loss_scores(trainer, generator, sets, block_size, settings.batch_size or BATCH_SIZE) | of_text
+        of_loss = loss_scores(trainer, generator, sets, block_size, settings.batch_size or BATCH_SIZE)
+        return Evaluation(
+            of_loss | of_text, rows=self.rows_with(results, for_keywords(read_options, settings.keywords_field))
+        )
 
     def _with_remembered_fields(self, settings: Any) -> Any:
         fields = {"keywords_field": self.remembered.keywords_field, "text_field": self.remembered.text_field}

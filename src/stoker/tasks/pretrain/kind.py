@@ -10,7 +10,7 @@ from stoker.data.loader import SeekableLoader
 from stoker.data.text.token_file import TokenFile
 from stoker.data.tokenizer import Tokenizer
 from stoker.generation.context_settings import ContextSettings
-from stoker.model_kind import ModelKind
+from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.huggingface.scoring import score_from_logits
 from stoker.models.language import context_length, vocabulary_size
 from stoker.runtime.errors import InputError
@@ -47,8 +47,13 @@ class PlainTextKind(LanguageKind):
         """All that no other kind takes, since loading it tells best what is wrong with it."""
         return True
 
-    def scores(self) -> dict[str, Any]:
+    def evaluate_on_own_data(self) -> Evaluation:
         settings = self.settings
+        if settings.predictions or settings.choices or settings.json_schema:
+            raise InputError(
+                "Plain text is scored by its loss, and nothing is generated. --predictions, --choices and "
+                "--json-schema are for rows with a prompt: name its column with --prompt-field."
+            )
         context_settings = ContextSettings.load(self.folder)
         with scratch_folder() as scratch:
             options = replace(TextOptions.from_settings(settings), start_token=context_settings.start_token)
@@ -66,7 +71,7 @@ class PlainTextKind(LanguageKind):
                 )
             batch_size = settings.batch_size or max(2048 // block_size, 1)
             scores = LanguageScores(file, block_size, batch_size, context_settings.start_token)
-            return scores(trainer) | {"count": scores.count, "block_size": block_size}
+            return Evaluation(scores(trainer) | {"count": scores.count, "block_size": block_size})
 
 
 KINDS = (PlainTextKind,)

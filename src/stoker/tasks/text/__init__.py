@@ -103,6 +103,8 @@ class DecodingSettings(Settings):
         None, "Take this off a token's log-probability for each recent use; 0 is off.", at_least=0, at_most=100
     )
     require_keywords: bool = option(False, "Guarantee every keyword, by constrained beam search.")
+    json_schema: str | None = option(None, "A file with a JSON schema. Only answers that fit it can be generated.")
+    choices: tuple[str, ...] = option((), "Only one of these texts can be generated.")
     seed: int | None = option(None, "Seed of the sampling.", at_least=0)
 
     def decoding(self, prompt_format: "PromptFormat | None", *, is_chat: bool = False) -> DecodingOptions:

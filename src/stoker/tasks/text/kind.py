@@ -1,7 +1,7 @@
 """What any saved language model can do: generate, answer multiple-choice questions, and be exported as GGUF."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from stoker.data.tokenizer import Tokenizer
 from stoker.generation.context_settings import ContextSettings
 from stoker.generation.generator import Completion, Generator, Prompt
 from stoker.generation.options import DecodingOptions
-from stoker.model_kind import Evaluation, ModelKind
+from stoker.model_kind import PREDICTION, Evaluation, ModelKind
 from stoker.models.kinds import kind_of
 from stoker.models.language import end_ids, load_for_inference, load_language_model, precision_for
 from stoker.runtime import console
@@ -22,9 +22,7 @@ from stoker.runtime.device import Precision, varying_shapes
 from stoker.runtime.errors import InputError, require
 from stoker.tasks.text import exporting
 from stoker.tasks.text.model import check_tokenizer_fits
-from stoker.tasks.text.multiple_choice import choice_scores, holds_questions, read_questions
-
-PREDICTION = "prediction"
+from stoker.tasks.text.multiple_choice import FIELDS, choice_results, choice_scores, holds_questions, read_questions
 
 
 class LanguageKind(ModelKind):
@@ -86,19 +84,30 @@ class LanguageKind(ModelKind):
     def evaluate(self) -> Evaluation:
         read_options = ReadOptions.from_settings(self.settings)
         with varying_shapes():
-            has_questions = holds_questions(self.settings.data, read_options)
-            return Evaluation(self._scores_on_questions(read_options) if has_questions else self.scores())
-
-    def _scores_on_questions(self, read_options: ReadOptions) -> dict[str, float]:
-        questions = read_questions(self.settings.data, read_options)
-        read_options.report.say()
-        with self.autocast():
-            model = self.load().to(self.device)
-            return choice_scores(model, Tokenizer.load(self.folder), questions, self.settings.batch_size)
+            if self.settings.reward or not holds_questions(self.settings.data, read_options):
+                return self.evaluate_on_own_data()
+            questions = read_questions(self.settings.data, read_options)
+            read_options.report.say()
+            with self.autocast():
+                model = self.load().to(self.device)
+                results = choice_results(model, Tokenizer.load(self.folder), questions, self.settings.batch_size)
+        by_place = {question.place: own for question, own in zip(questions, results, strict=True)}
+        return Evaluation(choice_scores(results), rows=self.rows_with(by_place, replace(read_options, columns=FIELDS)))
 
     @abstractmethod
-    def scores(self) -> dict[str, Any]:
+    def evaluate_on_own_data(self) -> Evaluation:
         """On the kind of data that the model's task trains on."""
+
+    def rows_with(
+        self, results: Mapping[str, Mapping[str, Any]], read_options: ReadOptions
+    ) -> Iterator[dict[str, Any]]:
+        """Each row of the scored data, with the results for its place. A column of the user's is never replaced."""
+        read_options = read_options.quietly()
+        records = list(read_records(find_held_out(self.settings.data, read_options), read_options))
+        columns = dict.fromkeys(name for record in records for name in record.fields)
+        for record in records:
+            own = results.get(record.place, {PREDICTION: None})
+            yield columns | record.fields | {f"{name}_2" if name in columns else name: own[name] for name in own}
 
     def probe(self) -> Tensor | None:
         if not self.is_known:

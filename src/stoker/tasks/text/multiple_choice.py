@@ -1,7 +1,7 @@
 """Multiple-choice questions: rows of `query`, `choices` and `gold`, scored as lm-evaluation-harness scores them."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,12 +25,14 @@ from stoker.data.readers import (
 )
 from stoker.data.readers.read_options import plain_name
 from stoker.data.tokenizer import Tokenizer
+from stoker.model_kind import PREDICTION
 from stoker.models.huggingface.scoring import padded, score_targets_only
 from stoker.models.language import context_length
+from stoker.reporting.intervals import joined, mean_scores
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, StokerError, naming
 
-_FIELDS = ("query", "choices", "gold")
+FIELDS = ("query", "choices", "gold")
 _ABOUT_THE_ANSWER = re.compile("answer|explanation|rationale|solution", re.IGNORECASE)
 _LONGEST_QUESTION = 500_000  # In characters. Tokenizing takes hundreds of bytes for each.
 _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,9})([.,]0*)?\s*")
@@ -77,18 +79,18 @@ def holds_questions(names: Sequence[str], read_options: ReadOptions) -> bool:
     """Whether the first row has choices, and so is meant as a question. Data that cannot be read is none."""
     if read_options.text_field:
         return False
-    read_options = replace(read_options.quietly(), columns=_FIELDS)
+    read_options = replace(read_options.quietly(), columns=FIELDS)
     with suppress(InputError):
         tables = [file for file in find_held_out(names, read_options) if is_table(file.source)]
         for record in read_records(tables[:1], read_options):
-            is_whole = all(find_field(record, name) for name in _FIELDS)
+            is_whole = all(find_field(record, name) for name in FIELDS)
             return is_whole or bool(find_field(record, "choices") and not find_field(record, "text"))
     return False
 
 
 def read_questions(names: Sequence[str], read_options: ReadOptions) -> list[Question]:
     """The questions in some files or folders."""
-    read_options = replace(read_options, columns=_FIELDS)
+    read_options = replace(read_options, columns=FIELDS)
     questions = []
     one_past = []
     for record in _checking_other_fields(read_records(find_held_out(names, read_options), read_options), read_options):
@@ -113,7 +115,7 @@ def _checking_other_fields(records: Iterable[Record], read_options: ReadOptions)
     sample, records = peek_rows(records)
     seen: set[str] = set()
     for record in records:
-        if new := [key for key in record.fields if key not in seen and plain_name(key) not in _FIELDS]:
+        if new := [key for key in record.fields if key not in seen and plain_name(key) not in FIELDS]:
             seen.update(new)
             prose = content_fields([*sample, record])
             if needed := [key for key in new if key in prose and not _ABOUT_THE_ANSWER.search(key)]:
@@ -126,7 +128,7 @@ def _checking_other_fields(records: Iterable[Record], read_options: ReadOptions)
 
 
 def _question(record: Record) -> Question:
-    query, choices, gold = (_value(record, name) for name in _FIELDS)
+    query, choices, gold = (_value(record, name) for name in FIELDS)
     if not isinstance(query, str):
         raise InputError(f'{record.place}: "query" must be text, not {query!r:.60}. Put it in quotes.')
     if is_missing(query):
@@ -168,17 +170,25 @@ def _choices(record: Record, value: Any) -> tuple[str, ...]:
     return tuple(map(str, value))
 
 
-def choice_scores(
+def choice_scores(results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The means of `choice_results`."""
+    means = mean_scores({name: [own[name] for own in results] for name in ("acc", "acc_norm")})
+    return joined(means, {"count": len(results)})
+
+
+def choice_results(
     model: nn.Module, tokenizer: Tokenizer, questions: Sequence[Question], batch_size: int | None = None
-) -> dict[str, float]:
-    """In percent: how often the right choice is the likeliest (`acc`), and the likeliest per character."""
+) -> list[dict[str, Any]]:
+    """For each question the likeliest choice, and 100 or 0 as the right one is that, or the likeliest per character."""
     found = choice_log_probabilities(model, tokenizer, questions, batch_size)
-    right = right_per_character = 0
-    for question, scores in zip(questions, found, strict=True):
-        right += int(scores.argmax() == question.gold)
-        right_per_character += int((scores / [len(choice) for choice in question.choices]).argmax() == question.gold)
-    count = len(questions)
-    return {"acc": 100 * right / count, "acc_norm": 100 * right_per_character / count, "count": count}
+    return [
+        {
+            PREDICTION: question.choices[scores.argmax()],
+            "acc": 100.0 * (int(scores.argmax()) == question.gold),
+            "acc_norm": 100.0 * (int((scores / list(map(len, question.choices))).argmax()) == question.gold),
+        }
+        for question, scores in zip(questions, found, strict=True)
+    ]
 
 
 @torch.no_grad()
