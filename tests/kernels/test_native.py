@@ -30,12 +30,13 @@ def kernels(request, tmp_path_factory):
     """Each build in turn, as if it were this processor's only one."""
     each = request.param
     path, missing = each.library, [feature for feature in each.features if not HAS.get(feature)]
-    if not CAN_COMPILE or missing not in ([], ["avx512_bf16"]):
+    can_be_emulated = each.dtype == "bfloat16" and set(missing) <= {"avx512_bf16", "avx512_vnni"}
+    if not CAN_COMPILE or (missing and not can_be_emulated):
         pytest.skip(f"needs Linux, gcc and {', '.join(each.features)}")
     assert path.exists(), f"An install with a compiler has the kernels. After a change, run `python {build.__file__}`."
     if missing:
         path = tmp_path_factory.mktemp("emulated") / path.name
-        command = each._replace(features=each.features[:-1]).command(path)
+        command = each._replace(features=tuple(filter(HAS.get, each.features))).command(path)
         subprocess.run([*command, "-O1", "-include", Path(__file__).with_name("emulated_bf16.h")], check=True)
     found = native.Kernels(path, getattr(torch, each.dtype))
     with pytest.MonkeyPatch.context() as monkeypatch:

@@ -35,14 +35,27 @@ def attend(
     return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal)
 
 
-def attend_natively(kernels: Kernels, parts: Tensor, rotation: Tensor | None = None, norm_eps: float = 0.0) -> Tensor:
-    """Causal `attend` in C, from (batch, positions, 3, heads, features) to (batch, positions, heads, features).
+def attend_natively(
+    kernels: Kernels,
+    parts: Tensor,
+    rotation: Tensor | None = None,
+    norm_eps: float = 0.0,
+    *,
+    spans: Tensor | None = None,
+) -> Tensor:
+    """`attend` in C, from (batch, positions, 3, heads, features) to (batch, positions, heads, features).
 
+    Where g query heads share each key and value, `parts` is (batch, positions, g + 2, key heads, features).
     Queries and keys are first divided by their root mean square, if there is a `norm_eps`, and turned by a `rotation`
     that all examples share. It pairs each feature of a head's first half with its mate in the second.
+    `spans`, of (positions, 2) in int32, has the first query that sees each key and the one after the last. Each query
+    must see some key. Without them, attention is causal.
     """
-    angles = None if rotation is None else rotation.view(parts.shape[1], parts.shape[-1] // 2, 2).mT.contiguous()
-    return _NativeAttention.apply(parts.to(kernels.dtype).contiguous(), angles, float(norm_eps), kernels)
+    length = parts.shape[1]
+    if spans is not None and (spans.shape, spans.dtype) != ((length, 2), torch.int32):
+        raise RuntimeError(f"Spans of {tuple(spans.shape)} in {spans.dtype} do not fit {length} positions.")
+    angles = None if rotation is None else rotation.view(length, parts.shape[-1] // 2, 2).mT.contiguous()
+    return _NativeAttention.apply(parts.to(kernels.dtype).contiguous(), angles, spans, float(norm_eps), kernels)
 
 
 def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
@@ -127,18 +140,24 @@ class _BlockAttention(torch.autograd.Function):
 
 class _NativeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parts: Tensor, angles: Tensor | None, norm_eps: float, kernels: Kernels) -> Tensor:
-        batch, length, _, heads, width = parts.shape
-        ctx.save_for_backward(parts, angles)
-        ctx.kernels, ctx.sizes = kernels, (batch, length, heads, width, norm_eps)
+    def forward(
+        ctx: Any, parts: Tensor, angles: Tensor | None, spans: Tensor | None, norm_eps: float, kernels: Kernels
+    ) -> Tensor:
+        batch, length, groups, key_heads, width = parts.shape
+        heads = (groups - 2) * key_heads
+        ctx.save_for_backward(parts, angles, spans)
+        ctx.kernels, ctx.sizes = kernels, (batch, length, heads, key_heads, width, norm_eps)
         output = parts.new_empty(batch, length, heads, width)
-        kernels.call("attention", parts, output, angles, kernels.scratch("attention", length, width), *ctx.sizes)
+        kernels.call("attention", parts, output, angles, spans, kernels.scratch("attention", length, width), *ctx.sizes)
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        parts, angles = ctx.saved_tensors
-        grad_parts, scratch = torch.empty_like(parts), ctx.kernels.scratch("attention", parts.shape[1], parts.shape[-1])
-        ctx.kernels.call("attention_backward", grad.contiguous(), parts, grad_parts, angles, scratch, *ctx.sizes)
-        return grad_parts, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        parts, angles, spans = ctx.saved_tensors
+        batch, length, heads, key_heads, width, _ = ctx.sizes
+        grad_parts, scratch = torch.empty_like(parts), ctx.kernels.scratch("attention", length, width)
+        by_head = None if heads == key_heads else parts.new_empty(batch, length, 3 * heads, width)
+        tensors = (grad.contiguous(), parts, grad_parts, by_head, angles, spans, scratch)
+        ctx.kernels.call("attention_backward", *tensors, *ctx.sizes)
+        return grad_parts, None, None, None, None

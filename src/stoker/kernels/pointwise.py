@@ -10,22 +10,54 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stoker.kernels.matmul import compute_dtype, eager_on_cpu, linear, multiplier, weight_gradient
-from stoker.kernels.native import LANES, Ending, Kernels, kernels_for
+from stoker.kernels.native import LANES, Ending, Kernels, Matrix, kernels_for
+
+# The gradient of a norm's weight is summed over so many rows at a time, so that the threads do not change its rounding.
+_CHUNK = 64
 
 
-def rms_norm(x: Tensor, eps: float) -> Tensor:
-    """`x` over its root mean square along the last dimension, in at least fp32."""
+def rms_norm(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor:
+    """`x` over its root mean square along the last dimension, times the weight, in at least fp32."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    if kernels := _kernels(x, x.dtype):
-        return _NativeRmsNorm.apply(x.contiguous(), eps, kernels)
-    return _RmsNorm.apply(x, eps) if eager_on_cpu(x) else F.rms_norm(x, x.shape[-1:], eps=eps)
+    if kernels := _kernels(x, x.dtype, weight):
+        return _NativeRmsNorm.apply(x.contiguous(), weight, eps, kernels)
+    normed = _RmsNorm.apply(x, eps) if eager_on_cpu(x) else F.rms_norm(x, x.shape[-1:], eps=eps)
+    return normed if weight is None else normed * weight
 
 
-def rms_norm_for_product(x: Tensor, eps: float) -> Tensor:
+def rms_norm_for_product(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor:
     """`rms_norm` for a result that only matrix products read, which may therefore come in their type."""
-    if x.dtype == torch.float32 and (kernels := _kernels(x, compute_dtype(x))):
-        return _NativeRmsNorm.apply(x.contiguous(), eps, kernels)
-    return rms_norm(x, eps)
+    if kernels := _kernels(x, compute_dtype(x), weight):
+        return _NativeRmsNorm.apply(x.contiguous(), weight, eps, kernels)
+    return rms_norm(x, eps, weight)
+
+
+def swiglu(gate: Tensor, x: Tensor) -> Tensor:
+    """`silu(gate) * x` for two matrices, outside autograd."""
+    if not (kernels := _swiglu_kernels(gate, x)):
+        return F.silu(gate).mul_(x)
+    output = x.new_empty(x.shape)
+    kernels.call("swiglu", Matrix.of(gate), Matrix.of(x), output, *x.shape)
+    return output
+
+
+def swiglu_backward(grad: Tensor, gate: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the gate and of `x`, and the result again. `grad` is overwritten."""
+    if not (kernels := _swiglu_kernels(gate, x)):
+        opening = F.silu(gate)
+        output, grad_x = opening * x, opening.mul_(grad)
+        return torch.ops.aten.silu_backward(grad.mul_(x), gate), grad_x, output
+    grads, grad = x.new_empty(len(x), 2, x.shape[1]), grad.to(x.dtype).contiguous()
+    kernels.call("swiglu_backward", grad, Matrix.of(gate), Matrix.of(x), grads, grad, *x.shape)
+    return grads[:, 0], grads[:, 1], grad
+
+
+def gated(both: Tensor) -> Tensor:
+    """SwiGLU, whose gate is the first half of the last dimension."""
+    gate, x = both.flatten(0, -2).chunk(2, dim=1)
+    kernels = _swiglu_kernels(gate, x)
+    output = _NativeSwiglu.apply(both.flatten(0, -2), kernels) if kernels else F.silu(gate) * x
+    return output.view(*both.shape[:-1], -1)
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -39,8 +71,13 @@ def squared_relu(x: Tensor) -> Tensor:
     return _SquaredRelu.apply(x) if eager_on_cpu(x) else F.relu(x) * x
 
 
-def _kernels(x: Tensor, dtype: torch.dtype) -> Kernels | None:
-    return None if x.shape[-1] % LANES else kernels_for(dtype, x)
+def _kernels(x: Tensor, dtype: torch.dtype, other: Tensor | None = None) -> Kernels | None:
+    return None if x.shape[-1] % LANES else kernels_for(dtype, x, other)
+
+
+def _swiglu_kernels(gate: Tensor, x: Tensor) -> Kernels | None:
+    is_alike = (gate.shape, gate.dtype, gate.stride()) == (x.shape, x.dtype, x.stride())
+    return _kernels(x, x.dtype, gate) if is_alike and x.stride(1) == 1 else None
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -75,21 +112,44 @@ class _SquaredRelu(torch.autograd.Function):
 
 class _NativeRmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, eps: float, kernels: Kernels) -> Tensor:
-        ctx.kernels = kernels
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float, kernels: Kernels) -> Tensor:
+        ctx.kernels, width = kernels, x.shape[-1]
+        weight = None if weight is None else weight.float().contiguous().view(width)
         normed = torch.empty_like(x, dtype=kernels.dtype)
-        scales = x.new_empty(x.shape[:-1])
-        ctx.kernels.call("rms_norm", x, normed, scales, scales.numel(), x.shape[-1], float(eps))
-        ctx.save_for_backward(x, scales)
+        scales = x.new_empty(x.numel() // width, dtype=torch.float32)
+        kernels.call("rms_norm", _rows(x), weight, _rows(normed), scales, len(scales), width, float(eps))
+        ctx.save_for_backward(x, weight, scales)
         return normed
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        x, scales = ctx.saved_tensors
-        grad_x = torch.empty_like(x)
-        ctx.kernels.call("rms_norm_backward", grad.contiguous(), x, scales, grad_x, scales.numel(), x.shape[-1])
-        return grad_x, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scales = ctx.saved_tensors
+        grad, grad_x, rows, width = grad.contiguous(), torch.empty_like(x), len(scales), x.shape[-1]
+        shares = scales.new_zeros(math.ceil(rows / _CHUNK), width) if ctx.needs_input_grad[1] else None
+        arrays = (_rows(grad), _rows(x), weight, scales, _rows(grad_x), shares)
+        ctx.kernels.call("rms_norm_backward", *arrays, rows, width, _CHUNK)
+        return grad_x, None if shares is None else shares.sum(0), None, None
+
+
+def _rows(x: Tensor) -> Matrix:
+    return Matrix.of(x.view(-1, x.shape[-1]))
+
+
+class _NativeSwiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: Tensor, kernels: Kernels) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(both)
+        return swiglu(*both.chunk(2, dim=1))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (both,) = ctx.saved_tensors
+        grads, halves = both.new_empty(both.shape), map(Matrix.of, both.chunk(2, dim=1))
+        ctx.kernels.call("swiglu_backward", grad.contiguous(), *halves, grads, None, *grad.shape)
+        return grads, None
 
 
 class _NativeGelu(torch.autograd.Function):

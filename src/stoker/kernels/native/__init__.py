@@ -63,7 +63,7 @@ class Kernels:
         out = torch.empty(rows, columns, dtype=dtype or self.dtype, device="cpu")
         factors = [x if 1 in x.stride() else x.clone(memory_format=torch.contiguous_format) for x in (left, right)]
         terms = [None if x is None else x.contiguous().view(size, columns) for x, size in ((bias, 1), (other, rows))]
-        matrices = map(_Matrix.of, (*factors, *terms, out))
+        matrices = map(Matrix.of, (*factors, *terms, out))
         self.call("product", *matrices, self.scratch("product", columns, depth), ending, rows, columns, depth)
         return out
 
@@ -73,8 +73,8 @@ class Kernels:
         if x.shape[-1] != depth or weight.dtype != self.dtype:
             raise RuntimeError(f"Rows of {x.shape[-1]} do not fit a {weight.dtype} matrix of {tuple(weight.shape)}.")
         out = rows.new_empty(len(rows), outputs)
-        term = _Matrix.of(None if bias is None else bias.view(1, outputs))
-        self.call("dot_products", _Matrix.of(rows), weight, term, _Matrix.of(out), len(rows), outputs, depth)
+        term = Matrix.of(None if bias is None else bias.view(1, outputs))
+        self.call("dot_products", Matrix.of(rows), weight, term, Matrix.of(out), len(rows), outputs, depth)
         return out.view(*x.shape[:-1], outputs)
 
 
@@ -106,11 +106,13 @@ def _load(dtype: torch.dtype) -> Kernels | None:
     return None
 
 
-class _Matrix(ctypes.Structure):
+class Matrix(ctypes.Structure):
+    """A tensor of two dimensions as the kernels take it. The caller keeps the tensor alive."""
+
     _fields_ = (("data", ctypes.c_void_p), *((name, ctypes.c_int64) for name in ("row", "column", "is_float")))
 
     @classmethod
-    def of(cls, x: Tensor | None) -> "_Matrix":
+    def of(cls, x: Tensor | None) -> "Matrix":
         return cls() if x is None else cls(x.data_ptr(), *x.stride(), x.dtype == torch.float32)
 
 
@@ -120,6 +122,6 @@ def _in_c(value: object) -> object:
     if isinstance(value, Tensor):
         assert value.is_contiguous()
         return ctypes.c_void_p(value.data_ptr())
-    if isinstance(value, _Matrix):
+    if isinstance(value, Matrix):
         return ctypes.byref(value)
     return ctypes.c_double(value) if isinstance(value, float) else value

@@ -1,14 +1,19 @@
-// Causal self-attention, one head at a time and 32 queries at a time, so that the scores never leave the cache.
+// Self-attention, one head at a time and 32 queries at a time, so that the scores never leave the cache.
 // Scores are held as (keys, queries), which makes the sums of the softmax run down whole vectors.
 #include "panels.h"
 
 enum { QUERY, KEY, VALUE };
+
+// The queries that see a key, or any of a panel of keys. Also a run of keys.
+typedef struct { int32_t first, end; } span;
 
 // One head, and what a thread needs to work on it.
 typedef struct {
     count length, width, stride;
     const float *rotation;  // (length, 2, width / 2): cosines, then sines. NULL leaves queries and keys as they are.
     double eps;             // Above 0, they are also divided by their root mean square.
+    span *of_key, *of_panel, *runs;
+    count run_count, seen;  // The keys that the present block of queries looks at, in whole panels.
     word *keys, *values, *by_feature, *block, *scores;
     float *turned[2], *weights, *grad_scores, *grads[3], *end;
 } head;
@@ -16,6 +21,9 @@ typedef struct {
 static head head_in(float *own, count length, count width, const float *rotation, double eps) {
     count padded = rounded_up(length, PANEL), stride = rounded_up(width, PANEL);
     head h = {length, width, stride, rotation, eps};
+    h.of_key = (span *)take(&own, 2 * padded);
+    h.of_panel = (span *)take(&own, padded);
+    h.runs = (span *)take(&own, padded);
     h.keys = take(&own, packed_size(length, width));
     h.values = take(&own, packed_size(length, width));
     h.by_feature = take(&own, packed_size(width, length));
@@ -33,11 +41,38 @@ count attention_scratch(int threads, count length, count width) {
     return threads * (head_in(NULL, length, width, NULL, 0).end - (float *)NULL);
 }
 
-// One head's rows in a tensor of (batch, length, parts, heads, width).
-static inline matrix rows_of(const head *h, const number *x, count index, count heads, count part, count parts) {
-    count stride = parts * heads * h->width;
-    x += index / heads * h->length * stride + (part * heads + index % heads) * h->width;
-    return (matrix){(char *)x, stride, 1, 0};
+// Without `spans`, attention is causal.
+static head own_head(float *scratch, const span *spans, count length, count width, const float *rotation, double eps) {
+    head h = head_in(scratch + attention_scratch(omp_get_thread_num(), length, width), length, width, rotation, eps);
+    for (count key = 0; key < rounded_up(length, PANEL); key++) {
+        span own = h.of_key[key] = key >= length ? (span){length, 0} : spans ? spans[key] : (span){key, length};
+        span *any = h.of_panel + key / PANEL;
+        *any = key % PANEL ? (span){smaller(any->first, own.first), any->end > own.end ? any->end : own.end} : own;
+    }
+    return h;
+}
+
+// Finds the keys that the block of queries at `start` needs.
+static void look_from(head *h, count start) {
+    h->run_count = h->seen = 0;
+    for (count key = 0; key < h->length; key += PANEL) {
+        span any = h->of_panel[key / PANEL];
+        if (any.first >= start + PANEL || any.end <= start) continue;
+        if (!h->run_count || h->runs[h->run_count - 1].end != key) h->runs[h->run_count++].first = key;
+        h->runs[h->run_count - 1].end = key + PANEL;
+        h->seen += PANEL;
+    }
+}
+
+// One head's rows in a tensor of (batch, length, heads, width).
+static inline matrix rows_of(const head *h, const number *x, count example, count heads, count index) {
+    return (matrix){(char *)(x + (example * h->length * heads + index) * h->width), heads * h->width, 1, 0};
+}
+
+// A query head's own rows of one part, where the queries, keys and values of a position lie side by side.
+static inline matrix part_of(const head *h, const number *parts, count n, count heads, count key_heads, int part) {
+    count index = part == QUERY ? n % heads : heads + (part - KEY) * key_heads + n % heads / (heads / key_heads);
+    return rows_of(h, parts, n / heads, heads + 2 * key_heads, index);
 }
 
 static inline float dot(matrix a, matrix b, count i, count width) {
@@ -84,22 +119,29 @@ static void positioned_backward(const head *h, matrix out, matrix x, int part) {
     }
 }
 
-// Turns the scores of the last 32 of `seen` positions into their weights.
-static void softmax(float *scores, count seen, float scale) {
+// Turns the scores of the block of queries at `start` into their weights.
+static void softmax(const head *h, count start) {
+    const float scale = 1 / sqrtf(h->width);
+    const integers hidden = (integers)all(-INFINITY);
     for (count half = 0; half < PANEL; half += LANES) {
-        float *column = scores + half;
-        count query = seen - PANEL + half;
+        float *column = h->weights + half, *at = column;
+        integers query = LANE + (int32_t)(start + half);
         vector highest = all(-INFINITY), totals = all(0);
-        for (count key = 0; key < seen; key++)
-            highest = either(first(key - query), highest, larger(highest, read_all(column + key * PANEL)));
-        for (count key = 0; key < seen; key++) {
-            vector odds = exponential((read_all(column + key * PANEL) - highest) * scale);
-            odds = either(first(key - query), all(0), odds);
-            write_all(column + key * PANEL, odds);
+        for (span *run = h->runs; run < h->runs + h->run_count; run++)
+            for (span *key = h->of_key + run->first; key < h->of_key + run->end; key++, at += PANEL) {
+                integers sees = (query >= key->first) & (query < key->end);
+                vector score = (vector)(((integers)read_all(at) & sees) | (hidden & ~sees));
+                write_all(at, score);
+                highest = larger(highest, score);
+            }
+        for (count j = 0; j < h->seen * PANEL; j += PANEL) {
+            vector score = read_all(column + j);
+            vector odds = (vector)((integers)exponential((score - highest) * scale) & ((integers)score != hidden));
+            write_all(column + j, odds);
             totals += odds;
         }
         vector share = 1 / totals;
-        for (count j = 0; j < seen * PANEL; j += PANEL) write_all(column + j, read_all(column + j) * share);
+        for (count j = 0; j < h->seen * PANEL; j += PANEL) write_all(column + j, read_all(column + j) * share);
     }
 }
 
@@ -114,75 +156,103 @@ static void softmax_backward(float *grad, const float *weights, count seen, floa
     }
 }
 
-// The dot products of the block of rows at `start` with all packed rows up to its end.
+// The dot products of the block of rows at `start` with the packed rows that it sees.
 static void dots(const head *h, float *out, const word *packed, matrix rows, count start) {
     pack(h->block, from(rows, start, 0), smaller(PANEL, h->length - start), h->width);
-    multiply(out, PANEL, packed, start + PANEL, h->block, h->width, 0);
+    for (span *run = h->runs; run < h->runs + h->run_count; out += (run->end - run->first) * PANEL, run++)
+        multiply(out, PANEL, packed + packed_size(run->first, h->width), run->end - run->first, h->block, h->width, 0);
 }
 
 // Writes, for each query of the block, the sum of the rows in `by_feature` under its weights.
 static void gather(const head *h, float *out, float *weights, count start) {
-    count seen = smaller(start + PANEL, h->length);
-    pack(h->scores, transposed(floats(weights, PANEL)), PANEL, seen);
-    for (count j = 0; j < h->width; j += PANEL)
-        multiply(out + start * h->stride + j, h->stride, h->scores, PANEL, h->by_feature + packed_size(j, h->length),
-                 seen, 0);
+    for (span *run = h->runs; run < h->runs + h->run_count; weights += (run->end - run->first) * PANEL, run++) {
+        count keys = smaller(run->end, h->length) - run->first;
+        pack(h->scores, transposed(floats(weights, PANEL)), PANEL, keys);
+        for (count j = 0; j < h->width; j += PANEL) {
+            const word *panel = h->by_feature + packed_size(j, h->length) + panel_size(run->first);
+            multiply(out + start * h->stride + j, h->stride, h->scores, PANEL, panel, keys, run > h->runs);
+        }
+    }
 }
 
 // Adds, for each key, the sum of the block's rows under its weights.
 static void spread(const head *h, float *total, float *weights, matrix rows, count start) {
     count queries = smaller(PANEL, h->length - start);
-    pack(h->scores, floats(weights, PANEL), start + PANEL, queries);
     pack(h->block, transposed(from(rows, start, 0)), h->width, queries);
-    for (count j = 0; j < h->width; j += PANEL)
-        multiply(total + j, h->stride, h->scores, start + PANEL, h->block + packed_size(j, queries), queries, 1);
-}
-
-// `parts` is (batch, length, 3, heads, width), and `out` (batch, length, heads, width).
-void attention(int threads, const number *parts, number *out, const float *rotation, float *scratch, count batch,
-               count length, count heads, count width, double eps) {
-#pragma omp parallel for num_threads(threads) schedule(guided)
-    for (count n = 0; n < batch * heads; n++) {
-        float *own = scratch + attention_scratch(omp_get_thread_num(), length, width);
-        head h = head_in(own, length, width, rotation, eps);
-        matrix queries = positioned(&h, rows_of(&h, parts, n, heads, QUERY, 3), QUERY);
-        pack(h.keys, positioned(&h, rows_of(&h, parts, n, heads, KEY, 3), KEY), length, width);
-        pack(h.by_feature, transposed(rows_of(&h, parts, n, heads, VALUE, 3)), width, length);
-        float *mixed = h.grads[VALUE];
-        for (count start = 0; start < length; start += PANEL) {
-            dots(&h, h.weights, h.keys, queries, start);
-            softmax(h.weights, start + PANEL, 1 / sqrtf(width));
-            gather(&h, mixed, h.weights, start);
-        }
-        copy(rows_of(&h, out, n, heads, 0, 1), floats(mixed, h.stride), length, width);
+    for (span *run = h->runs; run < h->runs + h->run_count; weights += (run->end - run->first) * PANEL, run++) {
+        pack(h->scores, floats(weights, PANEL), run->end - run->first, queries);
+        for (count j = 0; j < h->width; j += PANEL)
+            multiply(total + run->first * h->stride + j, h->stride, h->scores, run->end - run->first,
+                     h->block + packed_size(j, queries), queries, 1);
     }
 }
 
-// Computes the weights again, which is faster than reading them from memory.
-void attention_backward(int threads, const number *grad, const number *parts, number *grad_parts, const float *rotation,
-                        float *scratch, count batch, count length, count heads, count width, double eps) {
-#pragma omp parallel for num_threads(threads) schedule(guided)
-    for (count n = 0; n < batch * heads; n++) {
-        float *own = scratch + attention_scratch(omp_get_thread_num(), length, width);
-        head h = head_in(own, length, width, rotation, eps);
-        matrix queries = positioned(&h, rows_of(&h, parts, n, heads, QUERY, 3), QUERY);
-        matrix keys = positioned(&h, rows_of(&h, parts, n, heads, KEY, 3), KEY);
-        matrix grads = rows_of(&h, grad, n, heads, 0, 1);
-        pack(h.keys, keys, length, width);
-        pack(h.by_feature, transposed(keys), width, length);
-        pack(h.values, rows_of(&h, parts, n, heads, VALUE, 3), length, width);
-        memset(h.grads[KEY], 0, (h.end - h.grads[KEY]) * sizeof(float));
-        for (count start = 0; start < length; start += PANEL) {
-            dots(&h, h.weights, h.keys, queries, start);
-            softmax(h.weights, start + PANEL, 1 / sqrtf(width));
-            spread(&h, h.grads[VALUE], h.weights, grads, start);
-            dots(&h, h.grad_scores, h.values, grads, start);
-            softmax_backward(h.grad_scores, h.weights, start + PANEL, 1 / sqrtf(width));
-            spread(&h, h.grads[KEY], h.grad_scores, queries, start);
-            gather(&h, h.grads[QUERY], h.grad_scores, start);
+// `parts` is (batch, length, heads + 2 * key_heads, width), and `out` (batch, length, heads, width).
+void attention(int threads, const number *parts, number *out, const float *rotation, const span *spans, float *scratch,
+               count batch, count length, count heads, count key_heads, count width, double eps) {
+#pragma omp parallel num_threads(threads)
+    {
+        head h = own_head(scratch, spans, length, width, rotation, eps);
+#pragma omp for schedule(guided) nowait
+        for (count n = 0; n < batch * heads; n++) {
+            matrix queries = positioned(&h, part_of(&h, parts, n, heads, key_heads, QUERY), QUERY);
+            pack(h.keys, positioned(&h, part_of(&h, parts, n, heads, key_heads, KEY), KEY), length, width);
+            pack(h.by_feature, transposed(part_of(&h, parts, n, heads, key_heads, VALUE)), width, length);
+            float *mixed = h.grads[VALUE];
+            for (count start = 0; start < length; start += PANEL) {
+                look_from(&h, start);
+                dots(&h, h.weights, h.keys, queries, start);
+                softmax(&h, start);
+                gather(&h, mixed, h.weights, start);
+            }
+            copy(rows_of(&h, out, n / heads, heads, n % heads), floats(mixed, h.stride), length, width);
         }
-        for (int part = QUERY; part <= VALUE; part++)
-            positioned_backward(&h, rows_of(&h, grad_parts, n, heads, part, 3),
-                                rows_of(&h, parts, n, heads, part, 3), part);
+    }
+}
+
+// Computes the weights again, which is faster than reading them from memory. Where heads share their keys, each first
+// writes its gradients to `by_head`, which is (batch, length, 3 * heads, width).
+void attention_backward(int threads, const number *grad, const number *parts, number *grad_parts, number *by_head,
+                        const float *rotation, const span *spans, float *scratch, count batch, count length,
+                        count heads, count key_heads, count width, double eps) {
+#pragma omp parallel num_threads(threads)
+    {
+        head h = own_head(scratch, spans, length, width, rotation, eps);
+#pragma omp for schedule(guided)
+        for (count n = 0; n < batch * heads; n++) {
+            matrix queries = positioned(&h, part_of(&h, parts, n, heads, key_heads, QUERY), QUERY);
+            matrix keys = positioned(&h, part_of(&h, parts, n, heads, key_heads, KEY), KEY);
+            matrix grads = rows_of(&h, grad, n / heads, heads, n % heads);
+            pack(h.keys, keys, length, width);
+            pack(h.by_feature, transposed(keys), width, length);
+            pack(h.values, part_of(&h, parts, n, heads, key_heads, VALUE), length, width);
+            memset(h.grads[KEY], 0, (h.end - h.grads[KEY]) * sizeof(float));
+            for (count start = 0; start < length; start += PANEL) {
+                look_from(&h, start);
+                dots(&h, h.weights, h.keys, queries, start);
+                softmax(&h, start);
+                spread(&h, h.grads[VALUE], h.weights, grads, start);
+                dots(&h, h.grad_scores, h.values, grads, start);
+                softmax_backward(h.grad_scores, h.weights, h.seen, 1 / sqrtf(width));
+                spread(&h, h.grads[KEY], h.grad_scores, queries, start);
+                gather(&h, h.grads[QUERY], h.grad_scores, start);
+            }
+            for (int part = QUERY; part <= VALUE; part++) {
+                matrix out = by_head && part != QUERY ? part_of(&h, by_head, n, heads, heads, part)
+                                                      : part_of(&h, grad_parts, n, heads, key_heads, part);
+                positioned_backward(&h, out, part_of(&h, parts, n, heads, key_heads, part), part);
+            }
+        }
+        count group = heads / key_heads;
+#pragma omp for nowait
+        for (count i = 0; i < (by_head ? batch * length : 0); i++)
+            for (count n = 0; n < 2 * key_heads; n++)
+                for (count j = 0; j < width; j += LANES) {
+                    const number *shares = by_head + (i * 3 * heads + heads + n * group) * width + j;
+                    vector total = all(0);
+                    for (count g = 0; g < group; g++) total += load_some(shares + g * width, first(width - j));
+                    store_some(grad_parts + (i * (heads + 2 * key_heads) + heads + n) * width + j, total,
+                               first(width - j));
+                }
     }
 }

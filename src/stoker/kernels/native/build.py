@@ -36,8 +36,10 @@ class Build(NamedTuple):
 
 
 BUILDS = (
-    Build("bfloat16", ("avx512_f", "avx512_bw", "avx512_vl", "avx512_dq", "avx512_bf16")),
-    Build("float32", ("avx512_f", "avx512_dq")),
+    Build("bfloat16", ("avx512_f", "avx512_bw", "avx512_vl", "avx512_dq", "avx512_vnni", "avx512_bf16")),
+    Build("float32", ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vnni")),
+    Build("float32", ("avx512_f", "avx512_bw", "avx512_dq")),
+    Build("float32", ("avx2", "avx_vnni")),
     Build("float32", ("avx2",)),
 )
 """The faster come first."""

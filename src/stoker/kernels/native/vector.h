@@ -10,6 +10,8 @@
 
 typedef int64_t count;
 
+#define UNROLLED _Pragma("GCC unroll 16")
+
 static inline count smaller(count a, count b) { return a < b ? a : b; }
 static inline count rounded_up(count n, count multiple) { return (n + multiple - 1) / multiple * multiple; }
 
@@ -30,9 +32,11 @@ static inline void write_some(void *to, vector x, mask lanes) { _mm512_mask_stor
 static inline float sum(vector x) { return _mm512_reduce_add_ps(x); }
 static inline vector nearest(vector x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT); }
 static inline vector times_two_to(vector x, vector n) { return _mm512_scalef_ps(x, n); }
+static inline vector permuted(vector x, integers from) { return _mm512_permutexvar_ps((__m512i)from, x); }
 
 static inline void interleave(vector to[2], vector a, vector b) {
-    for (int half = 0; half < 2; half++) to[half] = __builtin_shuffle(a, b, LANE / 2 + LANE % 2 * LANES + half * 8);
+    for (int half = 0; half < 2; half++)
+        to[half] = _mm512_permutex2var_ps(a, (__m512i)(LANE / 2 + LANE % 2 * LANES + half * 8), b);
 }
 #else
 #define LANES 8
@@ -53,8 +57,9 @@ static inline vector read_some(const void *from, mask lanes) {
 static inline void write_some(void *to, vector x, mask lanes) {
     lanes == LANES ? _mm256_storeu_ps(to, x) : _mm256_maskstore_ps(to, (__m256i)(LANE < lanes), x);
 }
+static inline vector permuted(vector x, integers from) { return _mm256_permutevar8x32_ps(x, (__m256i)from); }
 static inline float sum(vector x) {
-    for (int distance = LANES / 2; distance; distance /= 2) x += __builtin_shuffle(x, LANE ^ distance);
+    for (int distance = LANES / 2; distance; distance /= 2) x += permuted(x, LANE ^ distance);
     return x[0];
 }
 static inline vector nearest(vector x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT); }

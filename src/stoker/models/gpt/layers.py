@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.kernels.matmul import linear, stock_linear
-from stoker.kernels.pointwise import rms_norm, rms_norm_for_product
+from stoker.kernels.pointwise import rms_norm_for_product
 from stoker.models.gpt.config import GPTConfig
 
 INIT_STD = 0.02
@@ -97,7 +97,7 @@ class RMSNorm(nn.Module):
             nn.init.ones_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm_for_product(x, self.eps) if self.weight is None else rms_norm(x, self.eps) * self.weight
+        return rms_norm_for_product(x, self.eps, self.weight)
 
 
 def new_norm(config: GPTConfig) -> nn.Module:

@@ -15,7 +15,8 @@ from torch.nn import functional as F
 
 from stoker.kernels.attention import visibility
 from stoker.kernels.head import head_logits, head_loss
-from stoker.kernels.pointwise import dropout, gelu, rms_norm, squared_relu_layers
+from stoker.kernels.matmul import linear
+from stoker.kernels.pointwise import dropout, gated, gelu, rms_norm, squared_relu_layers
 from stoker.kernels.rotary import rotation_at
 from stoker.models.gpt.attention import FusedAttention, KVCache, LayerCache, RotaryAttention
 from stoker.models.gpt.config import GPTConfig
@@ -55,15 +56,16 @@ class FeedForward(Parts):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         parts: list[Any] = [*self.children()]
-        first, *gated, last = parts
+        first, *up, last = parts
         if self.config.traits.activation == "relu2":
             return squared_relu_layers(x, first.weight, last.weight, residual)
-        hidden = self._activate(first(x))
-        return last(hidden * gated[0](x) if gated else hidden, residual)
+        if not up:
+            return last(self._gelu(first(x)), residual)
+        if not torch.is_grad_enabled() and x.shape[1] == 1:  # Joining the weights would cost more than a decoding step.
+            return last(F.silu(first(x)) * up[0](x), residual)
+        return last(gated(linear(x, torch.cat((first.weight, up[0].weight)))), residual)
 
-    def _activate(self, x: Tensor) -> Tensor:
-        if self.config.traits.activation == "silu":
-            return F.silu(x)
+    def _gelu(self, x: Tensor) -> Tensor:
         if self.training or x.dtype != torch.float32:
             return gelu(x)
         # The same function, rounded as transformers rounds it. The published models' logits are so large
