@@ -20,6 +20,7 @@ from stoker.config_file import read_config
 from stoker.data.in_memory import Data, as_files, rows_of
 from stoker.exporting.export import export_model
 from stoker.options import Settings, as_arguments
+from stoker.reporting.evaluation import evaluate_model
 from stoker.reporting.page import write_report
 from stoker.runner.launch import launch
 from stoker.runner.result import RunResult
@@ -35,6 +36,7 @@ from stoker.tasks.text import GenerateSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound=Settings)
+Reward = str | Callable[..., Any]
 
 _one_call_at_a_time = threading.RLock()
 """Calls in several threads would share the random generators, and so change each other's results."""
@@ -46,7 +48,7 @@ def _with_flags_of(settings: type[Settings]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         signature = inspect.signature(function)
         own = {name: parameter for name, parameter in signature.parameters.items() if name != "flags"}
-        types = get_type_hints(settings)
+        types = get_type_hints(settings) | {"reward": Reward | Sequence[Reward]}
         keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
         flags = [
             keyword(spelling, default=about.default, annotation=types[name])
@@ -71,6 +73,7 @@ def finetune(
 ) -> RunResult:
     """Fine-tune a chat model: SFT on conversations or on prompts with answers, or DPO on chosen and rejected answers.
 
+    With `reward=` it is GRPO on prompts. That is a function, "FILE.py:FUNCTION", a built-in name, or a list of these.
     The same call again continues a run that was stopped.
 
     Args:
@@ -141,10 +144,10 @@ def keywords(
 def classify(
     data: Data | None = None, *, val_data: Data | None = None, callbacks: Sequence[Callback] = (), **flags: Any
 ) -> RunResult:
-    """Train or fine-tune an image classifier.
+    """Train a classifier of texts or of images.
 
     Args:
-        data: A folder or archive of images, a table of labels, or rows with an image (a path or from PIL) and a label.
+        data: A table or rows with a label and a text or an image (a path or from PIL); or a folder or archive of images.
         val_data: Validation data in any of those forms. Without it, some of `data` is held out.
         callbacks: Your own `stoker.Callback` objects.
         **flags: Those of `stoker classify`, such as `output_dir` (required), `model` or `freeze_backbone`.
@@ -207,7 +210,7 @@ def evaluate(model: PathLike, data: Data, **flags: Any) -> dict[str, Any]:
     with _in_callers_process() as scratch:
         files = as_files(data, scratch / "data", flags.get("text_field") or "text")
         settings = _settings(registry.evaluate_settings(), {**flags, "model": model, "data": files})
-        return without_nan(registry.open_model(settings).evaluate().scores)
+        return without_nan(evaluate_model(settings).scores)
 
 
 @_with_flags_of(registry.predict_settings())

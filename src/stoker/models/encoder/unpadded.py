@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from stoker.kernels.attention import attend_natively
 from stoker.kernels.matmul import linear
+from stoker.kernels.native import kernels_for
 from stoker.models.encoder.tokens import PADDING, SECOND_TEXT
 from stoker.runtime.device import to_device
 
@@ -75,7 +77,7 @@ class UnpaddedBert:
         inputs = {"input_ids": ids % SECOND_TEXT, "position_ids": to_device(positions[is_token][None], device)}
         if hasattr(embeddings, "token_type_embeddings"):
             inputs["token_type_ids"] = ids // SECOND_TEXT
-        x = embeddings(**inputs)[0].float()
+        x = embeddings(**inputs).squeeze(0).float()
         for layer in self.layers:
             x = self._layer(Block(*attrgetter(*self.paths)(layer)), x, lengths)
         return x
@@ -91,6 +93,10 @@ class UnpaddedBert:
 
 def attend_within(parts: Tensor, lengths: Tensor) -> Tensor:
     """Each text attends to itself alone: (tokens, 3, heads, features) to (tokens, heads, features)."""
+    if kernels := kernels_for(parts.dtype, parts):
+        ends = lengths.cumsum(0)
+        spans = torch.stack([ends - lengths, ends], 1).repeat_interleave(lengths, 0)
+        return attend_natively(kernels, parts[None], spans=spans.int()).squeeze(0)
     if parts.is_cpu:
         with torch.autocast("cpu", enabled=False):  # In bf16, torch's backward pass is several times slower.
             texts = (each.permute(1, 2, 0, 3)[:, None] for each in parts.float().split(lengths.tolist()))
