@@ -48,6 +48,8 @@ class ModelSettings(Settings):
 class ModelUseSettings(ModelSettings, DeviceSettings):
     """Running a saved model."""
 
+    load_in_4bit: bool = option(False, "For a language model: keep the weights in 4 bits (needs bitsandbytes).")
+
 
 @dataclass(frozen=True, kw_only=True)
 class FileSettings(Settings):
@@ -125,7 +127,7 @@ class ExportSettings(ModelSettings):
 
     folder: str = argument("", "TARGET", "A new or empty folder, a new FILE.gguf, or for a classifier a new FILE.onnx.")
     dtype: Literal["fp32", "bf16", "fp16"] | None = option(
-        None, "Number format of the weights. If unset, a folder keeps the model's and GGUF is fp32."
+        None, "Number format of the weights. If unset, the model's own; fp32 for a merged adapter or GGUF under 1 GB."
     )
     quantize: Literal["q8_0"] | None = option(None, "For GGUF: 8 bits a weight, about a quarter of the size in fp32.")
 
