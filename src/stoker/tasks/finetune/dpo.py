@@ -20,6 +20,7 @@ from stoker.runtime.weights import read_weights, write_weights
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.finetune.batches import Batches
 from stoker.tasks.finetune.model import ChatModel
+from stoker.tasks.finetune.recipe import rows_at_once
 from stoker.tasks.finetune.scores import require_embeddings
 
 # Of a time budget. Training on a pair takes about three times as long as scoring it, so the rest buys one epoch.
@@ -97,7 +98,9 @@ def _score_pairs(
             order = np.arange(len(examples)) if is_whole else _order(examples)[: limits.get(name)]
             start = clock.now()
             sums = []
-            for inputs, _ in SeekableLoader(Batches(examples.select(order)), settings.batch_size):
+            # On a GPU the picked batch is a whole update, which has not yet been split to fit.
+            size = settings.batch_size if device.type == "cpu" else rows_at_once(examples, settings.batch_size, device)
+            for inputs, _ in SeekableLoader(Batches(examples.select(order)), size):
                 sums.append(model(**inputs).log_probs.sum(-1).cpu())
                 advance(len(sums[-1]))
                 if seconds_left is not None and clock.now() - start > BUDGET_SHARES[name] * seconds_left:
