@@ -75,11 +75,12 @@ def read_split(
     *,
     val_inputs: Sequence[str] = (),
     val_fraction: float | None = None,
+    parser_of: Callable[[Columns, ReadOptions], RowParser] = RowParser,
 ) -> tuple[SplitRows[Row], Columns]:
     """Rows for training, validation and the test, which share no conversation, and the columns that held them."""
     read_options = looking_for(columns, read_options)
     files = find_data(inputs, val_inputs, read_options, own_val=val_fraction != 0)
-    parser = RowParser(columns, read_options)
+    parser = parser_of(columns, read_options)
     train = _read(files.train, parser, read_options, inputs)
     columns_read = parser.columns_read
     val = _read(files.val, parser, read_options, val_inputs or inputs) if files.val else []
