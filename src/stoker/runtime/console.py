@@ -21,7 +21,7 @@ NOTEBOOK_COLUMNS = 120
 # As the commands log them. A program's own metrics may have the same names, and be fractions.
 IN_PERCENT = {"acc1", "acc5", "balanced_acc", "f1", "f1_micro", "precision", "recall", "coverage"}
 IN_PERCENT |= {"exact_match", "ended", "preference_accuracy", "valid_json", "field_f1", "tool_acc", "argument_f1"}
-IN_PERCENT |= {"no_call_acc", "ndcg", "mrr", "gain", "acc", "acc_norm"}
+IN_PERCENT |= {"no_call_acc", "ndcg", "mrr", "gain", "tied", "acc", "acc_norm"}
 
 _transcripts: list[list[str] | Path] = []
 _bars: list["ProgressBar"] = []
@@ -195,7 +195,7 @@ def duration(seconds: float) -> str:
 
 
 def is_percent(name: str) -> bool:
-    """Whether a command's score is in percent. So is the same at a cut-off, as recall@10, on earlier rows or of BM25."""
+    """Whether a command's score is in percent, also as recall@10, earlier_recall or bm25_recall."""
     return name.removeprefix("earlier_").removeprefix("bm25_").partition("@")[0] in IN_PERCENT
 
 

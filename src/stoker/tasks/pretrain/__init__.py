@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from stoker.options import Layer, option
 from stoker.settings import EvaluationSettings
-from stoker.tasks.text import SpecialTokenSettings, TextJobSettings, TextPredictionSettings
+from stoker.tasks.text import LoraSettings, SpecialTokenSettings, TextJobSettings, TextPredictionSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class LanguageEvaluationSettings(SpecialTokenSettings, EvaluationSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainSettings(TextJobSettings):
+class PretrainSettings(LoraSettings, TextJobSettings):
     """Train a language model on text files, a prepared folder or a .bin of token ids.
 
     Without a preset or a model, the model and the recipe are picked for the data and the device.
@@ -29,7 +29,7 @@ class PretrainSettings(TextJobSettings):
     prediction = TextPredictionSettings
     checks_its_data = True
     picked = (*TextJobSettings.picked, "momentum", "n_inner", "init")
-    main_flags = (*TextJobSettings.main_flags, "preset", "pretrained_model", "architecture", "val_file")
+    main_flags = (*TextJobSettings.main_flags, "preset", "pretrained_model", "lora_rank", "architecture", "val_file")
 
     weights: tuple[float, ...] = option(
         (), "One for each input: its share of the training tokens. Each input is then validated apart.", at_least=0

@@ -27,8 +27,11 @@ from stoker.tasks.pretrain.samples import SampleLogger
 from stoker.tasks.pretrain.windows import TokenWindows
 from stoker.tasks.text.model import TextModel, check_tokens_fit, describe, perplexity
 from stoker.tasks.text.presets import CPU_FLOPS, MOST_EPOCHS_IN_A_BUDGET, largest_vocabulary
+from stoker.tasks.text.pretrained import PretrainedModel, lora_learning_rate, refuse_lora_flags
 from stoker.trainer import Trainer
 
+# Of the learning rate for conversations: an update on plain text has fewer rows, and more to forget.
+LORA_FACTOR = 0.5
 _SIZE_OF_RUN = ("preset", "model_size", "model_config", "n_layer", "n_embd", "max_steps", "num_epochs")
 
 
@@ -45,6 +48,11 @@ class PretrainTask(Task[PretrainSettings]):
         train_tokens = sum(len(corpus.train) for corpus in self.corpora.values())
         self.model = model = model.fitted_to(data.tokenizer, train_tokens, workspace)
         settings = model.settings
+        self.size = model.size
+        self.adapted = _with_adapter(model, workspace)
+        if self.adapted:
+            settings = self.adapted.settings
+            self.size = self.adapted.size(self.adapted.meta_model())
         if data.tokenizer.vocab_size == largest:
             settings = settings.suggest(vocab_size=data.tokenizer.vocab_size)  # So that a replay learns the same.
         self.settings = settings
@@ -60,7 +68,7 @@ class PretrainTask(Task[PretrainSettings]):
         for file in [*(corpus.train for corpus in self.corpora.values()), *held_out]:
             check_tokens_fit(file, model.embeddings)
 
-        self.fingerprints = data.fingerprints
+        self.fingerprints = {**data.fingerprints, **(self.adapted.fingerprints if self.adapted else {})}
         self.description = (
             f"{train_tokens:,} training and {sum(map(len, held_out)):,} validation tokens, "
             f"from a vocabulary of {data.tokenizer.vocab_size:,}"
@@ -68,7 +76,6 @@ class PretrainTask(Task[PretrainSettings]):
         self.announced = model.announced if model.pretrained else (*model.announced, "init", "betas", "momentum")
         self.initial_weights = "pretrained" if model.pretrained else "random"
         self.max_useful_epochs = 4 if model.pretrained else MOST_EPOCHS_IN_A_BUDGET
-        self.size = model.size
         self.example_lengths = settings.block_size
         self.validation_size = sum(len(scores.loader.examples) for scores in self.scores.values())
         self.test_files = {name: own.test for name, own in self.corpora.items() if own.test and len(own.test) > 1}
@@ -76,7 +83,7 @@ class PretrainTask(Task[PretrainSettings]):
         self.callbacks = [SampleLogger(held_out[0])] if held_out else []
 
     def build_model(self) -> nn.Module:
-        model = self.model.build()
+        model = self.adapted.build_for_text() if self.adapted else self.model.build()
         if self.settings.init == "text" and not self.model.origin:
             if self.model.pretrained or not isinstance(model, GPT) or model.config.tied:
                 raise InputError(
@@ -87,6 +94,8 @@ class PretrainTask(Task[PretrainSettings]):
 
     def save_config(self, model: nn.Module, folder: Path) -> None:
         describe(self.data.tokenizer, model, folder)
+        if self.adapted:
+            self.adapted.describe_adapter(model, folder)
         settings = self.settings
         ContextSettings(settings.block_size, settings.start_token, from_scratch=not self.model.pretrained).save(folder)
 
@@ -146,11 +155,27 @@ def _choose_model(settings: PretrainSettings, workspace: Workspace) -> TextModel
     model = TextModel.choose(settings, workspace.origin)
     if model.pretrained and settings.is_passed("init") and settings.init != "random":
         raise InputError("--init is for a new model, and this one is pretrained. Leave it out.")
+    if not settings.lora_rank:
+        refuse_lora_flags(settings)
+    elif not model.pretrained:
+        raise InputError("--lora-rank adapts a model that is already trained. Name one with --pretrained-model.")
     _tell_of_dropped_weights(settings, workspace)
     inputs = [[name] for name in settings.train_file] if settings.weights else [settings.train_file]
     if not settings.is_given("tokenizer") and not workspace.is_reopened and any(map(holds_tokens, inputs)):
         return replace(model, settings=replace(model.settings, tokenizer=None))  # Tokens come with their own.
     return model
+
+
+def _with_adapter(model: TextModel[PretrainSettings], workspace: Workspace) -> PretrainedModel | None:
+    settings = model.settings
+    if not settings.lora_rank:
+        return None
+    name = settings.pretrained_model or str(settings.model_size)
+    adapted = PretrainedModel.named(name, settings, workspace.device, workspace.origin)
+    if settings.optimizer != "adamw":
+        return adapted
+    learning_rate = float(f"{LORA_FACTOR * lora_learning_rate(adapted.meta_model()):.1e}")
+    return replace(adapted, settings=adapted.settings.suggest(learning_rate=learning_rate, weight_decay=0.0))
 
 
 def _largest_vocabulary(settings: PretrainSettings, workspace: Workspace) -> int | None:

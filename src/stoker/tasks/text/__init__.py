@@ -81,6 +81,18 @@ class TextJobSettings(TokenizerSettings, DataSettings, TrainingSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoraSettings(Settings):
+    """Training an adapter on frozen weights."""
+
+    lora_rank: int = option(0, "Rank of a LoRA adapter; 0 trains every weight.", at_least=0, names_model=True)
+    lora_alpha: float = option(16.0, "The adapter is scaled by this over its rank.", at_least=1e-6, names_model=True)
+    lora_targets: tuple[str, ...] = option(
+        (), "Layers to adapt, such as q_proj; every linear layer of the blocks if unset.", names_model=True
+    )
+    load_in_4bit: bool = option(False, "Keep the frozen weights in 4 bits (QLoRA).", names_model=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecodingSettings(Settings):
     """Choosing tokens."""
 
