@@ -2,6 +2,7 @@
 
 from .api import (
     classify as classify,
+    embed as embed,
     evaluate as evaluate,
     export as export,
     finetune as finetune,

@@ -147,7 +147,7 @@ def classify(
     """Train a classifier of texts or of images.
 
     Args:
-        data: A table or rows with a label and a text or an image (a path or from PIL); or a folder or archive of images.
+        data: A table or rows with a label and a text or image (a path or from PIL), or a folder or archive of images.
         val_data: Validation data in any of those forms. Without it, some of `data` is held out.
         callbacks: Your own `stoker.Callback` objects.
         **flags: Those of `stoker classify`, such as `output_dir` (required), `model` or `freeze_backbone`.
@@ -160,6 +160,29 @@ def classify(
         >>> stoker.predict(result.best, ["new/cat.jpg"])
     """
     return run_task("classify", data, val_data, callbacks, flags)
+
+
+@_flags_of_task
+def embed(
+    data: Data | None = None, *, val_data: Data | None = None, callbacks: Sequence[Callback] = (), **flags: Any
+) -> RunResult:
+    """Tune an embedding model for search. If that does not help, `best` is the model that it began with.
+
+    Args:
+        data: Paths, or rows with a query, the document that answers it, and perhaps negatives.
+        val_data: Validation data in any of those forms. Without it, some of `data` is held out.
+        callbacks: Your own `stoker.Callback` objects.
+        **flags: Those of `stoker embed`, such as `output_dir` (required), `model` or `query_field`.
+
+    Returns:
+        The paths of the models, and their scores before and after.
+
+    Example:
+        >>> result = stoker.embed("faq.csv", output_dir="runs/search")
+        >>> result.scores_before["ndcg@10"], result.scores["ndcg@10"]
+        >>> stoker.predict(result.best, ["Refunds take three days."])[0]["prediction"]
+    """
+    return run_task("embed", data, val_data, callbacks, flags)
 
 
 def run_task(
@@ -219,24 +242,30 @@ def predict(model: PathLike, data: Data, **flags: Any) -> list[dict[str, Any]]:
 
     Args:
         model: A run folder (its best model), a checkpoint, a model folder or a Hugging Face name.
-        data: For a language model, rows in any form that `finetune` takes, without answers. For a classifier,
-            images, their paths, or rows that hold them.
+        data: For a language model, rows in any form that `finetune` takes, without answers. For a classifier or
+            an embedding model, texts or images, their paths, or rows that hold them.
         **flags: Those of `stoker predict`, such as `max_new_tokens` or `prompt_field`.
 
     Returns:
         The rows in their order, each with all of its columns and "prediction". For images, "path", "label" and
-        "probability".
+        "probability". With `output=`, they go to that Parquet file instead, and the list is empty.
 
     Example:
         >>> pandas.DataFrame(stoker.predict("runs/support", new_tickets))
     """
-    text_field = flags.get("prompt_field") or "prompt"
+    named = (flags.get(f"{name}_field") for name in ("prompt", "text", "query", "document"))
+    text_field = next(filter(None, named), "prompt")
     with _in_callers_process() as scratch:
         data = list(data) if isinstance(data, Iterator) else data
         if isinstance(data, list) and not data:
             return []
         files = as_files(data, scratch / "data", text_field)
         settings = _settings(registry.predict_settings(), {**flags, "model": model, "inputs": files})
+        if settings.output:
+            from stoker.exporting.parquet import write_parquet
+
+            write_parquet(registry.open_model(settings).predict(), settings.output)
+            return []
         answers = list(registry.open_model(settings).predict())
     rows = rows_of(data, text_field)
     # The caller's own cells come back as they were, such as dates.
@@ -278,7 +307,7 @@ def export(model: PathLike, target: PathLike, **flags: Any) -> Path:
 
     Args:
         model: A run folder (its best model), a checkpoint, a model folder or a Hugging Face name.
-        target: A new or empty folder, a new FILE.gguf for llama.cpp and Ollama, or for a classifier a new FILE.onnx.
+        target: A new or empty folder, a new FILE.gguf for llama.cpp and Ollama, or a new FILE.onnx.
         **flags: `dtype`, and for GGUF `quantize`.
 
     Returns:

@@ -1,0 +1,166 @@
+"""What an embedding model can do."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from stoker.data.readers import ReadOptions, Record, content_fields, find_held_out, peek_rows, read_records, shown_path
+from stoker.data.readers.read_options import quoted
+from stoker.exporting.card import usage_section
+from stoker.model_kind import Evaluation, ModelKind
+from stoker.models.encoder.folder import ENCODER_FILES, MODULES, load_encoder
+from stoker.models.encoder.model import Encoder
+from stoker.models.encoder.tokens import Role
+from stoker.reporting.intervals import joined
+from stoker.runtime import console
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import read_json
+from stoker.runtime.run_folder import CONFIG
+from stoker.settings import ModelUseSettings
+from stoker.tasks.embed.columns import DOCUMENT, ID, QUERY, keys_in, matching, named, texts_in, with_title
+from stoker.tasks.embed.pairs import PairReader, documents_of
+from stoker.tasks.embed.scores import MOST_DOCUMENTS_FOR_BM25, bm25_scores, search
+
+PREDICTION = "prediction"
+_PLAIN_ENCODER = re.compile(r"\w+((?<!LMHead)Model|ForMaskedLM|ForPreTraining)")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt")
+_ROWS_AT_ONCE = 4096
+_USAGE = """from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer(".")
+queries = model.encode_query(["How do I get my money back?"])
+documents = model.encode_document(["Refunds take three days.", "We ship to Spain."])
+print(model.similarity(queries, documents))"""
+
+
+class EmbeddingKind(ModelKind):
+    """A sentence-transformers model, or a plain encoder with mean pooling."""
+
+    noun = "an embedding model"
+    own_files = ENCODER_FILES
+    pipeline_tag = "sentence-similarity"
+
+    @classmethod
+    def claims(cls, folder: Path, settings: Any) -> bool:
+        """A plain encoder is claimed only to be run. It is exported as it is."""
+        if (folder / MODULES).exists():
+            return True
+        has_tokenizer = any((folder / name).exists() for name in _TOKENIZER_FILES)
+        if not (isinstance(settings, ModelUseSettings) and has_tokenizer and (folder / CONFIG).exists()):
+            return False
+        return any(
+            _PLAIN_ENCODER.fullmatch(str(name)) for name in read_json(folder / CONFIG).get("architectures") or ()
+        )
+
+    def load(self) -> Encoder:
+        return load_encoder(self.folder)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return self.load().to(self.device)
+
+    def embed(self, texts: Sequence[str], kind: Role | None = None) -> tuple[Tensor, int]:
+        """The vectors of some texts, and how many tokens were read. `kind` chooses the model's prefix."""
+        tokens = self.encoder.reader.tokenize(texts, kind)
+        with self.autocast():
+            return self.encoder.encode(tokens), int(tokens.lengths.sum())
+
+    def predict(self) -> Iterator[dict[str, Any]]:
+        """A row with no text gets no vector."""
+        options = ReadOptions.from_settings(self.settings, include=self.settings.include or ("*",))
+        sample, records = peek_rows(read_records(find_held_out(self.settings.inputs, options), options))
+        if not sample:
+            return
+        if PREDICTION in (keys := keys_in(sample)):
+            raise InputError(
+                f'{shown_path(sample[0].path)} has a column "{PREDICTION}", which would be overwritten. Rename it.'
+            )
+        role, columns = self._text_columns(sample)
+        console.say(f"Embedding {quoted(columns)} as {'queries' if role == 'query' else 'documents'}.")
+        blank = cut = 0
+        with console.progress("Embedding rows") as advance:
+            while chunk := list(islice(records, _ROWS_AT_ONCE)):
+                texts = [" ".join(texts_in(record, columns)) for record in chunk]
+                tokens = self.encoder.reader.tokenize(texts, role)
+                with self.autocast():
+                    vectors = self.encoder.encode(tokens, on_batch=advance)
+                blank += texts.count("")
+                cut += int((tokens.dropped > 0).sum())
+                for record, text, vector in zip(chunk, texts, vectors, strict=True):
+                    yield dict.fromkeys(keys) | record.fields | {PREDICTION: vector.tolist() if text else None}
+        if blank:
+            options.report.note(f"Rows without text, and so without a vector: {blank:,}.")
+        if cut:
+            options.report.note(f"Texts that were cut off at {self.encoder.reader.max_length:,} tokens: {cut:,}.")
+        options.report.say()
+
+    def evaluate(self) -> Evaluation:
+        settings = self.settings
+        reader = PairReader(settings, ReadOptions.from_settings(settings), self._columns)
+        rows = reader.read(find_held_out(settings.data, reader.read_options))
+        reader.read_options.report.say()
+
+        def documents() -> Iterator[str]:
+            corpus = reader.entries(settings.corpus) if settings.corpus else ()
+            return chain((entry.text for entry in corpus), documents_of(rows))
+
+        with self.autocast():
+            found = search(self.encoder, rows, documents())
+        if found.documents < 2:
+            raise InputError("There is only one distinct document, which any search finds. Give more, or --corpus.")
+        baseline = bm25_scores(rows, documents()) if found.documents <= MOST_DOCUMENTS_FOR_BM25 else {}
+        predictions = (
+            {"query": row.query, "document": "\n".join(row.documents), PREDICTION: found.first_hits[number]}
+            | {name: float(values[number]) for name, values in found.by_query.items()}
+            for number, row in enumerate(rows)
+        )
+        return Evaluation(joined(found.scores(), baseline), rows=predictions)
+
+    def probe(self) -> Tensor:
+        encoder = self.load()
+        return encoder.encode(encoder.reader.tokenize(["Is the copy the same?", "Yes"])) * encoder.width**0.5
+
+    def card_sections(self) -> list[str]:
+        return usage_section(_USAGE)
+
+    def export_file(self, target: Path) -> float | None:
+        if target.suffix.lower() != ".onnx":
+            return super().export_file(target)
+        from stoker.exporting.onnx import write_encoder_onnx
+
+        return write_encoder_onnx(self.load(), {}, target, self.settings.dtype)
+
+    @cached_property
+    def _columns(self) -> dict[str, list[str]]:
+        """Those that it was trained on."""
+        return read_json(self.folder / CONFIG).get("pair_columns") or {}
+
+    def _text_columns(self, sample: Sequence[Record]) -> tuple[Role, list[str]]:
+        settings, keys = self.settings, keys_in(sample)
+        if settings.query_field and settings.document_field:
+            raise InputError("A row gets one vector. Give either --query-field or --document-field.")
+        if settings.query_field:
+            return "query", named(sample, settings.query_field, "--query-field")
+        if settings.document_field:
+            return "document", named(sample, settings.document_field, "--document-field")
+        roles: tuple[Role, ...] = ("document", "query")
+        for role in roles:
+            if (own := self._columns.get(role)) and set(own) <= set(keys) and not matching(ID, own):
+                return role, own
+        found = matching(DOCUMENT, keys) or matching(QUERY, keys) or content_fields(sample)
+        found = found or [key for key in keys if not matching(ID, [key])]
+        if len(found) != 1:
+            raise InputError(
+                f"{sample[0].place}: the fields are {quoted(keys)}. "
+                "Name the one to embed with --document-field, or with --query-field."
+            )
+        is_query = matching(QUERY, found) and found != ["prompt"]  # That is where `stoker.predict` puts bare strings.
+        return ("query", found) if is_query else ("document", with_title(found, keys))
+
+
+KINDS = (EmbeddingKind,)

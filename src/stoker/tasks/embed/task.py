@@ -1,0 +1,240 @@
+"""The embedding task: an encoder learns to put each query nearer to its document than to the others of its batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from stoker.data.loader import BatchIndices, SeekableLoader
+from stoker.data.readers import ReadOptions
+from stoker.data.rows import RowStore, SplitRows
+from stoker.engine.batches import fingerprint
+from stoker.model_kind import Evaluation, ModelKind
+from stoker.models.encoder.defaults import default_encoder
+from stoker.models.encoder.folder import describe_encoder, load_encoder
+from stoker.models.encoder.model import Encoder
+from stoker.reporting.intervals import INTERVALS, joined, mean_scores
+from stoker.run.model_folder import model_folder
+from stoker.run.tables import Table
+from stoker.runner.task import Example, MonitoredMetric, Task, Workspace
+from stoker.runtime.errors import InputError
+from stoker.runtime.files import read_json, write_json
+from stoker.runtime.run_folder import RunFolder
+from stoker.runtime.weights import count_parameters
+from stoker.tasks.embed import EmbedSettings
+from stoker.tasks.embed.batches import Pairs
+from stoker.tasks.embed.pairs import PairReader, Row, distinct, documents_of, read_splits
+from stoker.tasks.embed.scores import NDCG, Search, bm25_scores, search
+from stoker.trainer import Trainer
+
+GAIN = "gain@10"
+_FIRST_SEARCH = "first_search.json"
+_FEW_DOCUMENTS = 30
+_PAIRS_WORTH_SEEING = 2000
+"""Fewer are repeated, for up to four epochs."""
+
+
+class EmbedTask(Task[EmbedSettings]):
+    """Contrastive learning with in-batch negatives."""
+
+    count = "whole_batch"
+    unit = "pairs"
+    initial_weights = "fitted"  # So the start is best/ until it is beaten.
+    monitored = MonitoredMetric(NDCG, "max")
+    max_useful_epochs = 5
+
+    def __init__(self, settings: EmbedSettings, workspace: Workspace) -> None:
+        if settings.dropout:
+            raise InputError("Text encoders are tuned without dropout. Leave out --dropout.")
+        reader = PairReader(settings, ReadOptions.from_settings(settings))
+        store = RowStore(workspace.data, vars, lambda line: Row(*map(line.__getitem__, Row.__dataclass_fields__)))
+        self.rows = rows = store.rows_for_run(
+            lambda: read_splits(settings, reader), is_reopened=workspace.is_reopened, is_resumed=False
+        )
+        texts = [text for row in rows.train for text in (row.query, row.documents[0])]
+        settings = settings.suggest(model=default_encoder(texts, workspace.device, "search"))
+        self.encoder = encoder = _load(settings, workspace)
+        if reader.columns:
+            encoder.config.pair_columns = {"query": reader.columns.query, "document": reader.columns.document}
+        self.pairs = pairs = Pairs(rows.train, encoder.reader, settings.max_negatives)
+        self.settings = settings = _with_recipe(settings, pairs, encoder, workspace)
+        store.write(rows)
+
+        self.loss = pairs.loss
+        self.loader = SeekableLoader(pairs, settings.batch_size, shuffle=True)
+        self.example_lengths = pairs.lengths()
+        self.validation_size = len(rows.val)
+        self.has_test_split = bool(rows.test)
+        self.evaluates_each_epoch = settings.num_epochs > 1 and not settings.is_given("eval_steps")
+        self.fingerprints = {"train": _fingerprint(rows.train), "val": _fingerprint(rows.val)}
+        self.description = _description(rows, pairs)
+        self.announced = ("model", "num_epochs" if settings.max_steps == -1 else "max_steps")
+        self._notes = reader.read_options.report.lines()
+        self._first_search = workspace.data / _FIRST_SEARCH
+        self._has_gained = True
+
+    def build_model(self) -> nn.Module:
+        return self.encoder.train()
+
+    def save_config(self, model: nn.Module, folder: Path) -> None:
+        describe_encoder(self.encoder, folder)
+
+    def evaluate(self, trainer: Trainer) -> dict[str, Any]:
+        """In fp32, as `stoker evaluate` scores, so that no gain or loss is one of rounding."""
+        found = _search(trainer, self.rows.val)
+        if not trainer.steps_done:
+            first = {"format_version": 1, NDCG: found.by_query[NDCG].tolist(), "first_hits": found.first_hits}
+            trainer.world.on_main(lambda: write_json(self._first_search, first))
+        elif self._first_search.exists():  # A fork has none.
+            gains = found.by_query[NDCG] - read_json(self._first_search)[NDCG]
+            self._has_gained = gains.mean() >= gains.std() / math.sqrt(len(gains))
+        return found.scores()
+
+    def may_be_best(self) -> bool:
+        """A tuned model must beat the start by a standard error. Less is as likely to be chance."""
+        return self._has_gained
+
+    def load_saved(self, saved: ModelKind) -> Trainer:
+        return saved.trainer(saved.load(), self.loss, self.count)
+
+    def evaluate_saved(self, trainer: Trainer) -> Evaluation:
+        rows = self.rows.val
+        found = _search(trainer, rows)
+        baseline = bm25_scores(rows, documents_of(rows))
+        scores = joined(found.scores(), baseline)
+        first = read_json(self._first_search) if self._first_search.exists() else None
+        is_start = RunFolder(Path(self.settings.output_dir).expanduser()).summary()["best_evaluation"]["step"] == 0
+        notes = []
+        if is_start:
+            notes.append("Tuning did not help beyond chance, so best/ is the model that it began with.")
+        elif first:
+            # Under the name of a percentage, its interval would be cut off at 0.
+            gain = mean_scores({"change": found.by_query[NDCG] - first[NDCG]})
+            intervals = {GAIN: ends for ends in gain.get(INTERVALS, {}).values()}
+            scores = joined(scores, {GAIN: gain["change"], INTERVALS: intervals})
+        if found.documents < _FEW_DOCUMENTS:
+            notes.append(f"The search is among only {found.documents} documents. Among more, all scores are lower.")
+        self.score_notes = notes
+        names = [name for name in baseline if name != INTERVALS]
+        return Evaluation(
+            scores,
+            tables=_tables(rows, found, None if is_start else first),
+            unfit=names,
+            baselines={"BM25": {name.removeprefix("bm25_"): baseline[name] for name in names}},
+        )
+
+    def evaluate_test(self, trainer: Trainer) -> dict[str, Any]:
+        rows = self.rows.test
+        return joined(_search(trainer, rows).scores(), bm25_scores(rows, documents_of(rows)))
+
+    def notes(self, examples_trained_on: int) -> list[str]:
+        notes = list(self._notes)
+        reader = self.encoder.reader
+        if reader.prompt("query") or reader.prompt("document"):
+            notes.append(
+                f"Prefixes: {reader.prompt('query')!r} for queries, {reader.prompt('document')!r} for documents."
+            )
+        if cut := np.count_nonzero(self.pairs.tokens.dropped):
+            more = (
+                f" --block-size takes up to {reader.position_limit:,}."
+                if reader.max_length < reader.position_limit
+                else ""
+            )
+            notes.append(
+                f"{cut:,} of {len(self.pairs.tokens):,} texts are cut off at {reader.max_length:,} tokens.{more} "
+                "Long documents are found better as passages."
+            )
+        return notes
+
+    def show(self, batch: BatchIndices) -> list[Example]:
+        shown = []
+        for numbers in self.pairs.text_numbers(batch):
+            roles = ["query", "document", *["negative"] * self.pairs.width]
+            lines = [
+                f"{role}: {self.pairs.texts[number]}"
+                for role, number in zip(roles, numbers, strict=True)
+                if number >= 0
+            ]
+            shown.append(Example("\n".join(lines), self.rows.train[numbers[0]].place))
+        return shown
+
+
+def _load(settings: EmbedSettings, workspace: Workspace) -> Encoder:
+    """A run that goes on needs only its checkpoint."""
+    encoder = load_encoder(model_folder(workspace.origin or str(settings.model)))
+    encoder.normalize()
+    encoder.freeze_word_embeddings()
+    reader = encoder.reader
+    if (settings.block_size or 0) > reader.position_limit:
+        raise InputError(f"{settings.model} reads up to {reader.position_limit:,} tokens. Lower --block-size.")
+    encoder.reader = replace(reader, max_length=settings.block_size or reader.max_length, windows=1)
+    return encoder
+
+
+def _with_recipe(settings: EmbedSettings, pairs: Pairs, encoder: Encoder, workspace: Workspace) -> EmbedSettings:
+    """A GPU takes larger batches where they leave enough updates. A larger model takes smaller steps."""
+    on_gpu = workspace.device.type == "cuda"
+    trained = count_parameters(weight for weight in encoder.parameters() if weight.requires_grad)
+    epochs = min(max(round(_PAIRS_WORTH_SEEING / len(pairs)), 2 if on_gpu else 1), 4)
+    settings = settings.suggest(
+        num_epochs=epochs,
+        batch_size=128 if on_gpu and len(pairs) >= 10_000 else 32,
+        learning_rate=1e-4 if trained < 15e6 else 5e-5 if trained < 50e6 else 3e-5 if trained < 200e6 else 1e-5,
+        scheduler="warmuplinear",
+        eval_steps=0 if len(pairs) < 10_000 else None,
+    )
+    if settings.batch_plan(workspace.ranks).examples_per_update < 2 and not pairs.width:
+        raise InputError(
+            "An update of one pair has no negatives to learn from. Give a --global-batch-size of 16 or more."
+        )
+    return settings
+
+
+def _search(trainer: Trainer, rows: Sequence[Row]) -> Search:
+    """Each rank searches all of them."""
+    encoder: Any = trainer.unwrap_model()
+    return search(encoder, rows, documents_of(rows))
+
+
+def _fingerprint(rows: Sequence[Row]) -> str:
+    return fingerprint([repr((row.query, row.documents, row.negatives)) for row in rows])
+
+
+def _description(rows: SplitRows[Row], pairs: Pairs) -> str:
+    documents = len(pairs.texts) - len(rows.train)
+    training = f"{len(pairs):,} training pairs of {len(rows.train):,} queries and {documents:,} documents"
+    if not rows.val:
+        return training
+    return f"{training}; validation searches {len(distinct(documents_of(rows.val))):,} for {len(rows.val):,} queries"
+
+
+def _tables(rows: Sequence[Row], found: Search, first: dict[str, Any] | None) -> list[Table]:
+    """The queries that gained most, those that lost most, and those that the model still misses."""
+    after = found.by_query[NDCG]
+
+    def lines(order: Any) -> list[dict[str, Any]]:
+        return [
+            {"query": rows[number].query, "its document": rows[number].documents[0]}
+            | ({"before": first[NDCG][number]} if first else {})
+            | {"after": float(after[number]), "found first": found.first_hits[number]}
+            for number in order
+        ]
+
+    missed = lines(number for number in after.argsort(kind="stable") if after[number] < 100)
+    tables = [Table("Queries that score lowest", missed, "nDCG@10 with the best model.")]
+    if first:
+        gains = after - first[NDCG]
+        gained = lines(number for number in (-gains).argsort(kind="stable") if gains[number] > 0)
+        lost = lines(number for number in gains.argsort(kind="stable") if gains[number] < 0)
+        for line, number in zip(gained, (-gains).argsort(kind="stable"), strict=False):
+            del line["found first"]
+            line["found first before"] = first["first_hits"][number]
+        tables[:0] = [
+            Table(f"Queries that {what}", own, f"{len(own):,} of {len(rows):,} validation queries, by nDCG@10.")
+            for what, own in (("gained", gained), ("lost", lost))
+        ]
+    return tables
