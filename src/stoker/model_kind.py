@@ -67,6 +67,12 @@ class ModelKind(ABC):
     def load(self) -> nn.Module:
         """The model in fp32, on the CPU and in evaluation mode."""
 
+    def load_for_inference(self) -> nn.Module:
+        """The model on the command's device, in no more memory than its precision needs."""
+        if self.settings.load_in_4bit:
+            raise self._unable("cannot be loaded in 4 bits. Leave out --load-in-4bit.")
+        return self.load().to(self.device)
+
     def predict(self) -> Iterator[dict[str, Any]]:
         """A row for each input in `settings.inputs`, in order. All rows have the same keys."""
         raise self._unable("has no predictions to give.")

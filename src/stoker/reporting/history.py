@@ -124,6 +124,11 @@ class RunHistory:
         """Whether a training command made the run, and not a program's own `fit`."""
         return self.config["job"] != "fit"
 
+    @property
+    def figure(self) -> str:
+        """What tells how training goes. Where a reward is raised, the loss only hovers about 0."""
+        return "reward" if self.is_of_a_command and "train/reward" in self.metrics else "loss"
+
     @cached_property
     def classification(self) -> dict[str, Any] | None:
         """The details of a classifier's evaluation."""
@@ -165,7 +170,7 @@ class RunHistory:
     @cached_property
     def spikes(self) -> list[Spike]:
         """Those flagged during training, where every step is seen, and those that show in the logged losses."""
-        if (losses := self.metrics.get("train/loss")) is None:
+        if (losses := self.metrics.get("train/loss")) is None or self.figure != "loss":
             return []
         # A command has judged every step, which tells its noise better than a tenth of them can.
         is_judged = self.is_of_a_command and len(losses.steps) > 1 and np.median(np.diff(losses.steps)) > 1

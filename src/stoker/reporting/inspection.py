@@ -3,6 +3,8 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,7 @@ def describe_run(history: RunHistory) -> dict[str, Any]:
         "step": history.step,
         "seconds": history.seconds,
         "loss": history.last("train/loss"),
+        **({} if history.figure == "loss" else {history.figure: history.last(f"train/{history.figure}")}),
         **{key: summary.get(key) for key in ("total_steps", "parameters", *_EVALUATIONS, "verdict", "error")},
         "parent": history.parent,
         "checkpoints": list(history.folder.checkpoints()),
@@ -117,8 +120,9 @@ def format_run(run: dict[str, Any]) -> Iterator[str]:
     yield _fact("Progress", _progress(run))
     if run["parent"]:
         yield _fact("Forked from", run["parent"]["checkpoint"])
-    if run["loss"] is not None:
-        yield _fact("Training loss", number(run["loss"]))
+    figure = "reward" if "reward" in run else "loss"
+    if run[figure] is not None:
+        yield _fact(f"Training {figure}", number(run[figure]))
     for key, title in _EVALUATIONS.items():
         repeats_best = key in ("first_evaluation", "last_evaluation") and run[key] == run["best_evaluation"]
         if run[key] and not repeats_best:
@@ -130,12 +134,16 @@ def format_run(run: dict[str, Any]) -> Iterator[str]:
 
 
 def format_step(found: dict[str, Any], most_examples: int) -> Iterator[str]:
-    logged = {name: found["logged"].get(f"train/{name}") for name in ("loss", "lr", "grad_norm")}
+    names = ("reward", "kl", "length") if "train/reward" in found["logged"] else ("loss",)
+    logged = {name: found["logged"].get(f"train/{name}") for name in (*names, "lr", "grad_norm")}
     figures = ", ".join(f"{label(name)} {number(value)}" for name, value in logged.items() if value is not None)
     state = figures or ("no figures were logged" if found["taken"] else "not taken yet")
     yield f"Step {found['step']} of {found['run']}: {state}"
     yield from (f"  {event['kind']}: {event['text']}" for event in found["events"])
     yield from ("", found["note"])
+    if found["examples"] and "reward" in found["examples"][0]:
+        yield from _rewarded_answers(found["examples"], most_examples)
+        return
     for place, example in enumerate(found["examples"][:most_examples]):
         loss = f"loss {number(example['loss'])}  " if found["checkpoint"] else ""
         # The worst is shown whole, since what is wrong with it may begin anywhere.
@@ -153,6 +161,14 @@ def format_step(found: dict[str, Any], most_examples: int) -> Iterator[str]:
 def printable(line: str) -> str:
     """A line without the control characters that would drive a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+
+
+def _rewarded_answers(examples: list[dict[str, Any]], most_prompts: int) -> Iterator[str]:
+    for (source, prompt), answers in islice(groupby(examples, itemgetter("source", "prompt")), most_prompts):
+        yield from ("", f"{source}: {prompt[-SHOWN_CHARACTERS:]!r}")
+        for answer in answers:
+            reward = "none" if answer["reward"] is None else number(answer["reward"])
+            yield f"  {reward:>7}  {answer['text']!r}" + ("" if answer["ended"] else " (cut off)")
 
 
 def _fact(name: str, text: str) -> str:

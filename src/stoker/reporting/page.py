@@ -140,7 +140,7 @@ def _run(name: str, history: RunHistory, place: int, axes: Sequence[str]) -> dic
         "step": step,
         "which_step": _scored_model(summary) if scored else None,
         "shown_at": charts.places(history, np.array([] if step is None else [step], float), axes),
-        "scores": _headline(history, evaluation) if scored else _training_loss(history),
+        "scores": _headline(history, evaluation) if scored else _training_figure(history),
         "commonest": (history.classification or {}).get("commonest"),
         "costs": _costs(history),
         "data": summary.get("data"),
@@ -203,9 +203,9 @@ class Score:
     """What simpler methods score."""
 
 
-def _training_loss(history: RunHistory) -> list[Score]:
-    loss = history.last("train/loss")
-    return [] if loss is None else [Score("training loss", number(loss))]
+def _training_figure(history: RunHistory) -> list[Score]:
+    value = history.last(f"train/{history.figure}")
+    return [] if value is None else [Score(f"training {history.figure}", number(value))]
 
 
 def _headline(history: RunHistory, evaluation: dict[str, Any]) -> list[Score]:

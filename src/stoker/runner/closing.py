@@ -13,13 +13,15 @@ from stoker.reporting.inspection import printable
 from stoker.run.tables import store_tables
 from stoker.runner.memory import memory_cap
 from stoker.runner.result import CLOSING, TEST
-from stoker.runner.task import Task
+from stoker.runner.task import ModelSize, Task
 from stoker.runner.time_budget import seconds_to_limit
 from stoker.runtime import clock, console, memory
 from stoker.runtime.files import write_json
 from stoker.runtime.run_folder import SUMMARY, Criterion, RunFolder
+from stoker.runtime.weights import count_parameters
 from stoker.runtime.world import World
-from stoker.settings import ModelUseSettings, TrainingSettings
+from stoker.settings import ModelUseSettings
+from stoker.trainer import Trainer
 
 SHOWN_SAMPLES = 3
 LINE_WIDTH = 108
@@ -36,7 +38,7 @@ def is_closing_pending(folder: RunFolder) -> bool:
 def close_run(task: Task[Any], folder: RunFolder, device: torch.device, world: World) -> None:
     if task.validation_size or getattr(task, "has_test_split", True):
         weights = world.on_main(lambda: folder.summary()["parameters"])
-        if has_room_to_close(task.settings, weights, device, world):
+        if _has_room(task, weights, device, world):
             saved = open_model(ModelUseSettings(model=str(folder.path), device=str(device), precision="fp32"))
             _score(task, saved, folder, world)
         else:
@@ -48,14 +50,20 @@ def close_run(task: Task[Any], folder: RunFolder, device: torch.device, world: W
             console.warn(message[0].lower() + message[1:])
 
 
-def has_room_to_close(settings: TrainingSettings, weights: int, device: torch.device, world: World) -> bool:
+def will_close(task: Task[Any], trainer: Trainer) -> bool:
+    """Whether a run that ends now will score its saved model. All ranks ask together."""
+    return _has_room(task, count_parameters(trainer.module.parameters()), trainer.device, trainer.world)
+
+
+def _has_room(task: Task[Any], weights: int, device: torch.device, world: World) -> bool:
     """Whether a whole second model fits in the run's memory, and an evaluation in its time limit."""
-    # Loading briefly holds the fp32 weights twice.
-    most_in_use = memory_cap(settings, device, world) - 2 * 4 * weights
+    size = task.size or ModelSize(weights)
+    # Loading briefly holds the weights twice.
+    most_in_use = memory_cap(task.settings, device, world) - 2 * (4 * size.trained + size.frozen_bytes)
     if memory.in_use(device) > most_in_use:
         gc.collect()
         memory.release(device)
-    seconds = seconds_to_limit(settings)
+    seconds = seconds_to_limit(task.settings)
     return not world.any(memory.in_use(device) > most_in_use or (seconds is not None and seconds < clock.elapsed() / 4))
 
 

@@ -78,7 +78,7 @@ KINDS = (PlainTextKind,)
 
 
 def scoring_trainer_for(saved: ModelKind) -> Trainer:
-    model = saved.load()
+    model = saved.load_for_inference()
     score_from_logits(model)
     return saved.trainer(model)
 

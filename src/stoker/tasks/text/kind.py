@@ -39,6 +39,9 @@ class LanguageKind(ModelKind):
     def load(self) -> nn.Module:
         return load_language_model(self.folder)
 
+    def load_for_inference(self) -> nn.Module:
+        return load_for_inference(self.folder, self.device, self.precision, in_4bit=self.settings.load_in_4bit)
+
     @cached_property
     def precision(self) -> Precision:
         return precision_for(self.folder, self.settings.precision, self.device)
@@ -46,7 +49,7 @@ class LanguageKind(ModelKind):
     @cached_property
     def generator(self) -> Generator:
         """On the command's device, with its weights in the command's precision."""
-        model = load_for_inference(self.folder, self.device, self.precision)
+        model = self.load_for_inference()
         tokenizer = Tokenizer.load(self.folder)
         check_tokenizer_fits(tokenizer, model, self.folder)
         return Generator(
@@ -88,8 +91,8 @@ class LanguageKind(ModelKind):
                 return self.evaluate_on_own_data()
             questions = read_questions(self.settings.data, read_options)
             read_options.report.say()
+            model = self.load_for_inference()
             with self.autocast():
-                model = self.load().to(self.device)
                 results = choice_results(model, Tokenizer.load(self.folder), questions, self.settings.batch_size)
         by_place = {question.place: own for question, own in zip(questions, results, strict=True)}
         return Evaluation(choice_scores(results), rows=self.rows_with(by_place, replace(read_options, columns=FIELDS)))
