@@ -1,6 +1,7 @@
 """Decoding against an uncached loop and against transformers' own `generate`."""
 
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import tokenizers
@@ -11,7 +12,8 @@ from stoker.data.tokenizer import Tokenizer
 from stoker.generation.characters import CharacterStream
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.keywords.prompt_format import PromptFormat
-from stoker.generation.options import DecodingOptions
+from stoker.generation.kv_cache import PrefixTree
+from stoker.generation.options import Constraint, DecodingOptions
 from stoker.generation.search import Rules, Sampling
 from stoker.runtime.errors import InputError, StokerError
 
@@ -60,13 +62,13 @@ def test_prompt_and_output_may_be_longer_than_the_context(random_gpt, characters
     assert max(map(len, expected)) > 16
 
 
-def test_keywords_stay_in_view_when_the_window_slides(random_gpt, characters):
-    model, reads = random_gpt(characters, block_size=16), []
-    model.register_forward_pre_hook(lambda _, args, inputs: reads.append(inputs["input_ids"][0]), with_kwargs=True)
-    list(Generator(model, characters, PromptFormat()).generate([Prompt("The cat sat by a red door", ("dog",))], GREEDY))
-    whole_reads = [characters.decode(ids) for ids in reads if len(ids) > 1]
-    assert len(whole_reads) > 1
-    assert all(text.startswith(" dog =") for text in whole_reads)
+def test_keywords_stay_in_view_when_the_window_slides(random_gpt, characters, monkeypatch):
+    reads, place = [], PrefixTree.place
+    monkeypatch.setattr(PrefixTree, "place", lambda tree, rows: reads.extend(rows) or place(tree, rows))
+    generator = Generator(random_gpt(characters, block_size=16), characters, PromptFormat())
+    list(generator.generate([Prompt("The cat sat by a red door", ("dog",))], GREEDY))
+    assert sum(len(later) < len(row) for row, later in pairwise(reads)) > 1
+    assert all(characters.decode(row).startswith(" dog =") for row in reads)
 
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -180,6 +182,7 @@ class OnDevice(torch.Tensor):
     """Counts the calls at which the host would wait for a GPU. All that is computed from one is one too."""
 
     waits = 0
+    is_cpu = False
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -196,18 +199,19 @@ class OnDevice(torch.Tensor):
         {"temperature": 0},
         {"top_k": 9, "top_p": 0.9, "frequency_penalty": 1, "no_repeat_ngram_size": 2},
         {"num_beams": 3},
+        {"constraint": Constraint(choices=("a cat", "a dog"))},
     ],
 )
 def test_a_step_waits_for_the_device_once_for_the_whole_batch(random_gpt, characters, monkeypatch, settings):
     model, steps = random_gpt(characters), []
 
     def move_logits(module, args, output):
-        steps.append(len(output.logits))
+        steps.append(len(output.logits.flatten(0, 1)))
         output.logits = output.logits.as_subclass(OnDevice)
 
     model.register_forward_hook(move_logits)
     monkeypatch.setattr(OnDevice, "waits", 0)
-    generate_text(model, characters, PROMPTS, DecodingOptions(max_new_tokens=6, **settings))
+    generate_text(model, characters, PROMPTS, DecodingOptions(max_new_tokens=9, **settings))
     assert steps[0] == len(PROMPTS)
     assert OnDevice.waits == len(steps)
 

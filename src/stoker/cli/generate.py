@@ -89,14 +89,13 @@ def _show(text: str) -> None:
 def chat(settings: ChatSettings) -> None:
     """Answer each line of standard input on standard output."""
     from stoker.data.chat.messages import ASSISTANT, USER, turn
-    from stoker.generation.prefix_cache import PrefixCache
     from stoker.models.language import context_length
 
     model: Any = registry.open_model(settings)
     if not hasattr(model, "prompt_of_turns"):
         raise InputError(f"{settings.model} is {model.noun}, which cannot chat. Use `stoker predict`.")
     generator = model.generator
-    generator.prefix_cache = PrefixCache(generator.model)
+    generator.keeps_cache = True
     options = settings.decoding(None, is_chat=True)
     context = context_length(generator.model)
     room = context - min(options.max_new_tokens, context // 4)

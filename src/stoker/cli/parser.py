@@ -98,7 +98,8 @@ class Parser(argparse.ArgumentParser):
         is_choice = get_origin(member) is Literal
         metavar = "|".join(get_args(member)) if is_choice else {int: "N", float: "X"}.get(member, text_kind)
         count = None if not many else "*" if get_args(kind)[-1] is ... else len(get_args(kind))
-        self._add_flag(name, about.aliases, nargs=count, metavar=about.positional or metavar, help=text)
+        action = "extend" if count == "*" else "store"
+        self._add_flag(name, about.aliases, action=action, nargs=count, metavar=about.positional or metavar, help=text)
 
     def _add_flag(self, name: str, aliases: Sequence[str] = (), **details: Any) -> None:
         section = self if name in self.settings.main_flags else self._other_flags

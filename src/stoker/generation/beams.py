@@ -46,11 +46,14 @@ class Hypothesis:
 class BeamSearch:
     """Finds the `count` best outputs of one prompt."""
 
+    has_stopped = False
+    """Only an end token ends a beam."""
+
     def __init__(
         self, rules: Rules, generator: torch.Generator, requirements: Requirements | None = None, count: int = 1
     ) -> None:
         options = rules.options
-        self._rules, self._options, self._generator = rules, options, generator
+        self.rules, self._options, self._generator = rules, options, generator
         self._requirements, self._count = requirements, count
         self._beams = max(options.num_beams, count)
         self._alive = [Hypothesis((), (), 0.0, self._progress(()))]
@@ -85,7 +88,7 @@ class BeamSearch:
         """Yield the ways to add a token that can still fit every keyword in the tokens left."""
         scores = logprobs
         if penalty := self._options.frequency_penalty:
-            scores = penalize(scores, [self._rules.recent_words(alive.tokens) for alive in self._alive], penalty)
+            scores = penalize(scores, [self.rules.recent_words(alive.tokens) for alive in self._alive], penalty)
         luck = self._luck(scores)
         steps = sorted(self._likely_steps(scores, luck) | self._keyword_steps(scores))
         rows, columns = (list(part) for part in zip(*steps, strict=True))
@@ -93,7 +96,7 @@ class BeamSearch:
         for (row, token), logprob, gain, chance in zip(steps, *values, strict=True):
             parent = self._alive[row]
             tokens = (*parent.tokens, token)
-            is_end = token in self._rules.end_ids
+            is_end = token in self.rules.end_ids
             progress = parent.progress if is_end else self._progress(tokens)
             if progress.needed <= (0 if is_end else self._options.max_new_tokens - len(tokens)):
                 yield Hypothesis(
@@ -102,14 +105,14 @@ class BeamSearch:
 
     def _likely_steps(self, scores: Tensor, luck: Tensor) -> set[tuple[int, int]]:
         """Return the best (row, token) pairs of the whole beam, and under requirements those of each row too."""
-        ends = list(self._rules.end_ids)
+        ends = list(self.rules.end_ids)
         banned = [
-            self._rules.repeating_tokens(text.tokens) + (ends if text.progress.needed else []) for text in self._alive
+            self.rules.repeating_tokens(text.tokens) + (ends if text.progress.needed else []) for text in self._alive
         ]
         scores = ban(scores, banned)
         if self._options.temperature:
             scores = keep_likeliest(scores, self._options) + luck
-        enough = self._beams * (1 + len(self._rules.end_ids))  # So that a full beam goes on even if every row may end.
+        enough = self._beams * (1 + len(self.rules.end_ids))  # So that a full beam goes on even if every row may end.
         gains, tokens = (part.tolist() for part in scores.topk(min(enough, scores.shape[1])))
         ranked = sorted(
             (-(alive.log_probability + gain), place, row, token)
@@ -170,7 +173,7 @@ class BeamSearch:
         return float(text.log_probability / len(text.tokens) ** self._options.length_penalty)
 
     def _has_ended(self, text: Hypothesis) -> bool:
-        return bool(text.tokens) and text.tokens[-1] in self._rules.end_ids
+        return bool(text.tokens) and text.tokens[-1] in self.rules.end_ids
 
     def _progress(self, tokens: Tokens) -> KeywordProgress:
         return self._requirements.progress(tokens) if self._requirements else KeywordProgress(0)

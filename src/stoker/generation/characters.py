@@ -5,6 +5,7 @@ Decoding tokens alone is not enough: some tokenizers drop the leading space, and
 
 from collections.abc import Callable, Sequence
 
+from stoker.data.chat.replies import before_any
 from stoker.data.tokenizer import Tokenizer
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -62,6 +63,35 @@ class DecodedStream:
         new = self._decode(self._tokens).rstrip(BROKEN)[self._given :]
         self._given += len(new)
         return new
+
+
+class TextStream:
+    """Gives out a completion's text as it becomes certain. What may yet become a stop string is held back."""
+
+    def __init__(
+        self, stream: CharacterStream | DecodedStream, lead: str, stop: Sequence[str], on_text: Callable[[str], None]
+    ) -> None:
+        self._stream, self._lead, self._stop, self._on_text = stream, lead, stop, on_text
+        self._held = ""
+        self._given = 0
+
+    def add(self, token: int) -> bool:
+        """Tell whether the text has reached a stop string."""
+        if new := self._stream.add(token):
+            self._held += new.removeprefix(self._lead)
+            self._lead = ""
+        if any(stop in self._held for stop in self._stop):
+            return True
+        if certain := before_any(self._held, self._stop):
+            self._held = self._held.removeprefix(certain)
+            self._given += len(certain)
+            self._on_text(certain)
+        return False
+
+    def finish(self, text: str) -> None:
+        """Give out the rest of the whole text."""
+        if rest := text[self._given :]:
+            self._on_text(rest)
 
 
 def _is_whole(text: str) -> bool:

@@ -1,21 +1,27 @@
-"""Runs a model on rows that grow by one token at a time, with its KV cache kept in step.
+"""The tokens that a row shows the model, and the choice of the decoder that scores them.
 
-A cache and padded batches are exact for some models only, so `fast_paths_of` tries both before they are used.
+The shared cache, a model's own cache and padded batches are each exact for some models only, so `fast_paths_of` tries
+them before they are used. `PaddedDecoder` serves any model.
 """
 
 import inspect
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stoker.generation.prefix_cache import PrefixCache
-from stoker.generation.search import Steps
+from stoker.generation.kv_cache import CachedDecoder
+from stoker.generation.llama import LlamaDecoder, UnsupportedLayerError
+from stoker.generation.search import Steps, Tokens
+from stoker.generation.stock import StockDecoder
 from stoker.models.gpt.model import GPT
 from stoker.models.huggingface.trial import in_fp32, is_rounding, on_trial, remembered, trial_rows
 from stoker.runtime import console
+from stoker.runtime.device import to_device
 
 # When a row outgrows the model's context, this share of it is kept and read again. Sliding by a single token would
 # move every position, and so cost a whole context's work for each new token.
@@ -36,6 +42,11 @@ class ContextWindow:
         pinned = min(self.pinned, size - 1)
         return ContextWindow(self.tokens[:pinned] + self.tokens[pinned - size :], pinned)
 
+    def grown(self, token: int, limit: int) -> "ContextWindow":
+        """Return the window with one more token. It slides if it would have more than `limit`."""
+        grown = ContextWindow((*self.tokens, token), self.pinned)
+        return grown if len(grown.tokens) <= limit else grown.last(max(1, int(limit * KEPT_SHARE)))
+
 
 @dataclass(frozen=True)
 class FastPaths:
@@ -45,83 +56,123 @@ class FastPaths:
     """Whether earlier tokens need not be read again."""
     padding: bool = False
     """Whether rows of different lengths can share a batch."""
+    shared_cache: bool = False
+    """Whether its attention can read our cache, in which rows share their beginnings and need no padding."""
 
 
 class Context:
-    """A batch of rows being generated. What a row sees depends on that row alone, never on its neighbours."""
+    """A padded batch of rows that began together, with the model's own cache kept in step."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        windows: Sequence[ContextWindow],
-        limit: int,
-        fast_paths: FastPaths,
-        prefix_cache: PrefixCache | None = None,
-    ) -> None:
+    def __init__(self, model: nn.Module, windows: Sequence[ContextWindow], limit: int, fast_paths: FastPaths) -> None:
+        self.rows = [window.last(limit).tokens for window in windows]
         self._model = model
         self._limit = limit
         self._device = next(model.parameters()).device
         self._accepted = inspect.signature(model.forward).parameters
-        self._padded = fast_paths.padding
-        self._is_cached = fast_paths.cache
+        self._fast_paths = fast_paths
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
-        self._windows = [window.last(limit) for window in windows]
         self._cache: Any = None
         self._width = 0
-        self._prefix_cache = prefix_cache if fast_paths.padding and fast_paths.cache else None
-        self._shared = 0
-        """How many tokens all rows begin with and were read once. Padding stands after them."""
 
     def next_logits(self) -> Tensor:
         """Return, in fp32, each row's scores for its next token. Call it once before each `advance`."""
-        lengths = torch.tensor([len(window.tokens) for window in self._windows], device=self._device)
+        lengths = to_device(torch.tensor([len(row) for row in self.rows]), self._device)
         if self._cache is None:
-            self._width = max(len(window.tokens) for window in self._windows)
-            self._read_shared()
-            rests = [window.tokens[self._shared :] for window in self._windows]
-            rows = [(0,) * (self._width - self._shared - len(rest)) + rest for rest in rests]
+            self._width = max(map(len, self.rows))
+            rows = [(0,) * (self._width - len(row)) + row for row in self.rows]
         else:
             self._width += 1
-            rows = [window.tokens[-1:] for window in self._windows]
-        slots = torch.arange(self._width, device=self._device)
-        positions = slots - (self._width - lengths)[:, None]
-        is_token = (slots < self._shared) | (positions >= self._shared)
+            rows = [row[-1:] for row in self.rows]
+        positions = torch.arange(self._width, device=self._device) - (self._width - lengths)[:, None]
+        is_padded, is_cached = self._fast_paths.padding, self._fast_paths.cache
         optional = {
-            "attention_mask": is_token.long() if self._padded else None,
-            "position_ids": positions[:, -len(rows[0]) :].clamp(min=0) if self._padded else None,
+            "attention_mask": (positions >= 0).long() if is_padded else None,
+            "position_ids": positions[:, -len(rows[0]) :].clamp(min=0) if is_padded else None,
             self._cache_name: self._cache,
             "logits_to_keep": 1,
         }
         output = self._model(
-            input_ids=torch.tensor(rows, device=self._device),
-            use_cache=self._is_cached and self._cache_name in self._accepted,
+            input_ids=to_device(torch.tensor(rows), self._device),
+            use_cache=is_cached and self._cache_name in self._accepted,
             **{name: value for name, value in optional.items() if name in self._accepted},
         )
-        self._cache = getattr(output, self._cache_name, None) if self._is_cached else None
+        self._cache = getattr(output, self._cache_name, None) if is_cached else None
         logits: Tensor = output.logits[:, -1].float()
         return logits
 
     def advance(self, steps: Steps) -> None:
         """Make the rows anew, one for each (parent row, next token). A parent may be used twice or not at all."""
         parents = [parent for parent, _ in steps]
-        unchanged = parents == list(range(len(self._windows)))
-        self._windows = [self._grow(self._windows[parent], token) for parent, token in steps]
+        unchanged = parents == list(range(len(self.rows)))
+        self.rows = [(*self.rows[parent], token) for parent, token in steps]
         if self._width >= self._limit or not hasattr(self._cache, "reorder_cache"):
             self._cache = None
         elif not unchanged:
-            self._cache.reorder_cache(torch.tensor(parents, device=self._device))
-
-    def _read_shared(self) -> None:
-        self._shared = 0
-        if self._prefix_cache is not None:
-            self._shared, self._cache = self._prefix_cache.begin([window.tokens for window in self._windows])
-
-    def _grow(self, window: ContextWindow, token: int) -> ContextWindow:
-        grown = ContextWindow((*window.tokens, token), window.pinned)
-        return grown if len(grown.tokens) <= self._limit else grown.last(max(1, int(self._limit * KEPT_SHARE)))
+            self._cache.reorder_cache(to_device(torch.tensor(parents), self._device))
 
 
-_FASTEST_FIRST = [FastPaths(cache=True, padding=True), FastPaths(cache=True), FastPaths(padding=True)]
+class PaddedDecoder:
+    """Keeps a `Context` for each set of rows that began together."""
+
+    def __init__(self, model: nn.Module, limit: int, fast_paths: FastPaths) -> None:
+        self._model, self._limit, self._fast_paths = model, limit, fast_paths
+        self._contexts: list[Context] = []
+
+    def next_logits(self, rows: Sequence[Tokens]) -> Tensor:
+        """Return, in fp32, the scores for the token after each of these distinct rows."""
+        parents = {row: (context, place) for context in self._contexts for place, row in enumerate(context.rows)}
+        self._contexts = []  # Until the pass is over, as Ctrl-C can leave some layers ahead of others.
+        going_on: dict[Context, Steps] = defaultdict(list)
+        new = defaultdict(list)
+        for row in rows:
+            if row[:-1] in parents:
+                context, place = parents[row[:-1]]
+                going_on[context].append((place, row[-1]))
+            else:
+                new[self._fast_paths.padding or len(row)].append(ContextWindow(row))
+        for context, steps in going_on.items():
+            context.advance(steps)
+        contexts = [*going_on, *(Context(self._model, own, self._limit, self._fast_paths) for own in new.values())]
+        logits = {row: own for each in contexts for row, own in zip(each.rows, each.next_logits(), strict=True)}
+        self._contexts = contexts
+        return torch.stack([logits[row] for row in rows])
+
+
+def decoder_for(model: Any, limit: int) -> CachedDecoder | PaddedDecoder:
+    """The fastest that is exact for a model, under the present autocast."""
+    if not _may_share_cache(model):
+        return PaddedDecoder(model, limit, fast_paths_of(model))
+    with suppress(UnsupportedLayerError):
+        return LlamaDecoder(model)
+    return _decoder_with(model, limit, fast_paths_of(model))
+
+
+def _decoder_with(model: Any, limit: int, fast_paths: FastPaths) -> StockDecoder | PaddedDecoder:
+    return StockDecoder(model) if fast_paths.shared_cache else PaddedDecoder(model, limit, fast_paths)
+
+
+def _may_share_cache(model: Any) -> bool:
+    """Rules out what a trial on short rows could miss: a weak recurrence, or a rule that begins far into a text."""
+    if isinstance(model, GPT):
+        return True
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
+        return False
+    config = model.config.get_text_config()
+    rope = str(getattr(config, "rope_parameters", None))
+    return not (
+        getattr(model, "_is_stateful", False)
+        or any(isinstance(module, nn.Conv1d) for module in model.modules())
+        or any(getattr(config, name, None) for name in ("window_size", "attn_temperature_tuning"))
+        or any(kind in rope for kind in ("dynamic", "longrope"))  # These turn a key by the length of the whole pass.
+    )
+
+
+_FASTEST_FIRST = [
+    FastPaths(cache=True, padding=True, shared_cache=True),
+    FastPaths(cache=True, padding=True),
+    FastPaths(cache=True),
+    FastPaths(padding=True),
+]
 _LIMIT = 16
 # Quantised layers round differently for one row than for several.
 _SLACK_WHEN_QUANTISED = 200
@@ -132,7 +183,8 @@ def fast_paths_of(model: Any) -> FastPaths:
     if isinstance(model, GPT):
         return _FASTEST_FIRST[0]
     if not hasattr(model, "decoding_fast_paths"):
-        model.decoding_fast_paths = next((each for each in _FASTEST_FIRST if _is_exact(model, each)), FastPaths())
+        candidates = _FASTEST_FIRST if _may_share_cache(model) else _FASTEST_FIRST[1:]
+        model.decoding_fast_paths = next((each for each in candidates if _is_exact(model, each)), FastPaths())
         if not model.decoding_fast_paths.cache:
             console.record("This model generates without a cache, which would change its logits.")
     return model.decoding_fast_paths
@@ -157,12 +209,10 @@ def _decodes_as_alone(model: Any, fast_paths: FastPaths, seed: int) -> bool:
         first[1] = padding_id  # It may be an ordinary token to this tokenizer, and some families count it otherwise.
     rows = [first + second[4:], second[::-1][: 5 if fast_paths.padding else None] + first[4:]]
     with on_trial(model), in_fp32(model):
-        context = Context(model, [ContextWindow(tuple(row[:-2])) for row in rows], _LIMIT, fast_paths)
-        context.next_logits()
-        context.advance([(1, rows[1][-2]), (0, rows[0][-2])])
-        context.next_logits()
-        context.advance([(0, rows[1][-1]), (1, rows[0][-1])])
-        found = context.next_logits()
+        decoder = _decoder_with(model, _LIMIT, fast_paths)
+        decoder.next_logits([tuple(row[:-2]) for row in rows])
+        decoder.next_logits([tuple(row[:-1]) for row in reversed(rows)])
+        found = decoder.next_logits([tuple(row) for row in reversed(rows)])
         expected = torch.stack([_last_logits(model, row, found.device) for row in reversed(rows)])
     slack = 1 if all(weight.is_floating_point() for weight in model.parameters()) else _SLACK_WHEN_QUANTISED
     return is_rounding(torch.where(found == expected, 0, found - expected) / slack, expected)

@@ -1,31 +1,31 @@
-"""From prompts to text: chooses a search for each prompt and runs the searches in batches."""
+"""From prompts to text: chooses a search for each prompt and runs the searches in a `Batch`."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from itertools import accumulate
+from functools import cache, cached_property, partial
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stoker.data.tokenizer import Tokenizer
+from stoker.generation.batch import Batch, Request
 from stoker.generation.beams import BeamSearch
-from stoker.generation.characters import BROKEN, CharacterStream, Continuation, DecodedStream
-from stoker.generation.context import Context, ContextWindow, fast_paths_of
+from stoker.generation.characters import BROKEN, CharacterStream, Continuation, DecodedStream, TextStream
+from stoker.generation.constraints import Grammars
+from stoker.generation.context import ContextWindow
 from stoker.generation.context_settings import ContextSettings
 from stoker.generation.keywords.matching import missing_keywords
 from stoker.generation.keywords.prompt_format import PromptFormat
 from stoker.generation.keywords.requirements import Requirements
 from stoker.generation.options import DecodingOptions
-from stoker.generation.prefix_cache import PrefixCache
-from stoker.generation.search import Output, Rules, Sampling, Steps, sample
+from stoker.generation.search import Rules, Sampling
 from stoker.models.language import context_length, vocabulary_size
+from stoker.runtime import console
 from stoker.runtime.device import varying_shapes
 from stoker.runtime.errors import InputError, naming
 from stoker.runtime.modes import evaluating
-from stoker.runtime.signals import stop_point
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Prompt:
         tokens: What the model reads in place of `text`, such as a whole conversation in its template.
         decode: Turns the new tokens into the completion's text, where a template wraps answers in markup. More tokens
             may only add to what it returns.
+        opening: The tokens of that markup before the text, with which a constrained answer begins.
+        seed: Decides its samples together with the options' seed. If unset, its number among the prompts does.
 
     Example:
         >>> Prompt("A dog", keywords=("frisbee", "catch"))
@@ -49,6 +51,8 @@ class Prompt:
     place: str = ""
     tokens: tuple[int, ...] = ()
     decode: Callable[[Sequence[int]], str] | None = field(default=None, compare=False, repr=False)
+    opening: tuple[int, ...] = ()
+    seed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Completion:
         token_ids: The new tokens, with the end token if the model chose one.
         logprobs: The model's own log-probability of each, before any temperature, penalty, top-k or top-p.
         prompt_tokens: How many tokens the prompt has.
-        finish_reason: "stop" if the model ended the text, and "length" if `max_new_tokens` did.
+        finish_reason: "length" if `max_new_tokens` ended the text, and else "stop".
     """
 
     prompt: Prompt
@@ -82,13 +86,26 @@ class Completion:
         return missing_keywords(self.prompt.keywords, self.prompt.text + self.text)
 
 
-@dataclass(frozen=True)
-class _Request:
-    """One search after one prompt. It holds all of its own state, so any requests can share a batch."""
+@dataclass(frozen=True, eq=False)
+class TextRequest(Request):
+    """A request, with what turns its tokens into text."""
 
     prompt: Prompt
-    window: ContextWindow
-    search: Sampling | BeamSearch
+    decode: Callable[[Sequence[int]], str]
+    stream: TextStream | None
+
+    def completions(self) -> list[Completion]:
+        """Call it once, when the batch is done with the request. It raises what went wrong with this one."""
+        rules, completions = self.search.rules, []
+        for token_ids, logprobs in self.search.results():
+            has_end_token = not rules.end_ids.isdisjoint(token_ids[-1:])
+            text = self.decode(token_ids[:-1] if has_end_token else token_ids)
+            text = text[: min((text.index(stop) for stop in rules.options.stop if stop in text), default=None)]
+            if self.stream:
+                self.stream.finish(text)
+            reason: Literal["stop", "length"] = "stop" if has_end_token or self.search.has_stopped else "length"
+            completions.append(Completion(self.prompt, text, token_ids, logprobs, len(self.window.tokens), reason))
+        return completions
 
 
 @dataclass
@@ -101,8 +118,8 @@ class Generator:
         prompt_format: How to show keywords to the model. Without one it never sees them, but they can be required.
         rows: How many texts, counting each beam, go through the model at once.
         other_end_ids: Tokens besides the tokenizer's end token that end a text, such as a chat model's end of turn.
-        prefix_cache: Keeps what one call has read for the next, such as a chat's earlier turns. The weights must not
-            change meanwhile.
+        keeps_cache: Whether what one call has computed is kept for the next, such as a chat's earlier turns. The
+            weights must then not change.
         context_settings: How the model was shown its text in training.
 
     Example:
@@ -117,8 +134,9 @@ class Generator:
     prompt_format: PromptFormat | None = None
     rows: int = 32
     other_end_ids: frozenset[int] = field(default_factory=frozenset)
-    prefix_cache: PrefixCache | None = None
+    keeps_cache: bool = False
     context_settings: ContextSettings = field(default_factory=ContextSettings)
+    _kept: Batch | None = field(default=None, init=False, repr=False)
 
     @property
     def context(self) -> int:
@@ -129,6 +147,10 @@ class Generator:
     @property
     def _end_ids(self) -> frozenset[int]:
         return self.other_end_ids | {self.tokenizer.end_id}
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self._end_ids)
 
     def generate(
         self,
@@ -142,15 +164,20 @@ class Generator:
 
         Args:
             prompts: What to generate from.
-            options: How to choose tokens. A sample depends on the seed, its own number and its prompt's number.
+            options: How to choose tokens. A sample depends on the seed, its own number and its prompt's.
             require_keywords: Whether to search for a text that has all of its prompt's keywords.
             on_text: Is given the text as it becomes certain. Completions are then generated one at a time.
         """
         requests = []
         for number, prompt in enumerate(prompts):
             with naming(prompt.place):
-                requests += self._requests(prompt, number, options, require_keywords, on_text)
-        return self._completions(requests, on_text)
+                listeners = None if on_text is None else [on_text] * options.num_samples
+                requests += self.requests(prompt, options, number, require_keywords, listeners)
+        return self._completions(requests, options, rows=1 if on_text else self.rows)
+
+    def new_batch(self) -> Batch:
+        """An empty batch, for a caller that adds `requests` as they come and runs its steps."""
+        return Batch(self.model, self.tokenizer.vocab_size, self.context, self.rows)
 
     def window(self, prompt: Prompt) -> ContextWindow:
         """Return the tokens that a prompt becomes."""
@@ -164,14 +191,15 @@ class Generator:
         keywords = self.prompt_format.prompt_ids(self.tokenizer, prompt.keywords)
         return ContextWindow((*keywords, *self.prompt_format.passage_ids(self.tokenizer, prompt.text)), len(keywords))
 
-    def _requests(
+    def requests(
         self,
         prompt: Prompt,
-        number: int,
         options: DecodingOptions,
-        require_keywords: bool,
-        on_text: Callable[[str], None] | None,
-    ) -> list[_Request]:
+        number: int = 0,
+        require_keywords: bool = False,
+        listeners: Sequence[Callable[[str], None]] | None = None,
+    ) -> list[TextRequest]:
+        """Check a prompt, and return the searches for its samples. Each listener is given one sample's text."""
         window = self.window(prompt)
         if (largest := max(window.tokens)) >= vocabulary_size(self.model):
             raise InputError(
@@ -179,96 +207,64 @@ class Generator:
             )
         is_word = cache(lambda token: any(map(str.isalnum, self.tokenizer.decode([token]))))
         rules = Rules(options, self._end_ids, window.tokens[window.pinned :], is_word)
-        streams = [_random_stream(options.seed, number, index) for index in range(options.num_samples)]
         required = None
         if require_keywords and prompt.keywords:
             required = Requirements(prompt.keywords, self.tokenizer, window.tokens, prompt.text)
-        searches: list[Sampling | BeamSearch]
-        if options.num_beams == 1 and not required:
-            searches = [Sampling(rules, stream, self._relay(prompt, window, on_text)) for stream in streams]
-        elif options.temperature:
-            searches = [BeamSearch(rules, stream, required) for stream in streams]
-        else:
-            searches = [BeamSearch(rules, streams[0], required, count=options.num_samples)]
-        return [_Request(prompt, window, search) for search in searches]
+        has_beams = options.num_beams > 1 or required
+        if has_beams and options.constraint:
+            raise InputError("Beam search cannot keep to a schema or to choices. Give --num-beams 1.")
+        matcher = options.constraint and self._grammars.matcher(options.constraint, prompt.opening)
+        # What a format puts before a passage, or a tokenizer before a constrained answer, is no part of the text.
+        lead = " " if matcher else self.prompt_format.space if self.prompt_format and not prompt.text else ""
+        decode = partial(_text, prompt.decode or Continuation(self.tokenizer, window.tokens).text, lead)
 
-    def _relay(
-        self, prompt: Prompt, window: ContextWindow, on_text: Callable[[str], None] | None
-    ) -> Callable[[int], None] | None:
-        """Return what turns a search's tokens into calls of `on_text`."""
-        if on_text is None:
-            return None
-        stream = DecodedStream(prompt.decode) if prompt.decode else CharacterStream(self.tokenizer, window.tokens)
-        lead = self._lead(prompt)
+        requests = []
+        are_best_beams = has_beams and not options.temperature
+        for index in range(1 if are_best_beams else options.num_samples):
+            stream = None
+            if listeners or options.stop:
+                pieces = (
+                    DecodedStream(prompt.decode) if prompt.decode else CharacterStream(self.tokenizer, window.tokens)
+                )
+                stream = TextStream(pieces, lead, options.stop, listeners[index] if listeners else lambda text: None)
+            noise = _random_stream(options.seed, number if prompt.seed is None else prompt.seed, index)
+            search: Sampling | BeamSearch
+            if has_beams:
+                search = BeamSearch(rules, noise, required, count=options.num_samples if are_best_beams else 1)
+            else:
+                search = Sampling(rules, noise, matcher and matcher.copy(), stream and stream.add)
+            requests.append(TextRequest(window, search, prompt, decode, stream))
+        return requests
 
-        def on_token(token: int) -> None:
-            nonlocal lead
-            if text := stream.add(token):
-                on_text(text.removeprefix(lead))
-                lead = ""
-
-        return on_token
-
-    def _lead(self, prompt: Prompt) -> str:
-        """Return what the format puts before a passage, which is no part of the text."""
-        return self.prompt_format.space if self.prompt_format and not prompt.text else ""
-
-    def _completions(self, requests: list[_Request], on_text: Callable[[str], None] | None) -> Iterator[Completion]:
-        prefix_cache = self.prefix_cache or (PrefixCache(self.model) if len(requests) > 1 else None)
-        for batch in _batches(requests, self.rows if fast_paths_of(self.model).padding and not on_text else 1):
+    def _completions(self, requests: list[TextRequest], options: DecodingOptions, rows: int) -> Iterator[Completion]:
+        batch = self.new_batch() if self._kept is None else self._kept
+        self._kept = batch if self.keeps_cache else None
+        batch.rows = rows
+        batch.drop()  # What an interrupted call has left.
+        finished: set[Request] = set()
+        cut = 0
+        for request in requests:
+            batch.add(request)
+        # A group at a time, since the model's mode is restored before each yield. Later ones go on in the batch.
+        for start in range(0, len(requests), rows):
+            group = requests[start : start + rows]
             with evaluating(self.model), varying_shapes():
-                self._decode(batch, prefix_cache)
-            for request in batch:
-                for output in request.search.results():
-                    completion = self._completion(request, output)
-                    if on_text and isinstance(request.search, BeamSearch):
-                        on_text(completion.text)
-                    yield completion
-
-    def _completion(self, request: _Request, output: Output) -> Completion:
-        prompt, prompt_ids = request.prompt, request.window.tokens
-        token_ids, logprobs = output
-        has_ended = not self._end_ids.isdisjoint(token_ids[-1:])
-        decode = prompt.decode or Continuation(self.tokenizer, prompt_ids).text
-        text = decode(token_ids[:-1] if has_ended else token_ids).rstrip(BROKEN).removeprefix(self._lead(prompt))
-        return Completion(prompt, text, token_ids, logprobs, len(prompt_ids), "stop" if has_ended else "length")
-
-    def _decode(self, requests: list[_Request], prefix_cache: PrefixCache | None) -> None:
-        """Run a batch of searches to their ends, with one forward pass a step. One that is over leaves the batch."""
-        windows = [request.window for request in requests]
-        context = Context(self.model, windows, self.context, fast_paths_of(self.model), prefix_cache)
-        row_counts = {request.search: 1 for request in requests}
-        while row_counts:
-            stop_point()
-            # A model may have more rows in its head than the tokenizer has tokens.
-            logits = context.next_logits()[:, : self.tokenizer.vocab_size]
-            steps = dict(zip(row_counts, _step(row_counts, logits), strict=True))
-            firsts = dict(zip(row_counts, accumulate(row_counts.values(), initial=0), strict=False))
-            row_counts = {search: len(own) for search, own in steps.items() if own}
-            if row_counts:
-                context.advance([(firsts[search] + row, token) for search, own in steps.items() for row, token in own])
+                while not finished.issuperset(group):
+                    finished.update(batch.step())
+            for completion in [completion for request in group for completion in request.completions()]:
+                cut += not completion.ended
+                yield completion
+        if cut and options.constraint:
+            console.warn(
+                f"{cut:,} of {len(requests):,} constrained answers were cut off at {options.max_new_tokens} tokens, "
+                "and may not be whole. Raise --max-new-tokens."
+            )
 
 
-def _step(row_counts: dict[Sampling | BeamSearch, int], logits: Tensor) -> list[Steps]:
-    """Give each search its rows of the logits. Either way, the host waits for the device only once."""
-    samplings = [search for search in row_counts if isinstance(search, Sampling)]
-    if len(samplings) == len(row_counts):
-        return sample(samplings, logits)
-    parts = logits.cpu().split(list(row_counts.values()))
-    return [search.step(own) for search, own in zip(row_counts, parts, strict=True)]
+def _text(decode: Callable[[Sequence[int]], str], lead: str, tokens: Sequence[int]) -> str:
+    return decode(tokens).rstrip(BROKEN).removeprefix(lead)
 
 
 def _random_stream(seed: int, prompt_number: int, sample_number: int) -> torch.Generator:
     # Through a hash, so that no two of these streams are the same one shifted.
     return torch.Generator().manual_seed(random.Random(f"{seed} {prompt_number} {sample_number}").getrandbits(63))
-
-
-def _batches(requests: list[_Request], rows: int) -> Iterator[list[_Request]]:
-    batch: list[_Request] = []
-    for request in requests:
-        if batch and sum(member.search.width for member in batch) + request.search.width > rows:
-            yield batch
-            batch = []
-        batch.append(request)
-    if batch:
-        yield batch

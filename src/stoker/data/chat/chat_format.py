@@ -17,6 +17,7 @@ from stoker.data.chat.columns import Columns
 from stoker.data.chat.extensions import PARTS, defaults_preamble, extend
 from stoker.data.chat.markers import ID, Markers
 from stoker.data.chat.messages import ASSISTANT, SYSTEM, USER, Conversation, Message, parse_tools, turn
+from stoker.data.chat.replies import CALL_ID, NAME, CallForm, ReplyParser
 from stoker.data.chat.round_trip import examples_of_each_kind
 from stoker.data.chat.template import (
     ANSWER,
@@ -70,6 +71,7 @@ class ChatFormat:
         *,
         template_file: PathLike | None = None,
         system: str | None = None,
+        tools_file: PathLike | None = None,
         today: date | None = None,
     ) -> "ChatFormat":
         """The format of the model in a folder. A model without a template gets one of plain text."""
@@ -96,6 +98,7 @@ class ChatFormat:
                 remedy = "Mend it." if template_file else "Give `stoker finetune` a --chat-template of your own."
                 raise InputError(f"{template_file or folder}: {error} {remedy}") from error
         chat = replace(chat, template=template, stated_end_ids=stated_end_ids(folder), notes=tuple(notes))
+        chat = chat if tools_file is None else replace(chat, tools=_read_tools(tools_file))
         return (chat if system is None else replace(chat, system=system)).extended_for([])
 
     @property
@@ -214,6 +217,29 @@ class ChatFormat:
         written = "".join(self.split_at(self.prepared(Conversation(EXCHANGE)), 2 if self.system else 1))
         return tuple(sorted({self.markers.ids[marker] for marker, _ in self.markers.split(written) if marker}))
 
+    @cached_property
+    def call_form(self) -> CallForm | None:
+        """How the template writes calls, with its special tokens. None if it does not, or in an unknown form."""
+        return CallForm.learn(self._written_calls)
+
+    @cached_property
+    def replies(self) -> ReplyParser:
+        """Finds the reasoning and the calls in the text of an answer."""
+        opening = self.split_at(Conversation(EXCHANGE), 1)[1].partition(ANSWER)[0]
+
+        def shown(calls: list[dict[str, Any]]) -> str:
+            return self.tokenizer.decode(self.ids_of(self._written_calls(calls).removeprefix(opening)))
+
+        return ReplyParser(CallForm.learn(shown))
+
+    def _written_calls(self, calls: list[dict[str, Any]]) -> str:
+        """A turn that calls a tool with each of these arguments, without the token that ends it."""
+        parameters = {"type": "object", "properties": {}}
+        tool = {"type": "function", "function": {"name": NAME, "description": "", "parameters": parameters}}
+        made = [CALL | {"id": CALL_ID, "function": {"name": NAME, "arguments": arguments}} for arguments in calls]
+        _, written = self.split_at(Conversation((EXCHANGE[0], turn(ASSISTANT, "") | {"tool_calls": made}), (tool,)), 1)
+        return written.removesuffix(self.markers.split(written)[-1][0])
+
     def _with_tokens_of(self, conversations: Iterable[Conversation]) -> "ChatFormat":
         """A special token that marks no turn is one that the user added to say something.
 
@@ -309,6 +335,20 @@ def _with_remembered(chat: ChatFormat, path: Path) -> ChatFormat:
     with naming(str(path)):
         tools, known_tools = (parse_tools(stored.get(name)) for name in ("tools", "known_tools"))
     return replace(chat, system=stored.get("system"), tools=tools, known_tools=known_tools, columns=columns)
+
+
+def _read_tools(file: PathLike) -> tuple[dict[str, Any], ...]:
+    path = Path(file).expanduser()
+    try:
+        if path.stat().st_size > MAX_TEMPLATE_BYTES:
+            raise InputError(f"--tools {file} is larger than 1 MB, which no prompt holds. Check the path.")
+        listed = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read --tools {file}: {error.strerror}. Give a JSON file.") from error
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"--tools {file} is not valid JSON: {error}. Give a list of tools.") from error
+    with naming(f"--tools {file}"):
+        return parse_tools(listed.get("tools", listed) if isinstance(listed, dict) else listed)
 
 
 def _read_template(file: PathLike) -> str:
