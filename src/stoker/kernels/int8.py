@@ -6,13 +6,15 @@ a transformer's activations, which would otherwise round all the rest to zero. N
 so splitting a batch changes nothing.
 """
 
-from functools import cache, reduce
+from dataclasses import dataclass
+from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from stoker.kernels import matmul
 from stoker.kernels.native import LANES, Kernels, Matrix, kernels_for
 
 _BLOCK = 64
@@ -21,7 +23,7 @@ _MOST_TERMS = 2048
 
 
 class LowRank(NamedTuple):
-    """What an adapter adds to a product: `x @ down.T @ up`. Both are contiguous, and in fp32."""
+    """What an adapter adds to a product: `x @ down.T @ up`."""
 
     down: Tensor
     up: Tensor
@@ -91,7 +93,7 @@ class Int8Matrix:
         kernels = self._kernels
         assert kernels is not None
         (rows, depth), rank = x.shape, len(adapter.down) if adapter else 0
-        down, up = adapter or (None, None)
+        down, up = (_readable(part.float(), kernels) for part in adapter) if adapter else (None, None)
         x = _readable(x, kernels)
         bias = None if bias is None else _readable(bias.view(1, self.outputs), kernels)
         other = None if other is None else _readable(other.view(rows, self.outputs), kernels)
@@ -120,11 +122,30 @@ class Int8Matrix:
         return sum((term for term in terms if term is not None), out).to(dtype), narrow
 
 
+@dataclass
+class Int8Weight:
+    """A frozen weight as training needs it. The backward pass has a copy of its own, rotated the other way.
+
+    The two together are the size of one in bf16. Each is made when it is first used.
+    """
+
+    weight: Tensor
+    dtype: torch.dtype
+    both_ways: bool = True
+    """Whether the forward pass is in 8 bits too."""
+
+    @cached_property
+    def forward(self) -> Int8Matrix:
+        return Int8Matrix(self.weight, self.dtype)
+
+    @cached_property
+    def backward(self) -> Int8Matrix:
+        return Int8Matrix(self.weight.T, self.dtype)
+
+
 def has_fast_int8(dtype: torch.dtype) -> bool:
     """Whether this processor multiplies faster in 8 bits than in `dtype`. Matrix units beat our kernels."""
-    from stoker.kernels.matmul import HAS_MATRIX_UNITS
-
-    return kernels_for(dtype) is not None and not (HAS_MATRIX_UNITS and dtype == torch.bfloat16)
+    return kernels_for(dtype) is not None and not (matmul.HAS_MATRIX_UNITS and dtype == torch.bfloat16)
 
 
 def _readable(x: Tensor, kernels: Kernels) -> Tensor:

@@ -20,7 +20,7 @@ def rms_norm(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor:
     """`x` over its root mean square along the last dimension, times the weight, in at least fp32."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     if kernels := _kernels(x, x.dtype, weight):
-        return _NativeRmsNorm.apply(x.contiguous(), weight, eps, kernels)
+        return rms_norm_natively(kernels, x, eps, weight)
     normed = _RmsNorm.apply(x, eps) if eager_on_cpu(x) else F.rms_norm(x, x.shape[-1:], eps=eps)
     return normed if weight is None else normed * weight
 
@@ -28,8 +28,13 @@ def rms_norm(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor:
 def rms_norm_for_product(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor:
     """`rms_norm` for a result that only matrix products read, which may therefore come in their type."""
     if kernels := _kernels(x, compute_dtype(x), weight):
-        return _NativeRmsNorm.apply(x.contiguous(), weight, eps, kernels)
+        return rms_norm_natively(kernels, x, eps, weight)
     return rms_norm(x, eps, weight)
+
+
+def rms_norm_natively(kernels: Kernels, x: Tensor, eps: float, weight: Tensor | None) -> Tensor:
+    """`rms_norm` in C, with the result in the type of the kernels."""
+    return _NativeRmsNorm.apply(x.contiguous(), weight, eps, kernels)
 
 
 def swiglu(gate: Tensor, x: Tensor) -> Tensor:

@@ -19,7 +19,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.data.loader import Integers
+from stoker.kernels.attention import attend_natively
 from stoker.kernels.matmul import compute_dtype
+from stoker.kernels.native import Kernels, kernels_for
 from stoker.runtime.device import to_device
 
 
@@ -67,6 +69,10 @@ class Pack:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def spans(self) -> np.ndarray:
+        """For each token, the first that attends to it and the one after the last."""
+        return np.stack([np.arange(len(self)), self._ends], axis=1).astype(np.int32)
 
     def blocks(self) -> list[Blocks]:
         """The pack cut into runs of equal length. A run needs no keys but its own and its first token's ancestors."""
@@ -144,7 +150,20 @@ class PackedAttention:
             q, k, v = (x.to(compute_dtype(value)) for x in (query, key, value))
             if _suits_flash_attention(q, k, v):
                 return self._flash(q, k, v, scale)
+        if is_plain and not dropout and key.shape == value.shape and (kernels := self.kernels(value)):
+            if scale is not None and not math.isclose(ratio := scale * query.shape[-1] ** 0.5, 1):
+                query = query * ratio
+            parts = torch.cat([x.transpose(1, 2).to(kernels.dtype) for x in (query, key, value)], dim=2)
+            return attend_natively(kernels, parts.unflatten(2, (-1, key.shape[1])), spans=self.spans)
         return self._blocks(query, key, value, scale, dropout, cap, sinks)
+
+    def kernels(self, x: Tensor) -> Kernels | None:
+        """The kernels in C, where they can apply this rule."""
+        return kernels_for(compute_dtype(x), x) if self.is_causal and self.local_size is None else None
+
+    @cached_property
+    def spans(self) -> Tensor:
+        return torch.from_numpy(self.pack.spans())
 
     @cached_property
     def _flash(self) -> "_FlashAttention":

@@ -6,6 +6,7 @@ The modules and their weights stay those of PEFT and transformers. Only their `f
 import copy
 import inspect
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.kernels.matmul import compute_dtype, product
+from stoker.kernels.int8 import Int8Weight, LowRank
+from stoker.kernels.lora import lora_linear
+from stoker.kernels.native import LANES, kernels_for
+from stoker.kernels.pointwise import rms_norm_natively
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.runtime.randomness import forked_random
+
+_PLAIN_LAYERS = ("Linear", "Conv1D")
 
 
 def ready_for_rows(model: Any) -> Any:
@@ -37,7 +43,7 @@ def _fuse_adapters(model: Any) -> None:
         (name,) = layer.lora_A
         is_plain = isinstance(layer.lora_dropout[name], nn.Identity) and layer.lora_B[name].bias is None
         is_frozen = not any(weight.requires_grad for weight in layer.base_layer.parameters())
-        if is_plain and is_frozen and type(layer.base_layer).__name__ in ("Linear", "Conv1D"):
+        if is_plain and is_frozen and type(layer.base_layer).__name__ in _PLAIN_LAYERS:
             layer.forward = partial(_adapted, layer, name)
     _fuse_gates(model)
 
@@ -48,47 +54,34 @@ def _adapted(layer: Any, name: str, x: Tensor, gate: Tensor | None = None) -> Te
     if torch.compiler.is_compiling() or layer.disable_adapters or layer.merged or not base.weight.numel():
         # ZeRO-3 fills a weight only while its own module runs.
         return type(layer).forward(layer, x if gate is None else F.silu(gate) * x)
-    dtype = compute_dtype(x)
-    weight = base.weight.T if layer.fan_in_fan_out else base.weight
-    down = layer.lora_A[name].weight.to(dtype)
-    up, scale = layer.lora_B[name].weight, layer.scaling[name]
-    up = (up if scale == 1 else up * scale).to(dtype)
-    rows = x.to(dtype).reshape(-1, x.shape[-1])
-    output = _AdaptedProduct.apply(rows, None if gate is None else gate.to(dtype).reshape(rows.shape), weight, down, up)
-    if base.bias is not None:
-        output = output + base.bias.to(dtype)
-    return output.view(*x.shape[:-1], -1)
+    up, scale = layer.lora_B[name].weight.T, layer.scaling[name]
+    adapter = LowRank(layer.lora_A[name].weight, up if scale == 1 else up * scale)
+    return lora_linear(x, _weight_of(base), base.bias, adapter, gate=gate, int8=_int8_of(base))
 
 
-class _AdaptedProduct(torch.autograd.Function):
-    """`x @ (weight + up @ down).T` for a frozen weight. The adapter's part is added by the product that makes it.
+def _weight_of(layer: Any) -> Tensor:
+    """As (outputs, inputs)."""
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
 
-    A gated input is computed again in the backward pass. Keeping it would take a quarter of a block's memory.
-    """
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gate: Tensor | None, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        inputs = x if gate is None else F.silu(gate).mul_(x)
-        narrow = inputs @ down.T
-        ctx.save_for_backward(x, gate, narrow, weight, down, up)
-        return product(inputs, weight.to(x.dtype).T).addmm_(narrow, up.T)
+def multiply_in_8_bits(model: Any, dtype: torch.dtype, *, both_ways: bool) -> None:
+    """While the model is in training mode, its frozen linear layers multiply in 8 bits. Evaluation is as it was."""
+    head = model.get_output_embeddings()
+    for layer in model.modules():
+        if type(layer).__name__ in _PLAIN_LAYERS and not any(weight.requires_grad for weight in layer.parameters()):
+            layer.int8 = Int8Weight(_weight_of(layer), dtype, both_ways)
+            if layer is not head:  # The loss takes its product.
+                layer.forward = partial(_frozen, layer, layer.forward)
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, narrow, weight, down, up = ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_narrow = grad @ up
-        grad_up = (narrow.T @ grad).T  # oneDNN copies a transposed left operand, so let that be the narrow one.
-        if gate is None and not ctx.needs_input_grad[0]:
-            return None, None, None, grad_narrow.T @ x, grad_up
-        grad_inputs = product(grad, weight.to(x.dtype)).addmm_(grad_narrow, down)
-        if gate is None:
-            return grad_inputs, None, None, grad_narrow.T @ x, grad_up
-        opening = F.silu(gate)
-        grad_down = grad_narrow.T @ (opening * x)
-        grad_x = opening.mul_(grad_inputs)
-        return grad_x, torch.ops.aten.silu_backward(grad_inputs.mul_(x), gate), None, grad_down, grad_up
+
+def _int8_of(layer: Any) -> Int8Weight | None:
+    return vars(layer).get("int8") if layer.training and torch.is_grad_enabled() else None
+
+
+def _frozen(layer: Any, stock: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or not (int8 := _int8_of(layer)):
+        return stock(x)
+    return lora_linear(x, _weight_of(layer), layer.bias, None, int8=int8)
 
 
 def _fuse_gates(model: nn.Module) -> None:
@@ -150,6 +143,8 @@ def _normed(norm: Any, eps: float, offset: int, x: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not x.numel():
         return type(norm).forward(norm, x)
     weight = norm.weight + offset if offset else norm.weight
+    if not x.shape[-1] % LANES and (kernels := kernels_for(x.dtype, x, weight)):
+        return rms_norm_natively(kernels, x, eps, weight)
     if x.is_cpu:
         return _RmsNorm.apply(x.reshape(-1, x.shape[-1]).contiguous(), eps).view(x.shape) * weight
     with torch.autocast("cuda", enabled=False):  # It would widen the input, though the kernel sums in fp32 anyway.
