@@ -17,6 +17,7 @@ from torch import nn
 import stoker
 from stoker.cli.commands import commands
 from stoker.cli.parser import Parser
+from stoker.registry import TASKS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,9 +56,7 @@ def run_line(cli, line):
         return
     if command == "finetune":
         arguments += ["--model", write_model(Path("tiny-chat-model"))]
-    is_open_ended = command in ("pretrain", "finetune", "keywords", "classify") and not {"--max-steps", "--fork"} & set(
-        words
-    )
+    is_open_ended = command in TASKS and not {"--max-steps", "--fork"} & set(words)
     cli(command, *arguments, *(["--max-steps", 2] if is_open_ended else []))
 
 
@@ -75,6 +74,8 @@ def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
     monkeypatch.setattr("stoker.classify", partial(stoker.classify, max_steps=2))
     with contextlib.chdir(tmp_path):
         for kind, code in blocks_of(page):
+            if named := re.match(r"# (\w+\.py)\n", code):  # A block that opens with a file's name is that file.
+                Path(named[1]).write_text(code, encoding="utf-8")
             if kind == "python":
                 exec(code, names)
             else:

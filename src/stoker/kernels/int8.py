@@ -11,7 +11,7 @@ from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.kernels import matmul
@@ -141,6 +141,11 @@ class Int8Weight:
     @cached_property
     def backward(self) -> Int8Matrix:
         return Int8Matrix(self.weight.T, self.dtype)
+
+
+def int8_of(layer: nn.Module) -> Int8Weight | None:
+    """The 8-bit form that a layer was given, while it is being trained. Evaluation never depends on it."""
+    return vars(layer).get("int8") if layer.training and torch.is_grad_enabled() else None
 
 
 def has_fast_int8(dtype: torch.dtype) -> bool:

@@ -14,14 +14,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.kernels.int8 import Int8Weight, LowRank
+from stoker.kernels.attention import attend_natively
+from stoker.kernels.int8 import Int8Weight, LowRank, int8_of
 from stoker.kernels.lora import lora_linear
 from stoker.kernels.native import LANES, kernels_for
 from stoker.kernels.pointwise import rms_norm_natively
+from stoker.models.huggingface.packing import PackedAttention
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.runtime.randomness import forked_random
 
 _PLAIN_LAYERS = ("Linear", "Conv1D")
+_PLAIN_ATTENTION = ("LlamaAttention", "MistralAttention", "Qwen2Attention", "Qwen3Attention")
 
 
 def ready_for_rows(model: Any) -> Any:
@@ -29,6 +32,7 @@ def ready_for_rows(model: Any) -> Any:
     if hasattr(model, "peft_config"):
         _fuse_adapters(model)
     _fuse_norms(model)
+    _fuse_attention(model)
     score_targets_only(model.eval())
     return model
 
@@ -56,7 +60,7 @@ def _adapted(layer: Any, name: str, x: Tensor, gate: Tensor | None = None) -> Te
         return type(layer).forward(layer, x if gate is None else F.silu(gate) * x)
     up, scale = layer.lora_B[name].weight.T, layer.scaling[name]
     adapter = LowRank(layer.lora_A[name].weight, up if scale == 1 else up * scale)
-    return lora_linear(x, _weight_of(base), base.bias, adapter, gate=gate, int8=_int8_of(base))
+    return lora_linear(x, _weight_of(base), base.bias, adapter, gate=gate, int8=int8_of(base))
 
 
 def _weight_of(layer: Any) -> Tensor:
@@ -74,12 +78,8 @@ def multiply_in_8_bits(model: Any, dtype: torch.dtype, *, both_ways: bool) -> No
                 layer.forward = partial(_frozen, layer, layer.forward)
 
 
-def _int8_of(layer: Any) -> Int8Weight | None:
-    return vars(layer).get("int8") if layer.training and torch.is_grad_enabled() else None
-
-
 def _frozen(layer: Any, stock: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or not (int8 := _int8_of(layer)):
+    if torch.compiler.is_compiling() or not (int8 := int8_of(layer)):
         return stock(x)
     return lora_linear(x, _weight_of(layer), layer.bias, None, int8=int8)
 
@@ -112,6 +112,27 @@ def _is_swiglu(module: Any) -> bool:
 
 def _gated(module: Any, x: Tensor) -> Tensor:
     return module.down_proj(module.up_proj(x), module.gate_proj(x))
+
+
+def _fuse_attention(model: nn.Module) -> None:
+    """Leave the rotary positions of packed rows to the attention in C. The trial of packing checks the result."""
+    for module in model.modules():
+        if type(module).__module__.startswith("transformers.") and type(module).__name__ in _PLAIN_ATTENTION:
+            module.forward = partial(_attended, module)
+
+
+def _attended(module: Any, *args: Any, **inputs: Any) -> Any:
+    x, packed = inputs.get("hidden_states"), inputs.get("attention_mask")
+    has_dropout = module.training and module.attention_dropout
+    if x is None or not isinstance(packed, PackedAttention) or has_dropout or not (kernels := packed.kernels(x)):
+        return type(module).forward(module, *args, **inputs)
+    layers = (module.q_proj, module.k_proj, module.v_proj)
+    query, key, value = (layer(x).unflatten(-1, (-1, module.head_dim)) for layer in layers)
+    if hasattr(module, "q_norm"):
+        query, key = module.q_norm(query), module.k_norm(key)
+    parts = torch.cat((query, key, value), dim=2).unflatten(2, (-1, key.shape[2]))
+    rotation = torch.stack([each[..., : module.head_dim // 2].float() for each in inputs["position_embeddings"]], -1)
+    return module.o_proj(attend_natively(kernels, parts, rotation, spans=packed.spans).flatten(2)), None
 
 
 def _fuse_norms(model: nn.Module) -> None:
