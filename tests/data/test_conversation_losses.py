@@ -14,9 +14,9 @@ from stoker.data.chat.loading import encode_split, questions_in, read_split
 from stoker.data.chat.messages import Conversation
 from stoker.data.chat.preview import marked
 from stoker.data.readers import ReadOptions, find_held_out, read_records
+from stoker.generation.chat import ChatPrompter
 from stoker.runtime.errors import InputError
 from stoker.tasks.finetune import FinetuneSettings
-from stoker.tasks.finetune.prompts import ChatPrompter
 
 GOOD = {"prompt": "Q", "completion": "A"}
 PROSE = "The ferry leaves the north quay at nine on weekdays."

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.dataset import ChatDataset
 from stoker.data.chat.messages import Conversation, parse_messages
-from stoker.tasks.finetune.prompts import ChatPrompter
+from stoker.generation.chat import ChatPrompter
 
 if (TRL := find_spec("trl")) is None:
     pytest.skip("TRL ships the templates", allow_module_level=True)

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.messages import Conversation
-from stoker.tasks.finetune.scores import Answer, answer_scores, generate_answers, scored_rows, summarize
+from stoker.tasks.finetune.scores import generate_answers, scored_rows
 
 SYSTEM = "Be brief, and say what two and two is. " * 2
 QUESTIONS = ["Hello", "What is three and three?", "two"]
@@ -25,17 +25,10 @@ def test_answers_are_what_transformers_generates_for_the_last_turn(tmp_path, fam
         ids = stock_ids(stock, [{"role": "system", "content": SYSTEM}, *row.messages[:3]], add_generation_prompt=True)
         generated = model.generate(torch.tensor([ids]), max_new_tokens=6, eos_token_id=sorted(chat.end_ids))
         text = stock.decode(generated[0, len(ids) :], skip_special_tokens=True)
-        assert answer.generated == text.rstrip("\ufffd").strip()  # A character that the limit cut in two is left out.
-        assert (answer.prompt, answer.expected) == (row.messages[2]["content"], "six")
-    assert answer_scores(model, chat, rows, 0) == ({}, [])
-
-
-def test_scores_are_percentages():
-    from sacrebleu import corpus_chrf
-
-    answers = [Answer("", "card", "card", True), Answer("", "cash", "Cash", True), Answer("", "pin", "pin pin", False)]
-    chrf = corpus_chrf(["card", "Cash", "pin pin"], [["card", "cash", "pin"]]).score
-    assert summarize(answers) == pytest.approx({"exact_match": 100 / 3, "chrf": chrf, "ended": 200 / 3})
+        assert (
+            answer.generated.text == text.rstrip("\ufffd").strip()
+        )  # A character that the limit cut in two is left out.
+        assert (answer.prompt, answer.expected.text) == (row.messages[2]["content"], "six")
 
 
 def test_the_scored_rows_come_from_the_whole_file():
@@ -51,4 +44,4 @@ def test_short_rows_are_generated_in_larger_batches_with_the_same_answers(tmp_pa
     sizes = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     assert generate_answers(model, chat, rows, max_new_tokens=3) == in_small_batches
-    assert max(sizes) == 40
+    assert sizes[-1] == 40  # A step of decoding takes a token of every row.

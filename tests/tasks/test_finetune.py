@@ -123,6 +123,7 @@ def test_evaluate_gives_the_loss_of_stock_peft_on_the_answers_alone(run, base, t
         ids = torch.tensor([*asked, *tokenizer.encode(answer), tokenizer.eos_token_id])
         losses += F.cross_entropy(peer(ids[None]).logits[0, :-1], ids[1:], reduction="none")[len(asked) - 1 :].tolist()
     expected = {"loss": sum(losses) / len(losses), "count": len(losses), "exact_match": 100, "chrf": 100, "ended": 100}
+    assert scores.pop("intervals").keys() == {"exact_match", "ended"}
     assert scores == pytest.approx(expected, rel=1e-3)
 
 

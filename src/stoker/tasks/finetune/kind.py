@@ -1,10 +1,13 @@
 """A chat model: its prompts are conversations, and it is scored on how likely it finds answers and on its own."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from stoker.data.chat.chat_format import ChatFormat, is_finetuned
 from stoker.data.chat.columns import Columns, holds_conversations
@@ -17,21 +20,26 @@ from stoker.data.chat.loading import (
     read_held_out,
     stored_rows_of,
 )
-from stoker.data.chat.messages import USER, Conversation, turn
+from stoker.data.chat.messages import USER, Conversation, Preference, Row, sides, turn
 from stoker.data.chat.round_trip import RoundTrip
-from stoker.data.readers import ReadOptions, Record
+from stoker.data.readers import ReadOptions, Record, find_held_out, read_records, shown_path
+from stoker.generation.chat import ChatPrompter
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.model_kind import Evaluation
 from stoker.models.huggingface.scoring import score_targets_only
-from stoker.models.language import context_length, load_for_inference
+from stoker.models.language import context_length
+from stoker.reporting.intervals import joined
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, naming
+from stoker.runtime.run_folder import RunFolder
 from stoker.settings import EvaluationSettings
 from stoker.tasks.finetune.dpo import pair_loss
-from stoker.tasks.finetune.prompts import ChatPrompter
+from stoker.tasks.finetune.judging import Answer, JudgedAnswers
 from stoker.tasks.finetune.recipe import rows_at_once
-from stoker.tasks.finetune.scores import answer_scores, likelihood_scores, require_embeddings
+from stoker.tasks.finetune.rewards import Answered, Reward, needs_answers, reward_rows
+from stoker.tasks.finetune.scores import generate_answers, likelihood_scores, require_embeddings, scored_rows
+from stoker.tasks.text import CHAT_TOKENS
 from stoker.tasks.text.kind import LanguageKind, wants_chat
 
 BATCH_SIZE = 32
@@ -46,7 +54,9 @@ class ChatKind(LanguageKind):
 
     @cached_property
     def chat(self) -> ChatFormat:
-        chat = ChatFormat.load(self.folder, system=self.settings.system)
+        chat = ChatFormat.load(
+            self.folder, system=self.settings.system, tools_file=getattr(self.settings, "tools", None)
+        )
         for note in chat.notes:
             console.say(note)
         return chat
@@ -99,49 +109,122 @@ class ChatKind(LanguageKind):
         return self.settings.decoding(None, is_chat=True)
 
     def evaluate_on_own_data(self) -> Evaluation:
-        """Pairs get generated answers only if `--max-scored` asks for them."""
+        """With `--reward`, rows need no answers."""
         settings = self.settings
-        read_options = ReadOptions.from_settings(settings)
-        rows = read_held_out(settings.data, read_options, self.columns)
+        options = settings.decoding(None, is_chat=True)
+        read_options = self.read_options()
+        rewarded = RewardedRows(settings, self.columns, read_options) if settings.reward else None
+        answered = rewarded.answered if rewarded else read_held_out(settings.data, read_options, self.columns)
+        rows: Sequence[Row] = rewarded.prompts if rewarded and not answered else answered
         if (stored := stored_rows_of(self.stored)) and (seen := count_trained_on(rows, stored, self.chat)):
             read_options.report.note(
                 f"The model was trained on {seen:,} of these {len(rows):,} prompts. Expect less on new ones."
             )
-        model = load_for_inference(self.folder, self.device, self.precision)
+        model = self.load_for_inference()
         chat = replace(self.chat, notes=())  # Those have been said.
+        of_likelihood: dict[str, float] = {}
+        if answered:
+            of_likelihood, rows, chat = self._likelihood(model, answered, chat, read_options)
+        else:
+            chat = chat.extended_for([sides(row)[0] for row in rows])
+            read_options.report.say()
+
+        with self.autocast():
+            answers = generate_answers(
+                model, chat, self._rows_to_answer(rows), options, self._max_new_tokens, settings.batch_size
+            )
+        judged = JudgedAnswers(answers, rewarded.rewards_of(answers) if rewarded else [])
+        scores = joined(of_likelihood, judged.scores())
+        return Evaluation(scores, rows=self.rows_with(judged.results(), read_options), unfit=judged.unfit)
+
+    def _likelihood(
+        self, model: nn.Module, rows: list[Row], chat: ChatFormat, read_options: ReadOptions
+    ) -> tuple[dict[str, float], Sequence[Row], ChatFormat]:
+        """The scores of the rows' own answers, the rows that could be scored, and the format that they needed."""
         examples, chat = encode_held_out(
-            rows, chat, read_options, context=context_length(model), block_size=settings.block_size
+            rows, chat, read_options, context=context_length(model), block_size=self.settings.block_size
         )
         read_options.report.say()
-
         require_embeddings(model, chat, examples)
         score_targets_only(model)
         trainer = self.trainer(model, partial(pair_loss, 1.0), "examples") if examples.is_pairs else self.trainer(model)
-        batch_size = settings.batch_size or rows_at_once(examples, BATCH_SIZE, self.device)
-        scores = likelihood_scores(trainer, examples, batch_size)
-        max_scored = settings.max_scored or 0 if examples.is_pairs else settings.max_scored
-        if max_scored and max_scored < len(examples.rows):
-            console.say(
-                f"Exact match, chrF and ended are from answers to {max_scored:,} of {len(examples.rows):,} rows."
-            )
-        with self.autocast():
-            of_answers, _ = answer_scores(
-                model,
-                chat,
-                examples.rows,
-                max_scored,
-                max_new_tokens=settings.max_new_tokens,
-                rows_at_once=settings.batch_size,
-            )
-        return Evaluation(scores | of_answers)
+        batch_size = self.settings.batch_size or rows_at_once(examples, BATCH_SIZE, self.device)
+        return likelihood_scores(trainer, examples, batch_size), examples.rows, chat
+
+    @property
+    def _max_new_tokens(self) -> int | None:
+        """A rewarded answer need not be like the row's own, so it gets the room that it had in training."""
+        if self.settings.max_new_tokens or not self.settings.reward:
+            return self.settings.max_new_tokens
+        run = RunFolder(self.stored.parent)
+        return (run.config().get("max_new_tokens") if run.exists() else None) or CHAT_TOKENS
+
+    def _rows_to_answer(self, rows: Sequence[Row]) -> list[Row]:
+        """Pairs get generated answers only where a flag asks for them."""
+        settings = self.settings
+        most = settings.max_scored
+        if most == 0 and (settings.reward or settings.predictions):
+            raise InputError("--reward and --predictions need answers, and --max-scored 0 generates none. Raise it.")
+        if most is None and isinstance(rows[0], Preference) and not (settings.reward or settings.predictions):
+            return []
+        if most and most < len(rows):
+            console.say(f"Answers are generated and scored for {most:,} of {len(rows):,} rows.")
+        return scored_rows(rows, most)
+
+
+class RewardedRows:
+    """The rows of `evaluate --reward`, as its functions see them."""
+
+    def __init__(self, settings: Any, columns: Columns, read_options: ReadOptions) -> None:
+        self._reward = Reward(settings)
+        records = read_records(find_held_out(settings.data, read_options), read_options)
+        rows, columns = reward_rows(records, columns, read_options, answers_needed=needs_answers(settings))
+        if not rows:
+            raise InputError(f'{shown_path(settings.data[0])} has no rows. Give some, such as {{"prompt": "Why?"}}.')
+        self._reward.check(rows)
+        self._rows = {row.place: row for row in rows}
+        self.prompts = [row.conversation for row in rows]
+        self.answered: list[Row] = []
+        """The same rows with their own answers, if all have one. The usual scores then apply too."""
+        if all(row.expected or row.has_turns for row in rows):  # A call is an answer with no text.
+            with suppress(InputError):
+                answered = read_held_out(settings.data, read_options.quietly(), columns)
+                if len(answered) == len(rows) and all(_ends_in_answer(sides(row)[0]) for row in answered):
+                    self.answered = answered
+
+    def rewards_of(self, answers: Sequence[Answer]) -> list[dict[str, float]]:
+        """For each answer "reward", each function's part if there are several, and its "length" in tokens."""
+        last = {number: answer for number, answer in enumerate(answers) if answer.is_last}
+        judged = self._reward(
+            [Answered(self._rows[own.place], own.generated.text, own.token_ids) for own in last.values()]
+        )
+        parts = {f"reward_{name}": values for name, values in judged.parts.items() if len(judged.parts) > 1}
+        if all(total is None for total in judged.totals):
+            raise InputError("The reward gave None for every answer, so there is nothing to score. Mend the function.")
+        parts["length"] = [len(own.token_ids) for own in last.values()]
+        rewards: list[dict[str, float]] = [{} for _ in answers]
+        for name, values in ({"reward": judged.totals} | parts).items():
+            for number, value in zip(last, values, strict=True):
+                rewards[number] |= {} if value is None else {name: value}
+        return rewards
 
 
 KINDS = (ChatKind,)
 
 
+def _ends_in_answer(row: Conversation) -> bool:
+    return len(row.messages) - 1 in row.answers()
+
+
 def _scores_conversations(folder: Path, settings: Any) -> bool:
     """Any language model can be scored on conversations, and a chat model also on plain text."""
-    if settings.prompt_field or settings.response_field or settings.system is not None:
+    if (
+        settings.reward
+        or settings.tools
+        or settings.prompt_field
+        or settings.response_field
+        or settings.system is not None
+    ):
         return True
     record = None if settings.text_field else first_record(settings.data, ReadOptions.from_settings(settings))
     return record is not None and (holds_conversations(record) or (is_finetuned(folder) and len(record.fields) > 1))

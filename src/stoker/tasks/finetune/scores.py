@@ -1,41 +1,35 @@
-"""How well a model answers conversations: the scores that a fine-tuning run and `stoker evaluate` share."""
+"""Puts conversations to a model, for a fine-tuning run and `stoker evaluate` alike: how likely it finds their answers,
+and which it generates itself."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.dataset import ChatDataset
-from stoker.data.chat.messages import Row, sides
+from stoker.data.chat.messages import Conversation, Row, sides
+from stoker.data.chat.template import END_THINK
 from stoker.data.loader import SeekableLoader
+from stoker.generation.chat import ChatPrompter
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.models.language import context_length, vocabulary_size
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.tasks.finetune.batches import Batches
-from stoker.tasks.finetune.prompts import ChatPrompter
+from stoker.tasks.finetune.judging import Answer, Call, Turn
 from stoker.trainer import Trainer
 
+GREEDY = DecodingOptions(temperature=0)
 # An answer may be this much longer than the longest expected one before it counts as never ending.
 _ROOM_FACTOR, _ROOM_TOKENS = 1.5, 16
 # Every step of generating reads all the weights, so short rows go in larger batches, of about so many tokens.
 _FEWEST_ROWS, _BATCH_TOKENS = 32, 8192
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What a model generated for a row's last turn, beside what the row has there."""
-
-    prompt: str
-    """The turn that was answered."""
-    expected: str
-    generated: str
-    ended: bool
 
 
 def require_embeddings(model: nn.Module, chat: ChatFormat, *parts: ChatDataset | None) -> None:
@@ -63,21 +57,6 @@ def likelihood_scores(
     return scores | {"pairs": len(examples)}
 
 
-def answer_scores(
-    model: nn.Module,
-    chat: ChatFormat,
-    rows: Sequence[Row],
-    max_scored: int | None,
-    *,
-    max_new_tokens: int | None = None,
-    rows_at_once: int | None = None,
-) -> tuple[dict[str, float], list[Answer]]:
-    """Generate greedy answers to at most `max_scored` rows, and score them. Call it under the model's autocast."""
-    chosen = scored_rows(rows, max_scored)
-    answers = generate_answers(model, chat, chosen, max_new_tokens=max_new_tokens, rows_at_once=rows_at_once)
-    return summarize(answers), answers
-
-
 def scored_rows(rows: Sequence[Row], most: int | None) -> list[Row]:
     """A fixed sample from the whole of the rows, as files are often sorted by their answer."""
     if most is None or most >= len(rows):
@@ -94,55 +73,65 @@ def generate_answers(
     model: nn.Module,
     chat: ChatFormat,
     rows: Sequence[Row],
-    *,
+    options: DecodingOptions = GREEDY,
     max_new_tokens: int | None = None,
     rows_at_once: int | None = None,
 ) -> list[Answer]:
-    """The greedy answer to each row's last turn. For a pair, the chosen answer is the expected one."""
+    """An answer in place of each row's last one, or after its last turn. Call it under the model's autocast.
+
+    For a pair, the chosen answer is the expected one. A row that calls a tool and then ends in text gets two answers.
+    """
     if not rows:
         return []
     prompter = ChatPrompter(chat)
-    prompts, expected = _questions(prompter, rows)
+    asked = [each for row in rows for each in _turns_to_judge(sides(row)[0])]
+    prompts = [prompter.prompt(row.before(row.answers()[-1]) if row.answers() else row) for row, _ in asked]
+    expected = [_answer_ids(chat, row, prompt) for (row, _), prompt in zip(asked, prompts, strict=True)]
     # An answer that is cut at the context in the data has no more room here.
     limit = max_new_tokens or room_for(min(max(map(len, expected)), context_length(model)))
     length = int(fmean(len(prompt.tokens) for prompt in prompts)) + limit
     rows_at_once = rows_at_once or max(_FEWEST_ROWS, _BATCH_TOKENS // length)
     generator = Generator(model, chat.tokenizer, rows=rows_at_once, other_end_ids=chat.end_ids)
-    # Prompts of a like length share a batch, which then has little padding.
-    order = sorted(range(len(rows)), key=lambda index: len(prompts[index].tokens))
-    outputs = generator.generate(
-        [prompts[index] for index in order], DecodingOptions(max_new_tokens=limit, temperature=0)
-    )
-    answers = {}
-    with console.progress("Generating answers", len(rows)) as advance:
-        for index, output in zip(order, outputs, strict=True):
-            wanted = prompter.answer_text(output.prompt.tokens, expected[index])
-            answers[index] = Answer(output.prompt.text, wanted.strip(), output.text.strip(), output.ended)
-            if len(answers) % rows_at_once == 0:  # A batch's answers all come at once.
-                advance(rows_at_once)
-    return [answers[index] for index in range(len(rows))]
+    outputs = generator.generate(prompts, replace(options, max_new_tokens=limit))
+    # Rows may call tools that they never declare.
+    called = [{"function": {"name": name}} for name in {call["name"] for row, _ in asked for call in _calls(row)}]
+    answers = []
+    with console.progress("Generating answers", len(prompts)) as advance:
+        for (row, is_last), ids, output in zip(asked, expected, outputs, strict=True):
+            tools = chat.with_defaults(row).tools or called
+            wanted = None
+            if row.answers():
+                wanted = replace(_turn(chat, prompter.answer_text(output.prompt.tokens, ids), tools), calls=_calls(row))
+            generated = _turn(chat, output.text, tools)
+            about = (output.ended, row.place, output.token_ids, bool(tools), is_last)
+            answers.append(Answer(output.prompt.text, wanted, generated, *about))
+            advance(1)
+    return answers
 
 
-def summarize(answers: Sequence[Answer]) -> dict[str, float]:
-    """`exact_match`, `chrf` and `ended`, in percent. Space around an answer does not count."""
-    if not answers:
-        return {}
-    from sacrebleu.metrics import CHRF
-
-    generated = [answer.generated for answer in answers]
-    expected = [answer.expected for answer in answers]
-    return {
-        "exact_match": 100 * sum(answer.generated == answer.expected for answer in answers) / len(answers),
-        "chrf": CHRF().corpus_score(generated, [expected]).score,
-        "ended": 100 * sum(answer.ended for answer in answers) / len(answers),
-    }
+def _turns_to_judge(row: Conversation) -> Iterator[tuple[Conversation, bool]]:
+    """The row, and the row up to its last call if an answer follows that. Each with whether it is the whole row."""
+    yield row, True
+    calling = [position for position in row.answers() if "tool_calls" in row.messages[position]]
+    if calling and calling[-1] != row.answers()[-1]:
+        yield row.before(calling[-1] + 1), False
 
 
-def _questions(prompter: ChatPrompter, rows: Sequence[Row]) -> tuple[list[Prompt], list[list[int]]]:
-    """The prompt of each row's last answer, and that answer's tokens without the one that ends it."""
-    conversations = [sides(row)[0] for row in rows]
-    examples = ChatDataset(conversations, prompter.chat, np.iinfo(np.int32).max, train_on="last", is_checked=False)
-    prompts = [prompter.prompt(each.before(each.answers()[-1])) for each in conversations]
-    return prompts, [
-        ids[len(prompt.tokens) : -1].tolist() for prompt, [(ids, _)] in zip(prompts, examples, strict=True)
-    ]
+def _calls(row: Conversation) -> list[Call]:
+    """Those of the row's last answer."""
+    last = (row.messages[position] for position in row.answers()[-1:])
+    return [call["function"] for message in last for call in message.get("tool_calls", ())]
+
+
+def _answer_ids(chat: ChatFormat, row: Conversation, prompt: Prompt) -> list[int]:
+    """The tokens of a row's last answer, without the one that ends it."""
+    if not row.answers():
+        return []
+    [(ids, _)] = ChatDataset([row], chat, np.iinfo(np.int32).max, train_on="last", is_checked=False).sequences(0)
+    return ids[len(prompt.tokens) : -1].tolist()
+
+
+def _turn(chat: ChatFormat, text: str, tools: Sequence[dict[str, Any]]) -> Turn:
+    # Some templates open the reasoning in the prompt.
+    reply = chat.replies.parse(text, tools, is_thinking=END_THINK in text)
+    return Turn(text.strip(), reply.content.strip(), reply.calls)

@@ -22,28 +22,32 @@ from stoker.data.chat.preview import marked, preview
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.data.readers import ReadOptions
 from stoker.data.rows import RowStore, SplitRows
-from stoker.model_kind import ModelKind
+from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.models.language import context_length
+from stoker.reporting.intervals import joined
 from stoker.run.model_folder import stored_model
+from stoker.runner.closing import will_close
 from stoker.runner.task import Example, MonitoredMetric, Sample, Task, Workspace
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.modes import uncompiled
+from stoker.runtime.run_folder import Criterion
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.finetune.batches import Batches
 from stoker.tasks.finetune.dpo import pair_loss, with_reference
+from stoker.tasks.finetune.judging import JudgedAnswers
 from stoker.tasks.finetune.model import ChatModel
 from stoker.tasks.finetune.recipe import has_labels, length_for, with_recipe
 from stoker.tasks.finetune.reward_task import REWARD_FLAGS, RewardTask, refuse_flags
 from stoker.tasks.finetune.rows import rows_of_run
-from stoker.tasks.finetune.scores import answer_scores, likelihood_scores, require_embeddings
+from stoker.tasks.finetune.scores import generate_answers, likelihood_scores, require_embeddings, scored_rows
 from stoker.trainer import Trainer
 
 # Generating an answer takes about as long as scoring this many.
 GENERATING_COST = 6
 SAMPLES = 8
-EARLIER_SCORES = ("loss", "exact_match", "preference_accuracy")
+EARLIER_SCORES = ("loss", "exact_match", "tool_acc", "argument_f1", "field_f1", "preference_accuracy")
 
 
 class FinetuneTask(Task[FinetuneSettings]):
@@ -88,6 +92,7 @@ class FinetuneTask(Task[FinetuneSettings]):
             self.monitored = MonitoredMetric("exact_match", "max")
             self.validation_size += GENERATING_COST * answered_rows
 
+        self.has_test_split = bool(self.test_rows)
         self.score_notes = _score_notes(data, answered_rows)
         self.description = data.description
         self.announced = ("model", "lora_rank", "num_epochs" if settings.max_steps == -1 else "max_steps", "max_scored")
@@ -104,23 +109,33 @@ class FinetuneTask(Task[FinetuneSettings]):
     def save_config(self, model: nn.Module, folder: Path) -> None:
         self.model.describe(self.data.chat, model, folder)
 
-    def evaluate(self, trainer: Trainer) -> dict[str, float]:
-        """Generating is slow, so between the first and the last evaluation it is done only to choose best/."""
+    def evaluate(self, trainer: Trainer) -> dict[str, Any]:
+        """Generating is slow, so after the start it is left to the saved model, unless best/ is chosen by it."""
         assert self.data.val is not None
-        if trainer.steps_done in (0, trainer.fit_state.duration.total_steps):
-            return self._all_scores(trainer)
+        is_last = trainer.steps_done == trainer.fit_state.duration.total_steps
+        if not trainer.steps_done or (is_last and not will_close(self, trainer)):
+            return self.evaluate_saved(trainer).scores
         generates = self.monitored.name == "exact_match"
-        return self._scores(trainer, self.data.val, self.data.chat, self.reference.get("val"), generates=generates)
+        return self._scores(trainer, self.data.val, self.data.chat, self.reference.get("val"), generates=generates)[0]
 
-    def evaluate_saved(self, saved: ModelKind) -> dict[str, float]:
-        return self._all_scores(self._trainer_of(saved))
+    def load_saved(self, saved: ModelKind) -> Trainer:
+        model = saved.load_for_inference()
+        score_targets_only(model)
+        return saved.trainer(model, self.loss, self.count)
 
-    def evaluate_test(self, saved: ModelKind) -> dict[str, float]:
-        if not self.test_rows:
-            return {}
+    def evaluate_saved(self, trainer: Trainer) -> Evaluation:
+        data = self.data
+        assert data.val is not None
+        earlier = self._scores(trainer, data.earlier_val, data.chat)[0] if data.earlier_val else {}
+        scores, judged = self._scores(trainer, data.val, data.chat, self.reference.get("val"))
+        kept = {f"earlier_{name}": earlier[name] for name in EARLIER_SCORES if name in earlier}
+        return Evaluation(
+            joined(scores, kept), tables=judged.tables(), unfit=judged.unfit, criteria=self._criteria(judged)
+        )
+
+    def evaluate_test(self, trainer: Trainer) -> dict[str, Any]:
         read_options = ReadOptions(skip_bad_rows=True)
         size = self.data.block_size
-        trainer = self._trainer_of(saved)
         try:
             test, chat = encode_held_out(
                 self.test_rows, replace(self.data.chat, notes=()), read_options, context=size, block_size=size
@@ -130,7 +145,7 @@ class FinetuneTask(Task[FinetuneSettings]):
             console.say(f"The test split is not scored. {error}")
             return {}
         read_options.report.say()
-        return self._scores(trainer, test, chat)
+        return self._scores(trainer, test, chat)[0]
 
     def notes(self, examples_trained_on: int) -> list[str]:
         return [*self.data.notes, preview(self.data.train, self.data.chat.tokenizer)]
@@ -142,17 +157,12 @@ class FinetuneTask(Task[FinetuneSettings]):
             shown.append(Example("\n".join(texts), self.data.train.rows[index].place))
         return shown
 
-    def _trainer_of(self, saved: ModelKind) -> Trainer:
-        model = saved.load()
-        score_targets_only(model)
-        return saved.trainer(model, self.loss, self.count)
-
-    def _all_scores(self, trainer: Trainer) -> dict[str, float]:
-        data = self.data
-        assert data.val is not None
-        earlier = self._scores(trainer, data.earlier_val, data.chat) if data.earlier_val else {}
-        scores = self._scores(trainer, data.val, data.chat, self.reference.get("val"))
-        return scores | {f"earlier_{name}": earlier[name] for name in EARLIER_SCORES if name in earlier}
+    def _criteria(self, judged: JudgedAnswers) -> list[Criterion]:
+        """Free text has many good answers, so there the loss says more. DPO's depends on the reference and on beta."""
+        if self.data.train.is_pairs:
+            return [Criterion.on_validation("preference_accuracy", "max", "finetune", self.fingerprints)]
+        by_loss = Criterion.on_validation("loss", "min", "finetune", self.fingerprints)
+        return [by_loss, judged.criterion] if judged.form == "text" else [judged.criterion, by_loss]
 
     def _scores(
         self,
@@ -162,24 +172,24 @@ class FinetuneTask(Task[FinetuneSettings]):
         reference: Tensor | None = None,
         *,
         generates: bool = True,
-    ) -> dict[str, float]:
+    ) -> tuple[dict[str, Any], JudgedAnswers]:
         """Every rank generates the same answers, so that sharded weights are gathered in step."""
         settings = self.settings
         scores = likelihood_scores(trainer, examples, settings.eval_batch_size or settings.batch_size, reference)
-        if not generates:
-            return scores
+        rows = scored_rows(examples.rows, settings.max_scored if generates else 0)
         with uncompiled(), trainer.backend.autocast():
-            of_answers, answers = answer_scores(trainer.unwrap_model(), chat, examples.rows, settings.max_scored)
+            answers = generate_answers(trainer.unwrap_model(), chat, rows)
         shown = answers[:: max(1, len(answers) // SAMPLES)][:SAMPLES]
-        self.samples = [Sample(answer.prompt, answer.generated, answer.expected) for answer in shown]
-        return scores | of_answers
+        self.samples = [Sample(own.prompt, own.generated.text, own.expected.text) for own in shown if own.expected]
+        judged = JudgedAnswers(answers)
+        return joined(scores, judged.scores()), judged
 
 
 def _score_notes(data: ChatData, answered_rows: int) -> list[str]:
     notes = []
     if data.val and 0 < answered_rows < len(data.val):
         share = f"{answered_rows:,} of the {len(data.val):,}"
-        notes.append(f"Exact match, chrf and ended are of {share} validation rows (--max-scored).")
+        notes.append(f"The scores of generated answers are of {share} validation rows (--max-scored).")
     if data.earlier_val:
         count = len(data.earlier_val)
         notes.append(f'The "earlier" scores are on {count:,} validation rows of the run that this one continues.')

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Literal
 
-from stoker.generation.options import DecodingOptions
+from stoker.generation.options import Constraint, DecodingOptions
 from stoker.options import Settings, argument, option
 from stoker.settings import (
     DataSettings,
@@ -145,11 +145,20 @@ class DecodingSettings(Settings):
         if not self.require_keywords:
             penalty = chosen.get("frequency_penalty", defaults.frequency_penalty)
             defaults = replace(defaults, length_penalty=1 + LENGTH_FOR_PENALTY * min(penalty, 1))
-        return replace(defaults, **chosen)
+        return replace(defaults, **chosen, constraint=Constraint.from_flags(self.json_schema, self.choices))
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationEvaluationSettings(DecodingSettings, EvaluationSettings):
+class ToolSettings(Settings):
+    """Giving a chat model tools."""
+
+    tools: str | None = option(
+        None, "A JSON file with the tools of conversations that have none. A tuned model remembers its own."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationEvaluationSettings(ToolSettings, DecodingSettings, EvaluationSettings):
     """Scoring what a model generates."""
 
     max_scored: int | None = option(
@@ -167,7 +176,7 @@ class SystemTurnSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PromptSettings(SystemTurnSettings, DecodingSettings):
+class PromptSettings(SystemTurnSettings, ToolSettings, DecodingSettings):
     """Putting prompts to a language model."""
 
     chat: bool | None = option(None, "Read prompts as user turns; if unset, for a model that finetune made.")

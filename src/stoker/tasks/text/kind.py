@@ -159,6 +159,8 @@ class LanguageKind(ModelKind):
         """What the settings ask for. Flags that could have no effect on these prompts are refused."""
         if self.settings.system is not None:
             raise InputError("--system is a turn of a conversation. Add --chat, or leave it out.")
+        if self.settings.tools is not None:
+            raise InputError("--tools are part of a conversation. Add --chat, or leave them out.")
         return self.settings.decoding(self.generator.prompt_format)
 
     def untrained_on_keywords(self) -> InputError:
