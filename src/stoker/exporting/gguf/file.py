@@ -1,6 +1,8 @@
 """Writes a language model as one GGUF file, with a Modelfile beside it."""
 
 import json
+import math
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,9 +25,10 @@ from stoker.exporting.gguf.network import Network, architecture_of
 from stoker.exporting.gguf.vocabulary import Vocabulary
 from stoker.generation.context_settings import ContextSettings
 from stoker.generation.keywords.prompt_format import PromptFormat
-from stoker.models.language import end_ids, load_language_model, vocabulary_size
+from stoker.models.language import end_ids, load_language_model, precision_for_export, vocabulary_size
 from stoker.runtime import console
 from stoker.runtime.adapter_folder import base_folder, is_adapter
+from stoker.runtime.device import Precision
 
 _TYPES = gguf.GGMLQuantizationType
 _FORMATS = {
@@ -35,6 +38,7 @@ _FORMATS = {
     "q8_0": (_TYPES.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
 _Q8_BLOCK = gguf.GGML_QUANT_SIZES[_TYPES.Q8_0][0]
+_ROWS_AT_ONCE = 1024
 
 _RESTORE_TOOLS = """\
 {#- Added by stoker: llama.cpp gives each tool a description, and drops or moves its other keys. #}
@@ -55,7 +59,7 @@ KNOWN_TOOLS\
 _KNOWN_TOOL = "        {{%- if tool | tojson == {seen} %}}{{%- set stoker_tools.one = {trained} %}}{{%- endif %}}\n"
 
 
-def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | None) -> None:
+def export_gguf(source: Path, path: Path, dtype: Precision | None, quantize: str | None) -> None:
     """Write the model in the folder `source`."""
     architecture = architecture_of(base_folder(source) if is_adapter(source) else source)
     tokenizer = Tokenizer.load(source)
@@ -63,10 +67,11 @@ def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | Non
     keywords = PromptFormat.load(source)
     chat = _chat_format(source) if tokenizer.config.get("chat_template") and not keywords else None
     adds_start = _adds_start(tokenizer, chat, (keywords or ContextSettings.load(source)).start_token)
-    dtype = dtype or ("fp16" if quantize else "fp32")
+    precision = precision_for_export(source, dtype)
+    dtype = dtype or ("fp16" if quantize else precision)
     beside = path.with_suffix(".Modelfile")
     with new_files(path, beside) as temporary:
-        network = Network(load_language_model(source, dropout=0.0))
+        network = Network(load_language_model(source, dropout=0.0, precision=precision))
         size = min(tokenizer.vocab_size, vocabulary_size(network.model))
 
         writer = gguf.GGUFWriter(temporary / path.name, architecture)
@@ -78,8 +83,8 @@ def export_gguf(source: Path, path: Path, dtype: str | None, quantize: str | Non
         ends = chat.end_ids if chat else end_ids(network.model)
         _add_special_tokens(writer, tokenizer, chat, [end for end in sorted(ends) if end < size])
         writer.add_add_bos_token(adds_start)
-        _add_tensors(writer, network, size, dtype, quantize)
-        _finish(writer)
+        with closing(writer):
+            _write(writer, network, size, dtype, quantize)
 
         if text := modelfile(path.name, tokenizer, chat, keywords, adds_start=adds_start):
             (temporary / beside.name).write_text(text, encoding="utf-8", newline="\n")
@@ -146,31 +151,35 @@ def _as_llama_cpp_sees(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {key: function[key] for key in ("name", "description", "parameters")}}
 
 
-def _add_tensors(writer: gguf.GGUFWriter, network: Network, vocab_size: int, dtype: str, quantize: str | None) -> None:
-    unfit = 0
+def _write(writer: gguf.GGUFWriter, network: Network, vocab_size: int, dtype: str, quantize: str | None) -> None:
+    """List the tensors, and then convert and write them one at a time."""
+    formats, unfit = {}, 0
     for name, tensor in network.tensors(vocab_size):
-        number_format = _format_of(name, tensor, quantize or dtype)
-        if number_format == "q8_0" and tensor.shape[1] % _Q8_BLOCK:
-            number_format = dtype
+        formats[name] = _format_of(name, tensor, quantize or dtype)
+        if formats[name] == "q8_0" and tensor.shape[1] % _Q8_BLOCK:
+            formats[name] = dtype
             unfit += 1
-        kind = _FORMATS[number_format][0]
-        with np.errstate(all="ignore"):  # The check tells of weights that are too large.
-            stored = gguf.quantize(tensor.contiguous().numpy(), kind)
-            check_weights(name, tensor, torch.from_numpy(gguf.dequantize(stored, kind)), number_format)
-        writer.add_tensor(name, stored, raw_dtype=kind)
+        kind = _FORMATS[formats[name]][0]
+        in_bytes = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+        writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for name, tensor in network.tensors(vocab_size):
+        parts = [_converted(name, rows, formats[name]) for rows in tensor.split(_ROWS_AT_ONCE)]
+        writer.write_tensor_data(np.concatenate(parts))
     if unfit:
         console.say(f"{unfit} matrices stay in {dtype}, because q8_0 needs a width that is a multiple of {_Q8_BLOCK}.")
+
+
+def _converted(name: str, rows: Tensor, number_format: str) -> np.ndarray:
+    kind = _FORMATS[number_format][0]
+    with np.errstate(all="ignore"):  # The check tells of weights that are too large.
+        stored = gguf.quantize(rows.float().contiguous().numpy(), kind)
+        check_weights(name, rows, torch.from_numpy(gguf.dequantize(stored, kind)), number_format)
+    return stored
 
 
 def _format_of(name: str, tensor: Tensor, wanted: str) -> str:
     """llama.cpp needs in fp32 what it adds or multiplies element by element."""
     return "fp32" if tensor.dim() == 1 or name == "position_embd.weight" else wanted
-
-
-def _finish(writer: gguf.GGUFWriter) -> None:
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()

@@ -3,14 +3,15 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.tokenizer import Tokenizer
 from stoker.exporting.card import usage_section
 from stoker.generation.context_settings import ContextSettings
 from stoker.generation.keywords.prompt_format import PromptFormat
-from stoker.models.language import context_length, vocabulary_size
+from stoker.models.language import context_length, load_for_inference, vocabulary_size
+from stoker.runtime.device import CPU
 from stoker.runtime.files import read_json
 from stoker.runtime.run_folder import CONFIG
 
@@ -32,8 +33,9 @@ _PROBE_TOKENS = 64
 
 
 @torch.no_grad()
-def probe_logits(model: nn.Module) -> Tensor:
-    """For a fixed row of tokens, less the offset that a softmax ignores: GPT-2's would hide any difference."""
+def probe_logits(folder: Path) -> Tensor:
+    """In fp32 for a fixed row of tokens, less the offset that a softmax ignores: GPT-2's would hide any difference."""
+    model = load_for_inference(folder, CPU, "fp32") if isinstance(folder, Path) else folder
     shape = (1, min(context_length(model), _PROBE_TOKENS))
     ids = torch.randint(vocabulary_size(model), shape, generator=torch.Generator().manual_seed(0))
     logits = model(input_ids=ids).logits[0].float()
