@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -130,3 +131,70 @@ def test_deterministic_holds_for_the_run_alone_and_a_fork_inherits_it(cli, small
     assert "needs put_, of which torch has no deterministic form" in cli(*fork, status=2).err
     assert not torch.are_deterministic_algorithms_enabled()
     cli(*fork, "--no-deterministic")
+
+
+@pytest.fixture
+def nvidia(monkeypatch):
+    """A machine with NVIDIA's driver, whose torch finds no card."""
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for library in (torch.cuda, torch.backends.mps):
+        monkeypatch.setattr(library, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 0)
+    monkeypatch.setattr(device, "_tell_of_idle_gpu", device._tell_of_idle_gpu.__wrapped__)
+
+
+@pytest.mark.parametrize(("cuda", "cause"), [(None, "built without CUDA"), ("13.0", "needs a driver for CUDA 13.0")])
+def test_a_gpu_that_torch_cannot_use_is_told_of(nvidia, monkeypatch, capsys, cuda, cause):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040). Please update it.")
+
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    assert device.choose_device().type == "cpu"
+    assert cause in capsys.readouterr().err
+    with pytest.raises(InputError, match=cause):
+        device.choose_device("cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert device.choose_device().type == "cpu"
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("capability", "builds", "runs"),
+    [
+        ((6, 0), "sm_75 sm_80 sm_120 compute_120", False),
+        ((7, 0), "sm_75 sm_80", False),
+        ((8, 9), "sm_75 sm_86 sm_90a", True),
+        ((12, 0), "sm_50 sm_90", False),
+        ((12, 0), "sm_50 sm_90 compute_90", True),
+    ],
+)
+def test_a_card_that_torch_has_no_kernels_for_is_refused(monkeypatch, capability, builds, runs):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", builds.split)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla")
+    with nullcontext() if runs else pytest.raises(InputError, match="no kernels for the Tesla"):
+        assert device.choose_device("cuda") == torch.device("cuda", 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or platform.machine() != "x86_64", reason="the kernels are for x86 Linux")
+def test_training_says_why_the_c_kernels_are_missing(monkeypatch, tmp_path, capsys):
+    from stoker.kernels.native import build
+    from stoker.runner.device import own_device
+    from stoker.settings import TrainingSettings
+
+    def said():
+        own_device(TrainingSettings(device="cpu"))
+        return capsys.readouterr().err
+
+    monkeypatch.delenv("STOKER_NATIVE", raising=False)
+    monkeypatch.setattr(build, "FOLDER", tmp_path)
+    assert "are not compiled" in said()
+    build.BUILDS[-1].library.write_text("damaged")
+    assert "do not load" in said()
+    monkeypatch.setenv("STOKER_NATIVE", "0")
+    assert not said()

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import torch
 
-from stoker.runtime import clock, memory
+from stoker.kernels.native.diagnosis import why_no_kernels
+from stoker.runtime import clock, console, memory
 from stoker.runtime.device import HALF_DTYPES, choose_device
 from stoker.runtime.errors import InputError
 from stoker.runtime.world import World
@@ -33,7 +34,10 @@ def own_device(settings: TrainingSettings) -> torch.device:
         raise InputError(
             f"{ranks} processes need a GPU each, and torch finds {gpus}. Use {flag} {gpus}, or --device cpu."
         )
-    return choose_device(name)
+    device = choose_device(name)
+    if device.type == "cpu" and (cause := why_no_kernels()):
+        console.say(cause)
+    return device
 
 
 S = TypeVar("S", bound=TrainingSettings)

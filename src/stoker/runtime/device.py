@@ -1,17 +1,22 @@
 """Which device and number format to compute in."""
 
 import os
+import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any, Literal
 
 import torch
 
+from stoker.runtime import console
 from stoker.runtime.errors import InputError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 CPU = torch.device("cpu")
+_BUILDS_OF_TORCH = "https://pytorch.org/get-started/locally"
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -20,6 +25,8 @@ def choose_device(name: str = "auto") -> torch.device:
         # Collectives do not run on MPS, so several ranks on a Mac use its CPU.
         alone = os.environ.get("WORLD_SIZE", "1") == "1"
         name = "cuda" if torch.cuda.is_available() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
+        if name == "cpu":
+            _tell_of_idle_gpu()
     try:
         device = torch.device(name)
     except RuntimeError as error:
@@ -29,11 +36,52 @@ def choose_device(name: str = "auto") -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     present = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
     if device.type != "cpu" and (device.index or 0) >= present:
+        remedy = "Use --device cpu or fewer processes, or install a build of torch for this device."
+        cause = _why_no_cuda() if device.type == "cuda" and not present else None
         raise InputError(
-            f"Device {device} is not available: torch finds {present} of that kind. "
-            "Use --device cpu or fewer processes, or install a build of torch for this device."
+            f"Device {device} is not available: {cause or f'torch finds {present} of that kind. {remedy}'}"
         )
+    if device.type == "cuda" and torch.version.cuda:
+        _require_kernels_for(device)
     return device
+
+
+@cache
+def _tell_of_idle_gpu() -> None:
+    if cause := _why_no_cuda():
+        console.say(f"This runs on the CPU, and not on the GPU: {cause}")
+
+
+def _why_no_cuda() -> str | None:
+    """The cause and the remedy, if NVIDIA's driver is installed and its cards have not been hidden on purpose."""
+    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} was built without CUDA. Install a build with it, from {_BUILDS_OF_TORCH}."
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if "driver" not in (cause := str(error).partition(". ")[0]):
+            return f"CUDA does not start ({cause}). See what nvidia-smi says."
+        return (
+            f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda} ({cause}). "
+            f"Update the driver, or install a build of torch for an older CUDA, from {_BUILDS_OF_TORCH}."
+        )
+    return None
+
+
+def _require_kernels_for(device: torch.device) -> None:
+    """torch only warns of a card that it was not built for, and then fails at the first kernel."""
+    major, minor = torch.cuda.get_device_capability(device)
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code runs within its major version, and PTX on every later card.
+    if builds and not any(
+        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major) for kind, a, b in builds
+    ):
+        raise InputError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, of compute "
+            f"capability {major}.{minor}. Install a build that has, from {_BUILDS_OF_TORCH}, or use --device cpu."
+        )
 
 
 def has_native_bf16(device: torch.device) -> bool:
