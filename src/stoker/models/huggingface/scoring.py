@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.data.loader import Integers
-from stoker.kernels.head import head_logits, head_loss
+from stoker.kernels.head import head_logits, head_loss, head_losses
 from stoker.models.gpt.model import GPT
 from stoker.models.huggingface.packing import IMPLEMENTATION, Pack, PackedAttention, attending_over
 from stoker.models.huggingface.trial import cause_of, in_fp32, is_rounding, on_trial, remembered, trial_rows
@@ -112,8 +112,8 @@ class RowScorer:
 
         if isinstance(self.model, GPT):
             return _losses_of_gpt(self.model, ids, pack, index, targets, each, temperature)
-        if self.has_plain_head and not each and len(targets):
-            with self._loss_at_head(index, targets) as found:
+        if self.has_plain_head and len(targets):
+            with self._loss_at_head(index, targets, each, temperature) as found:
                 self._output(ids, pack)
             return found[0]
         is_penalised = self.has_penalty and self.model.training and not each
@@ -190,7 +190,7 @@ class RowScorer:
             yield picked
 
     @contextmanager
-    def _loss_at_head(self, index: Tensor, targets: Tensor) -> Iterator[list[Tensor]]:
+    def _loss_at_head(self, index: Tensor, targets: Tensor, each: bool, temperature: float) -> Iterator[list[Tensor]]:
         """Take the loss while the head runs, when a sharded model has its weight whole. The head gets no rows."""
         hidden, found = [], []
 
@@ -199,7 +199,7 @@ class RowScorer:
             return args[0][:, :0].detach()
 
         def score(head: Any, args: Any, output: Tensor) -> None:
-            found.append(head_loss(hidden.pop(), head.weight, targets))
+            found.append(_at_plain_head(hidden.pop(), head.weight, targets, each, temperature))
 
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(take), head.register_forward_hook(score, prepend=True):
@@ -224,10 +224,15 @@ def _losses_of_gpt(
         hidden = model.trunk(*_as_one_row(pack, index.device), PackedAttention(pack, index.device), None)
     hidden = hidden.flatten(0, 1).index_select(0, index)
     weight = model.get_output_embeddings().weight
-    if each or not len(targets):
-        losses = _cross_entropies(head_logits(hidden, weight, model.config.logit_cap), targets, temperature)
-        return losses if each else losses.sum()
-    return head_loss(hidden, weight, targets, model.config.logit_cap)
+    if model.config.logit_cap is None and len(targets):
+        return _at_plain_head(hidden, weight, targets, each, temperature)
+    losses = _cross_entropies(head_logits(hidden, weight, model.config.logit_cap), targets, temperature)
+    return losses if each else losses.sum() / max(1, len(targets))
+
+
+def _at_plain_head(hidden: Tensor, weight: Tensor, targets: Tensor, each: bool, temperature: float) -> Tensor:
+    hidden = hidden if temperature == 1 else hidden / temperature
+    return (head_losses if each else head_loss)(hidden, weight, targets)
 
 
 def score_from_logits(model: Any) -> None:
