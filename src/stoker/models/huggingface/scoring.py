@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from stoker.data.loader import Integers
 from stoker.kernels.head import head_logits, head_loss, head_losses
+from stoker.kernels.int8 import int8_of
 from stoker.models.gpt.model import GPT
 from stoker.models.huggingface.packing import IMPLEMENTATION, Pack, PackedAttention, attending_over
 from stoker.models.huggingface.trial import cause_of, in_fp32, is_rounding, on_trial, remembered, trial_rows
@@ -199,7 +200,7 @@ class RowScorer:
             return args[0][:, :0].detach()
 
         def score(head: Any, args: Any, output: Tensor) -> None:
-            found.append(_at_plain_head(hidden.pop(), head.weight, targets, each, temperature))
+            found.append(_at_plain_head(hidden.pop(), head, targets, each, temperature))
 
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(take), head.register_forward_hook(score, prepend=True):
@@ -223,16 +224,16 @@ def _losses_of_gpt(
     else:
         hidden = model.trunk(*_as_one_row(pack, index.device), PackedAttention(pack, index.device), None)
     hidden = hidden.flatten(0, 1).index_select(0, index)
-    weight = model.get_output_embeddings().weight
+    head = model.get_output_embeddings()
     if model.config.logit_cap is None and len(targets):
-        return _at_plain_head(hidden, weight, targets, each, temperature)
-    losses = _cross_entropies(head_logits(hidden, weight, model.config.logit_cap), targets, temperature)
+        return _at_plain_head(hidden, head, targets, each, temperature)
+    losses = _cross_entropies(head_logits(hidden, head.weight, model.config.logit_cap), targets, temperature)
     return losses if each else losses.sum() / max(1, len(targets))
 
 
-def _at_plain_head(hidden: Tensor, weight: Tensor, targets: Tensor, each: bool, temperature: float) -> Tensor:
+def _at_plain_head(hidden: Tensor, head: Any, targets: Tensor, each: bool, temperature: float) -> Tensor:
     hidden = hidden if temperature == 1 else hidden / temperature
-    return (head_losses if each else head_loss)(hidden, weight, targets)
+    return (head_losses if each else head_loss)(hidden, head.weight, targets, int8=int8_of(head))
 
 
 def score_from_logits(model: Any) -> None:
