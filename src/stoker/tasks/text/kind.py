@@ -117,7 +117,7 @@ class LanguageKind(ModelKind):
             return None
         if (self.folder / "tokenizer.json").exists():
             Tokenizer.load(self.folder)  # A user of the folder will need it.
-        return exporting.probe_logits(self.load())
+        return exporting.probe_logits(self.folder)
 
     def card_sections(self) -> list[str]:
         can_run = self.is_known and (self.folder / "tokenizer.json").exists()
