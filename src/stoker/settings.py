@@ -32,8 +32,8 @@ class DeviceSettings(Settings):
     """Where to compute."""
 
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps.", **_OF_LAUNCH)
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "Number format; auto takes the fastest that the device has in hardware."
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = option(
+        "auto", "Number format; auto takes the fastest for the device. int8 multiplies by frozen weights in 8 bits."
     )
 
 

@@ -56,7 +56,7 @@ def run_line(cli, line):
         return
     if command == "finetune":
         arguments += ["--model", write_model(Path("tiny-chat-model"))]
-    is_open_ended = command in TASKS and not {"--max-steps", "--fork"} & set(words)
+    is_open_ended = command in [task.name for task in TASKS] and not {"--max-steps", "--fork"} & set(words)
     cli(command, *arguments, *(["--max-steps", 2] if is_open_ended else []))
 
 
