@@ -13,6 +13,7 @@ from torch import nn
 from stoker.backends.base import Backend
 from stoker.data.loader import BatchIndices
 from stoker.models.huggingface.scoring import takes_host_batches
+from stoker.models.huggingface.tuning import multiply_in_8_bits
 from stoker.optim.build import build_optimizer
 from stoker.run.run import parse_steps
 from stoker.run.snapshot import Snapshot
@@ -21,7 +22,7 @@ from stoker.runner.device import training_flops
 from stoker.runner.schedule import ResizableSchedule, parse_changes
 from stoker.runner.task import Task
 from stoker.runtime import clock, console
-from stoker.runtime.device import choose_precision
+from stoker.runtime.device import HALF_DTYPES, choose_precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.randomness import seed_everything
 from stoker.runtime.weights import count_parameters
@@ -127,6 +128,9 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
     seed_everything(settings.seed)
     backend.precision = choose_precision(settings.precision, device)  # FSDP shards for it.
     model = backend.build_model(task.build_model, device, recompute=settings.activation_checkpointing)
+    if settings.precision == "int8":
+        dtype = HALF_DTYPES.get(backend.precision, torch.float32)
+        multiply_in_8_bits(model, dtype, both_ways=task.int8_passes == "both")
     if backend.world.rank:
         seed_everything(settings.seed + backend.world.rank * 2**32 + backend.world.rank)  # Its own dropout masks.
     if _wants_compiling(plan, model, device):
@@ -147,7 +151,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
         optimizer,
         ResizableSchedule(optimizer, settings, plan.total_steps),
         clip_grad_norm=settings.max_grad_norm or None,
-        mixed_precision=False if settings.precision == "fp32" else settings.precision,
+        mixed_precision=False if backend.precision == "fp32" else backend.precision,
         metrics=task.metrics,
         grad_accumulation_steps=plan.batch.accumulation,
         bar=None,

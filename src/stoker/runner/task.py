@@ -114,6 +114,8 @@ class Task(ABC, Generic[S]):
     """The tokens in every example, or in each one where they differ."""
     size: ModelSize | None = None
     """Known before `build_model`, so that a model that can't fit is refused before it is allocated."""
+    int8_passes: Literal["backward", "both"] | None = None
+    """Where frozen weights may be multiplied in 8 bits. A loss that compares with a reference needs exact logits."""
     max_useful_epochs: float = 8
     """Beyond these, more of a time budget would only go into overfitting."""
     announced: Sequence[str] = ()

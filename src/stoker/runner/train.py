@@ -24,6 +24,7 @@ from stoker.runner.callbacks import Diagnosis, FirstEvaluation, KeepNotes, SaveM
 from stoker.runner.closing import close_run, is_closing_pending
 from stoker.runner.device import measure_budget, own_device, with_device_class
 from stoker.runner.dry_run import dry_run
+from stoker.runner.int8 import with_int8
 from stoker.runner.memory import MicroBatchFinder, memory_cap, refuse_too_large
 from stoker.runner.plan import Plan, build_trainer, make_plan
 from stoker.runner.result import RunResult
@@ -58,7 +59,8 @@ def train(package: TaskPackage, passed: TrainingSettings, callbacks: Sequence[Ca
         with _built_task(package.build_task, settings, start, scratch, device, world) as task:
             if not isinstance(task.example_lengths, int):
                 kernels.enter_context(varying_shapes())
-            plan = make_plan(task, world.size, start)
+            cap = memory_cap(task.settings, device, world)
+            plan = with_int8(make_plan(task, world.size, start), passed.precision, start, device, cap, world)
             world.on_main(lambda: start.refuse_changes(identify(plan)))
             if start.kind == "finished" and not settings.dry_run:
                 if world.on_main(lambda: is_closing_pending(run.folder)):
@@ -66,7 +68,6 @@ def train(package: TaskPackage, passed: TrainingSettings, callbacks: Sequence[Ca
                 console.say(f"The run in {run.path} has already finished. To train on, --fork it into a new folder.")
                 return RunResult.read(run.path)
 
-            cap = memory_cap(plan.settings, device, world)
             refuse_too_large(task, cap, device, world)
             trainer = build_trainer(plan, backend, device)
             finder = MicroBatchFinder(plan, trainer, cap)

@@ -95,13 +95,13 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def choose_precision(name: str, device: torch.device) -> Precision:
-    """The named precision, or for "auto" the fastest that is accurate on the device."""
+    """The named precision, or for "auto" the fastest that is accurate on the device. So is all beside int8."""
     match name:
-        case "auto":
+        case "auto" | "int8":
             return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
         case "fp32" | "bf16" | "fp16":
             return name
-    raise InputError(f"Unknown precision {name!r}. Use auto, fp32, bf16 or fp16.")
+    raise InputError(f"Unknown precision {name!r}. Use auto, fp32, bf16, fp16 or int8.")
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:

@@ -97,6 +97,8 @@ class FinetuneTask(Task[FinetuneSettings]):
         self.description = data.description
         self.announced = ("model", "lora_rank", "num_epochs" if settings.max_steps == -1 else "max_steps", "max_scored")
         self.size = self.model.size(meta_model)
+        if self.model.has_plain_base:
+            self.int8_passes = "backward" if data.train.is_pairs else "both"
         self.max_useful_epochs = length_for(data.train).most_epochs
         self.example_lengths = np.asarray(data.train.lengths)
 

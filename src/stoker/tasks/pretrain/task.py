@@ -53,6 +53,7 @@ class PretrainTask(Task[PretrainSettings]):
         if self.adapted:
             settings = self.adapted.settings
             self.size = self.adapted.size(self.adapted.meta_model())
+            self.int8_passes = "both" if self.adapted.has_plain_base else None
         if data.tokenizer.vocab_size == largest:
             settings = settings.suggest(vocab_size=data.tokenizer.vocab_size)  # So that a replay learns the same.
         self.settings = settings

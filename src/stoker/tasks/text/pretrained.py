@@ -92,6 +92,12 @@ class PretrainedModel:
         return ModelSize(trained=0, frozen_bytes=(linear * linear_bits + (weights - linear) * bits) // 8)
 
     @property
+    def has_plain_base(self) -> bool:
+        """Whether there are frozen weights that are neither quantised nor sharded."""
+        settings = self.settings
+        return self.base is not None and not (settings.load_in_4bit or settings.is_sharded or stored_bits(self.base))
+
+    @property
     def fingerprints(self) -> dict[str, str]:
         return {"base model": adapter_folder.base_fingerprint(self.base)} if self.base else {}
 
