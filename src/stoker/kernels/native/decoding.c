@@ -4,6 +4,8 @@
 #include "panels.h"
 
 #define INLINE static inline __attribute__((always_inline))
+// Unrolled early, a loop leaves its vectors in registers.
+#define EACH(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < (n); i++)
 #define STEP (TERMS * LANES)
 // A tile of LANES dot products: so many rows by so many outputs.
 #define OUTPUTS 4
@@ -26,24 +28,21 @@ static inline matrix numbers(void *data, count row) { return (matrix){data, row,
 
 // Lane i of the result is the sum of vector i.
 INLINE vector sum_each(vector sums[LANES]) {
-#pragma GCC unroll 4
-    for (int half = LANES / 2; half; half /= 2)
-#pragma GCC unroll 8
-        for (int i = 0; i < half; i++) {
-            vector mixed[2];
-            interleave(mixed, sums[i], sums[i + half]);
-            sums[i] = mixed[0] + mixed[1];
-        }
+    EACH(round, __builtin_ctz(LANES)) EACH(i, LANES / 2) if (i < LANES / 2 >> round) {
+        vector mixed[2];
+        interleave(mixed, sums[i], sums[i + (LANES / 2 >> round)]);
+        sums[i] = mixed[0] + mixed[1];
+    }
     return sums[0];
 }
 
 // Adds the next `n` terms to a tile. At an edge, the last row or output stands in for those that are missing.
 INLINE void add_terms(vector tile[LANES], matrix x, count rows, matrix weight, count outputs, count k, count n) {
     vector right[OUTPUTS];
-    for (int c = 0; c < OUTPUTS; c++) right[c] = words_at(weight, smaller(c, outputs - 1), k, n);
-    for (int r = 0; r < ROWS; r++) {
+    EACH(c, OUTPUTS) right[c] = words_at(weight, smaller(c, outputs - 1), k, n);
+    EACH(r, ROWS) {
         vector left = words_at(x, smaller(r, rows - 1), k, n);
-        for (int c = 0; c < OUTPUTS; c++) tile[r * OUTPUTS + c] = add_products(tile[r * OUTPUTS + c], left, right[c]);
+        EACH(c, OUTPUTS) tile[r * OUTPUTS + c] = add_products(tile[r * OUTPUTS + c], left, right[c]);
     }
 }
 
@@ -56,7 +55,8 @@ INLINE void tiles(const linear *l, matrix weight, matrix x, matrix narrow, matri
     vector bias = l->bias.data ? get(l->bias, 0, j, first(outputs)) : all(0);
     weight = from(weight, j, 0);
     for (count i = 0; i < rows; i += ROWS) {
-        vector tile[LANES] = {0};
+        vector tile[LANES];
+        EACH(t, LANES) tile[t] = all(0);
         count k = 0;
         for (; k + STEP <= depth; k += STEP, ahead += pace) {
             for (count byte = 0; byte < pace; byte += 64) __builtin_prefetch(ahead + byte);
@@ -66,7 +66,7 @@ INLINE void tiles(const linear *l, matrix weight, matrix x, matrix narrow, matri
         for (k = 0; k < l->rank; k += STEP)
             add_terms(tile, from(narrow, i, 0), rows - i, from(l->up, j, 0), outputs, k, l->rank - k);
         vector sums = sum_each(tile) * scale;
-        for (int r = 0; r < smaller(ROWS, rows - i); r++) {
+        EACH(r, ROWS) if (r < rows - i) {
             vector own = permuted(sums, LANE + r * OUTPUTS) + bias;
             if (adds) own += get(out, i + r, j, first(outputs));
             put(out, i + r, j, own, first(outputs));
@@ -107,11 +107,11 @@ static void attend(matrix out, matrix query, matrix keys, matrix values, const c
                    float scale, float *scores) {
     vector top = all(-INFINITY), total = all(0);
     for (count j = 0; j < length; j += LANES) {
-        vector sums[LANES] = {0};
+        vector sums[LANES];
+        EACH(i, LANES) sums[i] = all(0);
         for (count k = 0; k < width; k += STEP) {
             vector own = words_at(query, 0, k, width - k);
-#pragma GCC unroll 16
-            for (int i = 0; i < LANES; i++)
+            EACH(i, LANES)
                 sums[i] = add_products(sums[i], own, words_at(keys, slots[smaller(j + i, length - 1)], k, width - k));
         }
         vector found = sum_each(sums) * scale;
@@ -125,11 +125,10 @@ static void attend(matrix out, matrix query, matrix keys, matrix values, const c
         total += weights;
     }
     for (count k = 0; k < width; k += 4 * LANES) {
-        vector mixed[4] = {0};
+        vector mixed[4] = {all(0), all(0), all(0), all(0)};
         for (count j = 0; j < length; j++)
-            for (int c = 0; c < 4; c++)
-                mixed[c] += scores[j] * get(values, slots[j], k + c * LANES, first(width - k - c * LANES));
-        for (int c = 0; c < 4; c++) put(out, 0, k + c * LANES, mixed[c] / sum(total), first(width - k - c * LANES));
+            EACH(c, 4) mixed[c] += scores[j] * get(values, slots[j], k + c * LANES, first(width - k - c * LANES));
+        EACH(c, 4) put(out, 0, k + c * LANES, mixed[c] / sum(total), first(width - k - c * LANES));
     }
 }
 
