@@ -133,14 +133,19 @@ class Int8Weight:
     dtype: torch.dtype
     both_ways: bool = True
     """Whether the forward pass is in 8 bits too."""
+    is_head: bool = False
+    """What all tokens' rows have in common changes no probability, and would only add to the rounding."""
 
     @cached_property
     def forward(self) -> Int8Matrix:
-        return Int8Matrix(self.weight, self.dtype)
+        return Int8Matrix(self._rows(), self.dtype)
 
     @cached_property
     def backward(self) -> Int8Matrix:
-        return Int8Matrix(self.weight.T, self.dtype)
+        return Int8Matrix(self._rows().T, self.dtype)
+
+    def _rows(self) -> Tensor:
+        return self.weight - self.weight.mean(0) if self.is_head else self.weight
 
 
 def int8_of(layer: nn.Module) -> Int8Weight | None:

@@ -35,6 +35,8 @@ class Kernels:
     def __init__(self, path: Path, dtype: torch.dtype) -> None:
         self.library = ctypes.CDLL(str(path))
         self.dtype = dtype
+        if hasattr(self.library, "kmp_set_blocktime"):  # LLVM's threads are not torch's, and must not spin beside them.
+            self.library.kmp_set_blocktime(0)
 
     def call(self, name: str, *arguments: object) -> None:
         """Run a kernel on torch's threads. It writes its results into some of the tensors."""

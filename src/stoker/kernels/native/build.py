@@ -4,6 +4,7 @@ import hashlib
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 FOLDER = Path(__file__).parent
-# With GNU OpenMP, which torch has loaded by then, the kernels run on torch's own threads.
-_FLAGS = "-O3 -shared -fPIC -fopenmp -fno-math-errno -fno-strict-aliasing -Wall -mfma -mprefer-vector-width=512"
+_FLAGS = "-O3 -shared -fPIC -fno-math-errno -fno-strict-aliasing -Wall -mfma -mprefer-vector-width=512"
 
 
 class Build(NamedTuple):
@@ -32,7 +32,11 @@ class Build(NamedTuple):
     def command(self, output: Path) -> list[str]:
         flags = [*_FLAGS.split(), *(f"-m{feature.replace('_', '')}" for feature in self.features)]
         sources = map(str, sorted(FOLDER.glob("*.c")))
-        return [*shlex.split(os.environ.get("CC", "gcc")), *flags, *sources, "-lm", "-o", str(output)]
+        compiler = shlex.split(os.environ.get("CC") or ("gcc" if shutil.which("gcc") else "clang"))
+        is_clang = b"clang" in subprocess.check_output([*compiler, "--version"])
+        # GCC's calls of OpenMP are left unlinked. They find the runtime that torch has loaded, so the kernels run on
+        # torch's own threads and a wheel needs nothing but glibc. clang can only call LLVM's runtime, and links it.
+        return [*compiler, "-fopenmp" if is_clang else "-Wp,-fopenmp", *flags, *sources, "-lm", "-o", str(output)]
 
 
 BUILDS = (
@@ -55,7 +59,10 @@ def compile_all() -> list[Path]:
         with ThreadPoolExecutor() as pool:
             list(pool.map(subprocess.check_call, [build.command(build.library) for build in BUILDS]))
     except (OSError, subprocess.CalledProcessError) as error:
-        print(f"stoker's C kernels need GCC 10 or later, and PyTorch's will run instead: {error}", file=sys.stderr)
+        print(
+            f"stoker's C kernels need GCC 11 or later, or clang with libomp, and PyTorch's will run instead: {error}",
+            file=sys.stderr,
+        )
     return sorted(FOLDER.glob("*.so"))
 
 

@@ -73,7 +73,7 @@ def multiply_in_8_bits(model: Any, dtype: torch.dtype, *, both_ways: bool) -> No
     head = model.get_output_embeddings()
     for layer in model.modules():
         if type(layer).__name__ in _PLAIN_LAYERS and not any(weight.requires_grad for weight in layer.parameters()):
-            layer.int8 = Int8Weight(_weight_of(layer), dtype, both_ways)
+            layer.int8 = Int8Weight(_weight_of(layer), dtype, both_ways, layer is head)
             if layer is not head:  # The loss takes its product.
                 layer.forward = partial(_frozen, layer, layer.forward)
 
