@@ -30,6 +30,7 @@ from toys import Recorder, mean_output, toy_batches
 import stoker
 from stoker import Callback, Trainer
 from stoker.backends import parallel
+from stoker.backends.ddp import DDP_OPTIONS
 from stoker.optim.build import build_optimizer
 
 pytestmark = pytest.mark.slow
@@ -240,6 +241,32 @@ def test_data_parallel_trains_and_saves_plain_names(name, tmp_path):
     model.save_weights(tmp_path / "weights.pt")
     assert isinstance(model, nn.DataParallel)
     assert torch.load(tmp_path / "weights.pt") == {"w": -1.75}
+
+
+class Chain(nn.Sequential):
+    def forward(self, x):  # The compiler leaves torch's own alone.
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+def graphs_and_weights(is_compiled):
+    torch.manual_seed(0)
+    net, graphs = Chain(*(nn.Linear(64, 64) for _ in range(4))), []
+    if is_compiled:
+        net.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    trainer = Trainer(net)
+    trainer.compile(nn.MSELoss(), torch.optim.SGD(net.parameters(), lr=1), grad_accumulation_steps=2, self_check=False)
+    with patch.dict(DDP_OPTIONS, bucket_cap_mb=0.01), patch("torch.distributed._DEFAULT_FIRST_BUCKET_BYTES", 10**4):
+        trainer.fit([(x, -x) for x in torch.randn(8, 2, 64)], verbose=0)
+    return len(graphs), net.state_dict()
+
+
+@pytest.mark.sweep
+def test_a_compiled_graph_is_cut_at_ddp_s_buckets_so_that_their_exchange_overlaps_the_backward_pass(pair):
+    (graphs, weights), (_, expected) = (pair(graphs_and_weights, is_compiled)[0] for is_compiled in (True, False))
+    assert graphs == 4
+    torch.testing.assert_close(weights, expected)
 
 
 def types_after_moving(wrap):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,9 +59,15 @@ class DDPBackend(ParallelBackend):
         self._is_last, self._has_exchanged = is_last, False
         with self.world.detecting_lost_ranks():
             if self._own_wrapper is None:
-                if is_last:
+                is_compiled = self.runner is not self.module or self.module._compiled_call_impl is not None
+                if is_last or is_compiled:
                     self._follow_changes()
-                yield
+                # Within DDP's forward pass, the compiler cuts its graph at the buckets. The backward pass of one
+                # whole graph would give all gradients at its end, too late to overlap their exchange.
+                gate = self._gate
+                is_cut = is_compiled and isinstance(gate, DistributedDataParallel)
+                with cast(Any, gate)._inside_ddp_forward() if is_cut else nullcontext():
+                    yield
                 return
             # Its forward pass sets this again if it will exchange.
             self._own_wrapper.require_forward_param_sync = False
