@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from gpt_samples import sweep_but
 from huggingface_samples import VOCABULARY, disturb, gradients, log_probs_alone, loss_alone, sample_rows, tiny_model
 from torch.nn import functional as F
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stoker.kernels import head
@@ -98,6 +99,7 @@ def flash_calls(monkeypatch):
         return torch.cat(outputs, 1).transpose(0, 1)
 
     def turn_on():
+        monkeypatch.setenv("STOKER_NATIVE", "0")
         monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
         monkeypatch.setattr(packing, "has_flash_attention", lambda device: True)
         monkeypatch.setattr(packing, "_suits_flash_attention", lambda *qkv: True)
@@ -131,6 +133,15 @@ def test_flash_attention_gives_the_update_of_rows_taken_alone(family, windows, f
         torch.testing.assert_close(loss, expected)
         torch.testing.assert_close(gradients(model, loss), gradients(stock, expected), rtol=1e-3, atol=2e-5)
     assert calls == 2 * windows
+
+
+@needs_varlen
+def test_a_flash_kernel_that_aligns_its_mask_otherwise_is_found_out(flash_calls, monkeypatch):
+    flash_calls()
+    is_exact = partial(packing._flash_is_exact.__wrapped__, torch.device("cpu"), torch.bfloat16)
+    assert is_exact()
+    monkeypatch.setitem(globals(), "causal_lower_right", causal_upper_left)
+    assert not is_exact()
 
 
 @pytest.mark.parametrize("is_frozen", [True, False])

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -22,6 +22,7 @@ from stoker.data.loader import Integers
 from stoker.kernels.attention import attend_natively
 from stoker.kernels.matmul import compute_dtype
 from stoker.kernels.native import Kernels, kernels_for
+from stoker.runtime import console
 from stoker.runtime.device import to_device
 
 
@@ -187,8 +188,25 @@ def _suits_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """torch knows which widths of head a card takes, but counts on padding them to a multiple of 8."""
     if query.dtype not in (torch.bfloat16, torch.float16) or query.shape[-1] % 8 or key.shape != value.shape:
         return False
-    cuda = torch.backends.cuda
-    return not query.is_cuda or cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, True))
+    if not query.is_cuda:
+        return True
+    call = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, False, True)
+    return torch.backends.cuda.can_use_flash_attention(call) and _flash_is_exact(query.device, query.dtype)
+
+
+@cache
+@torch.no_grad()
+def _flash_is_exact(device: torch.device, dtype: torch.dtype) -> bool:
+    """A model's own trials are in fp32 and never reach the kernel, so its masks are held against ours here."""
+    pack = Pack([np.array(row) for row in ([1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 7, 8, 9], [2, 3])])
+    drawn = torch.randn(1, 8, len(pack), 64, generator=torch.Generator().manual_seed(0))
+    parts = drawn.to(device, dtype).split([4, 2, 2], dim=1)
+    for window, rule in ((None, None), (3, lambda batch, head, query, key: query - key < 3)):
+        expected = _BlockAttention(pack, device, rule)(*parts, None, 0.0, None, None)
+        if not torch.allclose(_FlashAttention(pack, device, window)(*parts, None), expected, rtol=0, atol=0.1):
+            console.record("Flash attention masks otherwise than expected on this device, and is not used.")
+            return False
+    return True
 
 
 class _FlashAttention:

@@ -35,7 +35,7 @@ _PROBE_TOKENS = 64
 @torch.no_grad()
 def probe_logits(folder: Path) -> Tensor:
     """In fp32 for a fixed row of tokens, less the offset that a softmax ignores: GPT-2's would hide any difference."""
-    model = load_for_inference(folder, CPU, "fp32") if isinstance(folder, Path) else folder
+    model = load_for_inference(folder, CPU, "fp32")
     shape = (1, min(context_length(model), _PROBE_TOKENS))
     ids = torch.randint(vocabulary_size(model), shape, generator=torch.Generator().manual_seed(0))
     logits = model(input_ids=ids).logits[0].float()
