@@ -248,7 +248,9 @@ def test_a_test_split_is_scored_once_and_the_model_remembers_what_its_rows_share
     test = write_rows(data / "test.jsonl", rows[34:])
     options = {"model": base, "max_steps": 2, "precision": "fp32", "log_to": [], "prompt_field": "subject,body"}
     result = stoker.finetune(data, output_dir=tmp_path / "run", **options)
-    assert result.test_scores == pytest.approx(stoker.evaluate(result.best, test, max_scored=3), rel=1e-4)
+    scores = stoker.evaluate(result.best, test, max_scored=3)
+    assert result.test_scores.pop("intervals") == scores.pop("intervals")
+    assert result.test_scores == pytest.approx(scores, rel=1e-4)
     assert result.scores.keys() == result.scores_before.keys() == result.test_scores.keys()
 
     expected = stock_answer(stock_model(base, result.best), result.best, [user("two 1\n\nHello")])

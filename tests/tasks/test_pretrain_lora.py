@@ -62,6 +62,14 @@ def test_a_stopped_run_ends_with_the_same_adapter(run, base, tmp_path):
     torch.testing.assert_close(adapter_of(resumed.final), adapter_of(run.final))
 
 
+def test_a_run_that_goes_on_from_it_shows_what_is_forgotten(run, tmp_path):
+    texts = [f"Be brief, and say Hello {number}" for number in range(60)]
+    flags = {"pretrained_model": run.path, "lora_rank": 4, "learning_rate": 0.05, **QUICK}
+    later = stoker.pretrain(texts, output_dir=tmp_path / "later", **flags)
+    assert later.scores_before["earlier_loss"] == pytest.approx(run.scores["loss"], rel=1e-4)
+    assert later.scores["earlier_loss"] == pytest.approx(stoker.evaluate(later.best, run.path / "data")["loss"])
+
+
 def test_finetune_goes_on_from_the_adapter(run, tmp_path):
     rows = [{"prompt": f"two {number}", "completion": "Four"} for number in range(20)]
     tuned = stoker.finetune(

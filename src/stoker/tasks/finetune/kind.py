@@ -177,8 +177,8 @@ class RewardedRows:
 
     def __init__(self, settings: Any, columns: Columns, read_options: ReadOptions) -> None:
         self._reward = Reward(settings)
-        records = read_records(find_held_out(settings.data, read_options), read_options)
-        rows, columns = reward_rows(records, columns, read_options, answers_needed=needs_answers(settings))
+        records = list(read_records(find_held_out(settings.data, read_options), read_options))
+        rows, _ = reward_rows(records, columns, read_options, answers_needed=needs_answers(settings))
         if not rows:
             raise InputError(f'{shown_path(settings.data[0])} has no rows. Give some, such as {{"prompt": "Why?"}}.')
         self._reward.check(rows)
@@ -186,10 +186,11 @@ class RewardedRows:
         self.prompts = [row.conversation for row in rows]
         self.answered: list[Row] = []
         """The same rows with their own answers, if all have one. The usual scores then apply too."""
-        if all(row.expected or row.has_turns for row in rows):  # A call is an answer with no text.
+        # A column that is only there for the reward must not be guessed to be the answer.
+        if columns.response or holds_conversations(records[0]):
             with suppress(InputError):
                 answered = read_held_out(settings.data, read_options.quietly(), columns)
-                if len(answered) == len(rows) and all(_ends_in_answer(sides(row)[0]) for row in answered):
+                if [_last_question(sides(row)[0]) for row in answered] == [row.question for row in rows]:
                     self.answered = answered
 
     def rewards_of(self, answers: Sequence[Answer]) -> list[dict[str, float]]:
@@ -212,8 +213,9 @@ class RewardedRows:
 KINDS = (ChatKind,)
 
 
-def _ends_in_answer(row: Conversation) -> bool:
-    return len(row.messages) - 1 in row.answers()
+def _last_question(row: Conversation) -> str | None:
+    """None unless the row ends with its answer."""
+    return row.messages[-2]["content"] if len(row.messages) > 1 and len(row.messages) - 1 in row.answers() else None
 
 
 def _scores_conversations(folder: Path, settings: Any) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.data.readers import shown_path
-from stoker.data.text.prepared import is_prepared
+from stoker.data.text.prepared import PreparedCorpus, is_prepared
 from stoker.data.text.token_file import TokenFile
 from stoker.generation.context_settings import ContextSettings
 from stoker.model_kind import Evaluation, ModelKind
@@ -18,7 +18,7 @@ from stoker.models.gpt.model import GPT
 from stoker.runner.task import Example, Task, Workspace, fingerprint_with_heads
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
-from stoker.runtime.run_folder import RunFolder
+from stoker.runtime.run_folder import DATA, RunFolder
 from stoker.tasks.pretrain import PretrainSettings
 from stoker.tasks.pretrain.corpus import Corpus, TextOptions, holds_tokens, open_corpus
 from stoker.tasks.pretrain.kind import LanguageScores, scoring_trainer_for
@@ -79,6 +79,10 @@ class PretrainTask(Task[PretrainSettings]):
         self.max_useful_epochs = 4 if model.pretrained else MOST_EPOCHS_IN_A_BUDGET
         self.example_lengths = settings.block_size
         self.validation_size = sum(len(scores.loader.examples) for scores in self.scores.values())
+        earlier = _earlier_validation(settings, data)
+        self.earlier_scores = self._scorer(earlier) if earlier else None
+        if earlier:
+            self.score_notes = ['The "earlier" loss is on the validation text of the run that this one continues.']
         self.test_files = {name: own.test for name, own in self.corpora.items() if own.test and len(own.test) > 1}
         self.has_test_split = bool(self.test_files)
         self.callbacks = [SampleLogger(held_out[0])] if held_out else []
@@ -104,6 +108,13 @@ class PretrainTask(Task[PretrainSettings]):
         return fingerprint_with_heads(model, self.settings.n_head)
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
+        """What the model forgets is measured at the start and for the saved model."""
+        return self._own_scores(trainer) | ({} if trainer.steps_done else self._earlier_loss(trainer))
+
+    def _earlier_loss(self, trainer: Trainer) -> dict[str, float]:
+        return {"earlier_loss": self.earlier_scores(trainer)["loss"]} if self.earlier_scores else {}
+
+    def _own_scores(self, trainer: Trainer) -> dict[str, float]:
         """A mixture also gets each source's loss. Its whole loss is that on --val-file, or else theirs by share."""
         whole = self.scores[self.data.val](trainer) if self.data.val in self.scores else None
         if isinstance(self.data, Corpus):
@@ -121,7 +132,8 @@ class PretrainTask(Task[PretrainSettings]):
 
     def evaluate_saved(self, trainer: Trainer) -> Evaluation:
         count = sum(scores.count for scores in self.scores.values())
-        return Evaluation(self.evaluate(trainer) | {"count": count, "block_size": self.settings.block_size})
+        scores = self._own_scores(trainer) | self._earlier_loss(trainer)
+        return Evaluation(scores | {"count": count, "block_size": self.settings.block_size})
 
     def evaluate_test(self, trainer: Trainer) -> dict[str, float]:
         """For a mixture, each source's loss."""
@@ -177,6 +189,18 @@ def _with_adapter(model: TextModel[PretrainSettings], workspace: Workspace) -> P
         return adapted
     learning_rate = float(f"{LORA_FACTOR * lora_learning_rate(adapted.meta_model()):.1e}")
     return replace(adapted, settings=adapted.settings.suggest(learning_rate=learning_rate, weight_decay=0.0))
+
+
+def _earlier_validation(settings: PretrainSettings, data: Corpus | Mixture) -> TokenFile | None:
+    """The validation tokens that the run of --pretrained-model has kept, if they are not this run's too."""
+    path = Path(settings.pretrained_model or "").expanduser()
+    kept = (folder / DATA for folder in (path, path.resolve().parent) if RunFolder(folder).exists())
+    if not (settings.pretrained_model and path.is_dir() and (folder := next(filter(is_prepared, kept), None))):
+        return None
+    earlier = Corpus.of(PreparedCorpus(folder))
+    own = data.fingerprints
+    is_other = earlier.fingerprints["val"] != own["val"] and earlier.tokenizer.fingerprint == own["tokenizer"]
+    return earlier.val if is_other and earlier.val and len(earlier.val) > 1 else None
 
 
 def _largest_vocabulary(settings: PretrainSettings, workspace: Workspace) -> int | None:
