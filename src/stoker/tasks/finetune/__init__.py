@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from stoker.options import Layer, Settings, option
 from stoker.runtime.errors import InputError
 from stoker.settings import DataSettings, TrainingSettings
-from stoker.tasks.text import GenerationEvaluationSettings, SystemTurnSettings
+from stoker.tasks.text import GenerationEvaluationSettings, LoraSettings, SystemTurnSettings
 
 BUILT_IN_REWARDS = ("exact_match", "chrf", "valid_json")
 
@@ -81,7 +81,7 @@ class ChatEvaluationSettings(RewardSettings, ConversationFileSettings, Generatio
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(RewardSettings, ConversationFileSettings, DataSettings, TrainingSettings):
+class FinetuneSettings(RewardSettings, LoraSettings, ConversationFileSettings, DataSettings, TrainingSettings):
     """Fine-tune a chat model on conversations or prompts with answers (SFT), on preferences (DPO) or a reward (GRPO).
 
     The learning rate, the length and the size of an update are picked for the model and the data.
@@ -108,11 +108,6 @@ class FinetuneSettings(RewardSettings, ConversationFileSettings, DataSettings, T
     )
     replay: bool = option(True, "Where --model is a run, train on its rows again with the new ones.", before=False)
     lora_rank: int = option(16, "Rank of the LoRA adapter; 0 trains every weight.", at_least=0, names_model=True)
-    lora_alpha: float = option(16.0, "The adapter is scaled by this over its rank.", at_least=1e-6, names_model=True)
-    lora_targets: tuple[str, ...] = option(
-        (), "Layers to adapt, such as q_proj; every linear layer of the blocks if unset.", names_model=True
-    )
-    load_in_4bit: bool = option(False, "Keep the frozen weights in 4 bits (QLoRA).", names_model=True)
     chat_template: str | None = option(
         None, "A Jinja file to use in place of the model's own template.", may_change=True, is_path=True
     )

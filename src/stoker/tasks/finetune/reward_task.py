@@ -18,6 +18,7 @@ from stoker.data.readers import ReadOptions
 from stoker.data.readers.read_options import quoted
 from stoker.data.rows import RowStore, SplitRows, are_few
 from stoker.engine.batches import fingerprint
+from stoker.generation.chat import ChatPrompter
 from stoker.generation.options import DecodingOptions
 from stoker.model_kind import Evaluation, ModelKind
 from stoker.models.language import context_length
@@ -30,7 +31,6 @@ from stoker.runtime.run_folder import DATA, RunFolder
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.finetune.grpo import Batch, Prompts, Rollout, Rollouts, count_tokens, figures_of, grpo_loss, record
 from stoker.tasks.finetune.model import ChatModel
-from stoker.tasks.finetune.prompts import ChatPrompter
 from stoker.tasks.finetune.recipe import FULL_TUNING_FACTOR, TUNED_WIDTH
 from stoker.tasks.finetune.rewards import Reward, RewardError, RewardParser, RewardRow, needs_answers, reward_name
 from stoker.tasks.finetune.rows import rows_of_run
