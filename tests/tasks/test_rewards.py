@@ -246,7 +246,7 @@ def test_ties_cost_no_backward_pass_and_stop_the_run(train, tmp_path, monkeypatc
         def on_train_begin(self, logs):
             monkeypatch.setattr(torch.Tensor, "backward", None)
 
-    with pytest.raises(stoker.InputError, match=r"(?s)nothing can be learnt.*with a reward of 1.0"):
+    with pytest.raises(stoker.InputError, match=r"(?s)Nothing can be learnt.*with a reward of 1.0"):
         train(reward=lambda completions: [1] * len(completions), max_steps=40, callbacks=[ForbidBackward()])
     assert logged(tmp_path / "run", "train/tied") == dict.fromkeys(range(1, MOST_TIED_STEPS + 1), 100)
 
@@ -291,7 +291,7 @@ def test_a_stopped_run_goes_on_without_its_files_and_a_fork_keeps_the_reference(
     whole = train("whole", model=earlier.path, rows=ROWS[:8], lr=0.02, save_steps=1)
     assert "12 prompts of the model's own run are replayed" in (whole.path / "log.txt").read_text()
     with pytest.raises(Crash):
-        train(model=earlier.path, rows=ROWS[:8], lr=0.02, callbacks=[CrashAt(2)])
+        train(model=earlier.path, rows=ROWS[:8], lr=0.02, save_steps=1, callbacks=[CrashAt(2)])
     fork = train("fork", model=None, rows=ROWS[:8], fork=whole.path / "checkpoint-1")
     shutil.rmtree(earlier.path)
     resumed = stoker.finetune(reward=low_ids, output_dir=tmp_path / "run")

@@ -223,18 +223,20 @@ class Rollouts(Callback):
         (self.trainer.run_log.run.folder.path / ROLLOUTS).mkdir(exist_ok=True)
 
     def on_step_end(self, step: int, logs: Logs) -> None:
-        trainer = self.trainer
         self.tied_steps = self.tied_steps + 1 if logs.get("skipped") == TIED else 0
-        has_learnt = trainer.skipped_steps < step
-        is_in_vain = self.tied_steps and not has_learnt and step == trainer.total_steps
-        if not self._latest or not (self.tied_steps >= MOST_TIED_STEPS or is_in_vain):
-            return
-        finding = f"In the last {self.tied_steps} steps, no answer had a higher reward than another to the same prompt"
-        self.tied_steps = 0
-        if not has_learnt:
-            raise RewardError(f"{finding}, so nothing can be learnt. {_why_tied(self._latest, self.settings)}")
-        console.say(f"Stopping early. {finding}, so there is nothing more to learn from.")
-        trainer.stop_training = True
+
+    def on_after_step(self, step: int) -> None:
+        if self.tied_steps >= MOST_TIED_STEPS:
+            self.on_before_train_end()
+            console.say(f"Stopping early: for {self.tied_steps} steps, the answers to each prompt had equal rewards.")
+            self.trainer.stop_training = True
+
+    def on_before_train_end(self) -> None:
+        if self.tied_steps and self.trainer.skipped_steps == self.trainer.steps_done:
+            raise RewardError(
+                "Nothing can be learnt: GRPO compares the answers to a prompt, and so far those have always had equal "
+                f"rewards. {_why_tied(self._latest, self.settings)}"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference": self.reference, "tied_steps": self.tied_steps}
@@ -269,6 +271,8 @@ def _groups(rollouts: Sequence[Rollout], size: int) -> list[Sequence[Rollout]]:
 
 
 def _why_tied(rollouts: Sequence[Rollout], settings: FinetuneSettings) -> str:
+    if not rollouts:
+        return "The run has no steps left, so start again in another folder."
     first = rollouts[0]
     if all(rollout.reward is None for rollout in rollouts):
         advice = "The reward was None for every answer. Return numbers for the rows that it applies to."

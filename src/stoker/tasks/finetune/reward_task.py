@@ -84,6 +84,8 @@ class RewardTask(Task[FinetuneSettings]):
         self.loader = SeekableLoader(self.train, settings.batch_size, shuffle=True)
         self.loss = partial(grpo_loss, settings.kl_beta)
         self.count = count_tokens
+        # The forward pass stays exact, or its noise would count as drift from the reference.
+        self.int8_passes = "backward" if self.model.has_plain_base else None
         self.users_code = reward.fingerprints
         self.fingerprints = {
             "train": _fingerprint(self.train),
@@ -141,7 +143,7 @@ class RewardTask(Task[FinetuneSettings]):
         return scores
 
     def load_saved(self, saved: ModelKind) -> Trainer:
-        return saved.trainer(saved.load())
+        return saved.trainer(saved.load_for_inference())
 
     def evaluate_saved(self, trainer: Trainer) -> Evaluation:
         scores, answers = self._judge(trainer, self.val)
