@@ -16,7 +16,7 @@ from pathlib import Path
 from common import machine, spread
 
 from stoker.runtime.hub import local_folder
-from stoker.tasks.classify.recipe import BACKBONE
+from stoker.tasks.classify.images.recipe import BACKBONE
 
 
 def main() -> None:

@@ -15,7 +15,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from stoker.runtime.errors import InputError
-from stoker.tasks.classify import features, recipe
+from stoker.tasks.classify import features
+from stoker.tasks.classify.images import recipe
 from stoker.tasks.classify.features import FrozenModel
 
 pytestmark = pytest.mark.slow

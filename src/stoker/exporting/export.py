@@ -30,7 +30,7 @@ def export_model(model: ModelKind) -> Path:
     is_file = suffix in (".gguf", ".onnx")
     difference = model.export_file(target) if is_file else _export_folder(model, target, settings.dtype)
 
-    size = sum(file.stat().st_size for file in ([target] if is_file else target.iterdir()))
+    size = sum(file.stat().st_size for file in ([target] if is_file else target.rglob("*")) if file.is_file())
     console.say(f"Wrote the model in {settings.model} to {target} ({console.byte_size(size)}).")
     if difference is not None:
         console.say(f"Loaded again, its logits differ from the model's by {difference:.2%}, which is rounding.")
@@ -74,7 +74,7 @@ def _export_folder(model: ModelKind, path: Path, dtype: str | None) -> float | N
         exported = type(model)(temporary, model.settings)
         card = model_card(path.resolve().name, exported, stored)
         (temporary / CARD).write_text(card, encoding="utf-8", errors="replace")
-        for file in temporary.glob("*.safetensors"):
+        for file in temporary.rglob("*.safetensors"):
             shutil.copymode(temporary / CARD, file)  # safetensors makes files that a server's user could not read.
         if expected is None or (found := exported.probe()) is None:
             read_state(temporary)

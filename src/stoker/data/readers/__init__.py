@@ -8,6 +8,7 @@ from stoker.data.readers.fields import (
     content_fields,
     find_field,
     is_missing,
+    join_texts,
     peek_rows,
     strings_in,
 )
@@ -43,6 +44,7 @@ __all__ = [
     "is_card",
     "is_missing",
     "is_table",
+    "join_texts",
     "json_in_cell",
     "list_files",
     "open_archives",

@@ -159,6 +159,11 @@ def strings_in(value: Any) -> Iterator[str]:
             yield value.decode()
 
 
+def join_texts(parts: Sequence[str]) -> str:
+    """Several fields of a row as one text."""
+    return parts[0] if len(parts) == 1 else "\n\n".join(part for part in parts if part.strip())
+
+
 class TextField:
     """Reads the text of each record: the fields that the user names, or else the only one that could be it.
 
@@ -203,14 +208,17 @@ class TextField:
 
     def read(self, record: Record) -> str | None:
         """The record's text, which is empty if it is blank or missing. None for a bad row that is skipped."""
+        parts = self.read_parts(record)
+        return None if parts is None else join_texts(parts)
+
+    def read_parts(self, record: Record) -> tuple[str, ...] | None:
+        """The same, with the text of each field by itself."""
         if self._first is None or (record.path is not self._first.path and record.path != self._first.path):
             self.choose([record])
         elif not self._seen.issuperset(record.fields):
             self._meet_new_fields(self._first, record)
         try:
-            if len(self._keys) == 1:
-                return _text_in(record, self._keys[0])
-            return "\n\n".join(text for key in self._keys if (text := _text_in(record, key)).strip())
+            return tuple(_text_in(record, key) for key in self._keys)
         except InputError as error:
             self._read_options.bad_row(error)
         return None

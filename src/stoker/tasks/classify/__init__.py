@@ -1,11 +1,30 @@
-"""`stoker classify`: train or fine-tune an image classifier. Its flags are here, and need no torch."""
+"""`stoker classify`: train a classifier for texts or images. Its flags are here, and need no torch."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from stoker.options import Settings, option
-from stoker.settings import EvaluationSettings, PredictionSettings, TrainingSettings, ValidationSettings
+from stoker.settings import (
+    EvaluationSettings,
+    PredictionSettings,
+    TextFileSettings,
+    TrainingSettings,
+    ValidationSettings,
+)
 
 SHAPE_SETTINGS = ("n_layer", "n_head", "n_embd", "patch_size")
+IMAGE_SETTINGS = (
+    *SHAPE_SETTINGS,
+    "image_field",
+    "input_size",
+    "from_scratch",
+    "crop",
+    "flip",
+    "mixup",
+    "cutmix",
+    "ema",
+)
+TEXT_SETTINGS = ("text_field", "regression", "max_length", "windows")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,36 +47,52 @@ class LabelSettings(ImageTableSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageEvaluationSettings(LabelSettings, EvaluationSettings):
+class ClassifierEvaluationSettings(LabelSettings, EvaluationSettings):
     """Scoring a classifier."""
 
     skip_bad_files: bool = option(False, "Leave out images that cannot be read.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImagePredictionSettings(ImageTableSettings, PredictionSettings):
-    """Classifying images."""
+class ClassifierPredictionSettings(ImageTableSettings, PredictionSettings):
+    """Classifying texts or images."""
 
+    text_field: str | None = option(None, "A classifier's column of text, or several as a,b; the model's own if unset.")
+    min_probability: float | None = option(
+        None, "Leave a classifier's prediction empty where its probability is below this.", at_least=0, at_most=1
+    )
     skip_bad_files: bool = option(False, "End with status 0 even if some images can't be read.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifySettings(LabelSettings, ValidationSettings, TrainingSettings):
-    """Train or fine-tune an image classifier."""
+class ClassifySettings(LabelSettings, TextFileSettings, ValidationSettings, TrainingSettings):
+    """Train a classifier for texts or images. For texts, the label may also be a number."""
 
-    evaluation = ImageEvaluationSettings
-    prediction = ImagePredictionSettings
-    ways_to_save_memory = ("a smaller --input-size",)
+    evaluation = ClassifierEvaluationSettings
+    prediction = ClassifierPredictionSettings
+    ways_to_save_memory = ("a smaller --input-size for images", "a smaller --max-length for texts")
     checks_its_data = True
-    main_flags = (*TrainingSettings.main_flags, "model", "from_scratch", "label_field", "val_file")
+    main_flags = (
+        *TrainingSettings.main_flags,
+        "model",
+        "freeze_backbone",
+        "from_scratch",
+        "text_field",
+        "label_field",
+        "val_file",
+    )
 
     data_path: str = option(
         "",
-        "A folder or archive of class folders, or of images with a table of labels; or that table.",
-        positional="IMAGES",
+        "A table of texts and labels. For images, a folder or archive of class folders, or a table of their labels.",
+        positional="DATA",
         required=True,
         may_change=True,
         is_path=True,
+    )
+    inputs: Literal["images", "texts"] | None = option(None, "What the data holds.", flag=False, before="images")
+    regression: bool | None = option(
+        None, "The label of a text is a number, not a class; told from the labels if unset."
     )
     separate_splits: bool = option(
         True,
@@ -71,9 +106,15 @@ class ClassifySettings(LabelSettings, ValidationSettings, TrainingSettings):
 
     model: str = option(
         "convnet",
-        "convnet, gpt2, or a Hugging Face name, model folder or run to fine-tune. "
-        "If unset, few or large images get a pretrained backbone.",
+        "A Hugging Face name, model folder or run to fine-tune; for images also convnet or gpt2. "
+        "If unset, texts get an encoder for their language, and few or large images a pretrained backbone.",
         names_model=True,
+    )
+    max_length: int | None = option(
+        None, "Tokens that a text encoder reads at once; its own, or more for long texts.", at_least=8
+    )
+    windows: int | None = option(
+        None, "Read a longer text in up to so many pieces; 64 if many texts are long, else 1.", at_least=1, at_most=1e4
     )
     input_size: int | None = option(
         None,
@@ -90,6 +131,7 @@ class ClassifySettings(LabelSettings, ValidationSettings, TrainingSettings):
     patch_size: int | None = option(None, "Edge of gpt2's patches; an eighth of the input if unset.", at_least=1)
     freeze_backbone: bool = option(False, "Train only the head; for gpt2, only the layers around the blocks.")
     head_first: bool = option(False, "Fit the head before tuning; best/ stays that model until validation gains.")
+    solves_head: bool = option(False, "The head is solved for, and no update changes it.", flag=False)
     layer_decay: float = option(
         1.0, "Factor on the learning rate for each block below the head.", at_least=0, at_most=1
     )

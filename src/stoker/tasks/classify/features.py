@@ -1,9 +1,11 @@
-"""Trains a linear head on features that a frozen backbone computes once, whatever its inputs are."""
+"""What a frozen backbone gives the head for each example, whatever its inputs are. It is computed once."""
 
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +18,19 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from stoker.data.loader import BatchDataset, BatchIndices, Integers
+from stoker.models.huggingface.scoring import takes_host_batches
 from stoker.models.vision.classifier import class_scores
 from stoker.runtime import console
-from stoker.runtime.device import Precision, autocast
+from stoker.runtime.device import Precision, autocast, to_device
 from stoker.runtime.files import atomic_file, remove
 from stoker.runtime.modes import evaluating
 from stoker.runtime.randomness import forked_random
 
 _BATCH_SIZE = 16
-_HEAD_PENALTY = 0.05
-_HEAD_ITERATIONS = 100
+"""On a CPU, of inputs as costly as a photo."""
+_LARGER_ON_GPU = 8
+_BATCHES_IN_GPU_CHUNK = 32
+_MOST_WORKERS = 8
 _UNFINISHED = ".features"
 """Beside a run's data, which is cleared if the run is stopped before it has begun."""
 
@@ -75,12 +80,16 @@ class FrozenModel:
             self.model(inputs)
         return given[-1].float()
 
-    def accept_features(self) -> None:
-        """Have the model take a batch of features as well as one of examples. Its state dict stays as it is."""
+    def accept_features(self, head: nn.Module | None = None) -> None:
+        """Have the model take a batch of features as well as one of examples. Its state dict stays as it is.
+
+        Give `head` if more than the linear layer follows the features.
+        """
+        head = head or self.head
         whole = self.model.forward
 
         def forward(inputs: Tensor) -> Any:
-            return self.head(inputs) if inputs.dim() == 2 and inputs.is_floating_point() else whole(inputs)
+            return head(inputs) if inputs.dim() == 2 and inputs.is_floating_point() else whole(inputs)
 
         self.model.forward = forward
 
@@ -89,19 +98,38 @@ class Features:
     """What the head is given for each example. Until `load`, they are computed as they are asked for."""
 
     def __init__(
-        self, frozen: FrozenModel, examples: BatchDataset, identity: tuple[Any, ...], precision: Precision
+        self,
+        frozen: FrozenModel,
+        examples: BatchDataset,
+        identity: tuple[Any, ...],
+        precision: Precision,
+        batch_size: int | None = None,
     ) -> None:
-        """`identity` tells these examples from any others, for the name of the cache."""
+        """`identity` tells these examples from any others, for the name of the cache. `batch_size` is for a CPU."""
         self.identity = identity
         self.frozen = frozen
         self.examples = examples
         self.precision = precision
+        self._cpu_batch_size = batch_size or _BATCH_SIZE
         self._values: NDArray[np.float32] | None = None
+
+    @property
+    def _device(self) -> torch.device:
+        return self.frozen.head.weight.device
+
+    @property
+    def _batch_size(self) -> int:
+        return self._cpu_batch_size * (1 if self._device.type == "cpu" else _LARGER_ON_GPU)
+
+    @property
+    def _chunk_size(self) -> int:
+        """So many are computed before anything waits for the device or the disk."""
+        return self._batch_size * (1 if self._device.type == "cpu" else _BATCHES_IN_GPU_CHUNK)
 
     def __getitem__(self, indices: Integers) -> Tensor:
         if self._values is not None:
             return torch.from_numpy(self._values[indices])
-        return torch.cat([self._compute(part) for part in _batches(indices)])
+        return torch.cat([self._compute(part) for part in _parts(indices, self._chunk_size)])
 
     def load(self, folder: Path) -> None:
         """Map the features that `folder` has for these examples and this backbone, having computed them if need be."""
@@ -122,13 +150,13 @@ class Features:
         indices = np.arange(len(self.examples))
         self._compute(indices[:1])  # The first call is slow.
         start = time.perf_counter()
-        first = self._compute(indices[:_BATCH_SIZE]).numpy()
+        first = self._compute(indices[: self._batch_size]).numpy()
         seconds = time.perf_counter() - start
         self._values = np.broadcast_to(first[:1], (len(indices), first.shape[1]))
         return seconds * len(indices) / len(first)
 
     def _compute_all(self, path: Path) -> NDArray[np.float32]:
-        """Append each batch to `path`, after the whole ones that a stopped launch has left there."""
+        """Append each chunk to `path`, after the whole ones that a stopped launch has left there."""
         count, width = len(self.examples), self.frozen.head.in_features
         row_bytes = 4 * width
         path.parent.mkdir(exist_ok=True)
@@ -136,10 +164,10 @@ class Features:
             path.open("ab") as file,
             console.progress(f"Computing the features of {count:,} examples", count) as advance,
         ):
-            done = file.tell() // row_bytes // _BATCH_SIZE * _BATCH_SIZE
+            done = file.tell() // row_bytes // self._chunk_size * self._chunk_size
             file.truncate(done * row_bytes)
             advance(done)
-            for indices in _batches(np.arange(done, count)):
+            for indices in _parts(np.arange(done, count), self._chunk_size):
                 file.write(self._compute(indices).float().numpy().tobytes())
                 file.flush()
                 os.fsync(file.fileno())
@@ -147,10 +175,21 @@ class Features:
         return np.memmap(path, np.float32, "r", shape=(count, width))
 
     def _compute(self, indices: Integers) -> Tensor:
-        device = self.frozen.head.weight.device
-        inputs, _ = self.examples.fetch(BatchIndices(indices, indices))
-        with autocast(device, self.precision):
-            return self.frozen.features(inputs.to(device)).cpu()
+        is_moved = not takes_host_batches(self.frozen.model)
+        with autocast(self._device, self.precision):
+            batches = (to_device(inputs, self._device) if is_moved else inputs for inputs in self._inputs(indices))
+            return torch.cat([self.frozen.features(inputs) for inputs in batches]).cpu()
+
+    def _inputs(self, indices: Integers) -> Iterator[Tensor]:
+        """Threads prepare the next few batches, since one cannot keep a GPU busy."""
+        workers = min(os.cpu_count() or 1, _MOST_WORKERS)
+        with ThreadPoolExecutor(workers) as pool:
+            ahead = deque[Future[Any]]()
+            for part in _parts(indices, self._batch_size):
+                ahead.append(pool.submit(self.examples.fetch, BatchIndices(part, part)))
+                if len(ahead) > workers:
+                    yield ahead.popleft().result()[0]
+            yield from (batch.result()[0] for batch in ahead)
 
 
 def drop_unfinished(folder: Path) -> None:
@@ -168,26 +207,13 @@ class FeatureExamples:
     def __len__(self) -> int:
         return len(self.features.examples)
 
+    def whole(self) -> tuple[Tensor, Tensor]:
+        indices = np.arange(len(self))
+        return self.fetch(BatchIndices(indices, indices))
+
     def fetch(self, batch: BatchIndices) -> tuple[Tensor, Tensor]:
         return self.features[batch.indices], torch.from_numpy(self.targets(batch.indices))
 
 
-def fit_head(head: nn.Linear, examples: FeatureExamples, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """Solve for the best head on the backbone as it is, which is where tuning both then starts."""
-    indices = np.arange(len(examples))
-    features, targets = (part.to(head.weight.device) for part in examples.fetch(BatchIndices(indices, indices)))
-    solver = torch.optim.LBFGS(head.parameters(), max_iter=_HEAD_ITERATIONS, line_search_fn="strong_wolfe")
-    penalty = _HEAD_PENALTY * features.var(0).sum() / len(features)
-
-    def objective() -> Tensor:
-        solver.zero_grad()
-        total = loss(head(features), targets) + penalty * head.weight.square().sum() / 2
-        total.backward()
-        return total
-
-    solver.step(objective)
-    solver.zero_grad()
-
-
-def _batches(indices: Integers) -> list[Integers]:
-    return [indices[start : start + _BATCH_SIZE] for start in range(0, len(indices), _BATCH_SIZE)]
+def _parts(indices: Integers, size: int) -> list[Integers]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]

@@ -5,13 +5,13 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.data.loader import Integers, scramble
-from stoker.data.readers import TRAIN, LoadReport, Source, some_of
+from stoker.data.readers import TRAIN, LoadReport, Source, join_texts, some_of
 from stoker.runtime.errors import InputError
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
@@ -28,6 +28,23 @@ class LabelledFile:
     split: str
 
 
+@dataclass(frozen=True)
+class LabelledText:
+    """A row of a table: the text of each of its text columns, and its classes or its number."""
+
+    parts: tuple[str, ...]
+    labels: tuple[str, ...]
+    split: str
+    place: str
+
+    @property
+    def text(self) -> str:
+        return join_texts(self.parts)
+
+
+Item = TypeVar("Item", LabelledFile, LabelledText)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LabelledSet:
     """Examples with their class numbers."""
@@ -35,12 +52,16 @@ class LabelledSet:
     names: list[str]
     """Where each example comes from."""
     labels: NDArray[Any]
-    """The class of each example, or for several labels a row with a yes or no for each class."""
+    """The class of each example, for several labels a row with a yes or no for each class, or its number."""
     classes: tuple[str, ...]
 
     @property
     def multi_label(self) -> bool:
         return self.labels.ndim == 2
+
+    @property
+    def is_regression(self) -> bool:
+        return self.labels.dtype.kind == "f"
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -52,10 +73,31 @@ class LabelledSet:
         return np.flatnonzero(self.labels[index]).tolist() if self.multi_label else [int(self.labels[index])]
 
     def label_names(self, index: int) -> list[str]:
+        if self.is_regression:
+            return [f"{self.labels[index]:g}"]
         return [self.classes[number] for number in self.label_numbers(index)]
+
+    def named(self, numbers: Sequence[int]) -> str | list[str]:
+        """The name of one class, or for several labels a list."""
+        names = [self.classes[number] for number in numbers]
+        return names if self.multi_label else names[0]
+
+    def describe(self, index: int) -> dict[str, Any]:
+        """What tells a person which example this is."""
+        return {"source": self.names[index]}
+
+    def strata(self) -> Integers:
+        """What a split should share out evenly: the class, the rarest of several, or the tenth that a number is in."""
+        if self.is_regression:
+            return np.searchsorted(np.quantile(self.labels, np.arange(1, 10) / 10), self.labels)
+        if self.multi_label:
+            return np.where(self.labels, self.class_sizes(), len(self) + 1).argmin(1)
+        return self.labels
 
     def smoothed(self, indices: Integers, smoothing: float, shares: NDArray[np.float64] | None) -> NDArray[np.float32]:
         """A probability for each class. The smoothing is spread by the classes' `shares`, or else evenly."""
+        if self.is_regression:
+            return self.labels[indices].astype(np.float32)
         if self.multi_label:
             spread = smoothing * (0.5 if shares is None else shares)
             return (self.labels[indices] * (1 - smoothing) + spread).astype(np.float32)
@@ -73,7 +115,8 @@ class LabelledSet:
         chosen = np.argsort(scramble(places, seed, 0, 0), kind="stable")[: round(share * len(self))]
         labels = self.labels.copy()
         draws = scramble(chosen, seed, 0, 1)
-        labels[chosen] = self.labels[draws % len(self)] if self.multi_label else draws % len(self.classes)
+        is_whole_row = self.multi_label or self.is_regression
+        labels[chosen] = self.labels[draws % len(self)] if is_whole_row else draws % len(self.classes)
         return replace(self, labels=labels)
 
 
@@ -102,10 +145,10 @@ def spelling_key(label: str) -> str:
     return label.casefold() if len(label) >= _SHORTEST_WORD else label
 
 
-def merge_spellings(files: Sequence[LabelledFile], report: LoadReport) -> list[LabelledFile]:
+def merge_spellings(items: Sequence[Item], report: LoadReport) -> list[Item]:
     """Give each class its commonest spelling, and name the labels that may be slips but are kept."""
-    counts = Counter(label for item in files for label in item.labels)
-    trained = {label for item in files if item.split == TRAIN for label in item.labels}
+    counts = Counter(label for item in items for label in item.labels)
+    trained = {label for item in items if item.split == TRAIN for label in item.labels}
     names: dict[str, str] = {}
     for spellings in _groups(counts, spelling_key):
         best = min(spellings, key=lambda label: (label not in trained, len(label), -counts[label], label))
@@ -118,19 +161,19 @@ def merge_spellings(files: Sequence[LabelledFile], report: LoadReport) -> list[L
         report.note(f"Kept as separate classes, though spelt much alike: {some_of(alike)}.")
     for name in sorted(classes & _PERHAPS_MISSING):
         report.note(f"{name!r} is taken as a class. If it stands for a missing label, remove those rows.")
-    return _renamed(files, names)
+    return _renamed(items, names)
 
 
-def spelt_as(files: Sequence[LabelledFile], classes: Sequence[str]) -> list[LabelledFile]:
-    """The files, with each label spelt as the one of `classes` that it stands for."""
+def spelt_as(items: Sequence[Item], classes: Sequence[str]) -> list[Item]:
+    """The items, with each label spelt as the one of `classes` that it stands for."""
     known = {spelling_key(name): name for name in classes}
-    strangers = {label for item in files for label in item.labels} - set(classes)
-    return _renamed(files, {label: known.get(spelling_key(label), label) for label in strangers})
+    strangers = {label for item in items for label in item.labels} - set(classes)
+    return _renamed(items, {label: known.get(spelling_key(label), label) for label in strangers})
 
 
-def _renamed(files: Sequence[LabelledFile], names: Mapping[str, str]) -> list[LabelledFile]:
-    """The files, with the labels that are in `names` replaced."""
-    return [replace(item, labels=tuple(sorted({names.get(label, label) for label in item.labels}))) for item in files]
+def _renamed(items: Sequence[Item], names: Mapping[str, str]) -> list[Item]:
+    """The items, with the labels that are in `names` replaced."""
+    return [replace(item, labels=tuple(sorted({names.get(label, label) for label in item.labels}))) for item in items]
 
 
 def refuse_joined_labels(classes: Sequence[str]) -> None:

@@ -27,7 +27,8 @@ from stoker.runtime.errors import InputError
 from stoker.tasks.classify.images.files import IMAGE_SUFFIXES, LabelledImages, is_image, list_all
 from stoker.tasks.classify.images.folders import label_by_folders
 from stoker.tasks.classify.images.lookup import ImageFinder, folder_split
-from stoker.tasks.classify.images.table import Evidence, LabelOptions, Table, TableReader
+from stoker.tasks.classify.images.table import LabelOptions, Table, TableReader
+from stoker.tasks.classify.label_columns import Evidence
 from stoker.tasks.classify.labels import LabelledFile, spelling_key
 
 _EXPECTED = "Give a folder with one subfolder of images per class, a tar or zip of one, or a table of paths and labels."

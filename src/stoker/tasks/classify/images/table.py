@@ -1,11 +1,8 @@
 """Reads tables that give images their labels: which columns hold the image, its labels and its split, then the rows."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
-from functools import cached_property
 from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
@@ -18,35 +15,38 @@ from stoker.data.readers import (
     Record,
     Source,
     check_characters,
-    class_names,
     find_field,
-    is_missing,
     read_table,
     shown_path,
     some_of,
     split_named,
 )
 from stoker.data.readers.read_options import quoted
-from stoker.runtime.errors import InputError, did_you_mean
+from stoker.runtime.errors import InputError
 from stoker.tasks.classify.images.files import IMAGE_SUFFIXES, LabelledImages
 from stoker.tasks.classify.images.folders import HELD_OUT_WORDS
 from stoker.tasks.classify.images.lookup import ImageFinder, StoredImages, bytes_in, folder_split, path_in
+from stoker.tasks.classify.label_columns import (
+    ABOUT_THE_ROW,
+    ID_COLUMNS,
+    LABEL_COLUMNS,
+    PATH_COLUMNS,
+    Evidence,
+    LabelColumns,
+    LabelReader,
+    as_list,
+    column_named,
+    find_label_columns,
+    no_labels,
+    plain,
+)
 from stoker.tasks.classify.labels import LabelledFile, class_name, spelling_key
 
-# In order of preference, in lower case and without spaces or underscores.
-_PATH_COLUMNS = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagename", "paths")
-_LABEL_COLUMNS = ("label", "class", "classname", "labelname", "category", "target", "labels")
 _SPLIT_COLUMNS = ("split", "set", "subset")
 
-_ID_COLUMNS = ("filepaths", "filenames", "imageid", "imgid", "id")
 _PERHAPS_SPLIT = ("dataset", "datasplit", "partition", "usage", "phase")
-_ABOUT_THE_ROW = re.compile(r"|unnamed:\d+|index|idx")
-_FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 _SAMPLE_ROWS = 50
-_BINARY_TABLES = (".parquet", ".pq", ".arrow", ".feather")
-_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|(\d{1,9})(?:\.0?)?(?![\d.])""")
-_LIST = re.compile(rf"\[((?:{_ITEM.pattern}|[\s,])*+)\]")  # As pandas and NumPy write one into a CSV.
 _WITHHELD = "test images without labels"
 _PRECEDENCE = (None, TRAIN, VAL, TEST)
 
@@ -66,32 +66,8 @@ class LabelOptions:
     @property
     def header_names(self) -> list[str]:
         """What a header row is known by."""
-        usual = [*_PATH_COLUMNS, *_LABEL_COLUMNS, "file_name", "file name", "file_path", "image_path", "image_id", "id"]
+        usual = [*PATH_COLUMNS, *LABEL_COLUMNS, "file_name", "file name", "file_path", "image_path", "image_id", "id"]
         return [*usual, *filter(None, (self.image_field, self.label_field))]
-
-
-class Evidence(IntEnum):
-    """What says that some columns hold the labels, from the strongest."""
-
-    NAME = 0
-    ONE_HOT = 1
-    NO_OTHER = 2
-    NONE = 3
-
-
-@dataclass(frozen=True)
-class LabelColumns:
-    """One column of labels, or a yes or no for each class. Without evidence, all that are left to choose from."""
-
-    names: tuple[str, ...]
-    evidence: Evidence
-    is_one_hot: bool = False
-
-
-def _column_named(columns: Iterable[str], names: Sequence[str]) -> str | None:
-    """The column with the first of these names that there is."""
-    present = {_plain(column): column for column in columns}
-    return next((present[name] for name in names if name in present), None)
 
 
 def _image_column(sample: Sequence[Record], fields: LabelOptions, exists: Callable[[str], bool]) -> str | None:
@@ -99,109 +75,31 @@ def _image_column(sample: Sequence[Record], fields: LabelOptions, exists: Callab
     first = sample[0]
     if fields.image_field:
         return find_field(first, fields.image_field)
-    columns = [column for column in first.fields if not _ABOUT_THE_ROW.fullmatch(_plain(column))]
-    columns = [column for column in columns if _plain(column) not in _LABEL_COLUMNS and column != fields.label_field]
+    columns = [column for column in first.fields if not ABOUT_THE_ROW.fullmatch(plain(column))]
+    columns = [column for column in columns if plain(column) not in LABEL_COLUMNS and column != fields.label_field]
     cells = {column: [record.fields.get(column) for record in sample] for column in columns}
     candidates = [column for column in columns if any(isinstance(cell, Source) for cell in cells[column])]
     if not candidates:
         paths = {column: set(map(path_in, cells[column])) - {""} for column in columns}
-        for name in (*_PATH_COLUMNS, *_ID_COLUMNS):
-            if (column := _column_named(columns, [name])) and any(map(exists, paths[column])):
+        for name in (*PATH_COLUMNS, *ID_COLUMNS):
+            if (column := column_named(columns, [name])) and any(map(exists, paths[column])):
                 return column
         candidates = [column for column in columns if 2 * sum(map(exists, paths[column])) > len(sample)]
-    if len(candidates) > 1 and not _column_named(candidates, _PATH_COLUMNS):
+    if len(candidates) > 1 and not column_named(candidates, PATH_COLUMNS):
         raise InputError(
             f"{shown_path(first.path)}: the images could be those of {' or '.join(map(repr, candidates))}. "
             "Name the column with --image-field."
         )
-    return _column_named(candidates, _PATH_COLUMNS) or next(iter(candidates), None)
+    return column_named(candidates, PATH_COLUMNS) or next(iter(candidates), None)
 
 
 def _split_column(records: Sequence[Record]) -> str | None:
     """One that is called split, or has a name of that kind and holds nothing but splits."""
     columns = records[0].fields
-    if column := _column_named(columns, _SPLIT_COLUMNS):
+    if column := column_named(columns, _SPLIT_COLUMNS):
         return column
-    column = _column_named(columns, _PERHAPS_SPLIT)
+    column = column_named(columns, _PERHAPS_SPLIT)
     return column if column and all(split_named(str(record.fields.get(column))) for record in records) else None
-
-
-def _label_columns(records: Sequence[Record], taken: Sequence[str | None], fields: LabelOptions) -> LabelColumns:
-    """The labels among the columns that are not `taken`."""
-    first = records[0]
-    free = tuple(
-        column
-        for column in first.fields
-        if column not in taken and not _ABOUT_THE_ROW.fullmatch(_plain(column)) and _plain(column) not in _PATH_COLUMNS
-    )
-    if fields.label_field:
-        if column := find_field(first, fields.label_field):
-            return LabelColumns((column,), Evidence.NAME)
-        listed = [find_field(first, name) for name in fields.label_field.split(",")]
-        if all(listed):
-            return LabelColumns(tuple(filter(None, listed)), Evidence.NAME, is_one_hot=True)
-        return LabelColumns(free, Evidence.NONE)
-    if column := _column_named(free, _LABEL_COLUMNS):
-        return LabelColumns((column,), Evidence.NAME)
-    free = tuple(column for column in free if _plain(column) not in _ID_COLUMNS)
-    flags = tuple(column for column in free if _holds_flags(records, column))
-    if len(flags) > 1 and not any(_repeats(records, column) for column in free if column not in flags):
-        return LabelColumns(flags, Evidence.ONE_HOT, is_one_hot=True)
-    if len(free) == 1 and (fields.label_separator or _repeats(records, free[0])):
-        return LabelColumns(free, Evidence.NO_OTHER)
-    return LabelColumns(free, Evidence.NONE)
-
-
-def _no_labels(record: Record, choices: Sequence[str], fields: LabelOptions) -> InputError:
-    """The refusal of a table in which `_label_columns` finds none."""
-    columns = quoted(record.fields)
-    if name := fields.label_field:
-        hint = did_you_mean(name, record.fields)
-        return InputError(
-            f"{shown_path(record.path)} has no column {name!r} for --label-field. Its columns are {columns}.{hint}"
-        )
-    if not choices:
-        return InputError(
-            f"{shown_path(record.path)} has no column of labels, only {columns}. Add one with the header label."
-        )
-    return InputError(
-        f"{shown_path(record.path)}: cannot tell which column holds the labels: "
-        f"{quoted(choices)}. Name it with --label-field, or one-hot columns as a,b,c."
-    )
-
-
-def _as_flag(cell: Any) -> bool | None:
-    """The yes or no in a one-hot column, or None if the cell holds something else."""
-    text = str(cell).strip().lower()
-    try:
-        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
-    except ValueError:
-        return _FLAG_WORDS.get(text)
-
-
-def _holds_flag_lists(records: Sequence[Record], column: str) -> bool:
-    """Whether every cell is a list with a 0 or 1 for each class."""
-    cells = [record.fields.get(column) for record in records]
-    if not all(isinstance(cell, list) and all(item in (0, 1) for item in cell) for cell in cells):
-        return False
-    lengths = {len(cell or ()) for cell in cells}
-    return len(lengths) == 1 and min(lengths) > 1
-
-
-def _repeats(records: Sequence[Record], column: str) -> bool:
-    """Whether a column's values recur as labels do, and captions or measurements do not."""
-    values = [value for record in records if (value := record.fields.get(column)) not in (None, "")]
-    return any(isinstance(value, list) for value in values) or 0 < 2 * len(set(map(str, values))) <= len(values)
-
-
-def _holds_flags(records: Sequence[Record], column: str) -> bool:
-    """A few other cells are faults in their rows, and are reported as such."""
-    faults = sum(_as_flag(record.fields.get(column)) is None for record in records)
-    return faults <= max(len(records) // 10, len(records) > 4)
-
-
-def _plain(column: str) -> str:
-    return re.sub(r"[\s_-]", "", column.lower())
 
 
 @dataclass(frozen=True)
@@ -215,10 +113,6 @@ class Table:
     image_column: str
     split_column: str | None
     labels: LabelColumns
-
-    @cached_property
-    def has_flag_lists(self) -> bool:
-        return _holds_flag_lists(self.records, self.labels.names[0])
 
     @property
     def holds_images(self) -> bool:
@@ -266,11 +160,13 @@ class TableReader:
             column = self._column_of_missing_files(sample[0])
         if column is None:
             return None
-        if not _column_named([column], _PATH_COLUMNS) and self.finder.find(column, source):
+        if not column_named([column], PATH_COLUMNS) and self.finder.find(column, source):
             raise _no_header(source)  # The first row is one of ids.
         records = [*sample, *rows]
         split_column = _split_column(records)
-        labels = _label_columns(records, (column, split_column), self.fields)
+        labels = find_label_columns(
+            records, (column, split_column), self.fields.label_field, self.fields.label_separator
+        )
         return Table(source, split, records, column, split_column, labels)
 
     def images_of(self, table: Table, record: Record, split: str | None = None) -> list[Source]:
@@ -307,8 +203,8 @@ class TableReader:
                 for name, cell in record.fields.items():
                     if content := bytes_in(cell):
                         record.fields[name] = self._stored.source(source, record, name, len(content))
-                    elif isinstance(cell, str) and (listed := _LIST.fullmatch(cell.strip())):
-                        record.fields[name] = _items(listed[1])
+                    else:
+                        record.fields[name] = as_list(cell)
                 yield record
         except InputError as error:
             if "no header row" in str(error):
@@ -334,7 +230,7 @@ class TableReader:
         }
 
     def _column_of_missing_files(self, record: Record) -> str:
-        column = None if self.fields.image_field else _column_named(record.fields, _PATH_COLUMNS)
+        column = None if self.fields.image_field else column_named(record.fields, PATH_COLUMNS)
         if column is None:
             wanted = f"no column {self.fields.image_field!r}" if self.fields.image_field else "no column of paths"
             raise InputError(
@@ -348,7 +244,7 @@ class TableReader:
         report = self.read_options.report
         leading = min(tables, key=lambda table: (table.split == TEST, table.labels.evidence, table.split != TRAIN))
         if leading.labels.evidence == Evidence.NONE:
-            raise _no_labels(leading.records[0], leading.labels.names, self.fields)
+            raise no_labels(leading.records[0], leading.labels.names, self.fields.label_field)
         chosen = []
         for table in tables:
             if not leading.labels.is_one_hot and set(leading.labels.names) <= table.records[0].fields.keys():
@@ -372,7 +268,7 @@ class TableReader:
         return chosen
 
     def _rows(self, table: Table) -> list[_Row]:
-        names = class_names(table.source) if table.source.suffix in _BINARY_TABLES else {}
+        labels_of = LabelReader(table.source, table.records, table.labels, self.fields.label_separator)
         rows = []
         for record in table.records:
             if self._is_unwanted(table, record):
@@ -380,8 +276,7 @@ class TableReader:
             split = None
             try:
                 split = self._split(table, record)
-                check_characters(record, [record.fields.get(name) for name in table.labels.names])
-                labels = self._labels(table, record, names)
+                labels = labels_of(record)
             except InputError as error:
                 if split == TEST:  # Competitions withhold these.
                     self.read_options.report.leave_out(_WITHHELD, record.place)
@@ -426,19 +321,6 @@ class TableReader:
             raise InputError(f"{record.place}: there is no image {path!r}.")
         return Source(path, table.source.path.parent / path, 0, "missing", _missing)  # Listed with the broken files.
 
-    def _labels(self, table: Table, record: Record, names: dict[str, list[str]]) -> tuple[str, ...]:
-        if table.labels.is_one_hot:
-            return tuple(sorted(class_name(name) for name in table.labels.names if _flag(record, name)))
-        (column,) = table.labels.names
-        cell = record.fields.get(column)
-        separator = self.fields.label_separator
-        if separator and isinstance(cell, str | None):
-            cell = [part for part in (cell or "").split(separator) if part.strip()]
-        values = cell if isinstance(cell, list) else [cell]
-        if table.has_flag_lists:
-            values = [number for number, flag in enumerate(values) if flag]
-        return tuple(sorted({_label(value, names.get(column), record) for value in values}))
-
     def _each_image_once(self, rows: Sequence[_Row]) -> list[_Row]:
         """An image that two splits list stays in the one that is held out."""
         kept: dict[str, _Row] = {}
@@ -461,36 +343,10 @@ class TableReader:
         return list(kept.values())
 
 
-def _items(listed: str) -> list[str | int]:
-    return [int(number) if number else single or double for single, double, number in _ITEM.findall(listed)]
-
-
 def _no_header(table: Source) -> InputError:
     return InputError(
-        f"{table.path}: found no header row. Begin the file with the header path,label (or path,label,split)."
+        f"{table.path}: found no header row. Begin the file with the header path,label (or path,label,split), or for texts text,label."
     )
-
-
-def _label(value: Any, names: list[str] | None, record: Record) -> str:
-    if names and isinstance(value, int):
-        if not 0 <= value < len(names):
-            raise InputError(f"{record.place}: the label {value} is none of the {len(names)} classes. Mend the row.")
-        value = names[value]
-    elif not isinstance(value, str | int | float | None):
-        raise InputError(f"{record.place}: {value!r:.60} is no label. Name another column with --label-field.")
-    elif value is None or not str(value).strip():
-        raise InputError(f"{record.place}: the label is empty. Fill it in, or remove the row.")
-    elif is_missing(value):
-        raise InputError(f"{record.place}: the label is {value!r}, a missing value. Fill it in, or remove the row.")
-    return class_name(str(value).strip())
-
-
-def _flag(record: Record, column: str) -> bool:
-    cell = record.fields.get(column)
-    flag = _as_flag(cell)
-    if flag is None:
-        raise InputError(f"{record.place}: the one-hot column {column!r} holds {cell!r:.60}. Make it 0 or 1.")
-    return flag
 
 
 def _split_by_folders(rows: list[_Row]) -> list[_Row]:

@@ -7,7 +7,7 @@ from typing import Any
 from stoker.data.readers import TRAIN, LoadReport
 from stoker.models.vision.classifier import Classifier
 from stoker.models.vision.convnet import ConvNet
-from stoker.runner.device import Budget
+from stoker.runner.device import Budget, training_flops
 from stoker.runner.task import Workspace
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
@@ -33,6 +33,7 @@ _FEWEST_UPDATES_FROM_SCRATCH = 500
 _FEWEST_UPDATES_TO_TUNE = 100
 _FEWEST_UPDATES_OF_HEAD = 300
 _MOST_EPOCHS = 60
+_SECONDS_TO_TUNE_ON_GPU = 600  # What tuning may take where no --time-budget says.
 _COST_OF_TUNING = 12  # In forward-only epochs: the features, three epochs, and the evaluations.
 
 
@@ -82,9 +83,11 @@ def with_model(
         raise InputError(f"{error} {remedy}") from error
 
     tunes = has_sides
-    if budget:  # Without validation, nothing would tell whether tuning gains.
+    if flops := training_flops(settings):
+        budget = budget or Budget(_SECONDS_TO_TUNE_ON_GPU, 0, workspace.ranks * flops)
+    if budget and not settings.freeze_backbone:  # Without validation, nothing would tell whether tuning gains.
         has_time = _forward_epochs(budget, size, len(files)) >= _COST_OF_TUNING
-        tunes = has_time and (has_sides or settings.val_fraction != 0)
+        tunes = (has_time or (has_sides and not workspace.budget)) and (has_sides or settings.val_fraction != 0)
     settings = settings.suggest(model=BACKBONE, input_size=size, freeze_backbone=not (tunes or settings.head_first))
     if settings.freeze_backbone:
         settings = settings.suggest(crop=False, flip=False)

@@ -19,10 +19,10 @@ from stoker.tasks.classify.images.dataset import ImageSet, Splits, load_splits, 
 from stoker.tasks.classify.images.files import LabelledImages, typical_edge
 from stoker.tasks.classify.images.invariance import InvarianceTest
 from stoker.tasks.classify.images.layout import find_labelled_images, with_validation_files
+from stoker.tasks.classify.images.model import classifier_for
+from stoker.tasks.classify.images.recipe import with_crop, with_flip, with_model
 from stoker.tasks.classify.images.table import LabelOptions
 from stoker.tasks.classify.labels import label_array, merge_spellings, refuse_joined_labels
-from stoker.tasks.classify.model import classifier_for
-from stoker.tasks.classify.recipe import with_crop, with_flip, with_model
 
 SETS_FORMAT = 1
 _CACHE_FOLDER = "images"

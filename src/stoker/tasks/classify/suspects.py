@@ -1,0 +1,56 @@
+"""Finds the examples whose label is probably wrong, by what a model says that was not trained on them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.tasks.classify.labels import LabelledSet
+
+SUSPECTS_FILE = "suspect_labels.csv"
+SUSPECT_COLUMNS = ("text", "label", "prediction", "label_probability", "place")
+
+_MOST_PROBABILITY = 0.1
+_LEAST_RIVAL = 0.5
+_MOST_DEVIATIONS = 3
+_FEWEST_OF_CLASS = 3  # A model that lacks the only other example cannot know the class.
+
+
+def suspects_in(labelled: LabelledSet, logits: Tensor, separator: str | None) -> list[tuple[float, dict[str, Any]]]:
+    """For each: a number that is the lower the likelier the label is wrong, and its row of the file."""
+    labels = torch.from_numpy(labelled.labels)
+    if labelled.is_regression:
+        errors = (logits[:, 0] - labels).abs()
+        deviations = errors / (1.48 * errors.median()).clamp(min=1e-12)  # As for a normal distribution.
+        chances = torch.special.erfc(deviations / 2**0.5)
+        is_suspect = deviations > _MOST_DEVIATIONS
+    elif labelled.multi_label:
+        is_known = torch.from_numpy(labelled.class_sizes() >= _FEWEST_OF_CLASS)
+        chances = logits.where(labels, -logits).sigmoid().where(is_known, 1).amin(1)
+        is_suspect = chances < _MOST_PROBABILITY**2  # Each row has many chances to look wrong.
+    else:
+        probabilities = logits.softmax(1)
+        chances = probabilities.gather(1, labels[:, None])[:, 0]
+        is_known = torch.from_numpy(labelled.class_sizes() >= _FEWEST_OF_CLASS)[labels]
+        is_suspect = is_known & (chances < _MOST_PROBABILITY) & (probabilities.amax(1) > _LEAST_RIVAL)
+
+    def prediction(own: Tensor) -> str:
+        if labelled.is_regression:
+            return f"{own[0]:.4g}"
+        numbers = np.flatnonzero(own > 0) if labelled.multi_label else [int(own.argmax())]
+        return (separator or ";").join(labelled.classes[number] for number in numbers)
+
+    found = []
+    for index in is_suspect.nonzero()[:, 0].tolist():
+        label = (separator or ";").join(labelled.label_names(index))
+        chance = chances[index].item()
+        cells = (
+            labelled.describe(index)["text"],
+            label,
+            prediction(logits[index]),
+            round(chance, 4),
+            labelled.names[index],
+        )
+        found.append((chance, dict(zip(SUSPECT_COLUMNS, cells, strict=True))))
+    return found

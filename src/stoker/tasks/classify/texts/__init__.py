@@ -1,0 +1,1 @@
+"""Classifying texts: their table, their model, and its recipe."""
