@@ -74,7 +74,7 @@ def seen(monkeypatch):
     sizes = []
     compute = features.Features._compute
     monkeypatch.setattr(
-        features.Features, "_compute", lambda self, rows: sizes.append(len(rows)) or compute(self, rows)
+        features.Features, "_compute", lambda self, rows: sizes.append(sum(map(len, rows))) or compute(self, rows)
     )
     return sizes
 

@@ -17,7 +17,7 @@ from stoker.runtime import console
 from stoker.runtime.device import choose_precision
 from stoker.runtime.files import atomic_file, without_nan
 from stoker.tasks.classify import ClassifySettings
-from stoker.tasks.classify.features import Features, FrozenModel, drop_unfinished
+from stoker.tasks.classify.features import Batching, Features, FrozenModel, drop_unfinished
 from stoker.tasks.classify.labels import LabelledSet
 from stoker.tasks.classify.scores import (
     AnyScores,
@@ -134,11 +134,11 @@ class ClassificationTask(Task[ClassifySettings], Generic[L]):
         return notes
 
     def add_features(
-        self, frozen: FrozenModel, examples: BatchDataset, identity: tuple[Any, ...], batch_size: int | None = None
+        self, frozen: FrozenModel, examples: BatchDataset, identity: tuple[Any, ...], batching: Batching | None = None
     ) -> Features:
         """Features that `compute_features` is to compute."""
         precision = choose_precision(self.settings.precision, self.workspace.device)
-        self._features.append(Features(frozen, examples, identity, precision, batch_size))
+        self._features.append(Features(frozen, examples, identity, precision, batching))
         return self._features[-1]
 
     def compute_features(self, model: nn.Module) -> None:

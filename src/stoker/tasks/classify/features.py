@@ -4,9 +4,9 @@ import hashlib
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,14 @@ from stoker.runtime.modes import evaluating
 from stoker.runtime.randomness import forked_random
 
 _BATCH_SIZE = 16
-"""On a CPU, of inputs as costly as a photo."""
 _LARGER_ON_GPU = 8
 _BATCHES_IN_GPU_CHUNK = 32
 _MOST_WORKERS = 8
 _UNFINISHED = ".features"
 """Beside a run's data, which is cleared if the run is stopped before it has begun."""
+
+Batching = Callable[[int], Iterable[Integers]]
+"""All the examples in batches, which are so many times as large as suits a CPU."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ class FrozenModel:
     def features(self, inputs: Tensor) -> Tensor:
         """What the head is given for each of these examples."""
         given: list[Tensor] = []
-        with self.head.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])), evaluating(self.model):
+        mode = evaluating(self.model) if self.model.training else nullcontext()
+        with self.head.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])), mode:
             self.model(inputs)
         return given[-1].float()
 
@@ -103,33 +106,20 @@ class Features:
         examples: BatchDataset,
         identity: tuple[Any, ...],
         precision: Precision,
-        batch_size: int | None = None,
+        batching: Batching | None = None,
     ) -> None:
-        """`identity` tells these examples from any others, for the name of the cache. `batch_size` is for a CPU."""
+        """`identity` tells these examples from any others, for the name of the cache."""
         self.identity = identity
         self.frozen = frozen
         self.examples = examples
         self.precision = precision
-        self._cpu_batch_size = batch_size or _BATCH_SIZE
+        self._batching = batching or (lambda factor: _parts(np.arange(len(examples)), factor * _BATCH_SIZE))
         self._values: NDArray[np.float32] | None = None
-
-    @property
-    def _device(self) -> torch.device:
-        return self.frozen.head.weight.device
-
-    @property
-    def _batch_size(self) -> int:
-        return self._cpu_batch_size * (1 if self._device.type == "cpu" else _LARGER_ON_GPU)
-
-    @property
-    def _chunk_size(self) -> int:
-        """So many are computed before anything waits for the device or the disk."""
-        return self._batch_size * (1 if self._device.type == "cpu" else _BATCHES_IN_GPU_CHUNK)
 
     def __getitem__(self, indices: Integers) -> Tensor:
         if self._values is not None:
             return torch.from_numpy(self._values[indices])
-        return torch.cat([self._compute(part) for part in _parts(indices, self._chunk_size)])
+        return self._compute(_parts(indices, _BATCH_SIZE))
 
     def load(self, folder: Path) -> None:
         """Map the features that `folder` has for these examples and this backbone, having computed them if need be."""
@@ -140,52 +130,70 @@ class Features:
             with suppress(OSError, ValueError, EOFError):
                 self._values = np.load(path, mmap_mode="r")
                 return
-            values = self._compute_all(folder.with_name(_UNFINISHED) / f"{path.stem}-{self.precision}")
+            values = self._compute_all(
+                folder.with_name(_UNFINISHED) / f"{path.stem}-{self.precision}-{self._device.type}"
+            )
             with atomic_file(path) as temporary, temporary.open("wb") as file:
                 np.save(file, values)
         self._values = np.load(path, mmap_mode="r")
 
     def sample(self) -> float:
         """For a dry run: have one batch stand for all the examples, and return the seconds that all would take."""
-        indices = np.arange(len(self.examples))
-        self._compute(indices[:1])  # The first call is slow.
+        chunks = self._chunks()
+        batch = chunks[len(chunks) // 2][0]
+        self._compute([batch[:1]])  # The first call is slow.
         start = time.perf_counter()
-        first = self._compute(indices[: self._batch_size]).numpy()
+        first = self._compute([batch]).numpy()
         seconds = time.perf_counter() - start
-        self._values = np.broadcast_to(first[:1], (len(indices), first.shape[1]))
-        return seconds * len(indices) / len(first)
+        self._values = np.broadcast_to(first[:1], (len(self.examples), first.shape[1]))
+        return seconds * sum(map(len, chunks))
+
+    @property
+    def _device(self) -> torch.device:
+        return self.frozen.head.weight.device
+
+    def _chunks(self) -> list[list[Integers]]:
+        """The batches that are computed before anything waits for the device or the disk."""
+        if self._device.type == "cpu":
+            return _parts(list(self._batching(1)), 1)
+        return _parts(list(self._batching(_LARGER_ON_GPU)), _BATCHES_IN_GPU_CHUNK)
 
     def _compute_all(self, path: Path) -> NDArray[np.float32]:
         """Append each chunk to `path`, after the whole ones that a stopped launch has left there."""
         count, width = len(self.examples), self.frozen.head.in_features
         row_bytes = 4 * width
+        chunks = self._chunks()
         path.parent.mkdir(exist_ok=True)
         with (
             path.open("ab") as file,
             console.progress(f"Computing the features of {count:,} examples", count) as advance,
+            evaluating(self.frozen.model),
         ):
-            done = file.tell() // row_bytes // self._chunk_size * self._chunk_size
-            file.truncate(done * row_bytes)
-            advance(done)
-            for indices in _parts(np.arange(done, count), self._chunk_size):
-                file.write(self._compute(indices).float().numpy().tobytes())
-                file.flush()
-                os.fsync(file.fileno())
-                advance(len(indices))
-        return np.memmap(path, np.float32, "r", shape=(count, width))
+            stored, done = file.tell() // row_bytes, 0
+            for chunk in chunks:
+                size = sum(map(len, chunk))
+                if done + size > stored:
+                    file.truncate(done * row_bytes)
+                    file.write(self._compute(chunk).numpy().tobytes())
+                    file.flush()
+                    os.fsync(file.fileno())
+                done += size
+                advance(size)
+        order = np.concatenate([batch for chunk in chunks for batch in chunk])
+        return np.memmap(path, np.float32, "r", shape=(count, width))[order.argsort()]
 
-    def _compute(self, indices: Integers) -> Tensor:
+    def _compute(self, batches: Sequence[Integers]) -> Tensor:
         is_moved = not takes_host_batches(self.frozen.model)
         with autocast(self._device, self.precision):
-            batches = (to_device(inputs, self._device) if is_moved else inputs for inputs in self._inputs(indices))
-            return torch.cat([self.frozen.features(inputs) for inputs in batches]).cpu()
+            all_inputs = (to_device(inputs, self._device) if is_moved else inputs for inputs in self._inputs(batches))
+            return torch.cat([self.frozen.features(inputs) for inputs in all_inputs]).cpu()
 
-    def _inputs(self, indices: Integers) -> Iterator[Tensor]:
+    def _inputs(self, batches: Sequence[Integers]) -> Iterator[Tensor]:
         """Threads prepare the next few batches, since one cannot keep a GPU busy."""
         workers = min(os.cpu_count() or 1, _MOST_WORKERS)
         with ThreadPoolExecutor(workers) as pool:
             ahead = deque[Future[Any]]()
-            for part in _parts(indices, self._batch_size):
+            for part in batches:
                 ahead.append(pool.submit(self.examples.fetch, BatchIndices(part, part)))
                 if len(ahead) > workers:
                     yield ahead.popleft().result()[0]
@@ -215,5 +223,5 @@ class FeatureExamples:
         return self.features[batch.indices], torch.from_numpy(self.targets(batch.indices))
 
 
-def _parts(indices: Integers, size: int) -> list[Integers]:
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
+def _parts(items: Any, size: int) -> list[Any]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,16 +1,21 @@
 """Finds the examples whose label is probably wrong, by what a model says that was not trained on them."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stoker.reporting.evaluation import write_csv
+from stoker.run.tables import Table, store_tables
+from stoker.runtime.files import atomic_file
 from stoker.tasks.classify.labels import LabelledSet
 
 SUSPECTS_FILE = "suspect_labels.csv"
-SUSPECT_COLUMNS = ("text", "label", "prediction", "label_probability", "place")
+_COLUMNS = ("text", "label", "prediction", "label_probability", "place")
 
+_ROWS_IN_REPORT = 20
 _MOST_PROBABILITY = 0.1
 _LEAST_RIVAL = 0.5
 _MOST_DEVIATIONS = 3
@@ -52,5 +57,19 @@ def suspects_in(labelled: LabelledSet, logits: Tensor, separator: str | None) ->
             round(chance, 4),
             labelled.names[index],
         )
-        found.append((chance, dict(zip(SUSPECT_COLUMNS, cells, strict=True))))
+        found.append((chance, dict(zip(_COLUMNS, cells, strict=True))))
     return found
+
+
+def store_suspects(run: Path, suspects: list[tuple[float, dict[str, Any]]]) -> None:
+    """As a table for a spreadsheet, and its first rows for the report."""
+    rows = [row for _, row in sorted(suspects, key=lambda suspect: suspect[0])]
+    with (
+        atomic_file(run / SUSPECTS_FILE) as temporary,
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        write_csv(rows, file)
+        if not rows:
+            print(",".join(_COLUMNS), file=file)
+    note = f"{len(rows):,} in {SUSPECTS_FILE}, each judged by a head that had not seen it"
+    store_tables(run, [Table("Labels that are probably wrong", rows[:_ROWS_IN_REPORT], note)])

@@ -345,7 +345,8 @@ class TableReader:
 
 def _no_header(table: Source) -> InputError:
     return InputError(
-        f"{table.path}: found no header row. Begin the file with the header path,label (or path,label,split), or for texts text,label."
+        f"{table.path}: found no header row. Begin the file with the header path,label (or path,label,split), "
+        "or for texts with text,label."
     )
 
 

@@ -220,7 +220,7 @@ def _same_columns(records: Sequence[Record], labels: LabelColumns) -> LabelColum
     if not all(names):
         first = records[0]
         raise InputError(
-            f"{shown_path(first.path)} lacks the labels, {quoted(labels.names)}. Its columns are {quoted(first.fields)}."
+            f"{shown_path(first.path)} lacks the labels {quoted(labels.names)}. It has {quoted(first.fields)}."
         )
     return replace(labels, names=tuple(filter(None, names)))
 

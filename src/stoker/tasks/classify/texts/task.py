@@ -1,10 +1,10 @@
 """Classifying texts: a head is solved for on the frozen encoder, then all is tuned, and the better model is kept."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,9 +18,7 @@ from stoker.model_kind import Evaluation
 from stoker.models.encoder.defaults import default_encoder
 from stoker.models.encoder.folder import describe_encoder, load_encoder
 from stoker.models.vision.classifier import MULTI_LABEL
-from stoker.reporting.csv_output import write_csv
 from stoker.run.model_folder import model_folder
-from stoker.run.tables import Table, store_tables
 from stoker.runner.task import Example, Workspace
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import remove
@@ -31,7 +29,7 @@ from stoker.tasks.classify.features import FeatureExamples, Features, FrozenMode
 from stoker.tasks.classify.head import FittedHead, cross_validate, fit_temperature
 from stoker.tasks.classify.labels import LabelledSet
 from stoker.tasks.classify.scores import AnyScores, for_each_batch, score_logits
-from stoker.tasks.classify.suspects import SUSPECT_COLUMNS, SUSPECTS_FILE, suspects_in
+from stoker.tasks.classify.suspects import SUSPECTS_FILE, store_suspects, suspects_in
 from stoker.tasks.classify.texts.data import (
     Rows,
     TextSet,
@@ -99,9 +97,9 @@ class TextTask(ClassificationTask[TextSet]):
         self.loader = SeekableLoader(batches, settings.batch_size, shuffle=True)
 
         classes = hashlib.sha256(ascii(train.classes).encode()).hexdigest()[:16]
-        self.fingerprints = {"train": train.fingerprint, "class list": classes} | (
-            {"val": val.fingerprint} if val else {}
-        )
+        self.fingerprints = {"train": train.fingerprint, "class list": classes}
+        if self.val:
+            self.fingerprints |= {"val": self.val.fingerprint}
         counts = f"{len(train):,} training and {len(val):,} validation rows" if val else f"{len(train):,} rows"
         labels = f"in {len(train.classes):,} classes ({some_of(train.classes)})"
         self.description = f"{counts} {'with a number each' if train.is_regression else labels}"
@@ -159,7 +157,7 @@ class TextTask(ClassificationTask[TextSet]):
         if self.is_cross_validated:
             notes.insert(0, "These are from cross-validation: each row was scored by a head that had not seen it.")
         if (suspects := self.run_folder / SUSPECTS_FILE).exists():
-            notes.append(f"Rows whose label is probably wrong are in {suspects}.")
+            notes.append(f"Any rows whose label is probably wrong are listed in {suspects}.")
         self.score_notes = notes
         return evaluation
 
@@ -205,7 +203,9 @@ class TextTask(ClassificationTask[TextSet]):
             self.settings.windows,
             self.classifier.config.reads_pairs,
         )
-        return self.add_features(self._frozen, texts, identity, self._texts_at_once)
+        return self.add_features(
+            self._frozen, texts, identity, lambda factor: texts.tokens.by_length(factor * _TOKENS_AT_ONCE)
+        )
 
     @cached_property
     def _fitted(self) -> FittedHead:
@@ -244,16 +244,13 @@ class TextTask(ClassificationTask[TextSet]):
         if self.val and self._val_features and self.val.rows[0].split == self.train.rows[0].split:
             features = self._val_features[np.arange(len(self.val))]
             found += suspects_in(self.val, (features @ fitted.weight.T + fitted.bias) / fitted.temperature, separator)
-        rows = [row for _, row in sorted(found, key=lambda suspect: suspect[0])]
-        write_csv(self.run_folder / SUSPECTS_FILE, SUSPECT_COLUMNS, rows)
-        note = f"{len(rows):,} in {SUSPECTS_FILE}, each judged by a head that had not seen it"
-        store_tables(self.run_folder, [Table("Labels that are probably wrong", rows, note)])
+        store_suspects(self.run_folder, found)
 
 
 @dataclass(frozen=True)
 class _TrainingRows:
     texts: TextSet
-    targets: Any
+    targets: Callable[[Integers], NDArray[np.float32]]
 
     def __len__(self) -> int:
         return len(self.texts)
