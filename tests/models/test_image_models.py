@@ -82,6 +82,7 @@ def test_scores_in_uneven_batches_equal_those_of_torchmetrics():
     losses = F.cross_entropy(logits, labels, reduction="none")
     expected = {f"acc{k}": 100 * reference.multiclass_accuracy(logits, labels, 8, "micro", k).item() for k in (1, 5)}
     expected["balanced_acc"] = 100 * reference.multiclass_accuracy(logits, labels, 8, "macro").item()
+    expected["f1"] = 100 * reference.multiclass_f1_score(logits, labels, 8, "macro").item()
     assert scores.means(8) == pytest.approx(expected | {"loss": losses.mean().item()})
     confusion = reference.multiclass_confusion_matrix(logits, labels, 8).tolist()
     assert [[scores.pairs[row, column] for column in range(8)] for row in range(8)] == confusion
