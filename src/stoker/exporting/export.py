@@ -11,10 +11,11 @@ from stoker.exporting.card import CARD, model_card
 from stoker.exporting.destination import new_folder
 from stoker.generation.context_settings import ContextSettings
 from stoker.model_kind import ModelKind
-from stoker.models.language import merge_adapter, read_state
+from stoker.models.language import merge_adapter, precision_for_export, read_state
 from stoker.run.model_folder import MODEL_FILES, copy_model, matching
 from stoker.runtime import console
 from stoker.runtime.adapter_folder import is_adapter
+from stoker.runtime.device import Precision
 from stoker.runtime.errors import InputError, StokerError
 from stoker.runtime.files import read_json, remove, write_json
 from stoker.runtime.run_folder import CONFIG, is_checkpoint
@@ -46,7 +47,7 @@ _TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.2}
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def _export_folder(model: ModelKind, path: Path, dtype: str | None) -> float | None:
+def _export_folder(model: ModelKind, path: Path, dtype: Precision | None) -> float | None:
     """Write the model, and return how far the copy's logits are from its own.
 
     Of a model that stoker has no way to run, such as a `Trainer`'s, the weights are only read again.
@@ -62,7 +63,9 @@ def _export_folder(model: ModelKind, path: Path, dtype: str | None) -> float | N
         if expected is None and not is_checkpoint(stored):
             read_state(stored)  # So that the message about a damaged file names the user's own.
         if is_adapter(whole):
-            merge_adapter(whole, temporary)
+            precision = precision_for_export(whole, dtype)
+            dtype = dtype or precision
+            merge_adapter(whole, temporary, precision)
             for file in set(temporary.iterdir()).difference(matching(temporary, patterns)):
                 remove(file)
         else:
@@ -104,12 +107,14 @@ def _convert(folder: Path, dtype: str | None) -> None:
 def _rounded(name: str, value: Tensor, dtype: str | None) -> Tensor:
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return value
-    is_float = value.is_floating_point()
-    rounded = value.to(_DTYPES[dtype] if is_float else value.dtype, copy=True) if dtype else value
-    if is_float:
-        is_mask = value.float().isneginf()  # A module may keep its attention mask among its buffers.
-        weights, stored = (each.float().masked_fill(is_mask, 0) for each in (value, rounded))
-        check_weights(name, weights, stored, dtype or "")
+    if not value.is_floating_point():
+        return value
+    rounded = value.to(_DTYPES[dtype]) if dtype else value
+    for weights, stored in zip(value.flatten().split(2**22), rounded.flatten().split(2**22), strict=True):
+        is_mask = weights.float().isneginf()  # A module may keep its attention mask among its buffers.
+        check_weights(
+            name, weights.float().masked_fill(is_mask, 0), stored.float().masked_fill(is_mask, 0), dtype or ""
+        )
     return rounded
 
 
