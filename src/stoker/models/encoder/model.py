@@ -16,7 +16,7 @@ POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lastt
 
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 65536}  # On a CPU, more would leave its cache.
 _TEXTS_AT_ONCE = 8192
-_LEAST_FILLED = 0.75
+_LEAST_FILLED = {"cpu": 0.75}  # A GPU prefers fewer and larger batches.
 _ROUNDING = 1e-4
 
 
@@ -181,7 +181,7 @@ class Encoder(nn.Module):
         lengths = (windows != PADDING).sum(1)
         pooled: list[Tensor] = []
         while len(windows):
-            count = int((lengths >= lengths[0] * _LEAST_FILLED).sum()) if self.device.type == "cpu" else len(windows)
+            count = int((lengths >= lengths[0] * _LEAST_FILLED.get(self.device.type, 0.4)).sum())
             ids = to_device(windows[:count, : lengths[0]], self.device)
             filled = ids.masked_fill(ids == PADDING, self.reader.tokenizer.pad_token_id or 0)
             types = filled // SECOND_TEXT if windows.max() >= SECOND_TEXT else None

@@ -101,6 +101,11 @@ def attend_within(parts: Tensor, lengths: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):  # In bf16, torch's backward pass is several times slower.
             texts = (each.permute(1, 2, 0, 3)[:, None] for each in parts.float().split(lengths.tolist()))
             return torch.cat([F.scaled_dot_product_attention(*text)[0].transpose(0, 1) for text in texts])
+    return attend_padded(parts, lengths)
+
+
+def attend_padded(parts: Tensor, lengths: Tensor) -> Tensor:
+    """The same in one call, as suits a GPU. Only attention sees the padding."""
     is_token = torch.arange(int(lengths.max())) < lengths[:, None]
     places = to_device(is_token.flatten().nonzero()[:, 0], parts.device)
     padded = parts.new_zeros(is_token.numel(), *parts.shape[1:]).index_copy_(0, places, parts)

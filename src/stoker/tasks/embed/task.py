@@ -114,7 +114,7 @@ class EmbedTask(Task[EmbedSettings]):
         elif first:
             # Under the name of a percentage, its interval would be cut off at 0.
             gain = mean_scores({"change": found.by_query[NDCG] - first[NDCG]})
-            intervals = {GAIN: ends for ends in gain.get(INTERVALS, {}).values()}
+            intervals = {GAIN: gain[INTERVALS]["change"]} if INTERVALS in gain else {}
             scores = joined(scores, {GAIN: gain["change"], INTERVALS: intervals})
         if found.documents < _FEW_DOCUMENTS:
             notes.append(f"The search is among only {found.documents} documents. Among more, all scores are lower.")
