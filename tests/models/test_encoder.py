@@ -162,5 +162,5 @@ def test_english_and_code_get_the_english_encoder(shared_data):
         with (shared_data / name).open(encoding="utf-8") as file:
             assert is_english([row[0] for row in csv.reader(file)])
     for name in ("code_search_train.jsonl", "pubmed_pairs.jsonl"):
-        lines = (shared_data / name).read_text(encoding="utf-8").splitlines()
+        lines = (shared_data / name).read_bytes().splitlines()
         assert is_english([text for line in lines for text in json.loads(line).values()])

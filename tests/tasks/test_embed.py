@@ -2,6 +2,7 @@ import csv
 import json
 import math
 import os
+import runpy
 import shutil
 from pathlib import Path
 
@@ -301,3 +302,10 @@ def test_onnx_gives_the_same_vectors_from_its_own_metadata(tuned, tmp_path):
     inputs = {"input_ids": [each.ids for each in encoded], "attention_mask": [each.attention_mask for each in encoded]}
     [found] = session.run(["sentence_embedding"], inputs)
     np.testing.assert_allclose(found, [row["prediction"] for row in stoker.predict(tuned.path, texts)], atol=1e-5)
+
+
+def test_the_plain_loop_learns(base, tmp_path):
+    rows = [{"question": row["query"], "answer": row["document"]} for row in ROWS[:16]]
+    train = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "plain_loops" / "embed.py"))["train"]
+    losses = train(write(tmp_path / "faq.csv", rows), base, steps=12, learning_rate=3e-3)
+    assert losses[-1] < 0.8 * losses[0]
