@@ -65,8 +65,10 @@ def test_the_result_has_the_scores_that_evaluate_gives(tuned, tuning, cli, tmp_p
     assert tuned.finished
     assert (tuned.best, tuned.final) == (tuned.path / "best", tuned.path / "final")
     scores = stoker.evaluate(tuned.best, ROWS[20:], max_scored=2)
-    assert tuned.scores == pytest.approx(scores, rel=1e-4)
-    assert tuned.scores_before == pytest.approx(stoker.evaluate(tuning["model"], ROWS[20:], max_scored=2), rel=1e-4)
+    before = stoker.evaluate(tuning["model"], ROWS[20:], max_scored=2)
+    for kept, given in [(tuned.scores, scores), (tuned.scores_before, before)]:
+        assert kept["intervals"] == given["intervals"]
+        assert kept | {"intervals": 0} == pytest.approx(given | {"intervals": 0}, rel=1e-4)
     file = write_rows(tmp_path / "val.jsonl", ROWS[20:])
     assert json.loads(cli("evaluate", tuned.best, file, "--max-scored", 2, "--json").out) == scores
     assert stoker.finetune(output_dir=tuned.path) == tuned

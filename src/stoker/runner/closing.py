@@ -36,7 +36,7 @@ def is_closing_pending(folder: RunFolder) -> bool:
 
 
 def close_run(task: Task[Any], folder: RunFolder, device: torch.device, world: World) -> None:
-    if task.validation_size or getattr(task, "has_test_split", True):
+    if task.validation_size or task.has_test_split:
         weights = world.on_main(lambda: folder.summary()["parameters"])
         if _has_room(task, weights, device, world):
             saved = open_model(ModelUseSettings(model=str(folder.path), device=str(device), precision="fp32"))
@@ -70,26 +70,18 @@ def _has_room(task: Task[Any], weights: int, device: torch.device, world: World)
 def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -> None:
     """Add the scores to the run's summary, and the saved model's samples to its events."""
     began = clock.now()
-    trainer: Any = task.load_saved(saved) if hasattr(task, "load_saved") else saved
-    closing: Any = task.evaluate_saved(trainer) if task.validation_size else {}
-    closing = closing if isinstance(closing, Evaluation) else Evaluation(closing)
+    trainer = task.load_saved(saved)
+    closing = task.evaluate_saved(trainer) if task.validation_size else Evaluation({})
     samples = task.take_samples()
-    evaluations = {
-        CLOSING: closing.scores,
-        TEST: task.evaluate_test(trainer) if getattr(task, "has_test_split", True) else {},
-    }
+    evaluations = {CLOSING: closing.scores, TEST: task.evaluate_test(trainer) if task.has_test_split else {}}
 
     def record() -> None:
         summary = folder.summary()
         step = summary.get("best_evaluation", summary)["step"]
         summary |= {name: {"step": step, **scores} for name, scores in evaluations.items() if scores}
         if closing.scores:
-            name, mode, _ = task.monitored
-            usual = Criterion.on_validation(
-                name, mode, folder.config()["job"], task.fingerprints, *task.users_code.values()
-            )
-            summary |= {"criteria": closing.criteria or [usual], "unfit_scores": closing.unfit}
-            summary |= {"baselines": closing.baselines}
+            criteria = closing.criteria or [_monitored_criterion(task, folder)]
+            summary |= {"criteria": criteria, "unfit_scores": closing.unfit, "baselines": closing.baselines}
         if "budget" in summary:
             summary["budget"]["spent"] = round(summary["budget"]["spent"] + clock.now() - began, 3)
         store_tables(folder.path, closing.tables)
@@ -99,6 +91,11 @@ def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -
         write_json(folder.path / SUMMARY, summary)  # Last, since it says that the closing is done.
 
     world.on_main(record)
+
+
+def _monitored_criterion(task: Task[Any], folder: RunFolder) -> Criterion:
+    name, mode, _ = task.monitored
+    return Criterion.on_validation(name, mode, folder.config()["job"], task.fingerprints, *task.users_code.values())
 
 
 def _print_before_and_after(folder: RunFolder, notes: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 from stoker.callbacks.base import Callback, Logs
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.engine.counting import Count
-from stoker.model_kind import ModelKind
+from stoker.model_kind import Evaluation, ModelKind
 from stoker.run.identity import model_fingerprint
 from stoker.runner.device import Budget
 from stoker.settings import TrainingSettings
@@ -99,6 +99,7 @@ class Task(ABC, Generic[S]):
 
     validation_size: int = 0
     """How many examples an evaluation scores, or as many as would take as long. 0 without validation data."""
+    has_test_split = False
     monitored = MonitoredMetric("loss")
     evaluates_each_epoch = False
     score_notes: Sequence[str] = ()
@@ -154,13 +155,17 @@ class Task(ABC, Generic[S]):
         samples, self.samples = self.samples, ()
         return samples
 
-    def evaluate_saved(self, saved: ModelKind) -> Mapping[str, float]:
-        """The run's closing scores: those of best/, loaded as a user would load it."""
-        return self.evaluate(saved.trainer(saved.load(), self.loss, self.count, self.metrics))
+    def load_saved(self, saved: ModelKind) -> Trainer:
+        """What scores best/, loaded as a user would load it. It is called once, when the run has finished."""
+        return saved.trainer(saved.load_for_inference(), self.loss, self.count, self.metrics)
 
-    def evaluate_test(self, saved: ModelKind) -> Mapping[str, float]:
-        """The same on the data's test split, which nothing else in the run has seen. Empty without one."""
-        return {}
+    def evaluate_saved(self, trainer: Trainer) -> Evaluation:
+        """The run's closing scores on the validation data, with any tables for its report."""
+        return Evaluation(dict(self.evaluate(trainer)))
+
+    def evaluate_test(self, trainer: Trainer) -> Mapping[str, Any]:
+        """The scores on the test split, which nothing else in the run has seen. Only with `has_test_split`."""
+        raise NotImplementedError
 
     def may_be_best(self) -> bool:
         """Whether the weights of the last evaluation can become best/. A gain that may be chance can be refused."""
