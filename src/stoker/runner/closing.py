@@ -80,7 +80,7 @@ def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -
         step = summary.get("best_evaluation", summary)["step"]
         summary |= {name: {"step": step, **scores} for name, scores in evaluations.items() if scores}
         if closing.scores:
-            criteria = closing.criteria or [_monitored_criterion(task, folder)]
+            criteria = closing.criteria or _usual_criteria(task, folder)
             summary |= {"criteria": criteria, "unfit_scores": closing.unfit, "baselines": closing.baselines}
         if "budget" in summary:
             summary["budget"]["spent"] = round(summary["budget"]["spent"] + clock.now() - began, 3)
@@ -93,9 +93,12 @@ def _score(task: Task[Any], saved: ModelKind, folder: RunFolder, world: World) -
     world.on_main(record)
 
 
-def _monitored_criterion(task: Task[Any], folder: RunFolder) -> Criterion:
+def _usual_criteria(task: Task[Any], folder: RunFolder) -> list[Criterion]:
+    """The score that picked best/, if the task can tell its validation data from other data."""
+    if not task.fingerprints.get("val"):
+        return []
     name, mode, _ = task.monitored
-    return Criterion.on_validation(name, mode, folder.config()["job"], task.fingerprints, *task.users_code.values())
+    return [Criterion.on_validation(name, mode, folder.config()["job"], task.fingerprints, *task.users_code.values())]
 
 
 def _print_before_and_after(folder: RunFolder, notes: Sequence[str]) -> None:
