@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from gpt_samples import relative_error
@@ -14,15 +15,18 @@ from hypothesis import given, settings, strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from stoker.kernels import attention, head, matmul, native, pointwise, rotary
+from stoker.kernels import attention, head, int8, lora, matmul, native, pointwise, rotary
 from stoker.kernels.native import build
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
+from stoker.models.huggingface.packing import Pack
 from stoker.optim import muon
 
 HAS = torch.cpu.get_capabilities()
 CAN_COMPILE = (sys.platform, platform.machine()) == ("linux", "x86_64") and shutil.which("gcc")
 BF16, FP32 = torch.bfloat16, torch.float32
+ROW_LENGTHS = [(37, 70), (37, 1), (20, 45), (0, 3), (37, 40), (0, 33)]
+"""How many tokens of a row are those of a common prefix, and how many its own."""
 
 
 @pytest.fixture(scope="module", params=build.BUILDS, ids=lambda each: each.features[-1])
@@ -168,6 +172,116 @@ def test_attention(kernels, length, width, turns, eps):
     assert_twins(
         kernels, lambda x: attention.attend_natively(kernels, x, rotation, eps), plain, leaves((2, length, 3, 3, width))
     )
+
+
+@pytest.mark.parametrize("group", [1, 3])
+@pytest.mark.parametrize("kind", ["tree", "separate rows"])
+def test_attention_over_spans(kernels, kind, group):
+    random = np.random.default_rng(0)
+    prefix = random.integers(0, 99, 37)
+    rows = [np.concatenate([prefix[:shared], random.integers(0, 99, own)]) for shared, own in ROW_LENGTHS]
+    if kind == "tree":
+        pack = Pack(rows)
+        spans, visible = torch.from_numpy(pack.spans()), torch.zeros(len(pack), len(pack), dtype=torch.bool)
+        for path in pack.places:
+            visible[np.ix_(path, path)] |= torch.ones(len(path), len(path), dtype=torch.bool).tril()
+    else:
+        lengths = torch.tensor([len(row) for row in rows])
+        spans = torch.stack([lengths.cumsum(0) - lengths, lengths.cumsum(0)], 1).repeat_interleave(lengths, 0).int()
+        visible = torch.block_diag(*(torch.ones(length, length) for length in lengths)).bool()
+
+    def plain(parts):
+        heads = (x.transpose(1, 2) for x in parts.flatten(2, 3).split([2 * group, 2, 2], dim=2))
+        return F.scaled_dot_product_attention(*heads, visible, enable_gqa=True).transpose(1, 2)
+
+    inputs = leaves((1, len(spans), group + 2, 2, 24))
+    assert_twins(kernels, lambda x: attention.attend_natively(kernels, x, spans=spans), plain, inputs)
+
+
+def test_a_norm_with_a_weight_and_swiglu(kernels, calls):
+    def fast(x, weight):
+        return pointwise.gated(pointwise.rms_norm_for_product(x, 0.1, weight))
+
+    def plain(x, weight):
+        gate, rest = F.rms_norm(x, (96,), weight, 0.1).chunk(2, -1)
+        return F.silu(gate) * rest
+
+    assert_twins(kernels, fast, plain, leaves((3, 50, 96), (96,)))
+    assert calls == ["rms_norm", "swiglu", "swiglu_backward", "rms_norm_backward"]
+
+
+def in_torch(weight, dtype):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("STOKER_NATIVE", "0")
+        return int8.Int8Matrix(weight, dtype)
+
+
+@settings(max_examples=15, derandomize=True, deadline=None)
+@given(st.integers(1, 110), sides | st.just(2100), sides, st.sampled_from([0, 3, 16, 70]), st.booleans())
+def test_a_product_in_8_bits_is_its_twins_and_near_the_true_one(kernels, rows, depth, outputs, rank, has_more):
+    x, weight, down, up, bias, other = (
+        each.detach()
+        for each in leaves((rows, depth), (outputs, depth), (rank, depth), (rank, outputs), outputs, (rows, outputs))
+    )
+    adapter = int8.LowRank(down, up / 8) if rank else None
+    more = {"bias": bias, "other": other} if has_more else {}
+    found, narrow = int8.Int8Matrix(weight, kernels.dtype).product(x.to(kernels.dtype), adapter, **more)
+    twin, twins_narrow = in_torch(weight, kernels.dtype).product(x.to(kernels.dtype), adapter, **more)
+    true = x @ (weight.T + down.T @ up / 8) + sum(more.values())
+    # A single dot product can be near zero, so errors are set against the usual size of one.
+    usual = (rows * outputs * depth * (1 + rank / 64)) ** 0.5
+    assert found.dtype == twin.dtype
+    assert (found.float() - twin.float()).norm() < 0.003 * usual
+    assert (narrow - twins_narrow).norm() <= 0.003 * (rows * rank * depth) ** 0.5
+    assert (found.float() - true).norm() < 0.03 * usual
+
+
+def test_factors_of_the_full_range_do_not_overflow(kernels):
+    """Once rotated, every term is 127 or -127, and neighbours agree. AVX2's product of bytes would saturate on them."""
+    signs = torch.tensor([[1.0] * 4096, [-1.0] * 4096, [1.0, 1.0, -1.0, -1.0] * 1024])
+    rows = (signs.view(3, -1, 64) @ int8._rotation().T).flatten(1)
+    found = int8.Int8Matrix(rows, kernels.dtype).product(rows, other=torch.zeros(3, 3))[0]
+    assert_close(found, signs @ signs.T, rtol=1e-6, atol=0)
+
+
+def test_a_rows_product_in_8_bits_depends_on_no_other_row(kernels):
+    x, weight, down, up = (each.detach() for each in leaves((103, 200), (90, 200), (8, 200), (8, 90)))
+    x[5], x[6, 7], x[8, 9], x[10] = 1e6 * x[5], torch.nan, torch.inf, 0
+    matrix, adapter = int8.Int8Matrix(weight, kernels.dtype), int8.LowRank(down, up)
+    whole = matrix.product(x, adapter)[0]
+    parts = torch.cat([matrix.product(part, adapter)[0] for part in x.split([1, 4, 97, 1])])
+    assert_close(whole, parts, rtol=0, atol=0, equal_nan=True)
+    assert (~whole.isfinite()).all(1).nonzero().flatten().tolist() == [6, 8]
+    assert not whole[10].any()
+
+
+def test_a_huge_feature_does_not_round_the_others_away(kernels):
+    x, weight = (each.detach() for each in leaves((20, 256), (30, 256)))
+    x[:, 3], weight[:, 3] = 300, 0
+    unrotated = (x * 127 / 300).round() * 300 / 127 @ weight.T
+    found = int8.Int8Matrix(weight, kernels.dtype).linear(x).float()
+    assert relative_error(found, x @ weight.T) < relative_error(unrotated, x @ weight.T) / 3
+
+
+@pytest.mark.parametrize("passes", ["none", "backward", "both"])
+@pytest.mark.parametrize(("rank", "is_gated"), [(8, True), (3, False), (0, False)])
+def test_a_lora_layer(kernels, calls, passes, rank, is_gated):
+    x, gate, down, up, weight, bias = leaves((2, 70, 80), (2, 70, 80), (rank, 80), (rank, 50), (50, 80), 50)
+    weight, bias = weight.detach(), bias.detach()
+    rounded = None if passes == "none" else int8.Int8Weight(weight, kernels.dtype, passes == "both")
+    inputs = [x, *[gate] * is_gated, *[down, up] * bool(rank)]
+
+    @computing_with(kernels)
+    def fast(*_):
+        adapter = int8.LowRank(down, up) if rank else None
+        return lora.lora_linear(x, weight, bias, adapter, gate=gate if is_gated else None, int8=rounded)
+
+    def plain(*_):
+        return (F.silu(gate) * x if is_gated else x) @ (weight.T + down.T @ up) + bias
+
+    limit = 0.025 if rounded else 0.01 if kernels.dtype == BF16 else 2e-6
+    assert max(map(relative_error, value_and_gradients(fast, inputs), value_and_gradients(plain, inputs))) < limit
+    assert calls.count("int8_product") == ["none", "backward", "both"].index(passes)
 
 
 def test_norm_and_gelu(kernels, calls):
