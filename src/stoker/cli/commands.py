@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from stoker import registry
-from stoker.cli import demo, generate
+from stoker.cli import demo, generate, serve
 from stoker.options import Settings, argument, option
 from stoker.reporting.evaluation import evaluate_model, write_csv
 from stoker.runtime import console
@@ -56,6 +56,7 @@ def commands() -> dict[str, Command]:
         **tasks,
         "generate": Command("Generate text with a model.", GenerateSettings, generate.generate),
         "chat": Command("Talk with a model.", generate.ChatSettings, generate.chat),
+        "serve": Command("Serve a model over HTTP, with OpenAI's API.", serve.ServeSettings, serve.run),
         "predict": Command("Run a model on each row of a table, or on images.", registry.predict_settings(), _predict),
         "evaluate": Command("Score a model on data.", registry.evaluate_settings(), _evaluate),
         "export": Command("Write a model as a folder, as GGUF or as ONNX.", ExportSettings, _export),

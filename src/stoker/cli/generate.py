@@ -15,7 +15,7 @@ from stoker.options import option
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.settings import ModelUseSettings
-from stoker.tasks.text import DecodingSettings, GenerateSettings, SystemTurnSettings
+from stoker.tasks.text import DecodingSettings, GenerateSettings, SystemTurnSettings, ToolSettings
 
 if TYPE_CHECKING:
     from stoker.generation.generator import Completion, Generator, Prompt
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatSettings(SystemTurnSettings, DecodingSettings, ModelUseSettings):
+class ChatSettings(ToolSettings, SystemTurnSettings, DecodingSettings, ModelUseSettings):
     """Talk with a model, a line for each turn. /reset starts a new conversation, and /exit or Ctrl-D leaves."""
 
     chat: bool = option(True, "Every line is a user's turn.", flag=False)
@@ -152,6 +152,6 @@ def _answer(generator: Generator, prompt: Prompt, options: DecodingOptions) -> s
         print()
     else:
         print(flush=True)
-        if not completion.ended:
+        if not completion.ended and not options.constraint:  # The generator itself tells of those.
             console.say(f"(Cut off at {options.max_new_tokens} tokens. --max-new-tokens allows more.)")
     return "".join(pieces)

@@ -50,6 +50,18 @@ class Batch:
         self._waiting = deque(request for request in self._waiting if not is_unwanted(request))
         self._running = {request: own for request, own in self._running.items() if not is_unwanted(request)}
 
+    def drop_failing(self) -> list[Request]:
+        """After a step has raised: take out and return the requests that fail alone, or else the latest."""
+        failing = []
+        for request, windows in self._running.items():
+            try:
+                self._decoder.next_logits([windows[0].tokens])
+            except Exception:
+                failing.append(request)
+        failing = failing or list(self._running)[-1:]
+        self.drop(failing.__contains__)
+        return failing
+
     def step(self) -> list[Request]:
         """Add a token to each running request, and return those that are over. The host waits for the device once."""
         stop_point()

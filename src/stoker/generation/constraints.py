@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,11 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 class Matcher:
     """Follows one answer through its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, end_ids: frozenset[int]) -> None:
+        self._matcher, self._end_ids = matcher, end_ids
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy())
+        return Matcher(self._matcher.deep_copy(), self._end_ids)
 
     def forbidden(self) -> Tensor:
         """For each token, whether it cannot come next."""
@@ -36,15 +36,20 @@ class Matcher:
 
     def consume(self, token: int) -> bool:
         """Tell whether the answer is whole with this token, and can have no more."""
-        if not self._matcher.consume_token(token):
-            raise InputError(f"The constraint cannot be enforced: {_cause(self._matcher.get_error())} Simplify it.")
-        return self._matcher.is_stopped()
+        matcher = self._matcher
+        # At a dead end, llguidance stops, or offers the end token, as it does after a whole answer.
+        was_whole = token in self._end_ids and matcher.is_accepting()
+        if matcher.consume_token(token) and (was_whole or matcher.is_accepting() or not matcher.is_stopped()):
+            return matcher.is_stopped()
+        cause = _cause(matcher.get_error() or "no answer that begins like this one fits it")
+        raise InputError(f"The constraint cannot be enforced: {cause} Simplify it.")
 
 
 class Grammars:
     """Compiles constraints for one tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer, end_ids: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
+        self._end_ids = end_ids
         try:
             self._vocabulary = LLTokenizer(
                 json.dumps(_with_known_decoder(tokenizer.definition)), tokenizer.vocab_size, sorted(end_ids)
@@ -62,13 +67,12 @@ class Grammars:
         answers += [_quoted(choice) for choice in constraint.choices]
         # Many tokenizers begin a word with a space. It is taken off the answer's text.
         ways = [f'{_tokens(opening)} " "? ({" | ".join(answers)})'] if answers else []
-        if form := constraint.call_form:
-            rules += self._call_rules(form, constraint)
-            ways.append("calls")
-            if constraint.allows_text:
-                triggers = " | ".join(map(_quoted, form.triggers(constraint.tools)))
-                rules += ["ANY: /(?s:.*)/", f"TEXT: ANY & ~(ANY ({triggers}) ANY)"]
-                ways.append(f"{_tokens(opening)} TEXT")
+        if (form := constraint.call_form) and constraint.allows_text:
+            rules += self._rules_of_free_text(form, constraint)
+            ways.append("free")
+        elif form:
+            rules += self._call_rules(form, form.head, constraint)
+            ways.append(f"{_tokens(opening) if form.follows_opening else ''} calls")
         grammar = "\n".join([f"start: {' | '.join(ways)}", *rules])
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         if not matcher.is_error():
@@ -76,9 +80,23 @@ class Grammars:
         if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
             what = "choices" if constraint.choices else "schema"
             raise InputError(f"The {what} cannot be enforced: {_cause(problem)} Change or remove that part.")
-        return Matcher(matcher)
+        return Matcher(matcher, self._end_ids)
 
-    def _call_rules(self, form: CallForm, constraint: Constraint) -> list[str]:
+    def _rules_of_free_text(self, form: CallForm, constraint: Constraint) -> list[str]:
+        """Any text and markup, until the model begins a call. From there on it must be a call of one of the tools."""
+        head = form.head.lstrip()
+        trigger = re.split(rf"\s|{NAME}", self._parts(head)[0])[0]
+        others = [token for text, token in self._special.items() if text != trigger and token not in self._end_ids]
+        rules = ["ANY: /(?s:.*)/", f"TEXT: /(?s:.+)/ & ~(ANY {_quoted(trigger)} ANY)"]
+        markup = f"(TEXT? <[{','.join(map(str, others))}]>)*" if others else ""
+        if not constraint.tools:
+            return [*rules, f"free: {markup} TEXT?"]
+        is_token = trigger in self._special
+        rules.append(f"begun: TEXT? {self._literal(trigger)}" if is_token else f"begun[lazy]: ANY {_quoted(trigger)}")
+        rules += self._call_rules(form, head.removeprefix(trigger), constraint)
+        return [*rules, f"free: {markup} (TEXT? | begun calls)"]
+
+    def _call_rules(self, form: CallForm, first_head: str, constraint: Constraint) -> list[str]:
         if form.argument is not None:
             raise InputError("This model's template does not write arguments as JSON, so they cannot be constrained.")
         functions = [tool["function"] for tool in constraint.tools]
@@ -88,7 +106,7 @@ class Grammars:
             return " | ".join(f"{own} arguments_{number}" for number, own in enumerate(heads))
 
         more = f"({any_call(form.next_head)})*" if form.next_head and constraint.allows_several_calls else ""
-        rules = [f"calls: ({any_call(form.head)}) {more} {self._literal(form.tail)}"]
+        rules = [f"calls: ({any_call(first_head)}) {more} {self._literal(form.tail)}"]
         for number, function in enumerate(functions):
             schema = _required_first(function.get("parameters") or _NO_PARAMETERS)
             if not isinstance(schema, dict) or schema.setdefault("type", "object") != "object":
@@ -98,12 +116,15 @@ class Grammars:
 
     def _literal(self, markup: str, name: str = "") -> str:
         """Special tokens are named by their ids, since no text matches them."""
-        spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
-        parts = re.split(f"({spellings})", markup) if spellings else [markup]
         return " ".join(
             _tokens([self._special[part]]) if part in self._special else _quoted(part.replace(NAME, name))
-            for part in filter(None, parts)
+            for part in self._parts(markup)
         )
+
+    def _parts(self, markup: str) -> list[str]:
+        """The special tokens in a text, and what lies between them."""
+        spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
+        return list(filter(None, re.split(f"({spellings})", markup) if spellings else [markup]))
 
 
 def _json_rule(schema: Any) -> str:
@@ -144,6 +165,8 @@ def _quoted(text: str) -> str:
 
 
 def _cause(message: str) -> str:
-    """llguidance's first line. The rest shows the grammar, which the user never wrote."""
-    line = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message.strip().partition("\n")[0])
+    """llguidance's own sentence. The rest of its message shows the grammar, which the user never wrote."""
+    lines = message.strip().splitlines()
+    line = next((f"in a pattern, {line[7:]}" for line in lines if line.startswith("error: ")), lines[0])
+    line = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)
     return f"{line.rstrip('.'):.300}."

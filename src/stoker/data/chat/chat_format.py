@@ -220,17 +220,23 @@ class ChatFormat:
     @cached_property
     def call_form(self) -> CallForm | None:
         """How the template writes calls, with its special tokens. None if it does not, or in an unknown form."""
-        return CallForm.learn(self._written_calls)
+        form, opening = CallForm.learn(self._written_calls), self._opening
+        if form and opening.strip() and form.head.startswith(opening):
+            return replace(form, head=form.head.removeprefix(opening), follows_opening=True)
+        return form
 
     @cached_property
     def replies(self) -> ReplyParser:
         """Finds the reasoning and the calls in the text of an answer."""
-        opening = self.split_at(Conversation(EXCHANGE), 1)[1].partition(ANSWER)[0]
 
         def shown(calls: list[dict[str, Any]]) -> str:
-            return self.tokenizer.decode(self.ids_of(self._written_calls(calls).removeprefix(opening)))
+            return self.tokenizer.decode(self.ids_of(self._written_calls(calls).removeprefix(self._opening)))
 
         return ReplyParser(CallForm.learn(shown))
+
+    @cached_property
+    def _opening(self) -> str:
+        return self.split_at(Conversation(EXCHANGE), 1)[1].partition(ANSWER)[0]
 
     def _written_calls(self, calls: list[dict[str, Any]]) -> str:
         """A turn that calls a tool with each of these arguments, without the token that ends it."""

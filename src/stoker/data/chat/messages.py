@@ -147,7 +147,7 @@ def parse_messages(value: Any, field: str, unused: dict[str, None] | None = None
             messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
         else:
             messages.append(message)
-    _link_calls(messages)
+    link_calls(messages)
     return messages
 
 
@@ -308,7 +308,7 @@ def _parse_calls(value: Any) -> list[dict[str, Any]]:
     return calls
 
 
-def _link_calls(messages: list[Message]) -> None:
+def link_calls(messages: list[Message]) -> None:
     """Give each call an id, and each result its call's id and name: some templates insist on them."""
     unanswered: list[dict[str, Any]] = []
     count = 0

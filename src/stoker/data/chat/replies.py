@@ -35,6 +35,8 @@ class CallForm:
     tail: str
     argument: str | None
     """One argument, with `KEY` and `VALUE`. None where the arguments are one JSON object."""
+    follows_opening: bool = False
+    """Whether the markup that opens any other answer, such as empty thinking, stands before a call too."""
 
     @classmethod
     def learn(cls, write: Callable[[list[dict[str, Any]]], str]) -> Self | None:
@@ -66,7 +68,7 @@ class CallForm:
         """The well-formed calls that follow each other from `start` on, and where they end."""
         calls: list[dict[str, Any]] = []
         head: str | None = self.head.lstrip()
-        while head and (named := _pattern(head).match(text, start)):
+        while head and (named := _pattern(head, "" if self.argument else r"\s*(?=\{)").match(text, start)):
             try:
                 arguments, start = self._arguments(text, named.end(), _properties(tools, named["name"]))
             except (ValueError, RecursionError):
@@ -147,12 +149,12 @@ def _split_reasoning(text: str, is_thinking: bool, is_whole: bool) -> tuple[str,
     return "", text
 
 
-def _pattern(markup: str) -> re.Pattern[str]:
+def _pattern(markup: str, ending: str = "") -> re.Pattern[str]:
     """Models are free with spaces, so any will do where the template has some."""
     pattern = r"\s*".join(map(re.escape, re.split(r"\s+", markup)))
     for mark, group in ((NAME, r"(?P<name>[\w.:/-]+?)"), (KEY, r"(?P<key>[^<>\n]+?)"), (VALUE, "(?P<value>.*?)")):
         pattern = pattern.replace(mark, group, 1)
-    return re.compile(re.sub(f"{NAME}|{CALL_ID}", lambda _: r"[\w.-]+", pattern), re.DOTALL)
+    return re.compile(re.sub(f"{NAME}|{CALL_ID}", lambda _: r"[\w.-]+", pattern) + ending, re.DOTALL)
 
 
 def _properties(tools: Tools, name: str) -> dict[str, Any]:
