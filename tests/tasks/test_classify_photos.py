@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 
 from stoker.runtime.errors import InputError
 from stoker.tasks.classify import features
-from stoker.tasks.classify.images import recipe
 from stoker.tasks.classify.features import FrozenModel
+from stoker.tasks.classify.images import recipe
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from stoker.callbacks.base import Callback, Logs
 from stoker.data.loader import BatchDataset
-from stoker.model_kind import Evaluation, ModelKind
+from stoker.model_kind import Evaluation
 from stoker.reporting.history import CLASSIFICATION_FILE
 from stoker.runner.task import MonitoredMetric, Task, Workspace
 from stoker.runtime import console
@@ -91,9 +91,6 @@ class ClassificationTask(Task[ClassifySettings], Generic[L]):
         scores = self.score(trainer)
         self._last_evaluation = trainer.steps_done, scores
         return scores.means(len(self.train.classes))
-
-    def load_saved(self, saved: ModelKind) -> Trainer:
-        return saved.trainer(saved.load(), self.loss, self.count)
 
     def evaluate_saved(self, trainer: Trainer) -> Evaluation:
         assert self.val
