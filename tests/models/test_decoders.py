@@ -106,7 +106,8 @@ def test_an_adapter_in_training_is_read_unmerged_and_as_it_is_now(trained_tokens
         disturb(model)
         assert_as_alone(StockDecoder(model), model, 1e-3)
         with in_c():
-            assert isinstance(decoder := decoder_for(model, 128), LlamaDecoder)
+            decoder = decoder_for(model, 128)
+            assert isinstance(decoder, LlamaDecoder)
             assert_as_alone(decoder, model, 1e-3)
 
 

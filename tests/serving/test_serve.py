@@ -1,6 +1,7 @@
 """`stoker serve` through the `openai` package, over loopback sockets that the tests open."""
 
 import base64
+import csv
 import http.client
 import json
 import os
@@ -12,6 +13,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from threading import Event, Thread
 from time import sleep
 from typing import Literal
@@ -23,6 +25,7 @@ import pydantic
 import pytest
 import torch
 from chat_samples import assistant, call, stock_ids, stock_tokenizer, system, user, write_model, write_tokenizer
+from encoder_samples import write_encoder
 
 from stoker.cli.serve import ServeSettings
 from stoker.data.chat.chat_format import ChatFormat
@@ -110,7 +113,7 @@ def folder(tmp_path_factory):
 def client(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("STOKER_API_KEY", raising=False)
-        with serving(folder, batch_size=8) as client:
+        with serving(folder, batch_size=8, max_new_tokens=150) as client:
             yield client
 
 
@@ -409,6 +412,49 @@ def test_a_request_on_which_the_model_fails_leaves_its_neighbours_alone(client, 
         resume.set()
     assert isinstance(bad.exception(), openai.InternalServerError) and "/a/path" not in str(bad.exception())
     assert first.result().choices == last.result().choices == chat(client).choices
+
+
+def test_embeddings_are_those_of_sentence_transformers(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    texts = ["red lamp", "a blue chair and a table", ""]
+    expected = SentenceTransformer(str(write_encoder(tmp_path)), device="cpu").encode(texts)
+    with serving(tmp_path) as client:
+        for options in ({}, {"encoding_format": "float"}):  # The package asks for base64 unless told otherwise.
+            answer = client.embeddings.create(model="any", input=texts, **options)
+            np.testing.assert_allclose([row.embedding for row in answer.data], expected, atol=1e-5)
+        [row] = client.embeddings.create(model="any", input=texts[0], encoding_format="base64").data
+        np.testing.assert_allclose(np.frombuffer(base64.b64decode(row.embedding), "<f4"), expected[0], atol=1e-5)
+        with pytest.raises(openai.BadRequestError, match="dimensions"):
+            client.embeddings.create(model="any", input="a", dimensions=3)
+        with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
+            chat(client)
+
+
+@pytest.mark.sweep
+def test_a_classifier_answers_as_predict_does(tmp_path, cli):
+    rows = "".join(f"{colour} {thing},{colour}\n" for colour in ("red", "blue") for thing in "abcdefghij")
+    (tmp_path / "rows.csv").write_text("text,label\n" + rows)
+    model, run = write_encoder(tmp_path / "encoder"), tmp_path / "run"
+    cli("classify", tmp_path / "rows.csv", "--model", model, "--freeze-backbone", "--output-dir", run)
+    expected = list(csv.DictReader(cli("predict", run, tmp_path / "rows.csv", "--precision", "fp32").out.splitlines()))
+    with serving(run) as client:
+        status, answer = send(client, "/predict", {"inputs": [row["text"] for row in expected]})
+        assert send(client, "/predict", {"inputs": [3]})[0] == 400
+    assert status == 200 and answer["predictions"] == [
+        {"label": row["prediction"], "probability": pytest.approx(float(row["probability"]), abs=1e-4)}
+        for row in expected
+    ]
+
+
+def test_the_client_of_the_docs_works(client, capsys):
+    page = (Path(__file__).parents[2] / "docs/serve.md").read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    assert code.count("http") == code.count("http://127.0.0.1:8000") == 1
+    names = {}
+    exec(code.replace("http://127.0.0.1:8000", client.server.url), names)
+    names["client"].close()
+    assert re.search("delivery|damage|other", capsys.readouterr().out) and names["order"] in ("latest", "all")
 
 
 @pytest.mark.sweep
