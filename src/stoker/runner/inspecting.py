@@ -12,6 +12,7 @@ import torch
 from stoker import registry
 from stoker.backends.base import checkpoint_weights
 from stoker.data.loader import BatchIndices, SeekableLoader
+from stoker.engine.counting import WHOLE_BATCH
 from stoker.model_kind import scoring_trainer
 from stoker.reporting.history import RunHistory
 from stoker.run.checkpoint import read_manifest, verify_checkpoint
@@ -39,13 +40,17 @@ def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, 
     with _reopened(record, device, checkpoint) as task, varying_shapes():
         batches = list(task.loader.batch_indices(*_span(record, task.loader, step)))
         shown = [example for batch in batches for example in task.show(batch)]
+        is_of_whole_batch = task.count == WHOLE_BATCH
+        checkpoint = None if is_of_whole_batch else checkpoint
         losses = _losses(task, weights, batches, device) if checkpoint else [math.nan] * len(batches)
     examples: list[dict[str, Any]] = [
         {"loss": loss, "source": example.source, "text": example.text}
         for loss, example in zip(losses, shown, strict=True)
     ]
     examples.sort(key=lambda example: -math.inf if math.isnan(example["loss"]) else -example["loss"])
-    if checkpoint is None:
+    if is_of_whole_batch:
+        note = "in the order of training, since their loss is one of the whole batch"
+    elif checkpoint is None:
         note = "in the order of training, since the run has no valid checkpoint to score them with"
     else:
         note = f"by loss under {checkpoint}"
