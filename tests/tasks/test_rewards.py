@@ -323,6 +323,7 @@ def test_a_dry_run_and_a_time_budget(cli, command, tmp_path):
         ({"reward": None}, "--num-generations is for training on a reward"),
         ({"dpo_beta": 0.5}, "--dpo-beta does not apply"),
         ({"max_new_tokens": 250}, "20 of 20 prompts leave no room"),
+        ({"rows": [row | {"image": "cat.png"} for row in ROWS]}, "only text can be read"),
         ({"nproc": 2}, "FILE.py:FUNCTION"),
     ],
 )

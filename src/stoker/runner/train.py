@@ -196,6 +196,8 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
     for line in plan.notes:
         console.say(line)
     console.say(f"Data: {plan.task.description}.")
+    if not settings.learning_rate:  # The task has solved for its weights, and there is no training to tell of.
+        return
     picked = [name for name in (*plan.task.announced, *_ANNOUNCED) if not settings.is_passed(name)]
     if trainer.world.size > 1 and "batch_size" in picked:  # As a flag, it would be for each rank.
         picked[picked.index("batch_size")] = "global_batch_size"

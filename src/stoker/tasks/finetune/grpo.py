@@ -49,6 +49,7 @@ TIED = "tied rewards"
 # Generating keeps only keys and values, so it has room for the answers of several micro-batches.
 SAMPLED_MICRO_BATCHES = 4
 
+Asked = tuple[RewardRow, Prompt]
 Batch = tuple[dict[str, Any], dict[str, Tensor]]
 """The model's inputs and the loss's. Tensors are (prompts, answers, positions)."""
 
@@ -64,6 +65,12 @@ class Rollout(NamedTuple):
     reward: float | None
     parts: dict[str, float | None]
     """Each function's share of it."""
+
+
+class Group(NamedTuple):
+    prompt: Prompt
+    answers: Sequence[Sequence[int]]
+    advantages: Sequence[float | None]
 
 
 def advantages_of(groups: Sequence[Sequence[float | None]]) -> list[list[float | None]]:
@@ -94,7 +101,7 @@ def count_tokens(inputs: dict[str, Any], targets: dict[str, Tensor]) -> int:
 
 @dataclass(frozen=True)
 class Prompts:
-    """Rows as the model reads them. A batch of them is their numbers, each with a seed from its place in the run."""
+    """Rows as the model reads them. Each gets its seed from its place in the run, so a resumed run samples alike."""
 
     rows: Sequence[RewardRow]
     prompts: Sequence[Prompt]
@@ -102,7 +109,7 @@ class Prompts:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def fetch(self, batch: BatchIndices) -> list[tuple[RewardRow, Prompt]]:
+    def fetch(self, batch: BatchIndices) -> list[Asked]:
         seeds = (batch.uniform(1)[:, 0] * 2**53).astype(np.int64).tolist()
         pairs = zip(batch.indices, seeds, strict=True)
         return [(self.rows[index], replace(self.prompts[index], seed=seed)) for index, seed in pairs]
@@ -115,55 +122,52 @@ class Rollouts(Callback):
 
     def __init__(self, settings: FinetuneSettings, chat: ChatFormat, reward: Reward, columns: Sequence[str]) -> None:
         self.settings = settings
+        self.longest = settings.max_new_tokens or 1
         self.chat = chat
         self.reward = reward
         self.columns = columns
         self.reference: dict[str, Tensor] = {}
-        """The trained weights as they began. With a new adapter these add nothing to the model, and are tiny."""
+        """The trained weights as they began. A new adapter's add nothing, so they give the model without it."""
         self.tied_steps = 0
         self._latest: list[Rollout] = []
 
-    def prepare_step(self, trainer: Trainer, batches: list[list[tuple[RewardRow, Prompt]]], logs: Logs) -> list[Batch]:
+    def prepare_step(self, trainer: Trainer, batches: list[list[Asked]], logs: Logs) -> list[Batch]:
         settings = self.settings
         size = settings.num_generations
         asked = [pair for batch in batches for pair in batch]
-        options = DecodingOptions(
-            max_new_tokens=settings.max_new_tokens or 1, temperature=settings.temperature, num_samples=size
-        )
-        own, logged = self.sample(
-            trainer, asked, options, SAMPLED_MICRO_BATCHES * max(map(len, batches), default=1) * size
-        )
+        options = DecodingOptions(max_new_tokens=self.longest, temperature=settings.temperature, num_samples=size)
+        rows_at_once = SAMPLED_MICRO_BATCHES * max(map(len, batches), default=1) * size
+        own, logged = self.sample(trainer, asked, options, rows_at_once)
 
-        by_rank = trainer.world.gather((own, logged))
-        rollouts = [rollout for of_rank, _ in by_rank for rollout in of_rank]
+        # The spread is that of the whole step, so each rank needs the rewards of all.
+        by_rank, logged_by_rank = zip(*trainer.world.gather((own, logged)), strict=True)
+        rollouts = [rollout for of_rank in by_rank for rollout in of_rank]
         if not rollouts:
             return []  # The epoch has ended.
         advantages = advantages_of([[each.reward for each in group] for group in _groups(rollouts, size)])
-        first = sum(len(of_rank) for of_rank, _ in by_rank[: trainer.world.rank]) // size
-        groups = zip((prompt for _, prompt in asked), _groups(own, size), advantages[first:], strict=False)
-        prepared = [
-            self.batch_of(
-                [(prompt, [each.ids for each in group], leads) for prompt, group, leads in islice(groups, len(batch))]
-            )
-            for batch in batches
-        ]
+        first = sum(map(len, by_rank[: trainer.world.rank])) // size
+        groups = (
+            Group(prompt, [each.ids for each in group], advantages[first + number])
+            for number, ((_, prompt), group) in enumerate(zip(asked, _groups(own, size), strict=True))
+        )
+        prepared = [self.batch_of(list(islice(groups, len(batch)))) for batch in batches]
         with self._as_reference(trainer.unwrap_model()) as model, trainer.backend.autocast():
             for inputs, targets in prepared:
                 if count_tokens(inputs, targets):
                     targets["reference"] = model(**inputs)["token_log_probs"]
 
         tied = [all(each is None for each in group) for group in advantages]
-        by_answer = figures_of(rollouts, [logged for _, logged in by_rank])
-        figures = {name: fmean(values) for name, values in by_answer.items()} | {"tied": 100 * fmean(tied)}
+        figures = {name: fmean(values) for name, values in figures_of(rollouts, logged_by_rank).items()}
+        figures["tied"] = 100 * fmean(tied)
         logs |= figures | ({"skipped": TIED} if all(tied) else {})
-        if trainer.run_log:
+        if trainer.run_log:  # There is none while a step is only timed.
             trainer.run_log.routine.update(figures)
             record(trainer, trainer.steps_done + 1, rollouts)
             self._latest = rollouts
         return prepared
 
     def sample(
-        self, trainer: Trainer, asked: Sequence[tuple[RewardRow, Prompt]], options: DecodingOptions, rows_at_once: int
+        self, trainer: Trainer, asked: Sequence[Asked], options: DecodingOptions, rows_at_once: int
     ) -> tuple[list[Rollout], dict[str, list[float]]]:
         """Answers to these prompts with their rewards, and whatever else the functions have logged."""
         generator = Generator(
@@ -182,8 +186,8 @@ class Rollouts(Callback):
             )
         return rollouts, judged.logged
 
-    def batch_of(self, groups: Sequence[tuple[Prompt, Sequence[Sequence[int]], Sequence[float | None]]]) -> Batch:
-        """From each prompt, its answers and their advantages. The model packs it, and so reads each prompt once."""
+    def batch_of(self, groups: Sequence[Group]) -> Batch:
+        """The model packs it, and so reads each prompt once, and no answer that is not trained on."""
         sequences = []
         for prompt, answers, advantages in groups:
             for answer, advantage in zip(answers, advantages, strict=True):
@@ -192,7 +196,7 @@ class Rollouts(Callback):
         inputs = {name: tensor.unflatten(0, (len(groups), -1)) for name, tensor in padded(sequences).items()}
         is_trained = inputs["shift_labels"] != IGNORED
         return inputs | {"by_row": True, "temperature": self.settings.temperature}, {
-            "advantages": torch.tensor([[[each or 0.0] for each in advantages] for *_, advantages in groups]),
+            "advantages": torch.tensor([[[each or 0.0] for each in group.advantages] for group in groups]),
             "reference": torch.zeros(is_trained.shape),
             "is_trained": is_trained,
         }

@@ -29,7 +29,17 @@ from stoker.runner.task import Example, MonitoredMetric, Sample, Task, Workspace
 from stoker.runtime.errors import InputError, naming
 from stoker.runtime.run_folder import DATA, RunFolder
 from stoker.tasks.finetune import FinetuneSettings
-from stoker.tasks.finetune.grpo import Batch, Prompts, Rollout, Rollouts, count_tokens, figures_of, grpo_loss, record
+from stoker.tasks.finetune.grpo import (
+    Batch,
+    Group,
+    Prompts,
+    Rollout,
+    Rollouts,
+    count_tokens,
+    figures_of,
+    grpo_loss,
+    record,
+)
 from stoker.tasks.finetune.model import ChatModel
 from stoker.tasks.finetune.recipe import FULL_TUNING_FACTOR, TUNED_WIDTH
 from stoker.tasks.finetune.rewards import Reward, RewardError, RewardParser, RewardRow, needs_answers, reward_name
@@ -38,7 +48,7 @@ from stoker.tasks.finetune.scores import room_for, scored_rows
 from stoker.trainer import Trainer
 
 REWARD_FLAGS = ("num_generations", "max_new_tokens", "temperature", "kl_beta")
-LEARNING_RATE = 5e-4
+LEARNING_RATE = 1.5e-3
 ON_CPU = {"global_batch_size": 4, "max_steps": 40, "max_new_tokens": 64, "max_scored": 64}
 ON_ACCELERATOR = {"global_batch_size": 16, "max_steps": 200, "max_new_tokens": 256, "max_scored": 256}
 SAMPLES = 8
@@ -126,10 +136,8 @@ class RewardTask(Task[FinetuneSettings]):
     def heaviest(self, batch: BatchIndices) -> Batch:
         """Answers of full length that share no token."""
         count = self.settings.num_generations
-        answers = [
-            [number % self.chat.tokenizer.vocab_size] * (self.settings.max_new_tokens or 1) for number in range(count)
-        ]
-        return self.rollouts.batch_of([(prompt, answers, [1.0] * count) for _, prompt in self.train.fetch(batch)])
+        answers = [[number % self.chat.tokenizer.vocab_size] * self.rollouts.longest for number in range(count)]
+        return self.rollouts.batch_of([Group(prompt, answers, [1.0] * count) for _, prompt in self.train.fetch(batch)])
 
     def evaluate(self, trainer: Trainer) -> dict[str, Any]:
         scores, answers = self._judge(trainer, self.val)
@@ -177,7 +185,7 @@ class RewardTask(Task[FinetuneSettings]):
         world = trainer.world
         start, stop = (len(held_out) * rank // world.size for rank in (world.rank, world.rank + 1))
         asked = list(zip(held_out.rows[start:stop], held_out.prompts[start:stop], strict=True))
-        options = DecodingOptions(max_new_tokens=settings.max_new_tokens or 1, temperature=0)
+        options = DecodingOptions(max_new_tokens=self.rollouts.longest, temperature=0)
         rows_at_once = settings.eval_batch_size or 2 * self.loader.batch_size * settings.num_generations
         own, logged = zip(*world.gather(self.rollouts.sample(trainer, asked, options, rows_at_once)), strict=True)
         rollouts = [rollout for of_rank in own for rollout in of_rank]

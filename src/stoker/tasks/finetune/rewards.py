@@ -32,6 +32,7 @@ from stoker.data.chat.messages import (
     turn,
 )
 from stoker.data.chat.parsing import RowParser
+from stoker.data.chat.parts import MEDIA
 from stoker.data.readers import ReadOptions, Record
 from stoker.engine.batches import fingerprint
 from stoker.run.identity import code_of
@@ -103,12 +104,14 @@ class RewardParser(RowParser):
         if named.prompt is None and (key := next((key for key in _PROMPT_KEYS if key in record.fields), None)):
             self._columns = replace(named, prompt=key, is_whole_prompt=False)  # Other prose is then for the reward.
         try:
-            found = super()._new_field_map(record, sample)
+            field_map, used = super()._new_field_map(record, sample)
         finally:
             self._columns = named
-        for key in record.fields:
-            self._unused.pop(key, None)
-        return found
+        if named.prompt is None:
+            field_map = replace(field_map, media=tuple(key for key in record.fields if MEDIA.fullmatch(key.lower())))
+        self._unused = {key: None for key in self._unused if key not in record.fields}
+        self._field_maps[tuple(record.fields)] = field_map, used
+        return field_map, used
 
     def _parse(self, fields: dict[Any, Any], field_map: FieldMap, place: str) -> RewardRow:
         row = sides(super()._parse(fields, field_map, place))[0]
