@@ -99,6 +99,20 @@ def published(tmp_path, save_model):
     return build
 
 
+def test_a_large_model_in_16_bits_is_written_in_its_own_type(cli, published, tmp_path, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
+    folder = published(TOKENIZERS["char"](), "qwen3", head_dim=8)
+    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    stock.save_pretrained(folder)
+    monkeypatch.setattr("stoker.models.huggingface.loading._MOST_BYTES_WIDENED", 0)
+    monkeypatch.setattr("stoker.exporting.gguf.file._ROWS_AT_ONCE", 24)
+    cli("export", folder, tmp_path / "model.gguf")
+    [up] = (each for each in gguf.GGUFReader(tmp_path / "model.gguf").tensors if each.name == "blk.1.ffn_up.weight")
+    assert up.tensor_type.name == "BF16"
+    assert gguf.dequantize(up.data, up.tensor_type).tolist() == stock.model.layers[1].mlp.up_proj.weight.tolist()
+
+
 def assert_follows(post, folder, prompt="The dog's ball", random=False):
     """The same ids, and for 20 greedy tokens the same choices with the same probabilities as stock transformers."""
     from transformers import AutoModelForCausalLM

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from stoker.kernels.matmul import compute_dtype
 from stoker.models.huggingface.trial import require_causal, runs, trial_rows, widened_linear
 from stoker.runtime.adapter_folder import whole_weight_files
 from stoker.runtime.device import CPU, HALF_DTYPES, Precision
@@ -141,7 +140,7 @@ def _widen_on_use(model: Any) -> Any:
 
 
 def _widened(layer: nn.Linear, x: Tensor) -> Tensor:
-    output = _WidenedProduct.apply(x.to(compute_dtype(x)), layer.weight)
+    output = _WidenedProduct.apply(x.float(), layer.weight)
     return output if layer.bias is None else output + layer.bias
 
 

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from filelock import FileLock
 from torch import Tensor
@@ -31,7 +32,8 @@ _LENGTH = 8
 _ODD_LENGTH = 131
 _FEWEST_WEIGHTS_REMEMBERED = 1e8
 # Weights that are widened at once: on a CPU, for each row of input so many as stay in its cache.
-_SLAB, _SLAB_PER_ROW = 1 << 25, 1 << 18
+_SLAB, _SLAB_PER_ROW, _SLAB_ON_GPU = 1 << 22, 1 << 18, 1 << 25
+_WITHOUT_ARITHMETIC = frozenset(["__get__", "__len__", "dim", "is_floating_point", "numel", "size"])
 
 T = TypeVar("T")
 
@@ -129,11 +131,15 @@ def in_fp32(model: Any) -> Iterator[None]:
             library.fp32_precision = precision
 
 
+@torch.no_grad()
 def widened_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear` in the type of `x`, for a weight in 16 bits of which only a slab is widened at a time."""
-    slab = min(_SLAB, _SLAB_PER_ROW * max(1, x.shape[:-1].numel())) if x.is_cpu else _SLAB
-    parts = [F.linear(x, part.to(x.dtype)) for part in weight.split(max(1, slab // weight.shape[1]))]
-    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+    """`F.linear` in fp32, outside autograd, for a weight in 16 bits of which only a slab is widened at a time."""
+    size = min(_SLAB, _SLAB_PER_ROW * max(1, x.shape[:-1].numel())) if x.is_cpu else _SLAB_ON_GPU
+    parts = weight.split(max(1, size // weight.shape[1]))
+    # glibc is slow to reuse the aligned blocks that torch asks for, and the heap would grow by the whole model.
+    slab = torch.from_numpy(np.empty(parts[0].shape, np.float32)) if x.is_cpu else x.new_empty(parts[0].shape)
+    outputs = [F.linear(x, slab[: len(part)].copy_(part)) for part in parts]
+    return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
 
 def trial_rows(model: Any, seed: int = 0) -> Tensor:
@@ -193,19 +199,29 @@ def _device_of(model: Any) -> torch.device:
 
 
 class _Widening(TorchFunctionMode):
-    """Widens each half-precision tensor as it is used."""
+    """Has each half-precision tensor pass for one in fp32, and widens it only where it is computed with."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return value.float() if value.dtype in _HALF else value
-            return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
-
-        # The embedding and the head are a model's largest weights by far.
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in _WITHOUT_ARITHMETIC:
+            result = function(*args, **kwargs)
+            return _widened(result) if isinstance(result, torch.dtype) else result
         if function is F.embedding:
-            return widened(function(*args, **kwargs or {}))
-        if function is F.linear and not kwargs and args[1].dtype in _HALF and args[1].ndim == 2:
+            return _widened(function(*args, **kwargs))
+        if name == "to" and _is_half_matrix(args[0]) and args[1:] == (torch.float32,):
+            return args[0]
+        if name in ("linear", "matmul") and len(args) > 1 and not kwargs and _is_half_matrix(args[1]):
             x, weight, bias = (*args, None)[:3]
-            output = widened_linear(widened(x), weight)
+            output = widened_linear(_widened(x), weight if name == "linear" else weight.T)
             return output if bias is None else output + bias
-        return function(*tree_map(widened, args), **tree_map(widened, kwargs or {}))
+        return function(*tree_map(_widened, args), **tree_map(_widened, kwargs))
+
+
+def _is_half_matrix(value: Tensor) -> bool:
+    return value.dtype in _HALF and value.ndim == 2
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _HALF else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
