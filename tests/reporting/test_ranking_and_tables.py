@@ -61,13 +61,12 @@ def test_a_score_of_text_ranks_runs_with_different_tokenizers_and_a_small_lead_i
 
 
 def test_differences_are_marked_by_word_and_in_chinese_by_character():
-    assert differences("to Paris on Monday", "to Rome on Monday") == [
+    assert differences("to Rome on Monday", "to Paris on Monday", "added") == [
         Piece("to "),
-        Piece("Paris", "missing"),
         Piece("Rome", "added"),
         Piece(" on Monday"),
     ]
-    assert [piece.text for piece in differences("今天天气好", "今天天气差") if piece.change != "same"] == ["好", "差"]
+    assert differences("今天天气好", "今天天气差", "missing") == [Piece("今天天气"), Piece("好", "missing")]
 
 
 def test_a_table_replaces_its_namesake_and_keeps_its_first_rows(tmp_path):
@@ -83,6 +82,7 @@ def test_the_report_draws_a_table_as_text_and_without_the_runs_paths(cli, tmp_pa
     store_tables(run, [Table(markup, [row], markup, ("expected", "prediction"))])
     cli("report", run)
     page = (run / "report.html").read_text(encoding="utf-8")
-    assert f"{html.escape(markup)} <del>one</del><ins>two</ins>" in page
+    assert f"{html.escape(markup)} <del>one</del>" in page
+    assert f"{html.escape(markup)} <ins>two</ins>" in page
     assert markup not in page
     assert "rows.csv, line 3" in page and "/home/ann" not in page

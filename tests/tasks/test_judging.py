@@ -161,7 +161,7 @@ def test_a_run_keeps_its_worst_answers_and_the_scores_that_evaluate_gives(base, 
     closing = (run.path / "log.txt").read_text().partition("On the validation data")[2]
     assert re.search(r"field f1 +87\.5% +87\.5% +47\.7 to 100\.0", closing) and "chrf" not in closing
     page = stoker.report(run.path).read_text(encoding="utf-8")
-    assert "<del>0</del><ins>&#34;wrong&#34;</ins>" in page
+    assert "<del>0</del>" in page and "<ins>&#34;wrong&#34;</ins>" in page
     assert "1 of 4 answers are not as expected" in page
 
 

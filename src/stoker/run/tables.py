@@ -20,7 +20,7 @@ _PIECE = re.compile(r"[^\W\u0e00-\u0eff\u2e80-\u9fff]+|\s+|.")
 
 
 class Piece(NamedTuple):
-    """Part of a cell. `change` is "same", "added", or "missing" for text that only the expected cell has."""
+    """Part of a cell. `change` is "same", "added" to the expected text, or "missing" from what was given for it."""
 
     text: str
     change: str = "same"
@@ -35,30 +35,31 @@ class Table:
     note: str = ""
     """How to read it, in a few words."""
     compared: Sequence[str] = ()
-    """The column with the expected text, then those in which the differences from it are marked."""
+    """The column with the expected text, then those that are compared with it. Differences are marked."""
 
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row))
 
     def pieces(self, row: Mapping[str, Any], column: str) -> list[Piece]:
+        """The expected cell shows what the last compared one lacks, and the others what they add to it."""
         text = _cell_text(row.get(column))
-        if column in self.compared[1:] and row.get(column) is not None:
-            return differences(_cell_text(row.get(self.compared[0])), text)
-        return [Piece(text)]
+        if column not in self.compared:
+            return [Piece(text)]
+        if column == self.compared[0]:
+            return differences(text, _cell_text(row.get(self.compared[-1])), "missing")
+        return differences(text, _cell_text(row.get(self.compared[0])), "added")
 
 
-def differences(expected: str, actual: str) -> list[Piece]:
-    """`actual`, with what it adds and what it lacks. Texts with little in common are not interleaved."""
-    old, new = _PIECE.findall(expected), _PIECE.findall(actual)
-    matcher = SequenceMatcher(None, old, new, autojunk=False)
-    if matcher.ratio() < 0.5:
-        return [Piece(actual, "added")]
-    pieces = []
-    for kind, old_start, old_stop, new_start, new_stop in matcher.get_opcodes():
-        lacked, own = "".join(old[old_start:old_stop]), "".join(new[new_start:new_stop])
-        pieces += [Piece(own)] if kind == "equal" else [Piece(lacked, "missing"), Piece(own, "added")]
-    return [piece for piece in pieces if piece.text]
+def differences(text: str, other: str, change: str) -> list[Piece]:
+    """A text in pieces, of which those that `other` lacks have this change."""
+    own = _PIECE.findall(text)
+    steps = SequenceMatcher(None, own, _PIECE.findall(other), autojunk=False).get_opcodes()
+    return [
+        Piece("".join(own[start:stop]), "same" if kind == "equal" else change)
+        for kind, start, stop, _, _ in steps
+        if stop > start
+    ]
 
 
 def store_tables(run: Path, tables: Sequence[Table]) -> None:

@@ -150,7 +150,9 @@ class FinetuneTask(Task[FinetuneSettings]):
         return self._scores(trainer, test, chat)[0]
 
     def notes(self, examples_trained_on: int) -> list[str]:
-        return [*self.data.notes, preview(self.data.train, self.data.chat.tokenizer)]
+        advice = ["These answers are labels, which `stoker classify` learns faster, and gives with probabilities."]
+        notes = [*self.data.notes, *(advice if has_labels(self.data.train) else ())]
+        return [*notes, preview(self.data.train, self.data.chat.tokenizer)]
 
     def show(self, batch: BatchIndices) -> list[Example]:
         shown = []
