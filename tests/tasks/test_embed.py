@@ -4,6 +4,7 @@ import math
 import os
 import runpy
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from stoker.data.readers import ReadOptions
 from stoker.models.encoder.folder import load_encoder
 from stoker.models.encoder.model import Encoder
 from stoker.tasks.embed import EmbedSettings, scores
-from stoker.tasks.embed.batches import Pairs
+from stoker.tasks.embed.batches import GroupingLoader, Pairs
 from stoker.tasks.embed.pairs import PairReader, Row, documents_of, key_of, read_splits
 
 ROWS = catalogue()
@@ -118,7 +119,7 @@ def test_bm25_finds_by_words_and_finds_nothing_without_them():
 
 
 def test_where_tuning_does_not_help_best_is_the_start(cli, tuned, tmp_path):
-    wrong = [row | {"document": other["document"]} for row, other in zip(ROWS[:60], ROWS[1:60], strict=False)]
+    wrong = [row | {"document": other["document"]} for row, other in pairwise(ROWS[:60])]
     data = write(tmp_path / "wrong.csv", wrong), "--val-file", write(tmp_path / "val.csv", ROWS[60:])
     said = cli("embed", *data, "--model", tuned.path, "--output-dir", tmp_path / "run", "--epochs", 3, "--lr", 0.02).err
     assert "best/ is the model that it began with" in said
@@ -148,6 +149,17 @@ def test_the_loss_is_infonce_in_which_repeats_are_no_negatives(base):
 
     expected = loss(red, a, c, d) + loss(red, b, c, d) + loss(blue, a, b, c, d) + loss(c_as_query, d, a, b)
     torch.testing.assert_close(pairs.loss(table[numbers], numbers), expected / 4)
+
+
+def test_mining_puts_similar_pairs_together_and_takes_each_once(base):
+    rows = [Row(f"{'red lamp' if n % 2 else 'blue bed'} {n}", [f"a {n}"], [], "") for n in range(64)]
+    encoder = load_encoder(Path(base))
+    words = torch.eye(encoder.config.vocab_size)
+    words[encoder.reader.tokenizer.convert_tokens_to_ids(["red", "blue"])] *= 20
+    loader = GroupingLoader(Pairs(rows, encoder.reader, 0), words, 32)
+    assert sorted(loader.order(0)) == list(range(64))
+    assert set((loader.order(0) % 2).reshape(4, 16).sum(1)) == {0, 16}
+    assert list(loader.order(0)) != list(loader.order(1))
 
 
 def test_micro_batches_change_nothing_and_one_takes_one_pass(short, monkeypatch):

@@ -61,3 +61,6 @@ class EmbedSettings(PairSettings, DataSettings, TrainingSettings):
         None, "Texts are cut off at this many tokens; the model's own length if unset.", at_least=8
     )
     max_negatives: int = option(3, "How many of a row's negatives an update takes; they take turns.", at_least=0)
+    mine_negatives: bool | None = option(
+        None, "Put similar pairs in one update, as each other's hard negatives. If unset, where few texts repeat."
+    )

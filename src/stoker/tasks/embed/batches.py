@@ -1,5 +1,6 @@
-"""Batches of pairs, and the contrastive loss on them."""
+"""Batches of pairs, their hard negatives, and the contrastive loss on them."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,10 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.data.loader import BatchIndices
+from stoker.data.loader import BatchIndices, SeekableLoader, Shuffle
 from stoker.models.encoder.tokens import TextReader
 from stoker.tasks.embed.pairs import Row, distinct, documents_of, key_of
 from stoker.tasks.embed.scores import SCALE
+
+_GROUP = 16
+_POOL = 2**14
+"""Groups are found among so many pairs. Among more, they would be so alike that many negatives would be right."""
 
 
 class Pairs:
@@ -73,3 +78,42 @@ class Pairs:
             cosines = vectors[:, 0] @ vectors[:, 1:].flatten(0, 1)[torch.from_numpy(first)].T
             logits = (SCALE * cosines).masked_fill(is_hidden.to(vectors.device), -torch.inf)
             return F.cross_entropy(logits, targets.to(vectors.device))
+
+
+class GroupingLoader(SeekableLoader):
+    """Mines hard negatives at no cost: pairs with similar queries follow each other, and so share an update.
+
+    Similarity is that of the frozen word embeddings, in whole numbers. Any rank or checkpoint gives the same order.
+    """
+
+    def __init__(self, pairs: Pairs, word_embeddings: Tensor, batch_size: int) -> None:
+        super().__init__(pairs, batch_size, shuffle=True)
+        lengths = torch.from_numpy(pairs.tokens.lengths[: len(pairs.rows)])
+        ids = torch.from_numpy(pairs.tokens.ids[: int(lengths.sum())]).long()
+        rarity = (len(lengths) / ids.bincount()[ids]).log().clamp(min=0)
+        starts = lengths.cumsum(0) - lengths
+        sums = F.embedding_bag(ids, word_embeddings.detach(), starts, mode="sum", per_sample_weights=rarity)
+        self._queries = (127 * F.normalize(sums)).round().to(torch.int8).numpy()
+        self._query_of = pairs.pairs[:, 0]
+
+    def order(self, epoch: int) -> np.ndarray:
+        shuffled = super().order(epoch)[np.arange(len(self.examples))]
+        pools = np.split(shuffled, range(_POOL, len(shuffled), _POOL))
+        *groups, last = (group for pool in pools for group in self._groups(pool))
+        # Only the last group may be short, and elsewhere it would push the others across two updates.
+        numbers = Shuffle(len(groups), self.seed, epoch, 1)[np.arange(len(groups))]
+        return np.concatenate([*(groups[number] for number in numbers), last])
+
+    def _groups(self, indices: np.ndarray) -> list[np.ndarray]:
+        """Halve them again and again, along a direction in which their queries differ much."""
+        if len(indices) <= _GROUP:
+            return [indices]
+        vectors = self._queries[self._query_of[indices]].astype(np.float64)
+        vectors -= vectors.mean(0).round()
+        direction = vectors[0]
+        for _ in range(3):
+            direction = np.sign(vectors @ direction) @ vectors
+        is_first = np.zeros(len(indices), bool)
+        half = math.ceil(len(indices) / _GROUP) // 2 * _GROUP
+        is_first[np.argsort(vectors @ direction, kind="stable")[:half]] = True
+        return self._groups(indices[is_first]) + self._groups(indices[~is_first])

@@ -26,7 +26,7 @@ from stoker.runtime.files import read_json, write_json
 from stoker.runtime.run_folder import RunFolder
 from stoker.runtime.weights import count_parameters
 from stoker.tasks.embed import EmbedSettings
-from stoker.tasks.embed.batches import Pairs
+from stoker.tasks.embed.batches import GroupingLoader, Pairs
 from stoker.tasks.embed.pairs import PairReader, Row, distinct, documents_of, read_splits
 from stoker.tasks.embed.scores import NDCG, Search, bm25_scores, search
 from stoker.trainer import Trainer
@@ -34,6 +34,7 @@ from stoker.trainer import Trainer
 GAIN = "gain@10"
 _FIRST_SEARCH = "first_search.json"
 _FEW_DOCUMENTS = 30
+_LEAST_DISTINCT = 0.7
 _PAIRS_WORTH_SEEING = 2000
 """Fewer are repeated, for up to four epochs."""
 
@@ -66,13 +67,16 @@ class EmbedTask(Task[EmbedSettings]):
 
         self.loss = pairs.loss
         self.loader = SeekableLoader(pairs, settings.batch_size, shuffle=True)
+        if settings.mine_negatives:
+            words = encoder.backbone.get_input_embeddings().weight
+            self.loader = GroupingLoader(pairs, words, settings.batch_size)
         self.example_lengths = pairs.lengths()
         self.validation_size = len(rows.val)
         self.has_test_split = bool(rows.test)
         self.evaluates_each_epoch = settings.num_epochs > 1 and not settings.is_given("eval_steps")
         self.fingerprints = {"train": _fingerprint(rows.train), "val": _fingerprint(rows.val)}
         self.description = _description(rows, pairs)
-        self.announced = ("model", "num_epochs" if settings.max_steps == -1 else "max_steps")
+        self.announced = ("model", "num_epochs" if settings.max_steps == -1 else "max_steps", "mine_negatives")
         self._notes = reader.read_options.report.lines()
         self._first_search = workspace.data / _FIRST_SEARCH
         self._has_gained = True
@@ -185,6 +189,8 @@ def _with_recipe(settings: EmbedSettings, pairs: Pairs, encoder: Encoder, worksp
         batch_size=128 if on_gpu and len(pairs) >= 10_000 else 32,
         learning_rate=1e-4 if trained < 15e6 else 5e-5 if trained < 50e6 else 3e-5 if trained < 200e6 else 1e-5,
         scheduler="warmuplinear",
+        # Similar pairs that share a text are no negatives, so grouping them would leave fewer.
+        mine_negatives=min(len(pairs.rows), len(np.unique(pairs.pairs[:, 1]))) > _LEAST_DISTINCT * len(pairs),
         eval_steps=0 if len(pairs) < 10_000 else None,
     )
     if settings.batch_plan(workspace.ranks).examples_per_update < 2 and not pairs.width:
