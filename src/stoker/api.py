@@ -78,6 +78,7 @@ def finetune(
 
     Args:
         data: A path, several, a list of dicts, a pandas DataFrame or a `datasets.Dataset`. Not needed to resume.
+            With a reward, also a list of prompts.
         val_data: Validation data in any of those forms. Without it, some of `data` is held out.
         callbacks: Your own `stoker.Callback` objects.
         **flags: Those of `stoker finetune`, such as `output_dir` (required), `model`, `max_steps` or `lr`.
@@ -93,7 +94,7 @@ def finetune(
         >>> result = stoker.finetune(rows, output_dir="runs/support")
         >>> stoker.generate(result.best, ["Do you ship to Italy?"])
     """
-    return run_task("finetune", data, val_data, callbacks, flags)
+    return run_task("finetune", data, val_data, callbacks, flags, text_field="prompt" if flags.get("reward") else None)
 
 
 @_flags_of_task

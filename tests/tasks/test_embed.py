@@ -190,9 +190,10 @@ def test_a_stopped_run_resumes_bit_for_bit_without_its_files(short, base, tmp_pa
 
 
 @pytest.mark.sweep
-def test_two_ranks_equal_one(short, monkeypatch):
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+def test_two_ranks_equal_one(short, monkeypatch, backend):
     monkeypatch.setenv("PYTHONPATH", str(Path(stoker.__file__).parents[1]), prepend=os.pathsep)
-    torch.testing.assert_close(short("two", nproc=2), short("one"), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(short("two", nproc=2, backend=backend), short("one"), atol=1e-5, rtol=1e-4)
 
 
 def test_no_text_lies_on_both_sides_of_the_split(splits):

@@ -129,8 +129,9 @@ class Encoder(nn.Module):
         self.backbone.eval()
         return self
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return self._through_head(self.features(ids))
+    def forward(self, ids: Tensor, *, head: bool = True) -> Tensor:
+        features = self.features(ids)
+        return self._through_head(features) if head else features
 
     forward.takes_host_batches = True  # type: ignore[attr-defined]
 
@@ -159,7 +160,7 @@ class Encoder(nn.Module):
         outputs = torch.empty(len(tokens), self.head.linear.out_features if head and self.head else self.width)
         with varying_shapes():
             for indices in tokens.by_length(_TOKENS_AT_ONCE.get(self.device.type, 16384)):
-                outputs[indices] = (self if head else self.features)(tokens.batch(indices)).cpu()
+                outputs[indices] = self(tokens.batch(indices), head=head).cpu()
                 if on_batch:
                     on_batch(len(indices))
         return outputs
@@ -179,9 +180,12 @@ class Encoder(nn.Module):
             states = states.new_zeros(len(is_token), states.shape[1]).index_copy_(0, places, states)
             return self._pool(states.unflatten(0, windows.shape), to_device(windows != PADDING, self.device))
         lengths = (windows != PADDING).sum(1)
+        # Shards are gathered at each call, so all ranks must make the same number of calls.
+        is_sharded = any(type(weight) is not nn.Parameter or hasattr(weight, "ds_id") for weight in self.parameters())
+        least_filled = 0 if is_sharded else _LEAST_FILLED.get(self.device.type, 0.4)
         pooled: list[Tensor] = []
         while len(windows):
-            count = int((lengths >= lengths[0] * _LEAST_FILLED.get(self.device.type, 0.4)).sum())
+            count = int((lengths >= lengths[0] * least_filled).sum())
             ids = to_device(windows[:count, : lengths[0]], self.device)
             filled = ids.masked_fill(ids == PADDING, self.reader.tokenizer.pad_token_id or 0)
             types = filled // SECOND_TEXT if windows.max() >= SECOND_TEXT else None

@@ -13,7 +13,7 @@ from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.data.readers import ReadOptions
 from stoker.data.rows import RowStore, SplitRows
 from stoker.engine.batches import fingerprint
-from stoker.model_kind import Evaluation, ModelKind
+from stoker.model_kind import Evaluation
 from stoker.models.encoder.defaults import default_encoder
 from stoker.models.encoder.folder import describe_encoder, load_encoder
 from stoker.models.encoder.model import Encoder
@@ -101,9 +101,6 @@ class EmbedTask(Task[EmbedSettings]):
     def may_be_best(self) -> bool:
         """A tuned model must beat the start by a standard error. Less is as likely to be chance."""
         return self._has_gained
-
-    def load_saved(self, saved: ModelKind) -> Trainer:
-        return saved.trainer(saved.load(), self.loss, self.count)
 
     def evaluate_saved(self, trainer: Trainer) -> Evaluation:
         rows = self.rows.val
