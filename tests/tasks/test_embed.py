@@ -223,6 +223,7 @@ def test_a_validation_file_keeps_its_texts_unless_it_asks_anew_about_the_same_do
         ("rows.csv", {"anchor": "q", "positive": "d", "negative_1": "m", "negative_2": "n"}, ["d"], ["m", "n"]),
         ("pandas.csv", {"query": "q", "pos": ["d", "e"], "neg": ["m", "n"]}, ["d", "e"], ["m", "n"]),
         ("titled.jsonl", {"query": "q", "title": "T", "text": "d"}, ["T d"], []),
+        ("records.jsonl", {"query": "q", "document": {"title": "d", "size": 2}}, ['{"title": "d", "size": 2}'], []),
         ("pairs.csv", {"question1": "q", "question2": "d", "is_duplicate": 1}, ["d"], []),
         (
             "passages.jsonl",
@@ -300,6 +301,9 @@ def test_predict_writes_vectors_to_parquet(cli, tuned, tmp_path, monkeypatch):
     assert first == pytest.approx(stoker.predict(tuned.path, ["red"])[0]["prediction"], abs=1e-6)
     assert math.hypot(*first) == pytest.approx(1)
     cli(*arguments, status=2)
+    (tmp_path / "lines.txt").write_text("red\nbed\n")
+    printed = next(csv.DictReader(cli("predict", tuned.path, tmp_path / "lines.txt").out.splitlines()))
+    assert json.loads(printed["prediction"]) == pytest.approx(first, abs=1e-6)
 
 
 @pytest.mark.sweep

@@ -1,11 +1,13 @@
 """Which columns of a table hold queries, documents, negatives and scores, and the texts in their cells."""
 
 import ast
+import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from warnings import catch_warnings
 
 from stoker.data.readers import Record, check_characters, content_fields, find_field, is_missing, json_in_cell
 from stoker.data.readers.read_options import quoted
@@ -26,7 +28,10 @@ _NEGATIVE = re.compile(r"(hard_?)?neg(ative)?s?(\d*|_(?!.*(id|score)).*)")
 _QUERY_ID = re.compile(r"(query|question)_?id|qid")
 _DOCUMENT_ID = re.compile(r"(doc|document|corpus|passage|pos|positive)_?ids?|pid")
 _SCORE = re.compile(r"(.*_)?(score|label|relevance|relevant|similarity)|rel|is_(duplicate|correct|match|selected)")
-_TEXT_PARTS = ("title", "text", "passage", "content", "contents", "body")
+_PASSAGE_TEXTS = ("text", "passage", "content", "contents", "body")
+_ABOUT_PASSAGE = re.compile(r".*(id|score|start|url)|title|source|meta(data)?")
+USUAL_NAMES = ("query", "question", "anchor", "document", "passage", "answer", "positive", "negative", "title", "score")
+"""By these the readers know a table's header."""
 
 
 @dataclass(frozen=True)
@@ -135,26 +140,35 @@ def texts_in(record: Record, keys: Sequence[str]) -> list[str]:
 
 def _listed(value: Any) -> Any:
     """In a CSV file a list is text: JSON, or Python's spelling where pandas wrote it."""
-    if isinstance(value, str) and re.fullmatch(r"""\[\s*(["'{].*)?\]""", value, re.DOTALL):
-        if isinstance(items := json_in_cell(value), list):
-            return items
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return items if isinstance(items := ast.literal_eval(value), list) else value
-    return value
+    if not (isinstance(value, str) and value.startswith("[") and value.endswith("]")):
+        return value
+    if (items := json_in_cell(value)) is value:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), catch_warnings(action="ignore"):
+            items = ast.literal_eval(value)
+    is_list = isinstance(items, list) and all(isinstance(item, str) or _is_passage(item) for item in items)
+    return items if is_list else value
 
 
 def _texts(value: Any, key: str) -> list[str]:
+    """An object that is no passage, such as a product's record, is read as its JSON."""
     if is_missing(value):
         return []
     if isinstance(value, list):
         return [text for item in value for text in _texts(item, key)]
-    if isinstance(value, dict) and (parts := [value[name] for name in _TEXT_PARTS if name in value]):
-        texts = _texts(parts, key)
-        return [" ".join(texts)] if texts and len(parts) > 1 else texts
+    if _is_passage(value):
+        value = " ".join(_texts([value.get(name) for name in ("title", *_PASSAGE_TEXTS)], key))
+    elif isinstance(value, dict):
+        value = json.dumps(value, ensure_ascii=False, default=str) if value else ""
     if not isinstance(value, str | int | float):
         raise InputError(f"the field {key!r} holds {value!r:.60}, which is not text. Mend the row.")
     check_length(text := str(value))
     return [text] if text.strip() else []
+
+
+def _is_passage(value: Any) -> bool:
+    if not isinstance(value, dict) or value.keys().isdisjoint(_PASSAGE_TEXTS):
+        return False
+    return all(name in _PASSAGE_TEXTS or _ABOUT_PASSAGE.fullmatch(str(name)) for name in value)
 
 
 def _characters(sample: Sequence[Record], key: str) -> int:

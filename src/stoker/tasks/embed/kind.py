@@ -22,7 +22,7 @@ from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
 from stoker.runtime.run_folder import CONFIG
 from stoker.settings import ModelUseSettings
-from stoker.tasks.embed.columns import DOCUMENT, ID, QUERY, keys_in, matching, named, texts_in, with_title
+from stoker.tasks.embed.columns import DOCUMENT, ID, QUERY, USUAL_NAMES, keys_in, matching, named, texts_in, with_title
 from stoker.tasks.embed.pairs import PairReader, documents_of
 from stoker.tasks.embed.scores import MOST_DOCUMENTS_FOR_BM25, bm25_scores, search
 
@@ -72,7 +72,7 @@ class EmbeddingKind(ModelKind):
 
     def predict(self) -> Iterator[dict[str, Any]]:
         """A row with no text gets no vector."""
-        options = ReadOptions.from_settings(self.settings, include=self.settings.include or ("*",))
+        options = ReadOptions.from_settings(self.settings, columns=USUAL_NAMES, include=self.settings.include or ("*",))
         sample, records = peek_rows(read_records(find_held_out(self.settings.inputs, options), options))
         if not sample:
             return
@@ -101,7 +101,7 @@ class EmbeddingKind(ModelKind):
 
     def evaluate(self) -> Evaluation:
         settings = self.settings
-        reader = PairReader(settings, ReadOptions.from_settings(settings), self._columns)
+        reader = PairReader(settings, ReadOptions.from_settings(settings, columns=USUAL_NAMES), self._columns)
         rows = reader.read(find_held_out(settings.data, reader.read_options))
         reader.read_options.report.say()
 

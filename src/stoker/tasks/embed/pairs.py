@@ -155,13 +155,15 @@ class PairReader:
 
     def _verdicts(self, records: list[Record], columns: Columns) -> list[bool | None]:
         """Whether each row's document answers its query. Empty without scores, as where the labels are topics."""
-        scores = [_number(record.fields.get(columns.score or "")) for record in records]
         cells = [record.fields.get(columns.score or "") for record in records]
+        scores = list(map(_number, cells))
         given = {score for score in scores if score is not None}
         has_words = any(
             score is None and cell and not is_missing(cell) for score, cell in zip(scores, cells, strict=True)
         )
         least = self.settings.min_score
+        if not given and least is not None:
+            self.read_options.report.note("--min-score finds no score or label to go by in", records[0].path.name)
         if not given or (has_words and least is None):
             return []
         if least is None:

@@ -27,6 +27,7 @@ from stoker.runtime.run_folder import RunFolder
 from stoker.runtime.weights import count_parameters
 from stoker.tasks.embed import EmbedSettings
 from stoker.tasks.embed.batches import GroupingLoader, Pairs
+from stoker.tasks.embed.columns import USUAL_NAMES
 from stoker.tasks.embed.pairs import PairReader, Row, distinct, documents_of, read_splits
 from stoker.tasks.embed.scores import NDCG, Search, bm25_scores, search
 from stoker.trainer import Trainer
@@ -35,6 +36,8 @@ GAIN = "gain@10"
 _FIRST_SEARCH = "first_search.json"
 _FEW_DOCUMENTS = 30
 _LEAST_DISTINCT = 0.7
+_STANDARD_ERRORS = 1.28
+"""Chance gives a gain of so many in one case of ten."""
 _PAIRS_WORTH_SEEING = 2000
 """Fewer are repeated, for up to four epochs."""
 
@@ -51,7 +54,7 @@ class EmbedTask(Task[EmbedSettings]):
     def __init__(self, settings: EmbedSettings, workspace: Workspace) -> None:
         if settings.dropout:
             raise InputError("Text encoders are tuned without dropout. Leave out --dropout.")
-        reader = PairReader(settings, ReadOptions.from_settings(settings))
+        reader = PairReader(settings, ReadOptions.from_settings(settings, columns=USUAL_NAMES))
         store = RowStore(workspace.data, vars, lambda line: Row(*map(line.__getitem__, Row.__dataclass_fields__)))
         self.rows = rows = store.rows_for_run(
             lambda: read_splits(settings, reader), is_reopened=workspace.is_reopened, is_resumed=False
@@ -95,11 +98,11 @@ class EmbedTask(Task[EmbedSettings]):
             trainer.world.on_main(lambda: write_json(self._first_search, first))
         elif self._first_search.exists():  # A fork has none.
             gains = found.by_query[NDCG] - read_json(self._first_search)[NDCG]
-            self._has_gained = gains.mean() >= gains.std() / math.sqrt(len(gains))
+            self._has_gained = bool(gains.mean() > _STANDARD_ERRORS * gains.std() / math.sqrt(len(gains)))
         return found.scores()
 
     def may_be_best(self) -> bool:
-        """A tuned model must beat the start by a standard error. Less is as likely to be chance."""
+        """A tuned model must beat the start by more than chance would."""
         return self._has_gained
 
     def evaluate_saved(self, trainer: Trainer) -> Evaluation:
@@ -111,7 +114,9 @@ class EmbedTask(Task[EmbedSettings]):
         is_start = RunFolder(Path(self.settings.output_dir).expanduser()).summary()["best_evaluation"]["step"] == 0
         notes = []
         if is_start:
-            notes.append("Tuning did not help beyond chance, so best/ is the model that it began with.")
+            notes.append(
+                "Tuning did not help beyond chance, so best/ is the model that it began with. final/ is tuned."
+            )
         elif first:
             # Under the name of a percentage, its interval would be cut off at 0.
             gain = mean_scores({"change": found.by_query[NDCG] - first[NDCG]})
