@@ -314,6 +314,26 @@ def test_sentence_transformers_and_onnx_give_the_calibrated_probabilities(classi
         assert best.values.tolist() == pytest.approx([row["probability"] for row in answers], abs=1e-4)
 
 
+@pytest.mark.sweep
+def test_a_sentence_encoder_scores_a_pair_by_its_cosine(classify, encoder, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    SentenceTransformer(str(encoder)).save(str(tmp_path / "sentences"))
+    pairs = [(a["text"], b["text"]) for a, b in zip(tickets(60), sorted(tickets(60, seed=1), key=str), strict=True)]
+    rows = [
+        {"text_a": a, "text_b": b, "score": len({*a.split()} & {*b.split()}) + n / 99} for n, (a, b) in enumerate(pairs)
+    ]
+    result = classify(rows, model=tmp_path / "sentences", max_steps=4)
+    assert result.scores["mae"] <= result.scores_before["mae"] + 1e-6
+
+    folder = stoker.export(result.final, tmp_path / "folder")
+    first, second = (SentenceTransformer(str(folder)).encode(list(side)) for side in zip(*pairs, strict=True))
+    line = json.loads((folder / "cosine_head.json").read_bytes())
+    expected = line["slope"] * (first * second).sum(1) + line["intercept"]
+    assert line["slope"] > 0
+    assert [row["prediction"] for row in stoker.predict(result.final, rows)] == pytest.approx(expected, abs=1e-3)
+
+
 class Stop(stoker.Callback):
     def on_batch_begin(self, global_step, local_step, logs):
         if self.trainer.steps_done == 3:

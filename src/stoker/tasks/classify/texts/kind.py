@@ -31,6 +31,7 @@ from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.tasks.classify.answers import answers_of, in_cells
 from stoker.tasks.classify.scores import evaluation_of, score_logits
+from stoker.tasks.classify.texts.cosine import COSINE_FILE, CosineEncoder
 from stoker.tasks.classify.texts.data import of_classes
 from stoker.tasks.classify.texts.model import TextClassifier, note_on_length
 from stoker.tasks.classify.texts.table import find_columns, looking_for_texts, open_tables, read_rows, with_numbers
@@ -48,19 +49,30 @@ names = json.loads(Path("config.json").read_bytes())["id2label"]
 for index, value in enumerate(logits[0]{activation}.tolist()):
     print(names[str(index)], round(value, 4))"""
 
+_COSINE_PROGRAM = """\
+import json
+from pathlib import Path
+
+from sentence_transformers import SentenceTransformer
+
+first, second = SentenceTransformer(".").encode({example})
+line = json.loads(Path("cosine_head.json").read_bytes())
+print(line["slope"] * (first @ second) + line["intercept"])"""
+
 
 class TextClassifierKind(ModelKind):
     noun = "a text classifier"
-    own_files = ENCODER_FILES
+    own_files = (*ENCODER_FILES, COSINE_FILE)
     pipeline_tag = "text-classification"
 
     @classmethod
     def claims(cls, folder: Path, settings: Any) -> bool:
-        return (folder / MODULES).is_file() and b'_Head"' in (folder / MODULES).read_bytes()
+        has_head = (folder / MODULES).is_file() and b'_Head"' in (folder / MODULES).read_bytes()
+        return has_head or (folder / COSINE_FILE).is_file()
 
     @cached_property
     def classifier(self) -> TextClassifier:
-        return TextClassifier(load_encoder(self.folder))
+        return TextClassifier.load(self.folder)
 
     def load(self) -> nn.Module:
         return self.classifier.encoder
@@ -144,13 +156,17 @@ class TextClassifierKind(ModelKind):
         example = json.dumps(_PROBES[0] if classifier.config.reads_pairs else _PROBES[0][0])
         activation = {"softmax": ".softmax(0)", "sigmoid": ".sigmoid()", "none": ""}[self._activation]
         names = names_section("Predicts" if classifier.is_regression else "Classes", classifier.classes)
-        return [*names, *usage_section(_PROGRAM.format(example=example, activation=activation))]
+        program = _COSINE_PROGRAM if classifier.takes_cosine else _PROGRAM
+        return [*names, *usage_section(program.format(example=example, activation=activation))]
 
     def export_file(self, target: Path) -> float:
         if target.suffix.lower() != ".onnx":
             raise self._unable("llama.cpp does not run. Export a FILE.onnx.")
         classifier = self.classifier
         metadata = {"classes": json.dumps(classifier.classes, ensure_ascii=False), "activation": self._activation}
+        if isinstance(classifier.encoder, CosineEncoder):
+            metadata |= {name: repr(value) for name, value in classifier.encoder.line().items()}
+            return write_encoder_onnx(load_encoder(self.folder), metadata, target, self.settings.dtype)
         pairs = classifier.config.reads_pairs
         return write_encoder_onnx(classifier.encoder, metadata, target, self.settings.dtype, pairs=pairs)
 

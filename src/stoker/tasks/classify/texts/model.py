@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.data.readers import join_texts
+from stoker.models.encoder.folder import describe_encoder, load_encoder
 from stoker.models.encoder.model import Encoder
 from stoker.models.encoder.tokens import Tokens
 from stoker.models.vision.classifier import MULTI_LABEL
 from stoker.tasks.classify.labels import LabelledText, label_array
 from stoker.tasks.classify.scores import ClassLoss, Loss, NumberLoss
+from stoker.tasks.classify.texts.cosine import COSINE_FILE, CosineEncoder, PairTokens
 from stoker.tasks.classify.texts.data import TextSet
 
 # transformers' other values of `problem_type`.
@@ -25,6 +28,16 @@ class TextClassifier:
     """The keys of the encoder's config that it reads are those that `describe` sets."""
 
     encoder: Encoder
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        encoder = load_encoder(folder)
+        return cls(CosineEncoder(encoder).load_line(folder) if (folder / COSINE_FILE).exists() else encoder)
+
+    def save_config(self, folder: Path) -> None:
+        describe_encoder(self.encoder, folder)
+        if isinstance(self.encoder, CosineEncoder):
+            self.encoder.save_line(folder)
 
     def describe(
         self,
@@ -60,15 +73,20 @@ class TextClassifier:
         return self.config.problem_type == REGRESSION
 
     @property
+    def takes_cosine(self) -> bool:
+        return isinstance(self.encoder, CosineEncoder)
+
+    @property
     def loss(self) -> Loss:
         return NumberLoss(self.config.label_scale) if self.is_regression else ClassLoss(self.multi_label)
 
     def tokenize(self, rows: Sequence[Sequence[str]]) -> Tokens:
         """Each row is the text of each of its columns. A pair that comes as one text has a blank line in it."""
-        if self.config.reads_pairs:
-            pairs = [row if len(row) == 2 else join_texts(row).partition("\n\n")[::2] for row in rows]
-            return self.encoder.reader.tokenize_pairs([(first, second) for first, second in pairs])
-        return self.encoder.reader.tokenize(list(map(join_texts, rows)))
+        reader = self.encoder.reader
+        if not self.config.reads_pairs:
+            return reader.tokenize(list(map(join_texts, rows)))
+        pairs = [(row[0], row[1]) if len(row) == 2 else join_texts(row).partition("\n\n")[::2] for row in rows]
+        return PairTokens.of(reader, pairs) if self.takes_cosine else reader.tokenize_pairs(pairs)
 
     def labels_of(self, rows: Sequence[LabelledText]) -> NDArray[Any]:
         if self.is_regression:

@@ -11,6 +11,7 @@ from stoker.runner.task import Workspace
 from stoker.runtime.errors import InputError
 from stoker.runtime.weights import count_parameters
 from stoker.tasks.classify import ClassifySettings
+from stoker.tasks.classify.texts.cosine import CosineEncoder
 from stoker.tasks.classify.texts.data import Rows, TextSet
 from stoker.tasks.classify.texts.model import TextClassifier
 
@@ -100,10 +101,12 @@ def with_recipe(settings: ClassifySettings, encoder: Encoder, train: TextSet, ra
         return settings.suggest(max_steps=1, learning_rate=0.0, warmup_steps=0, eval_steps=0, plan_changes=plan)
 
     # Small encoders take 2e-4, and those of BERT's size 5e-5.
-    size = encoder.config.hidden_size * encoder.config.num_hidden_layers
+    learning_rate = min(0.46 / (encoder.config.hidden_size * encoder.config.num_hidden_layers), 1e-3)
+    if isinstance(encoder, CosineEncoder):  # It starts close to what it is to learn.
+        learning_rate /= 4
     settings = settings.suggest(
         batch_size=64 if settings.device_tflops and len(train) > 20_000 else 32,
-        learning_rate=1e-2 if settings.freeze_backbone else float(f"{min(0.46 / size, 1e-3):.1g}"),
+        learning_rate=1e-2 if settings.freeze_backbone else float(f"{learning_rate:.1g}"),
         scheduler="warmuplinear",
         betas=(0.9, 0.999),
     )
@@ -124,7 +127,7 @@ def _why_not_to_tune(
     forward = 2 * weights * mean_tokens * len(rows.train)
     if workspace.budget and workspace.budget.flops() < _COST_OF_TUNING * forward:
         return "--time-budget is too short for tuning to gain"
-    if classifier.config.reads_pairs:  # No frozen encoder was trained to compare two texts within one.
+    if classifier.config.reads_pairs and not classifier.takes_cosine:  # It has yet to learn to compare them.
         return None
     if settings.val_fraction == 0:
         return "without validation nothing would tell whether tuning gains"

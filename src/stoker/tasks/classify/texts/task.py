@@ -16,7 +16,7 @@ from stoker.data.loader import BatchDataset, BatchIndices, Integers, SeekableLoa
 from stoker.data.readers import ReadOptions, some_of
 from stoker.model_kind import Evaluation
 from stoker.models.encoder.defaults import default_encoder
-from stoker.models.encoder.folder import describe_encoder, load_encoder
+from stoker.models.encoder.folder import MODULES, load_encoder
 from stoker.models.vision.classifier import MULTI_LABEL
 from stoker.run.model_folder import model_folder
 from stoker.runner.task import Example, Workspace
@@ -30,6 +30,7 @@ from stoker.tasks.classify.head import FittedHead, cross_validate, fit_temperatu
 from stoker.tasks.classify.labels import LabelledSet
 from stoker.tasks.classify.scores import AnyScores, for_each_batch, score_logits
 from stoker.tasks.classify.suspects import SUSPECTS_FILE, store_suspects, suspects_in
+from stoker.tasks.classify.texts.cosine import CosineEncoder
 from stoker.tasks.classify.texts.data import (
     Rows,
     TextSet,
@@ -64,6 +65,7 @@ class TextTask(ClassificationTask[TextSet]):
         settings, classifier = _classifier_for(settings, workspace, rows)
         self.classifier = classifier
         self.encoder = encoder = classifier.encoder
+        encoder.freeze_word_embeddings()
 
         settings, mean_tokens = with_reading(settings, classifier, rows, report)
         settings = with_plan(settings, workspace, classifier, rows, mean_tokens, report)
@@ -79,7 +81,8 @@ class TextTask(ClassificationTask[TextSet]):
         self.is_cross_validated = settings.solves_head and not val and settings.val_fraction != 0
         settings = with_recipe(settings, encoder, train, workspace.ranks)
         super().__init__(settings, workspace, train, train if self.is_cross_validated else val, test)
-        self.loss = classifier.loss if train.is_regression else self.head_loss
+        if train.is_regression:
+            self.loss = classifier.loss
 
         assert encoder.head
         self.head = encoder.head
@@ -120,7 +123,7 @@ class TextTask(ClassificationTask[TextSet]):
         return self.encoder.train()
 
     def save_config(self, model: nn.Module, folder: Path) -> None:
-        describe_encoder(self.encoder, folder)
+        self.classifier.save_config(folder)
 
     def lr_scale(self, parameter_name: str) -> float:
         if "_Head." in parameter_name:
@@ -172,7 +175,8 @@ class TextTask(ClassificationTask[TextSet]):
     def notes(self, examples_trained_on: int) -> list[str]:
         notes = self.report.lines()
         if self.classifier.config.reads_pairs:
-            notes.append("The two texts of a row are read as a pair.")
+            how = "compared by the cosine of their embeddings" if self.classifier.takes_cosine else "read as a pair"
+            notes.append(f"The two texts of a row are {how}.")
         if self.is_cross_validated:
             notes.append("The head is fitted to all rows, and scored by cross-validation.")
         elif not self.settings.freeze_backbone and not self.val and not self.train.is_regression:
@@ -271,13 +275,12 @@ def _classifier_for(
         raise InputError("convnet is for images, and the data is read as texts. Leave out --model, or name an encoder.")
     if settings.dropout:
         raise InputError("Text encoders are tuned without dropout. Leave out --dropout.")
-    encoder = load_encoder(model_folder(workspace.origin or settings.model))
-    encoder.freeze_word_embeddings()
-    classifier = TextClassifier(encoder)
+    folder = model_folder(workspace.origin or settings.model)
     labelled = [*rows.train, *rows.val]
     is_regression = bool(settings.regression)
     classes = (settings.label_field or "",) if is_regression else classes_of(rows.train)
     if workspace.origin:
+        classifier = TextClassifier.load(folder)
         if classes != classifier.classes and not is_regression:
             raise InputError(
                 f"The data gives the classes {some_of(classes)}, and the run began with others. To branch off from its "
@@ -285,15 +288,21 @@ def _classifier_for(
             )
         return settings, classifier
 
-    encoder.add_head(len(classes))
     columns = (settings.text_field or "").split(",") if len(labelled[0].parts) > 1 else ()
+    reads_pairs = is_pair(columns, labelled, is_regression=is_regression)
+    encoder = load_encoder(folder)
+    if reads_pairs and is_regression and (folder / MODULES).exists():
+        encoder = CosineEncoder(encoder)
+    else:
+        encoder.add_head(len(classes))
+    classifier = TextClassifier(encoder)
     classifier.describe(
         classes,
         REGRESSION if is_regression else MULTI_LABEL if has_several_labels(labelled) else SINGLE_LABEL,
         text_field=settings.text_field,
         label_field=settings.label_field,
         label_separator=settings.label_separator,
-        reads_pairs=is_pair(columns, labelled, is_regression=is_regression),
+        reads_pairs=reads_pairs,
         label_scale=float(np.std([float(row.labels[0]) for row in labelled])) if is_regression else 1.0,
     )
     return settings, classifier
