@@ -60,7 +60,17 @@ def serving(options: argparse.Namespace) -> Iterator[tuple[int, psutil.Process]]
                 time.sleep(0.5)
             yield port, psutil.Process(process.pid)
         finally:
-            process.kill()
+            for each in family_of(psutil.Process(process.pid)):
+                each.kill()
+
+
+def family_of(process: psutil.Process) -> list[psutil.Process]:
+    """transformers runs its model in a child."""
+    return [process, *process.children(recursive=True)]
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    return sum(sum(each.cpu_times()[:2]) for each in family_of(process))
 
 
 def post(port: int, body: Any, *, hangs_up: bool = False) -> tuple[int, bytes]:
@@ -82,10 +92,10 @@ def measure_speed(options: argparse.Namespace, port: int, process: psutil.Proces
     print("| Server | Clients | Tokens | Tokens/s | Wall s | Server's CPU s |\n|---|---|---|---|---|---|")
     for clients in options.clients:
         bodies = [question(options, 1000 * clients + n, options.tokens) for n in range(clients * options.rounds)]
-        start, used = time.perf_counter(), sum(process.cpu_times()[:2])
+        start, used = time.perf_counter(), cpu_seconds(process)
         with ThreadPoolExecutor(clients) as pool:
             answers = list(pool.map(partial(post, port), bodies))
-        wall, cpu = time.perf_counter() - start, sum(process.cpu_times()[:2]) - used
+        wall, cpu = time.perf_counter() - start, cpu_seconds(process) - used
         if failed := [content for status, content in answers if status != 200]:
             raise SystemExit(f"{options.server} failed: {failed[0]!r}")
         tokens = sum(json.loads(content)["usage"]["completion_tokens"] for _, content in answers)
@@ -118,7 +128,7 @@ def measure_memory(options: argparse.Namespace, port: int, process: psutil.Proce
     for first in range(0, options.memory, part):
         with ThreadPoolExecutor(8) as pool:
             statuses.update(pool.map(partial(mixed_request, options, port), range(first, first + part)))
-        memory, cpu = process.memory_info().rss / 2**20, sum(process.cpu_times()[:2])
+        memory, cpu = process.memory_info().rss / 2**20, cpu_seconds(process)
         wall = time.perf_counter() - start
         print(f"| {first + part} | {memory:.0f} | {dict(statuses)} | {wall:.0f} | {cpu:.0f} |", flush=True)
 

@@ -39,6 +39,15 @@ def answers(generator, constraint, prompt=None, **options):
     return list(generator.generate([prompt or Prompt("Hello")], options))
 
 
+def can_generate(grammars, tokenizer, constraint, text):
+    matcher = grammars.matcher(constraint)
+    for token in [*tokenizer.encode(text), tokenizer.end_id]:
+        if matcher.forbidden()[token]:
+            return False
+        matcher.consume(token)
+    return True
+
+
 def random_schema(draw, depth=0):
     def some(**keywords):
         return {name: value for name, value in keywords.items() if draw.random() < 0.4}
@@ -118,17 +127,23 @@ def test_text_is_free_until_a_call_begins(tmp_path, trigger):
     form = CallForm(f"{trigger} {NAME} ", f";{trigger} {NAME} ", ";", None)
 
     def allows(text, tools=(WEATHER,)):
-        matcher = grammars.matcher(Constraint(tools=tools, call_form=form, allows_text=True))
-        for token in [*tokenizer.encode(text), tokenizer.end_id]:
-            if matcher.forbidden()[token]:
-                return False
-            matcher.consume(token)
-        return True
+        return can_generate(grammars, tokenizer, Constraint(tools=tools, call_form=form, allows_text=True), text)
 
     made = f'{trigger} weather {{"city": "Oslo"}};'
     assert all(map(allows, ["", "a <cal", made, made * 2, f"<think>\nHm</think>\n\nWait. {made}"]))
     assert not any(map(allows, [trigger, made[:-1], made.replace("weather", "other"), made.replace('"Oslo"', "1")]))
     assert allows("<think>a</think>b", ()) and not allows(f"a {made}", ())
+
+
+def test_rare_wrong_answers_are_ruled_out_too(bpe):
+    grammars = Grammars(bpe, frozenset([bpe.end_id]))
+    schema = {"properties": {"enum": {"type": "string", "format": "date"}}}
+    validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+    days = [
+        f"{year}-{day}" for year in ("0000", 1900, 2000, 2023, 2024) for day in ("02-28", "02-29", "04-31", "12-31")
+    ]
+    for text in [*(json.dumps({"enum": day}) for day in days), '{"\\u0065num": 1}']:
+        assert can_generate(grammars, bpe, Constraint(schema=schema), text) == validator.is_valid(json.loads(text))
 
 
 def test_a_character_model_keeps_to_choices_even_where_repeats_are_banned(random_gpt, characters):
@@ -155,6 +170,8 @@ def test_an_answer_that_is_cut_off_is_said_to_be(chat_model):
         ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
         ({"type": "strin"}, "strin"),
         ({"$ref": "#"}, ""),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"$ref": "#/$defs/0", "$defs": {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(30_000)}}, "parts"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(chat_model, schema, cause):

@@ -227,6 +227,21 @@ def test_requests_with_options_of_their_own_join_and_leave_between_steps(bpe):
     assert len(unwanted.search.tokens) == len(asked)
 
 
+@torch.no_grad()
+def test_a_long_prompt_is_read_in_chunks_while_other_rows_go_on(bpe):
+    generator = Generator(model_of("llama", vocab_size=bpe.vocab_size), bpe)
+    prompts = [Prompt(tokens=tuple(range(10, 45))), Prompt(tokens=tuple(range(10, 20)))]
+    expected = [each.token_ids for each in generator.generate(prompts, GREEDY)]
+    batch, counts = generator.new_batch(prompt_chunk=10), tokens_read(generator.model)
+    requests = [request for prompt in prompts for request in generator.requests(prompt, GREEDY)]
+    for request in requests:
+        batch.add(request)
+    while batch:
+        batch.step()
+    assert counts == [10, 11, 11, 6, 2, 1, 1, 1]
+    assert [request.completions()[0].token_ids for request in requests] == expected
+
+
 def test_a_prompt_with_a_seed_is_sampled_alike_wherever_it_stands(bpe):
     generator = Generator(model_of("llama", vocab_size=bpe.vocab_size), bpe)
     options = DecodingOptions(max_new_tokens=6, temperature=2)

@@ -16,8 +16,18 @@ from stoker.generation.options import Constraint
 from stoker.runtime.errors import InputError
 
 # They replace any that a schema brings, with which it could have its keywords ignored.
-# Space is bounded, since a model that may go on adding it sometimes does.
-_JSON_OPTIONS = {"lenient": False, "coerce_one_of": False, "whitespace_pattern": r"[ ]|\n[ \t]{0,20}"}
+_JSON_OPTIONS = {
+    "lenient": False,
+    "coerce_one_of": False,
+    "whitespace_pattern": r"[ ]|\n[ \t]{0,20}",  # Bounded, since a model that may go on adding space sometimes does.
+    "json_allowed_escapes": 'bfnrt"\\',  # With "u", a property's name in another spelling would escape its schema.
+}
+# llguidance recurses over them, and enough of them would overflow the stack and end the process.
+_MOST_PARTS = 2000
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_DAY = r"((0[13-9]|1[0-2])-\d\d|02-([01]\d|2[0-8]))"
+_LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
+_REAL_DATE = rf"^(([1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])-{_DAY}|{_LEAP_YEAR}-02-29)"
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -131,9 +141,42 @@ def _json_rule(schema: Any) -> str:
     if not isinstance(schema, dict):
         raise InputError(f"A JSON schema must be an object, not {schema!r:.60}.")
     try:
-        return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, allow_nan=False)
+        if _count_parts(schema) > _MOST_PARTS:
+            raise InputError(f"The schema cannot be enforced: it has over {_MOST_PARTS:,} parts. Simplify it.")
+        return "%json " + json.dumps(_without_gaps(schema) | {"x-guidance": _JSON_OPTIONS}, allow_nan=False)
+    except InputError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"The schema is not valid JSON: {error}.") from error
+
+
+def _count_parts(value: Any, key: str = "") -> int:
+    """The keys and items of a JSON value. The plain values of an `enum` are not nested, and so are free."""
+    if isinstance(value, dict):
+        return sum(1 + _count_parts(item, name) for name, item in value.items())
+    items = value if isinstance(value, list) else ()
+    return sum(1 + _count_parts(item) for item in items if key != "enum" or isinstance(item, dict | list))
+
+
+def _without_gaps(schema: Any) -> Any:
+    """Where llguidance would let a wrong answer through, the schema is narrowed or refused."""
+    if not isinstance(schema, dict):
+        return list(map(_without_gaps, schema)) if isinstance(schema, list) else schema
+    least, required = schema.get("minProperties"), schema.get("required")
+    has_free_names = schema.get("additionalProperties") is not False or "patternProperties" in schema
+    if (
+        has_free_names
+        and isinstance(least, int | float)
+        and least > 1 + len(required if type(required) is list else ())
+    ):
+        raise InputError("The schema cannot be enforced: one name could be repeated to reach minProperties. Remove it.")
+    narrowed: dict[str, Any] = {"pattern": _REAL_DATE} if schema.get("format") in ("date", "date-time") else {}
+    for key, part in schema.items():
+        if key in _MAPS_OF_SCHEMAS and isinstance(part, dict):
+            narrowed[key] = {name: _without_gaps(each) for name, each in part.items()}
+        else:
+            narrowed[key] = part if key in ("const", "enum", "default", "examples") else _without_gaps(part)
+    return narrowed
 
 
 def _required_first(schema: Any) -> Any:
@@ -168,5 +211,6 @@ def _cause(message: str) -> str:
     """llguidance's own sentence. The rest of its message shows the grammar, which the user never wrote."""
     lines = message.strip().splitlines()
     line = next((f"in a pattern, {line[7:]}" for line in lines if line.startswith("error: ")), lines[0])
+    line = re.sub(r"are not supported\. Enable 'coerce_one_of'.*", "must not overlap; those of anyOf may", line)
     line = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)
     return f"{line.rstrip('.'):.300}."

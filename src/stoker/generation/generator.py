@@ -175,9 +175,9 @@ class Generator:
                 requests += self.requests(prompt, options, number, require_keywords, listeners)
         return self._completions(requests, options, rows=1 if on_text else self.rows)
 
-    def new_batch(self) -> Batch:
+    def new_batch(self, prompt_chunk: int | None = None) -> Batch:
         """An empty batch, for a caller that adds `requests` as they come and runs its steps."""
-        return Batch(self.model, self.tokenizer.vocab_size, self.context, self.rows)
+        return Batch(self.model, self.tokenizer.vocab_size, self.context, self.rows, prompt_chunk)
 
     def window(self, prompt: Prompt) -> ContextWindow:
         """Return the tokens that a prompt becomes."""

@@ -20,6 +20,7 @@ T = TypeVar("T")
 Report = Callable[[Any], object]
 """Is given a result, or an `ApiError`. It is called on the worker's thread."""
 
+_PROMPT_CHUNK = 256
 _STOPPING = "The server is stopping."
 # On Windows, Ctrl-C does not end a wait.
 _SECONDS_IN_A_WAIT = 0.2
@@ -33,7 +34,7 @@ class Worker:
         if self.generator:
             self.generator.rows = model.settings.batch_size
             with model.autocast():
-                self.batch = self.generator.new_batch()
+                self.batch = self.generator.new_batch(_PROMPT_CHUNK)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._reports: dict[Any, Report] = {}
         """For all work that has been handed in and is not over."""
