@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 
 from stoker.callbacks.spikes import SPIKE_TAG
-from stoker.reporting.history import BLOCK_TAG, SOURCE_LOSS, Entry, Numbers, RunHistory, Series, by_block, label
+from stoker.reporting.history import (
+    BLOCK_TAG,
+    SOURCE_LOSS,
+    Entry,
+    Numbers,
+    RunHistory,
+    Series,
+    by_block,
+    is_solved_for,
+    label,
+)
 
 POINTS_IN_A_PAGE = 60_000
 MOST_POINTS = 3000
@@ -38,6 +48,8 @@ def _axes_of(history: RunHistory) -> dict[str, str]:
 
 
 def _drawn_tags(history: RunHistory) -> list[str]:
+    if is_solved_for(history.config):
+        return []
     undrawn = {*_axes_of(history).values(), SPIKE_TAG, "eval/count"}
     undrawn |= {f"eval/{name}" for name in history.summary.get("unfit_scores", ())}
     return [tag for tag in history.metrics if tag not in undrawn and not BLOCK_TAG.fullmatch(tag)]

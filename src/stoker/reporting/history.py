@@ -189,6 +189,17 @@ class RunHistory:
         return spikes
 
 
+def is_solved_for(config: dict[str, Any]) -> bool:
+    """Whether the weights were computed at once. Such a run takes one step that changes nothing."""
+    return config.get("learning_rate") == 0 and config.get("max_steps") == 1
+
+
+def is_cross_validated(config: dict[str, Any]) -> bool:
+    """Whether each validation row is a training row, scored by weights that were solved for without it."""
+    fingerprints = config.get("fingerprints", {})
+    return is_solved_for(config) and fingerprints.get("val", "") == fingerprints.get("train")
+
+
 def settings_in_effect(config: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
     """A run's settings, with its length as it came to be."""
     settings = settings_in(config)

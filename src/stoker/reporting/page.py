@@ -20,6 +20,8 @@ from stoker.reporting.history import (
     RunHistory,
     best_scores,
     fitting,
+    is_cross_validated,
+    is_solved_for,
     label,
     most_notable,
     number,
@@ -138,7 +140,7 @@ def _run(name: str, history: RunHistory, place: int, axes: Sequence[str]) -> dic
         "error": summary.get("error"),
         "verdict": summary.get("verdict"),
         "step": step,
-        "which_step": _scored_model(summary) if scored else None,
+        "which_step": _scored_model(history) if scored else None,
         "shown_at": charts.places(history, np.array([] if step is None else [step], float), axes),
         "scores": _headline(history, evaluation) if scored else _training_figure(history),
         "commonest": (history.classification or {}).get("commonest"),
@@ -154,7 +156,10 @@ def _run(name: str, history: RunHistory, place: int, axes: Sequence[str]) -> dic
     }
 
 
-def _scored_model(summary: dict[str, Any]) -> str:
+def _scored_model(history: RunHistory) -> str:
+    summary = history.summary
+    if is_cross_validated(history.config):
+        return "by cross-validation"
     if summary.get("closing_evaluation") or summary.get("test_evaluation"):
         return "the model in best/, loaded as saved"
     return "the model in best/" if summary.get("best_evaluation") else "the latest evaluation"
@@ -166,6 +171,8 @@ def _costs(history: RunHistory) -> dict[str, str]:
     total = summary.get("total_steps")
     figures = {"steps": f"{history.step:,}" + (f" of {total:,}" if total and total != history.step else "")}
     counts = {f"{unit} trained on": history.last(f"train/{unit}") for unit in history.units}
+    if is_solved_for(history.config):
+        figures, counts = {}, {}
     figures |= {name: _large(n) for name, n in (counts | {"parameters": summary.get("parameters")}).items() if n}
     if most := history.config.get("max_scored"):
         figures["generated answers scored"] = f"at most {most}"
@@ -224,7 +231,10 @@ def _headline(history: RunHistory, evaluation: dict[str, Any]) -> list[Score]:
     return [
         Score(
             "validation loss" if name == "loss" and name in evaluation else label(name),
-            *(spelt(scores, name) for scores in (evaluation, test, first, baseline)),
+            value=spelt(evaluation, name),
+            test=spelt(test, name),
+            before=spelt(first, name),
+            baseline=spelt(baseline, name),
             interval=console.interval(name, evaluation),
             others=[f"{spelt(own, name)} by {method}" for method, own in methods.items() if name in own],
         )

@@ -8,7 +8,7 @@ import torch
 
 from stoker.model_kind import Evaluation, ModelKind
 from stoker.registry import open_model
-from stoker.reporting.history import fitting, scores_in
+from stoker.reporting.history import fitting, is_cross_validated, scores_in
 from stoker.reporting.inspection import printable
 from stoker.run.tables import store_tables
 from stoker.runner.memory import memory_cap
@@ -112,7 +112,8 @@ def _print_before_and_after(folder: RunFolder, notes: Sequence[str]) -> None:
     known = {name: fitting(scores, summary) for name, scores in evaluations.items() if scores}
     table = _score_lines(summary.get("baselines", {}) | known)
     how = "" if summary.get(CLOSING) else ", as scored during training"
-    console.say(f"\nOn the validation data, with the best model (step {after['step']:,}){how}:")
+    heading = f"On the validation data, with the best model (step {after['step']:,}){how}"
+    console.say("\nBy cross-validation:" if is_cross_validated(folder.config()) else f"\n{heading}:")
     console.say("\n".join([*table, *(f"  {note}" for note in notes), *_sample_lines(known, folder.events()), ""]))
     if "test" in known:
         console.say("The test split played no part in training or in choosing the model.")

@@ -121,22 +121,25 @@ class JudgedAnswers:
 
     def tables(self) -> list[Table]:
         """The worst answers, and which labels are taken for which."""
-        has_rewards = any(self.rewards)
-        name = "reward" if has_rewards else _MAIN_SCORES[self.form]
+        name = _MAIN_SCORES[self.form]
         scored = [
-            (scores.get(name, scores.get("no_call_acc")), answer)
+            (score, answer)
             for answer, scores in zip(self.answers, self._with_chrf, strict=True)
-            if has_rewards or scores.get("exact_match", scores.get(name)) != 100
+            if (score := scores.get(name, scores.get("no_call_acc"))) is not None
+            and scores.get("exact_match", score) != 100
         ]
         rows = [
-            {"prompt": answer.prompt}
-            | ({"expected": answer.expected.shown} if answer.expected else {})
-            | {PREDICTION: answer.generated.shown, name: score}
-            for score, answer in sorted((each for each in scored if each[0] is not None), key=lambda each: each[0])
+            {
+                "prompt": answer.prompt,
+                "expected": answer.expected.shown,
+                PREDICTION: answer.generated.shown,
+                name: score,
+            }
+            for score, answer in sorted(scored, key=lambda each: each[0])
+            if answer.expected
         ]
-        compared = ("expected", PREDICTION) if all("expected" in row for row in rows) else ()
-        note = "" if has_rewards else f"{len(rows):,} of {len(self.answers):,} answers are not as expected."
-        return [*self._confusions(), Table("Worst answers", rows, note, compared)]
+        note = f"{len(rows):,} of {len(self.answers):,} answers are not as expected."
+        return [*self._confusions(), Table("Worst answers", rows, note, ("expected", PREDICTION))]
 
     def _scores_of(self, answer: Answer) -> dict[str, float]:
         expected, own = answer.expected, answer.generated
