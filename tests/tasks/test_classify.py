@@ -71,6 +71,8 @@ def test_a_class_missing_from_validation_does_not_shift_the_others(trained):
         "baseline": {"acc1": 60, "balanced_acc": 50},
         "confusion": [[0, 0, 0], [0, 2, 0], [0, 0, 3]],
         "recall": [None, 100, 100],
+        "worst_confusions": [],
+        "thresholds": [{"accuracy": wanted, "min_probability": None, "answered": 0} for wanted in (95, 99)],
         "mistakes": [],
     }
 

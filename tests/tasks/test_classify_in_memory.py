@@ -27,7 +27,10 @@ def expected(photos, tmp_path_factory):
 def outcome(run):
     """Other pixels, labels or order would give another loss."""
     classes = json.loads((run / "best/config.json").read_text())["id2label"]
-    return classes, json.loads((run / "summary.json").read_text())["closing_evaluation"]
+    scores = json.loads((run / "summary.json").read_text())["closing_evaluation"]
+    for mistake in scores["mistakes"]:
+        del mistake["source"]  # Each form of data has its own names for the images.
+    return classes, scores
 
 
 def rows(folder, cell):

@@ -31,7 +31,10 @@ from stoker.tasks.classify.images.table import LabelOptions, Table, TableReader
 from stoker.tasks.classify.label_columns import Evidence
 from stoker.tasks.classify.labels import LabelledFile, spelling_key
 
-_EXPECTED = "Give a folder with one subfolder of images per class, a tar or zip of one, or a table of paths and labels."
+_EXPECTED = (
+    "Give a folder with one subfolder of images per class, a tar or zip of one, or a table of paths and labels. "
+    "For texts, give a table of texts and labels."
+)
 _ARCHIVE_SUFFIX = re.compile(r"\.(zip|t[gbx]z2?|tzst|tar(\.\w+)?)(?=/)", re.IGNORECASE)
 _PREDICTIONS = ["path", "label", "probability"]
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")

@@ -148,7 +148,8 @@ class TableReader:
         if not sample:
             if named:
                 raise InputError(
-                    f"{shown_path(source.path)} lists no images. Below the header path,label, give a row for each."
+                    f"{shown_path(source.path)} lists no images or texts. Below the header path,label or "
+                    "text,label, give a row for each."
                 )
             return None
         if source.suffix != ".json" and any(

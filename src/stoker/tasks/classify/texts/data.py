@@ -155,14 +155,18 @@ def with_validation(
 
 
 def seen_by(model: str) -> set[bytes]:
-    """The texts that an encoder was tuned on, if it is that of a run on texts."""
-    path = Path(model).expanduser()
-    run = next((run for run in map(RunFolder, (path, path.resolve().parent)) if run.exists()), None)
-    if not path.is_dir() or run is None or run.config().get("inputs") != "texts":
-        return set()
-    config = run.config()
-    rows = None if config["freeze_backbone"] else row_store(run.path / DATA).read()
-    return set(map(key_of, rows.train if rows else ())) | seen_by(config["model"])
+    """The texts that an encoder was tuned on, if it is that of a run on texts, and in the runs before that one."""
+    seen: set[bytes] = set()
+    visited = set()  # A run that was renamed can seem to start from itself.
+    while (path := Path(model).expanduser().resolve()).is_dir() and path not in visited:
+        visited.add(path)
+        run = next((run for run in map(RunFolder, (path, path.parent)) if run.exists()), None)
+        if run is None or (config := run.config()).get("inputs") != "texts":
+            break
+        if not config["freeze_backbone"] and (rows := row_store(run.path / DATA).read()):
+            seen.update(map(key_of, rows.train))
+        model = config["model"]
+    return seen
 
 
 def key_of(row: LabelledText) -> bytes:

@@ -28,6 +28,7 @@ _UNEVEN = 5  # The commonest class over the middle one. Below it, plain accuracy
 _FEWEST_UPDATES = 250
 _FEWEST_UPDATES_OF_LABELS = 500
 _MOST_EPOCHS = 10
+_EVALUATIONS = 3
 _ASKS_FOR_UPDATES = ("max_steps", "num_epochs", "learning_rate", "optimizer", "patience")
 
 
@@ -115,8 +116,8 @@ def with_recipe(settings: ClassifySettings, encoder: Encoder, train: TextSet, ra
     fewest = _FEWEST_UPDATES_OF_LABELS if train.multi_label else _FEWEST_UPDATES
     settings = settings.suggest(num_epochs=min(max(usual, math.ceil(fewest / per_epoch)), _MOST_EPOCHS))
     updates = settings.num_epochs * per_epoch if settings.max_steps == -1 else settings.max_steps
-    interval = min(per_epoch * math.ceil(updates / per_epoch / 5), math.ceil(updates / 3))
-    return settings.suggest(warmup_steps=updates // 10, eval_steps=interval)
+    # Each evaluation is one more chance for a worse model to win by luck.
+    return settings.suggest(warmup_steps=updates // 10, eval_steps=math.ceil(updates / _EVALUATIONS))
 
 
 def _why_not_to_tune(
@@ -131,8 +132,9 @@ def _why_not_to_tune(
         return None
     if settings.val_fraction == 0:
         return "without validation nothing would tell whether tuning gains"
-    if len(rows.train) < max(_FEWEST_TO_TUNE, _FEWEST_PER_CLASS * len(classifier.classes)):
-        return "with so few rows, tuning gains less than holding rows out to check it would cost"
+    is_few = len(rows.train) < max(_FEWEST_TO_TUNE, _FEWEST_PER_CLASS * len(classifier.classes))
+    if is_few and len(rows.val) < _FEWEST_TO_TUNE:
+        return "the rows are too few to tune on some and check the gain on others"
     if encoder.reader.windows > 1 and workspace.device.type == "cpu" and not workspace.budget:
         return "tuning on such long texts is slow on a CPU"
     return None

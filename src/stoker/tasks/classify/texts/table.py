@@ -77,7 +77,8 @@ def find_columns(
     if read_options.text_field:
         texts = [find_field(first, read_options.text_field), *named]
     else:
-        texts = [name for name in first.fields if name in content_fields(sample) or plain(name) == "text"]
+        prose = content_fields(sample)
+        texts = [name for name in first.fields if name in prose or plain(name) == "text"]
     labels = _label_columns(records, texts, label_field, separator)
 
     others = [name for name in texts if name and name not in labels.names]

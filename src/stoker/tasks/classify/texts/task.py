@@ -136,7 +136,7 @@ class TextTask(ClassificationTask[TextSet]):
         """This also calibrates the head, so that whatever is saved next has the temperature that suits it."""
         assert self.val
         if self.is_cross_validated:
-            return score_logits(self._fitted.out_of_fold, self.train, self.classifier.loss)
+            return score_logits(self._fitted.out_of_fold, self.val, self.classifier.loss)
         examples: BatchDataset = self.val
         if self.settings.freeze_backbone and self._val_features:
             examples = FeatureExamples(self._val_features, self.val.targets)
