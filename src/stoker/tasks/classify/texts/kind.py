@@ -146,7 +146,9 @@ class TextClassifierKind(ModelKind):
         with console.progress("Scoring", len(texts)) as advance:
             evaluation = evaluation_of(score_logits(self._logits(texts.tokens, advance), texts, classifier.loss), texts)
         fields = {record.place: record.fields for _, own in tables for record in own}
-        return evaluation._replace(rows=(_beside(fields[row["source"]], row) for row in evaluation.rows or ()))
+        return evaluation._replace(
+            rows=(_beside(fields[row["source"]], row, separator) for row in evaluation.rows or ())
+        )
 
     def probe(self) -> Tensor:
         return self.classifier.encoder.encode(self.classifier.tokenize(_PROBES))
@@ -218,6 +220,8 @@ def _chunks(records: Iterable[Record], texts: TextField) -> Iterator[list[tuple[
         yield chunk
 
 
-def _beside(fields: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
+def _beside(fields: dict[str, Any], row: dict[str, Any], separator: str | None) -> dict[str, Any]:
     """The user's own columns, then the prediction and its scores."""
+    if isinstance(row["prediction"], list):
+        row = row | {"prediction": (separator or ";").join(row["prediction"])}
     return fields | {name: value for name, value in row.items() if name not in ("source", "text", "label")}

@@ -84,7 +84,7 @@ def find_columns(
     others = [name for name in texts if name and name not in labels.names]
     if not read_options.text_field and _are_named_as_pair(others):
         read_options = replace(read_options, text_field=",".join(others))
-    text = TextField(read_options, besides=labels.names).choose(sample)
+    text = TextField(read_options.quietly(), besides=labels.names).choose(sample)
     kind = "the one-hot fields" if labels.is_one_hot else "the field"
     read_options.report.note(f"Labels: {kind} {quoted(labels.names)}.")
     return Columns(tuple(find_field(first, name) or name for name in text), labels, separator)

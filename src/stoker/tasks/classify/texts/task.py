@@ -57,7 +57,9 @@ class TextTask(ClassificationTask[TextSet]):
 
     def __init__(self, settings: ClassifySettings, workspace: Workspace) -> None:
         if settings.solves_head and workspace.origin and not workspace.fingerprints:
-            raise InputError("That run only solved for its head, so it has no training to fork. Start a new run.")
+            raise InputError(
+                "That run only fitted a head, and has no training to fork. To tune, start anew with --no-freeze-backbone."
+            )
         read_options = ReadOptions.from_settings(settings)
         self.report = report = read_options.report
         stored = row_store(workspace.data).read() if workspace.is_reopened else None
@@ -158,7 +160,7 @@ class TextTask(ClassificationTask[TextSet]):
         evaluation = super().evaluate_saved(trainer)
         notes = list(self.score_notes)
         if self.is_cross_validated:
-            notes.insert(0, "These are from cross-validation: each row was scored by a head that had not seen it.")
+            notes.insert(0, "Each row was scored by a head that had not seen it. The saved one is fitted to all.")
         if (suspects := self.run_folder / SUSPECTS_FILE).exists():
             notes.append(f"Any rows whose label is probably wrong are listed in {suspects}.")
         self.score_notes = notes
@@ -243,11 +245,16 @@ class TextTask(ClassificationTask[TextSet]):
 
     def _list_suspects(self) -> None:
         """Rows that were held out of the user's training file are judged too, by the head on the others."""
-        fitted, separator = self._fitted, self.settings.label_separator
-        found = suspects_in(self.train, fitted.out_of_fold, separator)
+        fitted = self._fitted
+        judged = [(self.train, fitted.out_of_fold)]
         if self.val and self._val_features and self.val.rows[0].split == self.train.rows[0].split:
             features = self._val_features[np.arange(len(self.val))]
-            found += suspects_in(self.val, (features @ fitted.weight.T + fitted.bias) / fitted.temperature, separator)
+            judged.append((self.val, (features @ fitted.weight.T + fitted.bias) / fitted.temperature))
+        # A balanced head would doubt the labels of the common classes.
+        offsets = getattr(self.head_loss, "offsets", None)
+        shift = 0 if offsets is None else offsets / fitted.temperature
+        separator = self.settings.label_separator
+        found = [suspect for texts, logits in judged for suspect in suspects_in(texts, logits + shift, separator)]
         store_suspects(self.run_folder, found)
 
 
