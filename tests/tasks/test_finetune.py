@@ -249,8 +249,8 @@ def test_a_test_split_is_scored_once_and_the_model_remembers_what_its_rows_share
     options = {"model": base, "max_steps": 2, "precision": "fp32", "log_to": [], "prompt_field": "subject,body"}
     result = stoker.finetune(data, output_dir=tmp_path / "run", **options)
     scores = stoker.evaluate(result.best, test, max_scored=3)
-    assert result.test_scores.pop("intervals") == scores.pop("intervals")
-    assert result.test_scores == pytest.approx(scores, rel=1e-4)
+    assert result.test_scores["intervals"] == scores["intervals"]
+    assert result.test_scores | {"intervals": 0} == pytest.approx(scores | {"intervals": 0}, rel=1e-4)
     assert result.scores.keys() == result.scores_before.keys() == result.test_scores.keys()
 
     expected = stock_answer(stock_model(base, result.best), result.best, [user("two 1\n\nHello")])
