@@ -52,8 +52,9 @@ class CosineEncoder(Encoder):
     def head(self) -> Any:
         return self.get_submodule(_HEAD)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.head(self.features(ids).prod(1).sum(1, keepdim=True))
+    def forward(self, ids: Tensor, *, head: bool = True) -> Tensor:
+        cosines = self.features(ids).prod(1).sum(1, keepdim=True)
+        return self.head(cosines) if head else cosines
 
     forward.takes_host_batches = True  # type: ignore[attr-defined]
 

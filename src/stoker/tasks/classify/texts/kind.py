@@ -1,7 +1,7 @@
 """A text classifier: it labels the rows of a table, and loads in sentence-transformers and as ONNX."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -220,8 +220,8 @@ def _chunks(records: Iterable[Record], texts: TextField) -> Iterator[list[tuple[
         yield chunk
 
 
-def _beside(fields: dict[str, Any], row: dict[str, Any], separator: str | None) -> dict[str, Any]:
+def _beside(fields: dict[str, Any], row: Mapping[str, Any], separator: str | None) -> dict[str, Any]:
     """The user's own columns, then the prediction and its scores."""
     if isinstance(row["prediction"], list):
-        row = row | {"prediction": (separator or ";").join(row["prediction"])}
+        row = {**row, "prediction": (separator or ";").join(row["prediction"])}
     return fields | {name: value for name, value in row.items() if name not in ("source", "text", "label")}

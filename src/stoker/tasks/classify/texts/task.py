@@ -58,7 +58,7 @@ class TextTask(ClassificationTask[TextSet]):
     def __init__(self, settings: ClassifySettings, workspace: Workspace) -> None:
         if settings.solves_head and workspace.origin and not workspace.fingerprints:
             raise InputError(
-                "That run only fitted a head, and has no training to fork. To tune, start anew with --no-freeze-backbone."
+                "That run only fitted a head, so it cannot be forked. To tune, start anew with --no-freeze-backbone."
             )
         read_options = ReadOptions.from_settings(settings)
         self.report = report = read_options.report
@@ -223,12 +223,10 @@ class TextTask(ClassificationTask[TextSet]):
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.exists():
                 indices = np.arange(len(train))
+                features = self._train_features[indices].to(self.encoder.device)
                 arrays = train.smoothed(indices, 0, None), train.targets(indices), train.folds()
-                parts = (
-                    part.to(self.encoder.device)
-                    for part in (self._train_features[indices], *map(torch.from_numpy, arrays))
-                )
-                fitted = cross_validate(*parts, self.head_loss, len(train.classes))  # type: ignore[call-arg]
+                targets, labels, folds = (torch.from_numpy(array).to(features.device) for array in arrays)
+                fitted = cross_validate(features, targets, labels, folds, self.head_loss, len(train.classes))
                 write_weights({name: value.cpu().contiguous() for name, value in vars(fitted).items()}, path)
         return FittedHead(**{name: value.clone() for name, value in read_weights(path).items()})
 
