@@ -10,6 +10,8 @@ from stoker.options import Option, Settings, flag_of, without_none
 from stoker.runtime.errors import InputError, did_you_mean, naming
 
 _UNFLAGGED = "unflagged_"
+_ADDED_UP = ("reward", "choices")
+"""Any other flag that is given twice takes its last values."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -98,7 +100,7 @@ class Parser(argparse.ArgumentParser):
         is_choice = get_origin(member) is Literal
         metavar = "|".join(get_args(member)) if is_choice else {int: "N", float: "X"}.get(member, text_kind)
         count = None if not many else "*" if get_args(kind)[-1] is ... else len(get_args(kind))
-        action = "extend" if count == "*" else "store"
+        action = "extend" if name in _ADDED_UP else "store"
         self._add_flag(name, about.aliases, action=action, nargs=count, metavar=about.positional or metavar, help=text)
 
     def _add_flag(self, name: str, aliases: Sequence[str] = (), **details: Any) -> None:

@@ -69,7 +69,7 @@ class TextStream:
     """Gives out a completion's text as it becomes certain. What may yet become a stop string is held back."""
 
     def __init__(
-        self, stream: CharacterStream | DecodedStream, lead: str, stop: Sequence[str], on_text: Callable[[str], None]
+        self, stream: CharacterStream | DecodedStream, lead: str, stop: Sequence[str], on_text: Callable[[str], object]
     ) -> None:
         self._stream, self._lead, self._stop, self._on_text = stream, lead, stop, on_text
         self._held = ""

@@ -197,7 +197,7 @@ class Generator:
         options: DecodingOptions,
         number: int = 0,
         require_keywords: bool = False,
-        listeners: Sequence[Callable[[str], None]] | None = None,
+        listeners: Sequence[Callable[[str], object]] | None = None,
     ) -> list[TextRequest]:
         """Check a prompt, and return the searches for its samples. Each listener is given one sample's text."""
         window = self.window(prompt)
@@ -213,7 +213,7 @@ class Generator:
         has_beams = options.num_beams > 1 or required
         if has_beams and options.constraint:
             raise InputError("Beam search cannot keep to a schema or to choices. Give --num-beams 1.")
-        matcher = options.constraint and self._grammars.matcher(options.constraint, prompt.opening)
+        matcher = self._grammars.matcher(options.constraint, prompt.opening) if options.constraint else None
         # What a format puts before a passage, or a tokenizer before a constrained answer, is no part of the text.
         lead = " " if matcher else self.prompt_format.space if self.prompt_format and not prompt.text else ""
         decode = partial(_text, prompt.decode or Continuation(self.tokenizer, window.tokens).text, lead)
@@ -232,7 +232,7 @@ class Generator:
             if has_beams:
                 search = BeamSearch(rules, noise, required, count=options.num_samples if are_best_beams else 1)
             else:
-                search = Sampling(rules, noise, matcher and matcher.copy(), stream and stream.add)
+                search = Sampling(rules, noise, matcher.copy() if matcher else None, stream.add if stream else None)
             requests.append(TextRequest(window, search, prompt, decode, stream))
         return requests
 

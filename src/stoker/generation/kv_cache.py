@@ -53,8 +53,7 @@ class PrefixTree:
     def place(self, rows: Sequence[Tokens]) -> list[Run]:
         """A run for each row. It has at least the last token, and may rely on the runs before it."""
         self._step += 1
-        known = [self._last_rows.get(row[:-1]) for row in rows]
-        known = [self._known(row) if slots is None else slots for row, slots in zip(rows, known, strict=True)]
+        known = [self._known(row) for row in rows]
         for slots in known:
             self._last_used[slots] = self._step
         runs = [self._extend(row, slots) for row, slots in zip(rows, known, strict=True)]
@@ -62,6 +61,8 @@ class PrefixTree:
         return runs
 
     def _known(self, row: Tokens) -> Integers:
+        if (before := self._last_rows.get(row[:-1])) is not None:
+            return before
         slots = [_ROOT]
         for token in row:
             if (slot := self._slots.get((slots[-1], token))) is None:
@@ -104,10 +105,9 @@ class CachedDecoder(ABC):
 
     def next_logits(self, rows: Sequence[Tokens]) -> Tensor:
         """Return, in fp32, the scores for the token after each of these distinct rows."""
+        ends: list[int] = []
         try:
-            parts, ends = [], []
-            for runs in _passes(self._tree.place(rows), ends):
-                parts.append(self.forward(runs))
+            parts = [self.forward(runs) for runs in _passes(self._tree.place(rows), ends)]
         except BaseException:  # Such as Ctrl-C in a chat. Some slots were handed out and never filled.
             self._tree, self._tensors = PrefixTree(), {}
             raise

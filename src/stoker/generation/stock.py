@@ -92,6 +92,8 @@ class CachedAttention:
         query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
         keys, values = self._store(key.to(dtype)), self._store(value.to(dtype))
         scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
+        if shape[1] == 1:  # One token of each row, which is one group and needs no padding.
+            return self._groups[0].attend(query[:, None], keys, values, scale)
         mixed = values.new_empty(*query.shape[:2], values.shape[-1])
         for group in self._groups:
             mixed[group.places] = group.attend(query[group.places], keys, values, scale)

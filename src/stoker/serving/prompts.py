@@ -155,7 +155,7 @@ def _constraint(body: GenerationBody) -> Constraint | None:
 def _chat_constraint(body: ChatBody, chat: ChatFormat, tools: Tools) -> Constraint | None:
     answer, choice, form = _constraint(body), body.tool_choice, chat.call_form
     if choice == "none":  # A model that was tuned on calls makes them even when it is shown no tools.
-        return answer or (form and Constraint(call_form=form, allows_text=True))
+        return answer or (Constraint(call_form=form, allows_text=True) if form else None)
     if tools and not (form and chat.replies.form):
         raise ApiError(400, "This model's template writes calls in a form that cannot be parsed.", param="tools")
     if isinstance(choice, Tool):

@@ -43,7 +43,8 @@ class Worker:
     async def call(self, function: Callable[[], T]) -> T:
         """Run a function of the model, such as a classifier's."""
         results: asyncio.Queue[T | ApiError] = asyncio.Queue()
-        self._expect(function, partial(asyncio.get_running_loop().call_soon_threadsafe, results.put_nowait))
+        loop = asyncio.get_running_loop()
+        self._expect(function, lambda result: loop.call_soon_threadsafe(results.put_nowait, result))
         self._inbox.put(lambda: self._finish(function, function))
         if isinstance(result := await results.get(), ApiError):
             raise result
