@@ -210,7 +210,7 @@ def test_nproc_starts_ranks(tmp_path):
     assert two.scores == pytest.approx(one.scores, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["pretrain", "finetune", "keywords", "classify"])
+@pytest.mark.parametrize("name", ["pretrain", "finetune", "keywords", "classify", "embed"])
 def test_each_flag_is_a_keyword(name):
     flags = {
         flag for flag, about in commands()[name].settings_class.options().items() if about.flag and not about.positional

@@ -74,7 +74,7 @@ def test_a_misspelt_command_gets_a_suggestion(cli):
     assert "Did you mean pretrain" in cli("pretrian", status=2).err
 
 
-@pytest.mark.parametrize("command", ["pretrain", "finetune", "keywords", "classify"])
+@pytest.mark.parametrize("command", ["pretrain", "finetune", "keywords", "classify", "embed"])
 def test_help_begins_with_a_few_flags_and_says_which_defaults_a_recipe_replaces(cli, command):
     first, rest = " ".join(cli(command, "--help").out.split()).split("other options:")
     settings = commands()[command].settings_class()

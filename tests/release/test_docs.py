@@ -57,7 +57,7 @@ def run_line(cli, line):
         return
     if command == "finetune":
         arguments += ["--model", write_model(Path("tiny-chat-model"))]
-    if command == "classify" and arguments[0].endswith(".csv"):
+    if command == "embed" or (command == "classify" and arguments[0].endswith(".csv")):
         arguments += ["--model", write_encoder(Path("tiny-encoder"))]
     is_open_ended = command in [task.name for task in TASKS] and not {"--max-steps", "--fork"} & set(words)
     cli(command, *arguments, *(["--max-steps", 2] if is_open_ended else []))
@@ -67,7 +67,7 @@ def run_line(cli, line):
 @pytest.mark.parametrize("page", [page_case(page) for page in PAGES if blocks_of(page)])
 def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
-    (tmp_path / "support.csv").write_text("question,answer\n" + "".join(f"Is {n} there?,No\n" for n in range(20)))
+    (tmp_path / "support.csv").write_text("question,answer\n" + "".join(f"Is {n} there?,No {n}\n" for n in range(20)))
     for name in ("tickets.csv", "new.csv"):
         (tmp_path / name).write_text("text,label\n" + "".join(f"a lamp {n},{'ab'[n % 2]}\n" for n in range(20)))
     samples = Path(__file__).with_name("samples")
