@@ -87,7 +87,9 @@ class TextReader:
         before, after = self._special_ids
         room = self.max_length - len(before) - len(after)
         kept = room * self.windows
-        chunks, lengths, dropped = [np.empty(0, np.int32)], [], []
+        chunks = [np.empty(0, np.int32)]
+        lengths: list[int] = []
+        dropped = []
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             rows = []
             for whole in self._ids([self.prompt(role) + text for text in texts[first : first + _TEXTS_AT_ONCE]]):
