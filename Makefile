@@ -52,7 +52,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/loop_overhead.py
 	$(BIN)/python benchmarks/scaling.py throughput $(DATA)/english_novels.txt
 
-# Proves a GPU or a Mac in under ten minutes, and writes runs/check-device.md.
+# Proves a GPU or a Mac in under 15 minutes, and writes runs/check-device.md.
 check-device: $(VENV)/.installed-check
 	$(BIN)/python benchmarks/check_device.py
 
@@ -65,7 +65,7 @@ $(VENV)/.installed: pyproject.toml $(wildcard src/stoker/kernels/native/*.[ch])
 
 # Not the dev set, whose DeepSpeed does not install everywhere. The check does without TRL.
 $(VENV)/.installed-check: $(VENV)/.installed
-	$(PIP) -e ".[accelerate]" hypothesis pytest
+	$(PIP) -e ".[accelerate,bitsandbytes,gguf,serve]" hypothesis pytest
 	-$(PIP) trl
 	@touch $@
 
