@@ -169,18 +169,19 @@ def _next_tokens(rows: Sequence[Sampling], scores: Tensor) -> Tensor:
         scores = scores.clamp(min=-1e30).masked_fill(to_device(forbidden, scores.device), -math.inf)
     if not options.temperature:
         return scores.max(-1, keepdim=True).indices
-    return _draw(tempered(keep_likeliest(scores, options), options.temperature), [row.random for row in rows])
+    return _draw(keep_likeliest(scores, options), options.temperature, [row.random for row in rows])
 
 
-def _draw(probabilities: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
+def _draw(scores: Tensor, temperature: float, streams: Sequence[torch.Generator]) -> Tensor:
     """A token for each row. The largest ratio of probability to exponential noise is a sample.
 
     A block of tokens is drawn first and then one within it, which takes far less noise than all tokens at once.
     Drawn on the host, the noise of a seed is the same for every device.
     """
-    count = probabilities.shape[1]
+    count = scores.shape[1]
     side = math.isqrt(count - 1) + 1
-    blocks = F.pad(probabilities, (0, side * side - count)).view(-1, side, side)
+    padded = F.pad(scores, (0, side * side - count), value=-math.inf)
+    blocks = padded.sub_(padded.amax(-1, keepdim=True)).div_(max(temperature, 1e-30)).exp_().view(-1, side, side)
     noise = torch.stack([torch.empty(2, side).exponential_(generator=stream) for stream in streams], 1)
     of_blocks, of_tokens = to_device(noise.clamp(min=1e-20), blocks.device)
     block = (blocks.sum(-1) / of_blocks).argmax(-1, keepdim=True)
