@@ -2,7 +2,7 @@
 
     python benchmarks/check_device.py
 
-It needs no network, ends within ten minutes, goes on past a failure, and writes one page. Each part runs in a process
+It needs no network, ends within 15 minutes, goes on past a failure, and writes one page. Each part runs in a process
 of its own, on one device. The exit status is 1 if any failed or ran out of time.
 """
 
@@ -27,8 +27,9 @@ import psutil
 from common import machine
 
 HERE = Path(__file__).resolve().parent
-SECONDS = 570
+SECONDS = 870
 H100_TARGETS = {"ratio": 1.2, "utilisation": 0.45}
+LORA_TARGET = 1.5
 RATED_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 """Dense bf16. The first name that a card's contains counts."""
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -114,11 +115,20 @@ def find_device(wanted: str) -> Device:
 
 
 def run_tests(runner: Runner, device: Device, scratch: Path) -> list[str]:
-    report = scratch / "tests.xml"
     files = ["tests/device", "tests/engine/test_updates.py", "tests/models/test_gpt_model.py"]
     markers = "device or gpu" if device.kind == "cuda" else "device"
-    options = ["-q", "--tb=line", "-p", "no:cacheprovider", f"--junitxml={report}", f"--on-device={device.kind}"]
-    runner.run("The tests", ["-m", "pytest", *files, "-m", markers, *options], 180)
+    return outcomes_of(runner, "The tests", [*files, "-m", markers, f"--on-device={device.kind}"], scratch)
+
+
+def take_the_tour(runner: Runner, device: Device, scratch: Path) -> list[str]:
+    os.environ["STOKER_TEST_DEVICE"] = device.kind
+    return outcomes_of(runner, "The tour", ["tests/systems/tour.py"], scratch)
+
+
+def outcomes_of(runner: Runner, part: str, selection: list[str], scratch: Path) -> list[str]:
+    report = scratch / f"{part}.xml"
+    options = ["-q", "--tb=line", "-p", "no:cacheprovider", f"--junitxml={report}"]
+    runner.run(part, ["-m", "pytest", *selection, *options], 150)
     if not report.exists():
         return ["The tests did not come to an end."]
     outcomes: dict[str, list[str]] = {}
@@ -187,13 +197,16 @@ def race_lora(runner: Runner, device: Device, scratch: Path) -> list[str]:
     names = ["stoker", "trl-fastest"] if find_spec("trl") else ["stoker"]
     results = {name: runner.measure(f"LoRA, {name}", [*script, name], 120) for name in names}
     peer = results.get("trl-fastest")
-    rows = []
+    rows, verdicts = [], []
+    if device.kind == "cuda" and peer and (ours := results["stoker"]):
+        is_met = peer["seconds"] >= LORA_TARGET * ours["seconds"]
+        verdicts = ["", f"The target of {LORA_TARGET}× the peer is {'met' if is_met else '**missed**'}."]
     for name, result in results.items():
         ratio = f"{peer['seconds'] / result['seconds']:.2f}×" if peer and result else ""
         rows.append([name, f"{result['seconds']:.3f}" if result else "**failed**", ratio])
     about = "Rank 16 on a random model of SmolLM2-135M's shape, with 16 made-up conversations an update."
     absent = "" if find_spec("trl") else " TRL is not installed, so there is no peer."
-    return [about + absent, "", *table(["Contestant", "Seconds per update", "Speed over the peer's"], rows)]
+    return [about + absent, "", *table(["Contestant", "Seconds per update", "Speed over the peer's"], rows), *verdicts]
 
 
 def table(heads: list[str], rows: list[list[str]]) -> list[str]:
@@ -239,8 +252,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         sections = {
             "Exactness and resuming": run_tests(runner, device, Path(scratch)),
-            "GPT-2 124M": race_gpt2(runner, device),
+            "Every command, against the CPU": take_the_tour(runner, device, Path(scratch)),
             "LoRA": race_lora(runner, device, Path(scratch)),
+            "GPT-2 124M": race_gpt2(runner, device),
         }
     options.output.write_text(page(device, sections, runner.failures, time.monotonic() - start), encoding="utf-8")
     print(f"{verdict(runner.failures)} The page is {options.output}.")

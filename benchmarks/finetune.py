@@ -6,7 +6,7 @@ FOLDER holds wikisql_train.jsonl and banking77_train.csv. Banking77's rows get t
 contender trains a rank-16 LoRA on all linear layers with 16 conversations an update, in a process of its own, and
 they take turns. Each trains on the same sample of rows for up to three epochs, and its fastest counts; one that has
 trained for `--seconds` begins no further epoch. Loading and saving count for nobody's time, but do for memory. All use
-bf16 where the device has it, and otherwise fp32. The memory is the host's.
+bf16 where the device has it, fp16 on other GPUs, and otherwise fp32. The memory is the host's.
 """
 
 import argparse
@@ -76,11 +76,12 @@ def be_trl(arguments):
     from transformers import AutoTokenizer, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    from stoker.runtime.device import has_native_bf16
+    from stoker.runtime.device import HALF_DTYPES, choose_precision
 
     rows = [json.loads(line)["messages"] for line in arguments.data.read_text(encoding="utf-8").splitlines()]
     on_cpu = arguments.device == "cpu"
-    bf16 = has_native_bf16(torch.device(arguments.device))
+    precision = choose_precision("auto", torch.device(arguments.device))
+    formats = {name: precision == name for name in ("bf16", "fp16")}
     options = {"per_device_train_batch_size": ROWS_PER_UPDATE}
     if arguments.be == "trl-fastest":
         # Sorted, it pads next to nothing. Its own packing needs flash attention's package.
@@ -92,7 +93,7 @@ def be_trl(arguments):
             "gradient_accumulation_steps": ROWS_PER_UPDATE // at_once,
             "train_sampling_strategy": "sequential",
             "activation_checkpointing": False,
-            "model_init_kwargs": {"dtype": torch.bfloat16 if bf16 else torch.float32},
+            "model_init_kwargs": {"dtype": HALF_DTYPES.get(precision, torch.float32)},
         }
 
     class Clock(TrainerCallback):
@@ -108,7 +109,7 @@ def be_trl(arguments):
             control.should_training_stop = seconds > arguments.seconds
 
     config = SFTConfig(
-        arguments.output_dir, num_train_epochs=PASSES, use_cpu=on_cpu, bf16=bf16, save_strategy="no", **options
+        arguments.output_dir, num_train_epochs=PASSES, use_cpu=on_cpu, save_strategy="no", **formats, **options
     )
     SFTTrainer(
         arguments.model,

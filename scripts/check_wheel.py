@@ -23,6 +23,7 @@ MODULE_OF_EXTRA = {
     "heic": "pi_heif",
     "mlflow": "mlflow",
     "onnx": "onnxruntime",
+    "serve": "stoker.serving.server",
     "wandb": "wandb",
 }
 COMMANDS = [
@@ -36,12 +37,22 @@ COMMANDS = [
     "export runs/finetune models/merged",
     "classify pictures --from-scratch --max-steps 3 --output-dir runs/classify",
     "predict runs/classify pictures",
+    "finetune answers.csv --model runs/base --reward checks.py:short --max-new-tokens 4 --max-steps 2",
+    "classify tickets.csv --model encoder --max-steps 3 --output-dir runs/tickets",
+    "embed pairs.csv --model encoder --max-steps 3 --output-dir runs/embed",
 ]
 COMMAND_OF_EXTRA = {
     "gguf": "export runs/finetune models/chat.gguf",
     "onnx": "export runs/classify models/pictures.onnx",
 }
 HAS_KERNELS = "from stoker.kernels.native.build import BUILDS; assert all(build.library.exists() for build in BUILDS)"
+FILES = {
+    "answers.csv": "question,answer\n" + "".join(f"Is {n} here?,No\n" for n in range(20)),
+    "tickets.csv": "text,label\n" + "".join(f"{word} {n},{word}\n" for n in range(20) for word in ("lamp", "sofa")),
+    "pairs.csv": "query,document\n" + "".join(f"lamp {n},red {n}\n" for n in range(40)),
+    "checks.py": "def short(completions):\n    return [-len(str(each)) for each in completions]\n",
+}
+WRITE_ENCODER = "import runpy, sys; runpy.run_path(sys.argv[1])['write_encoder']('encoder')"
 NAMES_IMPORT = "import stoker; [getattr(stoker, name) for name in stoker.__all__]"
 
 
@@ -53,7 +64,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = shutil.copytree(SAMPLES, Path(scratch, "work"))
-        Path(work, "answers.csv").write_text("question,answer\n" + "".join(f"Is {n} here?,No\n" for n in range(20)))
+        for name, text in FILES.items():
+            Path(work, name).write_text(text)
         python = Path(scratch, "venv", "bin", "python")
 
         def run(*command: object) -> str:
@@ -68,7 +80,12 @@ def main() -> None:
         source = "git+" + CHECKOUT.as_uri().replace("://", "://localhost", 1)  # Older pips want a host in the URL.
         if not options.from_git:
             run(sys.executable, "-m", "build", CHECKOUT, "--outdir", Path(scratch, "dist"))
-            source = next(Path(scratch, "dist").glob("*.whl")).as_uri()
+            source = (wheel := next(Path(scratch, "dist").glob("*.whl"))).as_uri()
+            if (tag := wheel.stem.rpartition("-")[2]) != "any":
+                verdict = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())
+                if not tag.startswith("manylinux") or f'following platform tag: "{tag}"' not in verdict:
+                    sys.exit(f"The wheel's tag is not a true manylinux tag. Build it with GCC on glibc.\n{verdict}")
+                print(f"ok: {tag}")
         venv.create(python.parents[1], with_pip=True)
         install = (python, "-m", "pip", "install", "--no-compile")
         for requirement in (*options.pin, f"stoker @ {source}"):
@@ -76,6 +93,7 @@ def main() -> None:
         run(python, "-c", NAMES_IMPORT)
         if (sys.platform, platform.machine()) == ("linux", "x86_64") and shutil.which("gcc"):
             run(python, "-c", HAS_KERNELS)
+        run(python, "-c", WRITE_ENCODER, CHECKOUT / "tests" / "encoder_samples.py")
         for command in COMMANDS:
             run(python.with_name("stoker"), *command.split())
             print(f"ok: stoker {command}")

@@ -25,6 +25,17 @@ def test_a_part_that_fails_hangs_or_comes_too_late_is_noted_and_the_next_one_run
     assert all(text in page for text in ("on A card", "Failed: fails; hangs; late.", "the cause", "Stopped after 1 s"))
 
 
+@pytest.mark.parametrize(("peers_seconds", "verdict"), [(0.16, "is met"), (0.14, "is **missed**")])
+def test_lora_on_a_gpu_is_held_against_trl(check, monkeypatch, tmp_path, peers_seconds, verdict):
+    pytest.importorskip("trl")
+
+    def run(self, name, arguments, limit):
+        return json.dumps({"seconds": 0.1 if arguments[-1] == "stoker" else peers_seconds})
+
+    monkeypatch.setattr(check.Runner, "run", run)
+    assert verdict in check.race_lora(check.Runner(0), check.Device("cuda", "Tesla T4", 15, "fp32"), tmp_path)[-1]
+
+
 def test_an_h100_gets_ratios_utilisation_and_a_verdict_on_its_targets(check, monkeypatch):
     seconds = {"stoker-bf16-compiled": 0.1, "trainer-bf16-compiled": 0.13, "trainer-bf16": 0.2}
 

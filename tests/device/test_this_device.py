@@ -1,5 +1,6 @@
 """Exactness and resuming on this machine's own device. `make check-device` runs these."""
 
+import copy
 import json
 import shutil
 from pydoc_data.topics import topics
@@ -7,6 +8,8 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from chat_samples import write_model
+from encoder_samples import catalogue, write_encoder
+from huggingface_samples import gradients, loss_alone, sample_rows, tiny_model
 from image_samples import write_classes
 from safetensors.torch import load_file
 from toys import assert_identical, rows_of
@@ -14,7 +17,10 @@ from toys import assert_identical, rows_of
 from stoker import Trainer
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
-from stoker.runtime.device import choose_device
+from stoker.models.huggingface.scoring import padded
+from stoker.models.huggingface.tuning import ready_for_rows
+from stoker.registry import TASKS
+from stoker.runtime.device import autocast, choose_device, choose_precision
 
 pytestmark = [pytest.mark.device, pytest.mark.slow]
 
@@ -56,16 +62,47 @@ def test_uneven_micro_batches_give_the_update_of_a_plain_loop_on_the_cpu(device,
     torch.testing.assert_close(ours.cpu().state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss"])
+def test_packed_rows_in_the_device_s_own_precision_give_the_update_of_rows_alone_on_the_cpu(device, family):
+    stock, rows, device = tiny_model(family, initializer_range=0.05), sample_rows(), choose_device(device)
+    model = ready_for_rows(copy.deepcopy(stock).to(device)).train()
+    assert model.forward.packs
+    with autocast(device, choose_precision("auto", device)):
+        loss = model(**padded(rows)).loss
+    found, expected = (
+        torch.cat([gradient.flatten().cpu() for gradient in each.values()])
+        for each in (gradients(model, 256 * loss), gradients(stock, 256 * loss_alone(stock, rows)))
+    )
+    assert (found - expected).norm() < 0.1 * expected.norm()
+
+
 def command_for(job, folder):
-    data = folder / "rows.jsonl"
+    def table(rows):
+        (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return folder / "rows.jsonl"
+
     if job == "classify":
         return [job, write_classes(folder / "photos", {"a": 12, "b": 12}), "--model", "convnet", "--n-embd", 16]
-    if job == "finetune":
-        data.write_text("\n".join(json.dumps({"prompt": "two " * n, "completion": "Four"}) for n in range(1, 25)))
-        return [job, data, "--model", write_model(folder / "base"), "--max-scored", 1]
+    if job == "classify texts":
+        rows = [{"text": row["query"], "label": "l" in row["query"]} for row in catalogue()]
+        return ["classify", table(rows), "--model", write_encoder(folder / "encoder")]
+    if job == "embed":
+        return [job, table(catalogue()), "--model", write_encoder(folder / "encoder")]
+    if job.startswith("finetune"):
+        answers = {"chosen": "Four", "rejected": "six"} if job.endswith("pairs") else {"completion": "Four"}
+        rows = [{"prompt": "two " * n} | answers for n in range(1, 25)]
+        command = ["finetune", table(rows), "--model", write_model(folder / "base"), "--max-scored", 1]
+        if job.endswith("reward"):
+            (folder / "checks.py").write_text("def low(completion_ids): return [-sum(ids) for ids in completion_ids]")
+            command += ["--reward", f"{folder / 'checks.py'}:low", "--num-generations", 2, "--max-new-tokens", 4]
+        if job.endswith("4 bits"):
+            pytest.importorskip("bitsandbytes")
+            command.append("--load-in-4bit")
+        return command
     if job == "keywords":
-        data.write_text("\n".join(json.dumps({"keywords": [str(n)], "text": f"{n} cats"}) for n in range(24)))
-        return [job, data, *SMALL_GPT, "--dropout", 0.1]
+        rows = [{"keywords": [str(n)], "text": f"{n} cats"} for n in range(24)]
+        return [job, table(rows), *SMALL_GPT, "--dropout", 0.1]
+    assert job == "pretrain", f"Add a command for {job}."
     (folder / "book.txt").write_text("\n".join(topics.values())[:8000], encoding="utf-8")
     return [job, folder / "book.txt", *SMALL_GPT, "--block-size", 32, "--dropout", 0.1]
 
@@ -75,7 +112,9 @@ def final_weights(run):
     return load_file(file)
 
 
-@pytest.mark.parametrize("job", ["pretrain", "finetune", "keywords", "classify"])
+@pytest.mark.parametrize(
+    "job", [*TASKS, "classify texts", "finetune in 4 bits", "finetune on pairs", "finetune on a reward"]
+)
 def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(cli, device, job, tmp_path):
     arguments = [*command_for(job, tmp_path), "--device", device, "--deterministic", "--val-fraction", 0.2]
     arguments += ["--batch-size", 4, "--max-steps", 4, "--save-steps", 2, "--output-dir"]

@@ -2,6 +2,7 @@
 
 import pytest
 from chat_samples import write_model, write_tokenizer
+from encoder_samples import catalogue, write_encoder
 from image_samples import write_classes
 
 
@@ -43,6 +44,29 @@ def pairs(write_rows, tmp_path):
 def passages(write_rows, tmp_path):
     rows = [{"keywords": [word], "text": f"a {word}"} for word in ("cat", "dog", "door", "owl")]
     return write_rows(tmp_path / "passages.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("encoder"), hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+
+
+@pytest.fixture
+def queries(write_rows, tmp_path):
+    return write_rows(tmp_path / "queries.jsonl", catalogue()[:24])
+
+
+@pytest.fixture
+def tickets(write_rows, tmp_path):
+    rows = [{"text": row["query"], "label": "lamp" if "l" in row["query"] else "other"} for row in catalogue()]
+    return write_rows(tmp_path / "tickets.jsonl", rows)
+
+
+@pytest.fixture
+def reward(tmp_path):
+    """The flags of a short run on a reward that tells any two answers apart."""
+    (tmp_path / "checks.py").write_text("def low(completion_ids):\n    return [-sum(ids) for ids in completion_ids]\n")
+    return ("--reward", f"{tmp_path / 'checks.py'}:low", "--num-generations", 2, "--max-new-tokens", 3)
 
 
 @pytest.fixture

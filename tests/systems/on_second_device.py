@@ -13,8 +13,12 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from stoker import Trainer
+from stoker.data.tokenizer import Tokenizer
 from stoker.engine.loop import Loop
+from stoker.generation.generator import Generator, Prompt
+from stoker.generation.options import DecodingOptions
 from stoker.kernels import attention, head, pointwise, rotary
+from stoker.models.language import load_for_inference
 from stoker.runner.device import with_device_class
 from stoker.runtime.world import World
 from stoker.settings import TrainingSettings
@@ -119,6 +123,34 @@ def test_an_update_of_the_trainer_reads_once(reads_by_step):
     assert reads_by_step[1:] == [["copy"]] * 3  # The first step has the self-check.
 
 
+def test_a_base_is_loaded_and_tried_on_the_device(cli, base, answers, tmp_path, monkeypatch):
+    from transformers import LlamaModel
+
+    passes, forward = [], LlamaModel.forward
+
+    def noted(model, *arguments, **options):
+        passes.append(model.device.type)
+        return forward(model, *arguments, **options)
+
+    monkeypatch.setattr(LlamaModel, "forward", noted)
+    flags = ("--max-steps", 1, "--val-fraction", 0.3, "--max-scored", 0, "--device", NAME)
+    cli("finetune", answers, "--model", base, *flags, "--output-dir", tmp_path / "run")
+    cli("generate", tmp_path / "run", "--prompt", "two", "--max-new-tokens", 2, "--device", NAME)
+    assert set(passes) == {NAME}
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_generating_reads_once_a_token_however_many_rows(base, temperature):
+    model = load_for_inference(base, torch.device(NAME), "fp32")
+    options = DecodingOptions(max_new_tokens=5, temperature=temperature)
+    generator = Generator(model, Tokenizer.load(base), rows=6)
+    list(generator.generate([Prompt("two")], options))  # With the trials.
+    reads.clear()
+    completions = list(generator.generate([Prompt("two " * count) for count in range(1, 7)], options))
+    assert sum(len(each.token_ids) for each in completions) > 20
+    assert reads == ["copy"] * 5
+
+
 @pytest.fixture
 def shapes_for_cudnn(monkeypatch):
     """The shapes of attention for which cuDNN would have made a plan."""
@@ -134,7 +166,7 @@ def shapes_for_cudnn(monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("task", ["pretrain", "finetune", "preferences", "keywords", "classify"])
+@pytest.mark.parametrize("task", ["pretrain", "finetune", "preferences", "keywords", "classify", "texts", "embed"])
 def test_an_update_of_a_command_reads_once_and_changing_lengths_avoid_cudnn(
     cli, request, tmp_path, hurried, reads_by_step, shapes_for_cudnn, task
 ):
@@ -145,8 +177,12 @@ def test_an_update_of_a_command_reads_once_and_changing_lengths_avoid_cudnn(
         "preferences": ("finetune", data("pairs"), "--model", data("base"), "--val-fraction", 0),
         "keywords": ("keywords", data("passages"), *TINY, "--val-fraction", 0),
         "classify": ("classify", data("photos"), "--model", "convnet", "--n-embd", 16, "--ema"),
+        "texts": ("classify", data("tickets"), "--model", data("encoder")),
+        "embed": ("embed", data("queries"), "--model", data("encoder"), "--val-fraction", 0),
     }[task]
-    flags = ("--max-steps", 3, "--batch-size", 2, "--gradient-accumulation", 2, "--eval-steps", 0, "--logging-steps", 1)
+    # A contrastive loss over several micro-batches takes two passes, and reads to compare them.
+    batches = ("--batch-size", 2, "--gradient-accumulation", 1 if task == "embed" else 2)
+    flags = ("--max-steps", 3, *batches, "--eval-steps", 0, "--logging-steps", 1)
     cli(*arguments, *flags, "--device", NAME, "--output-dir", tmp_path / "run")
     assert reads_by_step == [["copy"]] * 3
     # Pretraining has one shape for updates, and up to two for validation. Its samples would add one for each token.

@@ -98,6 +98,8 @@ def _convolution_backward(grad, x, weight, *rest):
 
 def _run(op, *given, **named):
     """Run the CPU's kernel on the memory of the arguments."""
+    if op is aten.remainder.Tensor_out and not isinstance(given[1], torch.Tensor):
+        op = aten.remainder.Scalar_out  # Python is handed a number that it cannot hand back as a tensor.
     tensors, originals = [], {}
 
     def to_host(value):

@@ -7,6 +7,8 @@ import io
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import pytest
 import torch
@@ -32,17 +34,25 @@ def run(tmp_path, hurried):
 def train(cli, run, tmp_path):
     """Train, and check that the run ends the same if it is resumed, or if it is made on the CPU."""
 
-    def train(command, *arguments, has_dropout=False):
-        arguments = (command, *arguments, *SHORT, "--save-steps", 1, *(("--dropout", 0.1) if has_dropout else ()))
+    def train(command, *arguments, has_dropout=False, reward=()):
+        arguments = (
+            command,
+            *arguments,
+            *reward,
+            *SHORT,
+            "--save-steps",
+            1,
+            *(("--dropout", 0.1) if has_dropout else ()),
+        )
         cli(*arguments, "--output-dir", run, "--device", DEVICE, "--deterministic")
 
         resumed = tmp_path / "resumed"
         shutil.copytree(run, resumed, ignore=shutil.ignore_patterns("final", "checkpoint-[23]"))
-        cli(command, "--output-dir", resumed, "--device", DEVICE, "--keep-checkpoints", 1)
+        cli(command, "--output-dir", resumed, "--device", DEVICE, "--keep-checkpoints", 1, *reward)
         assert_identical(weights(resumed), weights(run))
         assert [path.name for path in resumed.glob("*checkpoint*")] == ["checkpoint-3"]
 
-        if DEVICE != "cpu" and not has_dropout:
+        if DEVICE != "cpu" and not has_dropout and not reward:  # Each device draws other numbers.
             cli(*arguments, "--output-dir", tmp_path / "on-cpu", "--device", "cpu")
             assert losses(run) == pytest.approx(losses(tmp_path / "on-cpu"), rel=1e-2)
 
@@ -173,6 +183,45 @@ def test_finetuning(cli, train, use, run, base, answers, pairs, monkeypatch, met
         monkeypatch.setattr("sys.stdin", io.StringIO("two\nthree\n/exit\n" * 2))
         assert_same_text(use("chat", "--max-new-tokens", 4, "--temperature", 0))
         assert_exports(cli, run, "folder")
+
+
+def test_training_on_a_reward(train, base, answers, reward):
+    train("finetune", answers, "--model", base, "--val-fraction", 0.3, reward=reward)
+
+
+def test_serving(cli, base):
+    pytest.importorskip("fastapi")
+    from stoker.cli.serve import ServeSettings
+    from stoker.serving.server import Server
+
+    server = Server(ServeSettings(model=str(base), port=0, device=DEVICE, precision="fp32"))
+    body = {"model": "any", "messages": [{"role": "user", "content": "two"}], "max_tokens": 5, "temperature": 0}
+
+    def ask():
+        connection = HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+        try:
+            connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
+            return json.load(connection.getresponse())["choices"][0]["message"]["content"]
+        finally:
+            connection.close()
+            server.stop()
+
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask)
+        server.run()
+    greedy = ("--max-new-tokens", 5, "--temperature", 0, "--device", "cpu", "--precision", "fp32")
+    assert answer.result().strip() == cli("generate", base, "--chat", "--prompt", "two", *greedy).out.strip()
+
+
+def test_embedding(cli, train, use, run, encoder, queries):
+    train("embed", queries, "--model", encoder, "--val-fraction", 0.3)
+    assert_same_scores(use("evaluate", queries, "--json"))
+    assert_exports(cli, run, "folder")
+
+
+def test_classifying_texts(train, use, encoder, tickets):
+    train("classify", tickets, "--model", encoder)
+    assert_same_scores(use("evaluate", tickets, "--json"))
 
 
 def test_keywords(train, use, passages):
