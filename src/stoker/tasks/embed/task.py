@@ -99,7 +99,7 @@ class EmbedTask(Task[EmbedSettings]):
         elif self._first_search.exists():  # A fork has none.
             gains = found.by_query[NDCG] - read_json(self._first_search)[NDCG]
             self._has_gained = bool(gains.mean() > _STANDARD_ERRORS * gains.std() / math.sqrt(len(gains)))
-        return found.scores()
+        return {name: value for name, value in found.scores().items() if name != "documents"}
 
     def may_be_best(self) -> bool:
         """A tuned model must beat the start by more than chance would."""
@@ -128,7 +128,7 @@ class EmbedTask(Task[EmbedSettings]):
         names = [name for name in baseline if name != INTERVALS]
         return Evaluation(
             scores,
-            tables=_tables(rows, found, None if is_start else first),
+            tables=_tables(rows, found, None if is_start else first, " ".join(notes)),
             unfit=names,
             baselines={"BM25": {name.removeprefix("bm25_"): baseline[name] for name in names}},
         )
@@ -220,27 +220,24 @@ def _description(rows: SplitRows[Row], pairs: Pairs) -> str:
     return f"{training}; validation searches {len(distinct(documents_of(rows.val))):,} for {len(rows.val):,} queries"
 
 
-def _tables(rows: Sequence[Row], found: Search, first: dict[str, Any] | None) -> list[Table]:
+def _tables(rows: Sequence[Row], found: Search, first: dict[str, Any] | None, note: str) -> list[Table]:
     """The queries that gained most, those that lost most, and those that the model still misses."""
     after = found.by_query[NDCG]
 
-    def lines(order: Any) -> list[dict[str, Any]]:
+    def lines(changes: np.ndarray, heading: str, hits: Sequence[str]) -> list[dict[str, Any]]:
+        """The queries whose change is above 0, the largest first."""
         return [
             {"query": rows[number].query, "its document": rows[number].documents[0]}
             | ({"before": first[NDCG][number]} if first else {})
-            | {"after": float(after[number]), "found first": found.first_hits[number]}
-            for number in order
+            | {"after": float(after[number]), heading: hits[number]}
+            for number in (-changes).argsort(kind="stable")[: np.count_nonzero(changes > 0)]
         ]
 
-    missed = lines(number for number in after.argsort(kind="stable") if after[number] < 100)
-    tables = [Table("Queries that score lowest", missed, "nDCG@10 with the best model.")]
+    missed = lines(100 - after, "found first", found.first_hits)
+    tables = [Table("Queries that score lowest", missed, f"nDCG@10 with the best model. {note}".strip())]
     if first:
-        gains = after - first[NDCG]
-        gained = lines(number for number in (-gains).argsort(kind="stable") if gains[number] > 0)
-        lost = lines(number for number in gains.argsort(kind="stable") if gains[number] < 0)
-        for line, number in zip(gained, (-gains).argsort(kind="stable"), strict=False):
-            del line["found first"]
-            line["found first before"] = first["first_hits"][number]
+        gained = lines(after - first[NDCG], "found first before", first["first_hits"])
+        lost = lines(first[NDCG] - after, "found first", found.first_hits)
         tables[:0] = [
             Table(f"Queries that {what}", own, f"{len(own):,} of {len(rows):,} validation queries, by nDCG@10.")
             for what, own in (("gained", gained), ("lost", lost))
