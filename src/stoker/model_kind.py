@@ -110,6 +110,8 @@ class ModelKind(ABC):
 
     @cached_property
     def precision(self) -> Precision:
+        if self.settings.precision == "int8":
+            raise self._unable("does not run in int8. Leave out --precision.")
         return choose_precision(self.settings.precision, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:

@@ -115,7 +115,7 @@ class PredictionSettings(ModelUseSettings):
     """Print answers as CSV: a table's rows with a column `prediction`, or for images path,label,probability."""
 
     inputs: tuple[str, ...] = argument((), "INPUT", "A table of rows or of images; or images, folders and archives.")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = option(
         "fp32", "Number format; auto takes the fastest. If unset, language models take auto, as in generate."
     )
     batch_size: int = option(32, "Rows or images that go through the model at once.", at_least=1)

@@ -6,13 +6,16 @@ import shutil
 import pytest
 import torch
 from chat_samples import write_model
+from gpt_samples import relative_error
 from huggingface_samples import disturb, gradients, sample_rows, tiny_model
 from safetensors.torch import load_file
 
+from stoker.generation.llama import LlamaDecoder
 from stoker.kernels.int8 import Int8Matrix
+from stoker.kernels.native import kernels_for
 from stoker.models.huggingface.adapters import add_lora
 from stoker.models.huggingface.scoring import padded
-from stoker.models.huggingface.tuning import multiply_in_8_bits, ready_for_rows
+from stoker.models.huggingface.tuning import generate_in_8_bits, multiply_in_8_bits, ready_for_rows
 from stoker.runner import int8
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -56,6 +59,31 @@ def test_the_gradient_is_near_that_in_fp32_and_evaluation_is_untouched(family, t
     products.clear()
     assert model.eval()(**BATCH).loss.item() == exact_loss
     assert not products
+
+
+@pytest.mark.parametrize("options", [{"attention_bias": True}, {"intermediate_size": 2100}])
+@torch.no_grad()
+def test_decoding_in_c_takes_the_same_products_as_the_layers(options):
+    if not kernels_for(torch.float32):
+        pytest.skip("This processor has no kernels.")
+    model = disturb(tiny_model("llama", initializer_range=0.05, **options)).requires_grad_(False).eval()
+    rows = [tuple(ids[:12].tolist()) for ids, _ in sample_rows()[-2:]]
+    exact = LlamaDecoder(model).next_logits(rows)
+    generate_in_8_bits(model, torch.float32)
+    found = LlamaDecoder(model).next_logits(rows)
+    by_layers = torch.stack([model(input_ids=torch.tensor([row])).logits[0, -1] for row in rows])
+    assert relative_error(found, by_layers) < relative_error(found, exact) / 2
+    assert relative_error(found, exact) < 0.05
+    assert torch.equal(LlamaDecoder(model).next_logits(rows[1:]), found[1:])
+
+
+def test_a_model_generates_in_8_bits_only_when_asked(command, cli, monkeypatch, products):
+    monkeypatch.setenv("STOKER_NATIVE", "0")
+    asking = ("generate", command[3], "--prompt", "two", "--max-new-tokens", 2, "--temperature", 0)
+    cli(*asking)
+    assert not products
+    cli(*asking, "--precision", "int8")
+    assert products
 
 
 @pytest.fixture(scope="module")

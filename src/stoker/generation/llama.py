@@ -17,6 +17,7 @@ from stoker.kernels.matmul import compute_dtype
 from stoker.kernels.native import Kernels, kernels_for, table
 
 _CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_LEAST_ROOM = 128
 
 Fields = list[Tensor | int]
 
@@ -44,7 +45,7 @@ class LlamaDecoder(CachedDecoder):
         self._head_width = self._trunk.layers[0].self_attn.head_dim
         ranks = [len(weight) for name, weight in model.named_parameters() if ".lora_A." in name]
         sizes = (config.hidden_size, config.intermediate_size, config.num_attention_heads * self._head_width)
-        self._widest = max(*sizes, *ranks)
+        self._widest = max(*sizes, *ranks, _LEAST_ROOM)
         self._blocks = table([self._block(block) for block in self._trunk.layers])
         self._last_norm = table([self._norm(self._trunk.norm)])
         self._head = None
@@ -105,7 +106,9 @@ class LlamaDecoder(CachedDecoder):
         if type(layer) is not nn.Linear:
             raise UnsupportedLayerError
         matrices = chain(*map(self._matrix, (layer.weight, layer.bias, down, up)))
-        return [*matrices, *layer.weight.shape, 0 if down is None else len(down), _double(scale)]
+        rounded = vars(layer).get("rounded") if down is None else None
+        int8 = rounded.addresses if rounded and rounded.dtype == self._kernels.dtype else 0
+        return [*matrices, *layer.weight.shape, 0 if down is None else len(down), _double(scale), int8]
 
     def _matrix(self, tensor: Tensor | None) -> Fields:
         if tensor is None:

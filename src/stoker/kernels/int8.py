@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.kernels import matmul
-from stoker.kernels.native import LANES, Kernels, Matrix, kernels_for
+from stoker.kernels.native import LANES, Kernels, Matrix, kernels_for, table
 
 _BLOCK = 64
 # Longer rows are cut into slices with a scale each. So many terms stay in the cache, and cannot overflow their sum.
@@ -42,6 +42,11 @@ class Int8Matrix:
         self.dtype = dtype
         self._kernels = kernels_for(dtype, weight.new_empty(1, dtype=dtype))
         self._slices = [self._stored(part) for part in weight.detach().split(_MOST_TERMS, dim=1)]
+
+    @cached_property
+    def addresses(self) -> Tensor:
+        """Where the slices lie, for a kernel that takes many products in one call."""
+        return table(self._slices)
 
     def linear(self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
         """`residual + F.linear(x, weight, bias)`, outside autograd."""

@@ -13,8 +13,8 @@
 // So many rows stay in the second-level cache while the weights pass by.
 #define BLOCK 96
 
-// `down` and `up` are LoRA's matrices, if the rank is not 0.
-typedef struct { matrix weight, bias, down, up; count outputs, depth, rank; double scale; } linear;
+// `down` and `up` are LoRA's matrices, if the rank is not 0. Without them, `int8` may have the weight in 8 bits.
+typedef struct { matrix weight, bias, down, up; count outputs, depth, rank; double scale; const void *int8; } linear;
 typedef struct { matrix weight; double eps; } norm;
 typedef struct {
     norm before_attention, of_query, of_key, before_gate;
@@ -74,8 +74,13 @@ INLINE void tiles(const linear *l, matrix weight, matrix x, matrix narrow, matri
     }
 }
 
+// In int8.c. A row takes no more scratch memory than its terms would in fp32, or than 128 of them.
+void int8_linear(matrix x, const void *slices, matrix bias, matrix out, float *scratch, count rows, count columns,
+                 count depth, int adds);
+
 // Writes a layer's result for `x` into `out`, or adds it. All threads of a team call this, and what follows, together.
 static void apply(const linear *l, number *x, float *narrow, matrix out, count rows, float scale, int adds) {
+    if (l->int8) return int8_linear(numbers(x, l->depth), l->int8, l->bias, out, narrow, rows, l->outputs, l->depth, adds);
     matrix adapted = floats(narrow, l->rank);
     if (l->rank) apply(&(linear){l->down, .outputs = l->rank, .depth = l->depth}, x, 0, adapted, rows, l->scale, 0);
     for (count i = 0; i < rows; i += BLOCK) {

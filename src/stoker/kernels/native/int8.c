@@ -180,30 +180,45 @@ count int8_product_scratch(int threads, count rows, count depth, count rank) {
     return ranks * (padded / 4 + 1) + rows * (sizeof(rounded_row) + padded * sizeof(term)) / 4;
 }
 
-// out = x @ weights.T + narrow @ up + bias + other, having written narrow = x @ down.T. Those three are in fp32.
-void int8_product(int threads, const matrix *x, uint8_t *bytes, float *scales, const matrix *down, const matrix *narrow,
-                  const matrix *up, const matrix *bias, const matrix *other, const matrix *out, float *scratch,
-                  count rows, count columns, count depth, count rank) {
-    count padded = rounded_up(depth, BLOCK), ranks = rounded_up(rank, LANES);
+// out = x @ right.T + narrow @ up + bias + other, having written narrow = x @ down.T. Those three are in fp32.
+// All threads of a team call this together.
+static void multiply_all(problem p, matrix x, matrix down, float *scratch) {
+    count rows = p.rows, depth = p.depth, padded = rounded_up(depth, BLOCK), ranks = rounded_up(p.rank, LANES);
     weights adapter = {(uint8_t *)take(&scratch, ranks * padded / 4)};
     adapter.scales = take(&scratch, ranks);
     term *values = (term *)take(&scratch, rows * padded * sizeof(term) / 4);
     rounded_row *left = (rounded_row *)scratch;
-    problem narrowing = {left, adapter, .out = *narrow, .rows = rows, .columns = rank, .depth = padded};
-    problem whole = {left, {bytes, scales}, *narrow, *up, *bias, *other, *out, rows, columns, padded, rank};
+    p.left = left, p.depth = padded;
+    problem narrowing = {left, adapter, .out = p.narrow, .rows = rows, .columns = p.rank, .depth = padded};
     count width = rows > ROWS ? COLUMNS : VECTORS * LANES;
-#pragma omp parallel num_threads(threads)
-    {
-        if (rank)
+    if (p.rank)
 #pragma omp for
-            for (count n = 0; n < rank; n++) store_weights(adapter, *down, n, depth);
+        for (count n = 0; n < p.rank; n++) store_weights(adapter, down, n, depth);
 #pragma omp for schedule(guided)
-        for (count i = 0; i < rows; i += TALL) {
-            for (count r = i; r < smaller(i + TALL, rows); r++) left[r] = round_row(values + r * padded, *x, r, depth);
-            multiply_block(&narrowing, i, TALL, 0, rank);
-        }
-#pragma omp for collapse(2) schedule(guided) nowait
-        for (count i = 0; i < rows; i += ROWS)
-            for (count j = 0; j < columns; j += width) multiply_block(&whole, i, ROWS, j, width);
+    for (count i = 0; i < rows; i += TALL) {
+        for (count r = i; r < smaller(i + TALL, rows); r++) left[r] = round_row(values + r * padded, x, r, depth);
+        multiply_block(&narrowing, i, TALL, 0, p.rank);
+    }
+#pragma omp for collapse(2) schedule(guided)
+    for (count i = 0; i < rows; i += ROWS)
+        for (count j = 0; j < p.columns; j += width) multiply_block(&p, i, ROWS, j, width);
+}
+
+void int8_product(int threads, const matrix *x, uint8_t *bytes, float *scales, const matrix *down, const matrix *narrow,
+                  const matrix *up, const matrix *bias, const matrix *other, const matrix *out, float *scratch,
+                  count rows, count columns, count depth, count rank) {
+    problem p = {NULL, {bytes, scales}, *narrow, *up, *bias, *other, *out, rows, columns, depth, rank};
+#pragma omp parallel num_threads(threads)
+    multiply_all(p, *x, *down, scratch);
+}
+
+void int8_linear(matrix x, const void *slices, matrix bias, matrix out, float *scratch, count rows, count columns,
+                 count depth, int adds) {
+    for (count k = 0; k < depth; k += MOST_TERMS) {
+        problem p = {.right = ((const weights *)slices)[k / MOST_TERMS], .out = out, .rows = rows, .columns = columns};
+        p.depth = smaller(MOST_TERMS, depth - k);
+        if (!k) p.bias = bias;
+        if (k || adds) p.other = out;
+        multiply_all(p, from(x, 0, k), (matrix){0}, scratch);
     }
 }

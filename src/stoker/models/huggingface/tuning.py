@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.kernels.attention import attend_natively
-from stoker.kernels.int8 import Int8Weight, LowRank, int8_of
+from stoker.kernels.int8 import Int8Matrix, Int8Weight, LowRank, int8_of
 from stoker.kernels.lora import lora_linear
 from stoker.kernels.native import LANES, kernels_for
 from stoker.kernels.pointwise import rms_norm_natively
@@ -65,17 +65,33 @@ def _adapted(layer: Any, name: str, x: Tensor, gate: Tensor | None = None) -> Te
 
 def _weight_of(layer: Any) -> Tensor:
     """As (outputs, inputs)."""
-    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+    return layer.weight.T if type(layer).__name__ == "Conv1D" else layer.weight
 
 
 def multiply_in_8_bits(model: Any, dtype: torch.dtype, *, both_ways: bool) -> None:
     """While the model is in training mode, its frozen linear layers multiply in 8 bits. Evaluation is as it was."""
     head = model.get_output_embeddings()
     for layer in model.modules():
-        if type(layer).__name__ in _PLAIN_LAYERS and not any(weight.requires_grad for weight in layer.parameters()):
+        if _is_plain_and_frozen(layer):
             layer.int8 = Int8Weight(_weight_of(layer), dtype, both_ways, layer is head)
             if layer is not head:  # The loss takes its product.
                 layer.forward = partial(_frozen, layer, layer.forward)
+
+
+def generate_in_8_bits(model: Any, dtype: torch.dtype) -> None:
+    """From now on the frozen linear layers multiply in 8 bits, outside autograd. Greedy text can then differ."""
+    for layer in filter(_is_plain_and_frozen, model.modules()):
+        layer.rounded = Int8Matrix(_weight_of(layer), dtype)
+        layer.forward = partial(_rounded, layer)
+
+
+def _rounded(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    return layer.rounded.linear(x, layer.bias, residual)
+
+
+def _is_plain_and_frozen(layer: Any) -> bool:
+    is_plain = type(layer).__name__ in _PLAIN_LAYERS and not hasattr(layer, "base_layer")
+    return is_plain and not any(weight.requires_grad for weight in layer.parameters())
 
 
 def _frozen(layer: Any, stock: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -7,18 +7,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from stoker.data.readers import ReadOptions, Record, find_field, find_held_out, read_records, shown_path
 from stoker.data.tokenizer import Tokenizer
+from stoker.generation.context import fast_paths_of
 from stoker.generation.context_settings import ContextSettings
 from stoker.generation.generator import Completion, Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.model_kind import PREDICTION, Evaluation, ModelKind
+from stoker.models.huggingface.tuning import generate_in_8_bits
 from stoker.models.kinds import kind_of
 from stoker.models.language import end_ids, load_for_inference, load_language_model, precision_for
 from stoker.runtime import console
-from stoker.runtime.device import Precision, varying_shapes
+from stoker.runtime.device import HALF_DTYPES, Precision, varying_shapes
 from stoker.runtime.errors import InputError, require
 from stoker.tasks.text import exporting
 from stoker.tasks.text.model import check_tokenizer_fits
@@ -40,7 +43,14 @@ class LanguageKind(ModelKind):
         return load_language_model(self.folder)
 
     def load_for_inference(self) -> nn.Module:
-        return load_for_inference(self.folder, self.device, self.precision, in_4bit=self.settings.load_in_4bit)
+        settings = self.settings
+        if settings.precision == "int8" and (self.device.type != "cpu" or settings.load_in_4bit):
+            raise InputError("--precision int8 is for whole weights on a CPU. Leave it out.")
+        model = load_for_inference(self.folder, self.device, self.precision, in_4bit=settings.load_in_4bit)
+        if settings.precision == "int8":
+            fast_paths_of(model)  # Rounding would fail their trials.
+            generate_in_8_bits(model, HALF_DTYPES.get(self.precision, torch.float32))
+        return model
 
     @cached_property
     def precision(self) -> Precision:
