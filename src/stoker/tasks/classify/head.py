@@ -45,27 +45,29 @@ class HeadSolver:
         outputs = len(self.solution)
         penalties = torch.full_like(self.variances, penalty / len(inputs))
         penalties[-1] = _BIAS_PENALTY / len(inputs)
-        is_number = isinstance(self.loss, NumberLoss)
-        unit, origin = (self.loss.scale, targets.mean()) if isinstance(self.loss, NumberLoss) else (1.0, 0.0)
+        origin = torch.zeros_like(self.solution)
+        unit, curvature = 1.0, 0.25 / outputs
+        if isinstance(self.loss, NumberLoss):
+            unit, curvature = self.loss.scale, 2
+            origin[:, -1] = targets.mean()
         # Each yes or no is a problem of its own, with the whole penalty.
         weight = outputs if isinstance(self.loss, ClassLoss) and self.loss.multi_label else 1
-        scales = (self.variances * (2 if is_number else 0.25 / outputs) + penalties).rsqrt()
-        iterations = _ITERATIONS_NEARBY if self.solution.any() else _ITERATIONS
-        self.solution[:, -1] -= origin if self.solution.any() else 0
-        scaled = (self.solution / unit / scales).requires_grad_()
+        scales = (self.variances * curvature + penalties).rsqrt()
+        is_nearby = bool(self.solution.any())
+        iterations = _ITERATIONS_NEARBY if is_nearby else _ITERATIONS
+        scaled = ((self.solution - origin) / unit / scales if is_nearby else self.solution.clone()).requires_grad_()
         solver = torch.optim.LBFGS([scaled], max_iter=iterations, tolerance_change=1e-6, line_search_fn="strong_wolfe")
 
         def objective() -> Tensor:
             solver.zero_grad()
             solution = scaled * scales
-            total = weight * self.loss(F.linear(inputs, solution) * unit + origin, targets)
+            total = weight * self.loss(F.linear(inputs, solution * unit + origin), targets)
             total = total + (penalties * solution.square()).sum() / 2
             total.backward()
             return total
 
         solver.step(objective)
-        self.solution = scaled.detach() * scales * unit
-        self.solution[:, -1] += origin
+        self.solution = scaled.detach() * scales * unit + origin
         return self
 
     def logits(self, rows: Tensor) -> Tensor:
