@@ -33,8 +33,8 @@ class HeadSolver:
         centred = features - self.mean
         variances, axes = torch.linalg.eigh((centred.T @ centred).cpu().double() / len(features))
         total = variances.sum().clamp(min=1e-12)
-        self.variances = F.pad(variances.clamp(min=0) / total, (0, 1), value=1).to(features)
-        self.axes = (axes / total.sqrt()).to(features)
+        self.variances = F.pad(variances.clamp(min=0) / total, (0, 1), value=1).to(features.dtype).to(features.device)
+        self.axes = (axes / total.sqrt()).to(features.dtype).to(features.device)  # MPS takes no float64.
         self.inputs = F.pad(centred @ self.axes, (0, 1), value=1)
         self.solution = features.new_zeros(outputs, self.inputs.shape[1])
         """A row for each output, with its bias last."""
