@@ -224,10 +224,12 @@ def test_a_product_in_8_bits_is_its_twins_and_near_the_true_one(kernels, rows, d
         for each in leaves((rows, depth), (outputs, depth), (rank, depth), (rank, outputs), outputs, (rows, outputs))
     )
     adapter = int8.LowRank(down, up / 8) if rank else None
+    weight = weight.to(kernels.dtype) if rows % 2 else weight
+    weight = weight.T.contiguous().T if has_more else weight
     more = {"bias": bias, "other": other} if has_more else {}
     found, narrow = int8.Int8Matrix(weight, kernels.dtype).product(x.to(kernels.dtype), adapter, **more)
     twin, twins_narrow = in_torch(weight, kernels.dtype).product(x.to(kernels.dtype), adapter, **more)
-    true = x @ (weight.T + down.T @ up / 8) + sum(more.values())
+    true = x @ (weight.float().T + down.T @ up / 8) + sum(more.values())
     # A single dot product can be near zero, so errors are set against the usual size of one.
     usual = (rows * outputs * depth * (1 + rank / 64)) ** 0.5
     assert found.dtype == twin.dtype

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from stoker.generation.llama import LlamaDecoder
 from stoker.kernels.int8 import Int8Matrix
 from stoker.kernels.native import kernels_for
+from stoker.models.huggingface import tuning
 from stoker.models.huggingface.adapters import add_lora
 from stoker.models.huggingface.scoring import padded
 from stoker.models.huggingface.tuning import generate_in_8_bits, multiply_in_8_bits, ready_for_rows
@@ -59,6 +60,22 @@ def test_the_gradient_is_near_that_in_fp32_and_evaluation_is_untouched(family, t
     products.clear()
     assert model.eval()(**BATCH).loss.item() == exact_loss
     assert not products
+
+
+def test_a_large_model_keeps_no_copies_and_gets_the_same_products(monkeypatch):
+    def loss_and_copies(most_weights):
+        monkeypatch.setattr(tuning, "_MOST_WEIGHTS_COPIED", most_weights)
+        model = tiny_model("llama")
+        add_lora(model, 4, 8)
+        multiply_in_8_bits(ready_for_rows(model).train(), torch.float32, both_ways=True)
+        vars(model.lm_head).pop("int8", None)
+        loss = model(**BATCH).loss
+        loss.backward()
+        return loss.item(), sum(len(layer.int8._copies) for layer in model.modules() if hasattr(layer, "int8"))
+
+    loss, copies = loss_and_copies(1e9)
+    assert copies > 14
+    assert loss_and_copies(0) == (loss, 0)
 
 
 @pytest.mark.parametrize("options", [{"attention_bias": True}, {"intermediate_size": 2100}])

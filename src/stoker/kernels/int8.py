@@ -6,7 +6,7 @@ a transformer's activations, which would otherwise round all the rest to zero. N
 so splitting a batch changes nothing.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
@@ -80,9 +80,9 @@ class Int8Matrix:
             values, scales = _rounded(weight)
             return _Slice(values.to(torch.int8), scales)
         depth = weight.shape[1]
-        values = torch.zeros(self.outputs + -self.outputs % LANES, depth + -depth % _BLOCK, dtype=torch.uint8)
+        values = torch.empty(self.outputs + -self.outputs % LANES, depth + -depth % _BLOCK, dtype=torch.uint8)
         scales = torch.empty(self.outputs, dtype=torch.float32)
-        weight = _readable(weight, self._kernels)
+        weight = _readable(weight.T, self._kernels).T if weight.stride(0) == 1 else _readable(weight, self._kernels)
         self._kernels.call("int8_weights", Matrix.of(weight), values, scales, self.outputs, depth)
         return _Slice(values, scales)
 
@@ -129,10 +129,7 @@ class Int8Matrix:
 
 @dataclass
 class Int8Weight:
-    """A frozen weight as training needs it. The backward pass has a copy of its own, rotated the other way.
-
-    The two together are the size of one in bf16. Each is made when it is first used.
-    """
+    """A frozen weight as training needs it. The backward pass has a copy of its own, rotated the other way."""
 
     weight: Tensor
     dtype: torch.dtype
@@ -140,17 +137,26 @@ class Int8Weight:
     """Whether the forward pass is in 8 bits too."""
     is_head: bool = False
     """What all tokens' rows have in common changes no probability, and would only add to the rounding."""
+    is_kept: bool = True
+    """The two copies are together the size of one in bf16. Unless they are kept, each product makes its own."""
+    _copies: dict[bool, Int8Matrix] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def forward(self) -> Int8Matrix:
-        return Int8Matrix(self._rows(), self.dtype)
+        return self._copy(is_transposed=False)
 
-    @cached_property
+    @property
     def backward(self) -> Int8Matrix:
-        return Int8Matrix(self._rows().T, self.dtype)
+        return self._copy(is_transposed=True)
 
-    def _rows(self) -> Tensor:
-        return self.weight - self.weight.mean(0) if self.is_head else self.weight
+    def _copy(self, *, is_transposed: bool) -> Int8Matrix:
+        if is_transposed in self._copies:
+            return self._copies[is_transposed]
+        rows = self.weight - self.weight.mean(0) if self.is_head else self.weight
+        copy = Int8Matrix(rows.T if is_transposed else rows, self.dtype)
+        if self.is_kept:
+            self._copies[is_transposed] = copy
+        return copy
 
 
 def int8_of(layer: nn.Module) -> Int8Weight | None:

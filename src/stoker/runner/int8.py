@@ -13,11 +13,9 @@ from stoker.runtime.world import World
 
 # In a smaller model, rounding the rows takes as long as the products save.
 _FEWEST_FROZEN_BYTES = 1e8
-# The copies in 8 bits are at most as large again as the frozen weights, and activations need room too.
-_MOST_OF_MEMORY = 0.2
 
 
-def with_int8(plan: Plan, asked: str, start: Start, device: torch.device, cap: int, world: World) -> Plan:
+def with_int8(plan: Plan, asked: str, start: Start, device: torch.device, world: World) -> Plan:
     """The plan in the precision int8, if that was asked for, or began the run, or is the fastest for a new one."""
     task = plan.task
     if asked == "int8" and device.type != "cpu":
@@ -29,7 +27,7 @@ def with_int8(plan: Plan, asked: str, start: Start, device: torch.device, cap: i
         )
     if asked == "auto" and device.type == "cpu" and task.int8_passes and task.size:
         stored = start.config.get("precision")
-        suits = stored == "int8" if stored else _FEWEST_FROZEN_BYTES <= task.size.frozen_bytes <= _MOST_OF_MEMORY * cap
+        suits = stored == "int8" if stored else task.size.frozen_bytes >= _FEWEST_FROZEN_BYTES
         if world.broadcast(suits and has_fast_int8(HALF_DTYPES.get(plan.settings.precision, torch.float32))):
             asked = "int8"
     return replace(plan, settings=replace(plan.settings, precision="int8")) if asked == "int8" else plan

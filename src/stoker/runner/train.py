@@ -31,7 +31,7 @@ from stoker.runner.result import RunResult
 from stoker.runner.resuming import absolute, build_or_reopen, building_afresh, goes_by_own_data, settings_for
 from stoker.runner.task import Task, Workspace
 from stoker.runner.time_budget import FollowPlan, TimeBudget, plan_for_budget, seconds_to_limit
-from stoker.runtime import clock, console
+from stoker.runtime import clock, console, memory
 from stoker.runtime.device import deterministic_kernels, varying_shapes
 from stoker.runtime.files import scratch_folder
 from stoker.runtime.run_folder import DATA
@@ -59,8 +59,7 @@ def train(package: TaskPackage, passed: TrainingSettings, callbacks: Sequence[Ca
         with _built_task(package.build_task, settings, start, scratch, device, world) as task:
             if not isinstance(task.example_lengths, int):
                 kernels.enter_context(varying_shapes())
-            cap = memory_cap(task.settings, device, world)
-            plan = with_int8(make_plan(task, world.size, start), passed.precision, start, device, cap, world)
+            plan = with_int8(make_plan(task, world.size, start), passed.precision, start, device, world)
             world.on_main(lambda: start.refuse_changes(identify(plan)))
             if start.kind == "finished" and not settings.dry_run:
                 if world.on_main(lambda: is_closing_pending(run.folder)):
@@ -68,6 +67,7 @@ def train(package: TaskPackage, passed: TrainingSettings, callbacks: Sequence[Ca
                 console.say(f"The run in {run.path} has already finished. To train on, --fork it into a new folder.")
                 return RunResult.read(run.path)
 
+            cap = memory_cap(plan.settings, device, world)
             refuse_too_large(task, cap, device, world)
             trainer = build_trainer(plan, backend, device)
             finder = MicroBatchFinder(plan, trainer, cap)
@@ -85,10 +85,22 @@ def train(package: TaskPackage, passed: TrainingSettings, callbacks: Sequence[Ca
         _fit(plan, trainer, replace(start, identity=identity, make_room=finder.make_room), callbacks)
         if world.on_main(run.is_finished):
             if not settings.is_sharded:
-                trainer.optimizer.state.clear()  # To make room for the saved model.
+                # A caller's own callback may still want the model.
+                _make_room(trainer, drops_base=bool(task.size and task.size.frozen_bytes and not callbacks))
             close_run(task, run.folder, device, world)
             console.say(f"Finished. The models are in {run.folder.path / 'best'} and {run.folder.path / 'final'}.")
     return RunResult.read(run.path)
+
+
+def _make_room(trainer: Trainer, *, drops_base: bool) -> None:
+    """Free what training is done with, so that the saved model can be loaded in its place."""
+    trainer.optimizer.state.clear()
+    for layer in trainer.module.modules() if drops_base else ():
+        vars(layer).pop("int8", None)
+        for weight in layer.parameters(recurse=False):
+            if not weight.requires_grad:
+                weight.data = weight.data.new_empty(0)
+    memory.release(trainer.device)
 
 
 def _fit(plan: Plan, trainer: Trainer, start: Start, callbacks: Sequence[Callback]) -> None:

@@ -11,6 +11,7 @@
 #define COLUMNS 256
 // The instructions want one factor without a sign, so weights are stored with this added.
 #define OFFSET 128
+#define OFFSETS (int32_t)0x80808080
 
 #ifdef __AVX512F__
 typedef __m512i bits;
@@ -23,8 +24,8 @@ typedef __m256i bits;
 // Each lane of a vector of weights holds four terms of one output.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 typedef int8_t term;
-static const int BYTE_OF_TERM[4] = {0, 1, 2, 3};
 
+static inline integers as_bytes(const term *values) { return (integers)read_all(values); }
 static inline integers part_of(integers weights, int part) { return weights; }
 static inline integers add_terms(integers sums, integers weights, int32_t terms) {
     return (integers)INTEGER(dpbusd_epi32)((bits)sums, (bits)weights, INTEGER(set1_epi32)(terms));
@@ -32,8 +33,14 @@ static inline integers add_terms(integers sums, integers weights, int32_t terms)
 #else
 // Without VNNI, the one instruction that multiplies bytes saturates at 16 bits. So they are widened, two at a time.
 typedef int16_t term;
-static const int BYTE_OF_TERM[4] = {0, 2, 1, 3};
 
+// The first two terms of a lane go to its even bytes, and the others to its odd ones.
+static inline integers as_bytes(const term *values) {
+    vector low = read_all(values), high = read_all(values + 2 * LANES);
+    integers even = (integers)either(first(LANES / 2), permuted(low, 2 * LANE), permuted(high, 2 * LANE));
+    integers odd = (integers)either(first(LANES / 2), permuted(low, 2 * LANE + 1), permuted(high, 2 * LANE + 1));
+    return (even & 0x00FF00FF) | (odd & 0x00FF00FF) << 8;
+}
 static inline integers part_of(integers weights, int part) {
     return part ? (integers)INTEGER(srli_epi16)((bits)weights, 8) : weights & 0x00FF00FF;
 }
@@ -100,13 +107,30 @@ static inline rounded_row round_row(term *values, matrix m, count row, count dep
     return (rounded_row){values, top / (127 * 8), -OFFSET * (int32_t)sum(__builtin_convertvector(total, vector))};
 }
 
-static void store_weights(weights to, matrix m, count output, count depth) {
-    term values[MOST_TERMS];
-    to.scales[output] = round_row(values, m, output, depth).scale;
-    count padded = rounded_up(depth, BLOCK);
-    uint8_t *lane = to.bytes + output / LANES * LANES * padded + output % LANES * 4;
-    for (count k = 0; k < padded; k += 4)
-        for (int i = 0; i < 4; i++) lane[k * LANES + BYTE_OF_TERM[i]] = values[k + i] + OFFSET;
+// Rounds and stores the weights of one vector of outputs, from `output` on. They may lie in either order.
+static void store_weights(weights to, matrix m, count output, count outputs, count depth) {
+    count padded = rounded_up(depth, BLOCK), height = smaller(LANES, outputs - output);
+    float turned[LANES][MOST_TERMS + LANES];  // Rows that are a power of two apart would compete for the cache.
+    term values[LANES][MOST_TERMS + BLOCK];
+    vector square[LANES];
+    m = from(m, output, 0);
+    if (m.column != 1) {
+        for (count k = 0; k < depth; k += LANES) {
+            for (int r = 0; r < LANES; r++) {
+                __builtin_prefetch(element(m, 4 * LANES, k + r), 0, 2);
+                square[r] = get(transposed(m), k + r, 0, first(k + r < depth ? height : 0));
+            }
+            transpose(square);
+            for (int r = 0; r < LANES; r++) write_all(turned[r] + k, square[r]);
+        }
+        m = floats(turned[0], MOST_TERMS + LANES);
+    }
+    for (count r = 0; r < height; r++) to.scales[output + r] = round_row(values[r], m, r, depth).scale;
+    for (count k = 0; k < padded; k += 4 * LANES) {
+        for (int r = 0; r < LANES; r++) square[r] = (vector)(as_bytes(values[smaller(r, height - 1)] + k) ^ OFFSETS);
+        transpose(square);
+        for (int r = 0; r < LANES; r++) write_all(to.bytes + output * padded + (k + 4 * r) * LANES, square[r]);
+    }
 }
 
 // The outputs whose corner is (i, j). Beyond the last row it repeats that one, and stores nothing.
@@ -171,8 +195,8 @@ static void multiply_block(const problem *p, count row, count height, count colu
 
 // `bytes` has room for whole vectors of outputs, and for whole blocks of terms.
 void int8_weights(int threads, const matrix *weight, uint8_t *bytes, float *scales, count outputs, count depth) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic, LANES)
-    for (count j = 0; j < outputs; j++) store_weights((weights){bytes, scales}, *weight, j, depth);
+#pragma omp parallel for num_threads(threads) schedule(guided, 4)
+    for (count j = 0; j < outputs; j += LANES) store_weights((weights){bytes, scales}, *weight, j, outputs, depth);
 }
 
 count int8_product_scratch(int threads, count rows, count depth, count rank) {
@@ -193,7 +217,7 @@ static void multiply_all(problem p, matrix x, matrix down, float *scratch) {
     count width = rows > ROWS ? COLUMNS : VECTORS * LANES;
     if (p.rank)
 #pragma omp for
-        for (count n = 0; n < p.rank; n++) store_weights(adapter, down, n, depth);
+        for (count n = 0; n < p.rank; n += LANES) store_weights(adapter, down, n, p.rank, depth);
 #pragma omp for schedule(guided)
     for (count i = 0; i < rows; i += TALL) {
         for (count r = i; r < smaller(i + TALL, rows); r++) left[r] = round_row(values + r * padded, x, r, depth);

@@ -22,7 +22,10 @@ from stoker.kernels.pointwise import rms_norm_natively
 from stoker.models.huggingface.packing import PackedAttention
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.runtime.randomness import forked_random
+from stoker.runtime.weights import count_parameters
 
+# Copies in 8 bits of so many weights take about the memory that the kernels save. A larger model keeps none.
+_MOST_WEIGHTS_COPIED = 2e8
 _PLAIN_LAYERS = ("Linear", "Conv1D")
 _PLAIN_ATTENTION = ("LlamaAttention", "MistralAttention", "Qwen2Attention", "Qwen3Attention")
 
@@ -71,11 +74,13 @@ def _weight_of(layer: Any) -> Tensor:
 def multiply_in_8_bits(model: Any, dtype: torch.dtype, *, both_ways: bool) -> None:
     """While the model is in training mode, its frozen linear layers multiply in 8 bits. Evaluation is as it was."""
     head = model.get_output_embeddings()
-    for layer in model.modules():
-        if _is_plain_and_frozen(layer):
-            layer.int8 = Int8Weight(_weight_of(layer), dtype, both_ways, layer is head)
-            if layer is not head:  # The loss takes its product.
-                layer.forward = partial(_frozen, layer, layer.forward)
+    is_kept = count_parameters(model.parameters()) <= _MOST_WEIGHTS_COPIED
+    for layer in filter(_is_plain_and_frozen, model.modules()):
+        if layer is not head:
+            layer.int8 = Int8Weight(_weight_of(layer), dtype, both_ways, is_kept=is_kept)
+            layer.forward = partial(_frozen, layer, layer.forward)
+        elif is_kept:  # The loss takes its product, on too few rows to repay a new copy each time.
+            layer.int8 = Int8Weight(layer.weight, dtype, both_ways, is_head=True)
 
 
 def generate_in_8_bits(model: Any, dtype: torch.dtype) -> None:
