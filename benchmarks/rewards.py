@@ -7,7 +7,8 @@ FOLDER holds commongen_train.jsonl and commongen_dev.jsonl. The task and its rew
 sides get stoker's defaults on a CPU: the model, LoRA, prompts a step, group, longest answer, optimizer, schedule and
 KL weight. TRL runs at its fastest: in bf16 where the processor has it, without gradient checkpointing, and padded no
 further than it must be. A step's time is the mean over all but the first; loading and scoring count for nobody.
-Both adapters are scored by the same code, on greedy answers to the development sets of three words.
+Both adapters are scored by the same code, on greedy answers to the development sets of three words. A set is
+used in full if each word is there in some inflection.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import torch
 from common import machine
 
 import stoker
+from stoker.generation.keywords.matching import missing_keywords
 from stoker.runtime.device import has_native_bf16
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.finetune.model import CPU_MODEL
@@ -118,7 +120,7 @@ def main():
         answers = stoker.generate(adapter, prompts, chat=True, max_new_tokens=ON_CPU["max_new_tokens"], device="cpu")
     keywords = [row["keywords"] for row in held_out]
     reward = fmean(CHECKS["uses_the_words"](answers, keywords))
-    in_full = fmean(CHECKS["share_used"](*pair) == 1 for pair in zip(answers, keywords, strict=True))
+    in_full = fmean(not missing_keywords(*pair) for pair in zip(keywords, answers, strict=True))
     wall, cpu = ((last - first) / (len(marks) - 1) for first, last in zip(marks[0], marks[-1], strict=True))
     print(machine())
     print(f"{arguments.side}: {wall:.2f} s a step ({cpu:.2f} s of CPU), over {arguments.steps} steps")

@@ -12,7 +12,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-PROMPTS_PER_UPDATE, GROUP, KL_BETA = 4, 8, 0.1
+PROMPTS_PER_UPDATE, GROUP, KL_BETA = 4, 8, 0.02
 SAMPLING = {"do_sample": True, "top_k": 0, "max_new_tokens": 16, "num_return_sequences": GROUP}
 
 
@@ -21,7 +21,7 @@ def log_probs(model, ids, prompt_length):
     return logits.log_softmax(-1).gather(-1, ids[:, prompt_length:, None])[..., 0]
 
 
-def train(path, name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=10, reward=lambda text: -len(text), lr=5e-4):
+def train(path, name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=10, reward=lambda text: -len(text), lr=1.5e-3):
     torch.manual_seed(0)
     order = random.Random(0)
     tokenizer = AutoTokenizer.from_pretrained(name)

@@ -6,21 +6,24 @@ Both give partial credit, so that a model which seldom gets all of it right has 
 import json
 import re
 
-SENTENCE = re.compile(r"[A-Z][a-z]*(,? [A-Za-z][a-z'-]*){4,15}\.")
+SENTENCE = re.compile(r"[A-Z][a-z]*(,? [A-Za-z][a-z'-]*){4,}\.")
 OF_THE_PROMPT = {"write", "short", "sentence", "sentences", "word", "words"}
-LINKS = {"and", "or"}
+MARKS = {",": ",", "and": ",", "or": ",", "a": "", "an": "", "the": ""}
 
 
 def uses_the_words(completions, keywords, **columns):
-    """The share of the keywords that an answer uses, less half a point for each way of dodging the task."""
+    """1 for one short sentence with all of the keywords. Reciting the prompt or listing them earns nothing."""
     rewards = []
     for answer, wanted in zip(completions, keywords, strict=True):
-        dodges = [
-            not SENTENCE.fullmatch(answer.strip()),
-            bool(OF_THE_PROMPT.difference(wanted).intersection(words_of(answer))),
-            is_a_list(answer, wanted),
-        ]
-        rewards.append(share_used(answer, wanted) - sum(dodges) / 2)
+        words = words_of(answer)
+        share = share_used(answer, wanted)
+        reward = 1 if share == 1 else share / 2
+        reward -= 0.02 * min(max(len(words) - 10, 0), 20)
+        if not SENTENCE.fullmatch(answer.strip()):
+            reward -= 0.25
+        if OF_THE_PROMPT.difference(wanted).intersection(words) or is_a_list(answer, wanted):
+            reward -= 1
+        rewards.append(reward)
     return rewards
 
 
@@ -29,9 +32,10 @@ def share_used(answer, wanted):
 
 
 def is_a_list(answer, wanted):
-    """Whether three keywords stand in a row, with nothing but commas, "and" or "or" between them."""
+    """As in "dog, run, park" or "a dog, a run and a park"."""
     known = set().union(*map(forms, wanted))
-    return "kkk" in "".join("k" if word in known else "-" for word in words_of(answer) if word not in LINKS)
+    shape = "".join("k" if word in known else MARKS.get(word, "-") for word in re.findall(r"[a-z]+|,", answer.lower()))
+    return bool(re.search("k,+k,+k", shape)) or " ".join(wanted) in " ".join(words_of(answer))
 
 
 def words_of(answer):

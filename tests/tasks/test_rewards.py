@@ -173,7 +173,7 @@ def test_the_loss_and_the_gradient_equal_a_plain_computation(train, base, tmp_pa
 
     earlier = train("earlier", lr=0.02, max_steps=2).final if start == "adapter" else None
     plain_descent = {"optimizer": "sgd", "momentum": 0, "lr": 0.1, "scheduler": "constantlr", "max_grad_norm": 0}
-    flags = {"kl_beta": 0.7, "temperature": 0.8, "batch_size": 3, "global_batch_size": 4, "save_steps": 1}
+    flags = {"kl_beta": 0.7, "temperature": 0.6, "batch_size": 3, "global_batch_size": 4, "save_steps": 1}
     flags |= {"model": earlier or base, "replay": False, "lora_rank": 0 if start == "every weight" else 16}
     run = train(reward=reward, max_steps=2, **flags, **plain_descent).path
 
@@ -186,7 +186,7 @@ def test_the_loss_and_the_gradient_equal_a_plain_computation(train, base, tmp_pa
     for prompt, answer, advantage in list(zip(prompts, answers, advantages, strict=False))[1:]:
         ids = torch.tensor([stock_ids(stock_tokenizer(base), [user(prompt)], add_generation_prompt=True) + answer])
         own, old = (
-            (each(input_ids=ids).logits[0, -len(answer) - 1 : -1] / 0.8).log_softmax(-1)[range(len(answer)), answer]
+            (each(input_ids=ids).logits[0, -len(answer) - 1 : -1] / 0.6).log_softmax(-1)[range(len(answer)), answer]
             for each in (model, reference)
         )
         terms.append(-advantage * own + 0.7 * (own - old.detach()) ** 2 / 2)
@@ -336,7 +336,7 @@ def test_the_example_rewards_punish_dodging():
     checks = runpy.run_path(str(EXAMPLES / "rewards" / "checks.py"))
     answers = ["A dog runs in the park.", "A dog sits in the park.", "I like dog, run and park."]
     answers.append("One short sentence with the words: dog, run, park.")
-    assert checks["uses_the_words"](answers, [["dog", "run", "park"]] * 4) == [1, 2 / 3, 0.5, -0.5]
+    assert checks["uses_the_words"](answers, [["dog", "run", "park"]] * 4) == [1, 1 / 3, 0, -0.25]
     answers = ['{"age": 3}', 'Here: {"age": 3}', '{"age": "3"}', "age: 3"]
     assert checks["has_the_fields"](answers, [{"age": 3}] * 4) == [1, 0.5, 0.5, 0]
 

@@ -19,6 +19,8 @@ HIGHEST_PEAK = 10.0
 LEAST_SHARE_OF_LEVEL = 0.03
 LEAST_SHARE_OF_START = 0.02
 """A very smooth curve, or one near zero, has bumps that are large against its noise and matter to nobody."""
+LEAST_RISE_BELOW_START = 0.05
+"""A run that starts from a fitted model has a small loss throughout."""
 SAME_SPIKE_STEPS = 5
 MOST_WARNINGS = 10
 SPIKE_TAG = "spike_above"
@@ -49,6 +51,7 @@ class SpikeDetector:
             max(NOISE_MULTIPLE, PEAK_MULTIPLE * self.peak) * self.noise,
             LEAST_SHARE_OF_LEVEL * abs(expected),
             LEAST_SHARE_OF_START * abs(self.start),
+            min(LEAST_RISE_BELOW_START, self.start - expected),
         )
         is_spike = self.count >= WARM_UP and loss > expected + margin > expected
         if self.noise and self.count >= WARM_UP // 2 and not is_spike:

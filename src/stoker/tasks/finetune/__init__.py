@@ -122,8 +122,8 @@ class FinetuneSettings(RewardSettings, LoraSettings, ConversationFileSettings, D
     max_new_tokens: int | None = option(
         None, "With --reward: the longest answer; picked for the device and the rows if unset.", at_least=1
     )
-    temperature: float = option(1.0, "With --reward: more makes the sampled answers differ more.", at_least=0.01)
-    kl_beta: float = option(0.1, "With --reward: more keeps the model closer to its start.", at_least=0)
+    temperature: float = option(0.8, "With --reward: more makes the sampled answers differ more.", at_least=0.01)
+    kl_beta: float = option(0.02, "With --reward: more keeps the model closer to its start.", at_least=0)
     kept_pairs: tuple[int, ...] = option(
         (),
         "How many training and validation pairs a time budget had room for.",
