@@ -46,6 +46,7 @@ class _LoraLinear(torch.autograd.Function):
         if down is not None and up is not None:
             down, up = (down.to(x.dtype), up.to(x.dtype)) if int8 is None else (down.contiguous(), up.contiguous())
         adapter = None if down is None or up is None else LowRank(down, up)
+        narrow: Tensor | None
         if int8 and int8.both_ways:
             output, narrow = int8.forward.product(inputs, adapter, bias=bias)
         else:

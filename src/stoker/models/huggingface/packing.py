@@ -200,10 +200,10 @@ def _flash_is_exact(device: torch.device, dtype: torch.dtype) -> bool:
     """A model's own trials are in fp32 and never reach the kernel, so its masks are held against ours here."""
     pack = Pack([np.array(row) for row in ([1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 7, 8, 9], [2, 3])])
     drawn = torch.randn(1, 8, len(pack), 64, generator=torch.Generator().manual_seed(0))
-    parts = drawn.to(device, dtype).split([4, 2, 2], dim=1)
+    q, k, v = drawn.to(device, dtype).split([4, 2, 2], dim=1)
     for window, rule in ((None, None), (3, lambda batch, head, query, key: query - key < 3)):
-        expected = _BlockAttention(pack, device, rule)(*parts, None, 0.0, None, None)
-        if not torch.allclose(_FlashAttention(pack, device, window)(*parts, None), expected, rtol=0, atol=0.1):
+        expected = _BlockAttention(pack, device, rule)(q, k, v, None, 0.0, None, None)
+        if not torch.allclose(_FlashAttention(pack, device, window)(q, k, v, None), expected, rtol=0, atol=0.1):
             console.record("Flash attention masks otherwise than expected on this device, and is not used.")
             return False
     return True

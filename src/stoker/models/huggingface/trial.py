@@ -211,9 +211,9 @@ class _Widening(TorchFunctionMode):
         if name == "to" and _is_half_matrix(args[0]) and args[1:] == (torch.float32,):
             return args[0]
         if name in ("linear", "matmul") and len(args) > 1 and not kwargs and _is_half_matrix(args[1]):
-            x, weight, bias = (*args, None)[:3]
+            x, weight, *rest = args
             output = widened_linear(_widened(x), weight if name == "linear" else weight.T)
-            return output if bias is None else output + bias
+            return output + rest[0] if rest and rest[0] is not None else output
         return function(*tree_map(_widened, args), **tree_map(_widened, kwargs))
 
 
