@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from stoker.options import Layer, Settings, option
 from stoker.runtime.errors import InputError
 from stoker.settings import DataSettings, TrainingSettings
-from stoker.tasks.text import GenerationEvaluationSettings, LoraSettings, SystemTurnSettings
+from stoker.tasks.text import GenerationEvaluationSettings, LoraSettings, SystemTurnSettings, TextPredictionSettings
 
 BUILT_IN_REWARDS = ("exact_match", "chrf", "valid_json")
 
@@ -88,6 +88,7 @@ class FinetuneSettings(RewardSettings, LoraSettings, ConversationFileSettings, D
     """
 
     evaluation = ChatEvaluationSettings
+    prediction = TextPredictionSettings
     ways_to_save_memory = ("a smaller --block-size", "LoRA with --load-in-4bit")
     main_flags = (
         *TrainingSettings.main_flags,
