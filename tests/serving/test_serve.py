@@ -26,6 +26,7 @@ import pytest
 import torch
 from chat_samples import assistant, call, stock_ids, stock_tokenizer, system, user, write_model, write_tokenizer
 from encoder_samples import write_encoder
+from transformers import AutoModelForCausalLM
 
 from stoker.cli.serve import ServeSettings
 from stoker.data.chat.chat_format import ChatFormat
@@ -307,7 +308,7 @@ def test_a_users_text_stays_text(client, folder, monkeypatch):
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": 1000}, "n: "),
         ({"stop": [""]}, "empty"),
-        ({"logprobs": True}, "logprobs is not supported"),
+        ({"logprobs": True, "top_logprobs": 2}, "top_logprobs is not supported"),
         ({"presence_penalty": 1}, "presence_penalty is not supported"),
         ({"extra_body": {"max_token": 3}}, "max_token is not supported"),
         ({"tool_choice": "required"}, "not among the tools"),
@@ -326,11 +327,28 @@ def test_what_cannot_be_honoured_is_refused(client, fields, cause):
     assert caught.value.type == "invalid_request_error"
 
 
+def test_logprobs_are_those_of_transformers_whole_or_streamed(client, folder):
+    answer = chat(client, logprobs=True).choices[0]
+    prompt = stock_ids(stock_tokenizer(folder), HELLO, add_generation_prompt=True)
+    stock = AutoModelForCausalLM.from_pretrained(folder).generate(
+        torch.tensor([prompt]), max_new_tokens=12, output_logits=True, return_dict_in_generate=True
+    )
+    expected = [logits.log_softmax(-1).max().item() for logits in stock.logits]
+    assert [token.logprob for token in answer.logprobs.content] == pytest.approx(expected, abs=1e-4)
+    chunks = [chunk.choices[0].logprobs for chunk in chat(client, logprobs=True, stream=True)]
+    [streamed] = filter(None, chunks)
+    assert [token.token for token in streamed.content] == [token.token for token in answer.logprobs.content]
+    form = {"type": "json_schema", "json_schema": {"schema": CITY}}
+    answer = chat(client, logprobs=True, response_format=form, max_tokens=200).choices[0]
+    assert b"".join(bytes(token.bytes) for token in answer.logprobs.content).decode().lstrip() == answer.message.content
+
+
 def test_malformed_bodies_and_unknown_paths_get_errors_in_openais_form(client):
     half = b'{"messages": [{"role": "user", "content": "\\ud83d"}]}'
     for path, body, status in [
         *(("/v1/chat/completions", body, 400) for body in (b"", b"{", b"[]", b"\xff", b"[" * 10**5, half)),
         ("/v1/completions", b'{"prompt": "a", "temperature": NaN}', 400),
+        ("/v1/completions", {"prompt": [1, 2]}, 400),
         ("/v1/embeddings", {"input": "a"}, 404),
         ("/predict", {"inputs": ["a"]}, 404),
         ("/v1/models/other", None, 404),
@@ -340,6 +358,7 @@ def test_malformed_bodies_and_unknown_paths_get_errors_in_openais_form(client):
         found, answer = send(client, path, body)
         assert (found, answer["error"].keys()) == (status, {"message", "type", "param", "code"})
     assert chat(client, presence_penalty=0, logprobs=False, logit_bias={}, stop=None, user="me").choices
+    assert chat(client, prompt_cache_key="a", safety_identifier="b").choices
 
 
 def test_other_hosts_and_origins_and_large_bodies_are_refused(client):

@@ -13,6 +13,8 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from stoker.data.chat.replies import Reply
+from stoker.data.tokenizer import Tokenizer
+from stoker.generation.characters import BROKEN, Continuation
 from stoker.generation.generator import Completion, TextRequest
 from stoker.serving.prompts import Question
 from stoker.serving.protocol import ApiError, GenerationBody, json_response
@@ -28,6 +30,8 @@ class Choice:
     index: int
     request: TextRequest
     parse: Callable[..., Reply] | None
+    tokenizer: Tokenizer | None
+    """Set if log-probabilities are asked for. They are sent whole, at the end."""
     text: str = ""
     sent: Reply = field(default_factory=lambda: Reply("", "", []))
     completion: Completion | None = None
@@ -43,13 +47,25 @@ class Choice:
         if not (done or content or reasoning):
             return None
         reason = done and ("tool_calls" if reply.calls and done.ended else done.finish_reason)
-        choice = {"index": self.index, "logprobs": None, "finish_reason": reason}
+        choice = {"index": self.index, "logprobs": self._logprobs(), "finish_reason": reason}
         if not self.parse:
             return choice | {"text": content}
         calls = [_call(call) | ({"index": n} if key == "delta" else {}) for n, call in enumerate(reply.calls)]
         parts = {"content": content, "reasoning_content": reasoning, "tool_calls": calls}
         empty = {"role": "assistant", "content": None if calls else ""} if key == "message" else {}
         return choice | {key: empty | {name: part for name, part in parts.items() if part}}
+
+    def _logprobs(self) -> Json | None:
+        """Without the token that ends the turn. One that holds only part of a character has no bytes."""
+        if not (self.completion and self.tokenizer):
+            return None
+        ids, content = self.completion.token_ids, []
+        for place, (token, logprob) in enumerate(zip(ids, self.completion.logprobs, strict=True)):
+            if token not in self.request.search.rules.end_ids:
+                text = Continuation(self.tokenizer, ids[max(place - 1, 0) : place]).text([token])
+                own = None if BROKEN in text else list(text.encode())
+                content.append({"token": text, "logprob": max(logprob, -9999), "bytes": own, "top_logprobs": []})
+        return {"content": content}
 
 
 class Answers:
@@ -70,7 +86,8 @@ class Answers:
             indices = range(number * body.n, (number + 1) * body.n)
             listeners = list(map(self._report, indices)) if body.stream else None
             requests = question.generator.requests(question.prompt, question.options, number, listeners=listeners)
-            self._choices += map(partial(Choice, parse=question.parse), indices, requests)
+            tokenizer = question.generator.tokenizer if getattr(body, "logprobs", False) else None
+            self._choices += map(partial(Choice, parse=question.parse, tokenizer=tokenizer), indices, requests)
         self._is_chat = questions[0].parse is not None
         self._head = {
             "id": ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12),
@@ -128,7 +145,7 @@ class Answers:
                 if update := choice.update("delta"):
                     if update["finish_reason"] and update.get("delta"):  # Some clients read no delta at the end.
                         yield _event(head | {"choices": [update | {"finish_reason": None}]})
-                        update["delta"] = {}
+                        update |= {"delta": {}, "logprobs": None}
                     yield _event(head | {"choices": [update]})
         except ApiError as error:
             yield _event(error.body)

@@ -61,11 +61,18 @@ class Body(Part):
                 raise ApiError(
                     400, f"{param} is not supported. Leave it out.", "unsupported_parameter", param
                 ) from error
-            raise ApiError(400, f"{param or 'The body'}: {first['msg']}.", param=param or None) from error
+            cause = first["msg"].removeprefix("Value error, ")
+            raise ApiError(400, f"{param or 'The body'}: {cause}.", param=param or None) from error
 
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _as_texts(value: Any) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], int | list):
+        raise ValueError("send texts, not token ids. In LangChain's embeddings, set check_embedding_ctx_length=False")
+    return _as_list(value)
 
 
 def _joined_parts(content: Any) -> Any:
@@ -78,7 +85,7 @@ def _joined_parts(content: Any) -> Any:
     return "".join(part["text"] for part in content)
 
 
-Texts = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1, max_length=MOST_TEXTS)]
+Texts = Annotated[list[str], BeforeValidator(_as_texts), Field(min_length=1, max_length=MOST_TEXTS)]
 
 
 class CalledFunction(Part):
@@ -107,6 +114,8 @@ class Message(Part):
     name: str = ""
     parsed: Any = None
     """The `openai` package's copy of the content."""
+    provider_specific_fields: Any = None
+    """LiteLLM adds it to an answer."""
 
 
 class Function(Part):
@@ -158,7 +167,6 @@ class GenerationBody(Body):
 
 class ChatBody(GenerationBody):
     only_as = GenerationBody.only_as | {
-        "logprobs": False,
         "top_logprobs": 0,
         "store": False,
         "modalities": ["text"],
@@ -170,7 +178,10 @@ class ChatBody(GenerationBody):
     tools: Annotated[list[Tool], Field(max_length=128)] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    metadata: dict[str, str] = {}
+    logprobs: bool = False
+    metadata: dict[str, Any] = {}
+    prompt_cache_key: str = ""
+    safety_identifier: str = ""
 
 
 class CompletionBody(GenerationBody):
