@@ -87,6 +87,10 @@ class ModelKind(ABC):
         """Its scores on `settings.data`."""
         raise self._unable("cannot be scored.")
 
+    def unused_flag(self, flag: str) -> InputError:
+        """The error for a flag of `evaluate` or `predict` that only other kinds of model read."""
+        return self._unable(f"takes no {flag} here. Leave it out.")
+
     def probe(self) -> Tensor | None:
         """Its output for a fixed input, by which an exported folder is checked. None if it cannot be run."""
         return None

@@ -146,6 +146,13 @@ def test_rare_wrong_answers_are_ruled_out_too(bpe):
         assert can_generate(grammars, bpe, Constraint(schema=schema), text) == validator.is_valid(json.loads(text))
 
 
+def test_formats_that_allow_any_string_are_no_reason_to_refuse(bpe):
+    schema = {"properties": {"format": {"type": "string", "format": "path"}}}
+    grammars = Grammars(bpe, frozenset([bpe.end_id]))
+    assert can_generate(grammars, bpe, Constraint(schema=schema), '{"format": "a/b"}')
+    assert not can_generate(grammars, bpe, Constraint(schema=schema), '{"format": 1}')
+
+
 def test_a_character_model_keeps_to_choices_even_where_repeats_are_banned(random_gpt, characters):
     generator = Generator(random_gpt(characters), characters)
     completions = answers(generator, Constraint(choices=("cat cat", "dog dog")), Prompt("a"), no_repeat_ngram_size=1)

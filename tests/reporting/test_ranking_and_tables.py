@@ -21,8 +21,8 @@ def ranks_in(printed):
 def test_runs_are_ranked_in_the_direction_of_their_score(cli, tmp_path):
     runs = [scored(tmp_path / name, {"loss": loss}) for name, loss in {"a": 2.0, "b": 1.0, "c": 3.0}.items()]
     outcome = cli("report", *runs, "--output", tmp_path / "page.html")
-    assert ranks_in(outcome.err) == [("1", "b"), ("2", "a"), ("3", "c")]
-    assert outcome.out == f"{tmp_path / 'page.html'}\n"
+    assert ranks_in(outcome.out) == [("1", "b"), ("2", "a"), ("3", "c")]
+    assert outcome.out.splitlines()[-1] == str(tmp_path / "page.html")
     assert "1 of 3 by loss" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
@@ -39,7 +39,7 @@ def test_a_run_that_was_scored_otherwise_is_not_ranked(cli, tmp_path, other):
     runs = [scored(tmp_path / name, {"loss": loss}) for name, loss in {"a": 2.0, "b": 3.0}.items()]
     printed = cli(
         "report", scored(tmp_path / "odd", {"loss": 0.1}, **other), *runs, "--output", tmp_path / "p.html"
-    ).err
+    ).out
     assert ranks_in(printed) == [("1", "a"), ("2", "b")]
     assert re.search(r"Not ranked.*\n.*\n +odd +0\.1000", printed)
 
@@ -54,7 +54,7 @@ def test_a_score_of_text_ranks_runs_with_different_tokenizers_and_a_small_lead_i
         )
         for name, loss, share in [("a", 1.0, 70.0), ("b", 2.0, 75.0)]
     ]
-    printed = cli("report", *runs, "--output", tmp_path / "page.html").err
+    printed = cli("report", *runs, "--output", tmp_path / "page.html").out
     assert ranks_in(printed) == [("1", "b"), ("2", "a")]
     assert "75.0% (66.0 to 84.0)" in printed
     assert "The lead of b over a may be chance" in printed

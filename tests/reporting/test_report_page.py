@@ -178,7 +178,7 @@ def test_a_comparison_is_written_into_neither_run(cli, tmp_path, monkeypatch, in
     (tmp_path / "b" / "logs").mkdir()
     before = [state_of(run) for run in runs]
     monkeypatch.chdir(tmp_path / inside)
-    assert cli("report", *runs).out.strip() == str(tmp_path / "report.html")
+    assert cli("report", *runs).out.splitlines()[-1] == str(tmp_path / "report.html")
     assert [state_of(run) for run in runs] == before
 
 

@@ -1,17 +1,19 @@
 """Answers get the scores that fit them, and `evaluate` hands back each row."""
 
 import csv
+import io
 import json
 import random
 import re
 
 import pytest
-from chat_samples import assistant, user, write_model
+from chat_samples import WEATHER, assistant, user, write_model
 from sklearn.metrics import balanced_accuracy_score, f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import stoker
 from stoker.generation.generator import Completion, Generator
+from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.tasks.finetune.judging import Answer, JudgedAnswers, Turn
 
@@ -207,3 +209,67 @@ def test_choices_and_a_schema_hold_in_predict_and_evaluate(base, tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps(schema))
     predicted = stoker.predict(base, rows, chat=True, json_schema=tmp_path / "schema.json")
     assert [json.loads(row["prediction"]) for row in predicted] == [{"n": 1}] * 3
+
+
+def test_a_choice_may_be_longer_than_the_expected_answers(base):
+    assert stoker.evaluate(base, [{"prompt": "two", "completion": "a"}], choices=["z" * 40])["ended"] == 100
+
+
+def test_a_choice_is_printed_apart_from_a_plain_prompt(base, cli):
+    asked = ("generate", base, "--prompt", "It is", "--choices", "six")
+    assert cli(*asked).out == "It is six\n"
+    assert cli(*asked, "--num-samples", 2).out == "It is six\n\nIt is six\n"
+
+
+@pytest.mark.parametrize(
+    ("expected", "generated", "score"),
+    [("```json\n%s\n```", "```json\n%s\n```", 100), ("```\n%s\n```", "%s", 100), ("%s", "```json\n%s\n```", 0)],
+)
+def test_json_counts_in_a_code_block_where_the_expected_answer_has_one(base, answering, expected, generated, score):
+    answering({"two": generated % '{"b":2,"a":1}'})
+    scores = stoker.evaluate(base, [{"prompt": "two", "completion": expected % '{"a": 1, "b": 2}'}])
+    assert scores["valid_json"] == scores["field_f1"] == scores["exact_match"] == score
+
+
+def test_predict_keeps_rows_that_it_cannot_answer(base, tmp_path, cli):
+    (tmp_path / "rows.csv").write_text("id,question\n1,two\n2,\n3,four\n")
+    flags = ("--chat", "--choices", "six")
+    printed = cli("predict", base, tmp_path / "rows.csv", *flags).out
+    assert printed.splitlines()[1:] == ["1,two,six", "2,,", "3,four,six"]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": [user("two")]}, {"messages": [{"role": "wizard"}]}])
+    assert "--skip-bad-rows" in cli("predict", base, rows, *flags, status=2).err
+    predicted = csv.DictReader(cli("predict", base, rows, *flags, "--skip-bad-rows").out.splitlines())
+    assert [row["prediction"] for row in predicted] == ["six", ""]
+
+
+@pytest.mark.parametrize(
+    ("command", "row", "flag"),
+    [
+        ("evaluate", {"prompt": "two", "completion": "six"}, "--label-field"),
+        ("evaluate", {"text": "two and four"}, "--max-new-tokens"),
+        ("evaluate", {"text": "two and four"}, "--choices"),
+        ("predict", {"prompt": "two"}, "--min-probability"),
+    ],
+)
+def test_a_flag_of_another_kind_of_model_is_refused(base, tmp_path, cli, command, row, flag):
+    assert flag in cli(command, base, write_rows(tmp_path / "rows.jsonl", [row]), flag, 1, status=2).err
+
+
+def test_progress_counts_a_batch_at_once(base, monkeypatch, capsys):
+    monkeypatch.setattr(console, "PLAIN_PROGRESS_SECONDS", 0)
+    stoker.generate(base, ["two"] * 8, batch_size=4, max_new_tokens=1)
+    assert re.findall(r"Generating (\d+)%", capsys.readouterr().err) == ["50"]
+
+
+def test_chat_shows_the_model_its_tools_in_every_turn(base, tmp_path, cli, monkeypatch):
+    prompts, generate = [], Generator.generate
+
+    def recording(self, asked, *others, **options):
+        prompts.append(self.tokenizer.decode(asked[0].tokens))
+        return generate(self, asked, *others, **options)
+
+    monkeypatch.setattr(Generator, "generate", recording)
+    monkeypatch.setattr("sys.stdin", io.StringIO("two\nfour\n"))
+    (tmp_path / "tools.json").write_text(json.dumps([WEATHER]))
+    cli("chat", base, "--tools", tmp_path / "tools.json", "--max-new-tokens", 2)
+    assert [prompt.count('"weather"') for prompt in prompts] == [1, 1]

@@ -11,7 +11,7 @@ from typing import Any
 from stoker import registry
 from stoker.cli import demo, generate, serve
 from stoker.options import Settings, argument, option
-from stoker.reporting.evaluation import evaluate_model, write_csv
+from stoker.reporting.evaluation import evaluate_model, open_with_own_flags, write_csv
 from stoker.runtime import console
 from stoker.runtime.files import without_nan
 from stoker.settings import ExportSettings
@@ -80,14 +80,15 @@ def _prepare(settings: PrepareSettings) -> None:
 
 
 def _predict(settings: Any) -> None:
+    rows = open_with_own_flags(settings).predict()
     if getattr(settings, "output", None):
         from stoker.exporting.parquet import write_parquet
 
-        write_parquet(registry.open_model(settings).predict(), settings.output)
+        write_parquet(rows, settings.output)
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # File names go out as they came in.
-    write_csv(registry.open_model(settings).predict(), sys.stdout)
+    write_csv(rows, sys.stdout)
     sys.stdout.flush()
 
 
@@ -116,7 +117,7 @@ def _export(settings: ExportSettings) -> None:
 def _report(settings: ReportSettings) -> None:
     from stoker.reporting.page import write_report
 
-    print(write_report(settings.runs, settings.output))
+    print(write_report(settings.runs, settings.output, show=print))
 
 
 def _inspect(settings: InspectSettings) -> None:

@@ -47,7 +47,7 @@ def generate(settings: GenerateSettings) -> None:
             prompt = completion.prompt
             _show(
                 ("\n" if completions else "")
-                + (f"> {prompt.text}\n" if prompt.tokens else prompt.text)
+                + (f"> {prompt.text}\n" if prompt.tokens else settings.before_answer(prompt.text))
                 + completion.text
             )
         _show("\n")

@@ -28,6 +28,8 @@ _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _DAY = r"((0[13-9]|1[0-2])-\d\d|02-([01]\d|2[0-8]))"
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _REAL_DATE = rf"^(([1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])-{_DAY}|{_LEAP_YEAR}-02-29)"
+# pydantic gives these to strings of any content, and llguidance refuses a format that it does not know.
+_FREE_FORMATS = ("path", "password", "binary")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -174,7 +176,7 @@ def _without_gaps(schema: Any) -> Any:
     for key, part in schema.items():
         if key in _MAPS_OF_SCHEMAS and isinstance(part, dict):
             narrowed[key] = {name: _without_gaps(each) for name, each in part.items()}
-        else:
+        elif key != "format" or part not in _FREE_FORMATS:
             narrowed[key] = part if key in ("const", "enum", "default", "examples") else _without_gaps(part)
     return narrowed
 

@@ -159,6 +159,7 @@ class Generator:
         *,
         require_keywords: bool = False,
         on_text: Callable[[str], None] | None = None,
+        progress: str = "",
     ) -> Iterator[Completion]:
         """Yield `options.num_samples` completions for each prompt, in order. Every prompt is checked first.
 
@@ -167,13 +168,14 @@ class Generator:
             options: How to choose tokens. A sample depends on the seed, its own number and its prompt's.
             require_keywords: Whether to search for a text that has all of its prompt's keywords.
             on_text: Is given the text as it becomes certain. Completions are then generated one at a time.
+            progress: The description of a progress bar. Without one, none is shown.
         """
         requests = []
         for number, prompt in enumerate(prompts):
             with naming(prompt.place):
                 listeners = None if on_text is None else [on_text] * options.num_samples
                 requests += self.requests(prompt, options, number, require_keywords, listeners)
-        return self._completions(requests, options, rows=1 if on_text else self.rows)
+        return self._completions(requests, options, 1 if on_text else self.rows, progress)
 
     def new_batch(self, prompt_chunk: int | None = None) -> Batch:
         """An empty batch, for a caller that adds `requests` as they come and runs its steps."""
@@ -236,7 +238,9 @@ class Generator:
             requests.append(TextRequest(window, search, prompt, decode, stream))
         return requests
 
-    def _completions(self, requests: list[TextRequest], options: DecodingOptions, rows: int) -> Iterator[Completion]:
+    def _completions(
+        self, requests: list[TextRequest], options: DecodingOptions, rows: int, progress: str
+    ) -> Iterator[Completion]:
         batch = self.new_batch() if self._kept is None else self._kept
         self._kept = batch if self.keeps_cache else None
         batch.rows = rows
@@ -246,14 +250,16 @@ class Generator:
         for request in requests:
             batch.add(request)
         # A group at a time, since the model's mode is restored before each yield. Later ones go on in the batch.
-        for start in range(0, len(requests), rows):
-            group = requests[start : start + rows]
-            with evaluating(self.model), varying_shapes():
-                while not finished.issuperset(group):
-                    finished.update(batch.step())
-            for completion in [completion for request in group for completion in request.completions()]:
-                cut += not completion.ended
-                yield completion
+        with console.progress(progress, len(requests), quiet=not progress) as advance:
+            for start in range(0, len(requests), rows):
+                group, before = requests[start : start + rows], len(finished)
+                with evaluating(self.model), varying_shapes():
+                    while not finished.issuperset(group):
+                        finished.update(batch.step())
+                advance(len(finished) - before)  # All at once, or the first would seem to have taken the time of all.
+                for completion in [completion for request in group for completion in request.completions()]:
+                    cut += not completion.ended
+                    yield completion
         if cut and options.constraint:
             console.warn(
                 f"{cut:,} of {len(requests):,} constrained answers were cut off at {options.max_new_tokens} tokens, "

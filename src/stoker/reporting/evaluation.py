@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from stoker import registry
+from stoker.options import flag_of
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import atomic_file, without_nan
 from stoker.runtime.run_folder import RunFolder
-from stoker.settings import EvaluationSettings
+from stoker.settings import EvaluationSettings, FileSettings, PredictionSettings
 
 if TYPE_CHECKING:
-    from stoker.model_kind import Evaluation
+    from stoker.model_kind import Evaluation, ModelKind
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -24,7 +25,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 def evaluate_model(settings: EvaluationSettings) -> "Evaluation":
     """Score the model that the settings name, and write its predictions if they ask for that."""
     target = _predictions_file(settings)
-    model = registry.open_model(settings)
+    model = open_with_own_flags(settings)
     evaluation = model.evaluate()
     if _is_own_data(model.stored, settings.data):
         console.say("The run was trained from this data. Unless it has a held-out split, the scores will flatter.")
@@ -35,6 +36,17 @@ def evaluate_model(settings: EvaluationSettings) -> "Evaluation":
             )
         _write_predictions(evaluation.rows, target)
     return evaluation
+
+
+def open_with_own_flags(settings: EvaluationSettings | PredictionSettings) -> "ModelKind":
+    """`evaluate` and `predict` have the flags of every kind of model. One that this kind would ignore is refused."""
+    model = registry.open_model(settings)
+    task = next(task for task in reversed(registry.TASKS) if isinstance(model, task.kinds())).settings_class()
+    own = task.evaluation if isinstance(settings, EvaluationSettings) else task.prediction
+    for name in settings.options():
+        if settings.is_passed(name) and name not in own.options() | FileSettings.options():
+            raise model.unused_flag(flag_of(name))
+    return model
 
 
 def write_csv(rows: Iterable[Mapping[str, Any]], file: TextIO) -> None:

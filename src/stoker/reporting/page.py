@@ -44,8 +44,8 @@ _TITLE_END = " · stoker</title>".encode()
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555")
 
 
-def write_report(runs: Sequence[str], name: str | None) -> Path:
-    """Write the page of these runs, and return where it is."""
+def write_report(runs: Sequence[str], name: str | None, show: Callable[[str], None] = console.say) -> Path:
+    """Write the page of these runs, and return where it is. `show` is given each line of their ranking."""
     distinct = {Path(path).expanduser().resolve(): path for path in runs}
     histories = [RunHistory(path) for path in distinct.values()]
     output = Path(name).expanduser() if name else _default_output(histories)
@@ -53,7 +53,9 @@ def write_report(runs: Sequence[str], name: str | None) -> Path:
         raise InputError(f"{output} exists and is not an HTML file. Give --output a name that ends in .html.")
     named = dict(zip(short_names(list(distinct)), histories, strict=True))
     if len(named) > 1:
-        for line in [*ranking_lines(named), *_cautions(named)]:
+        for line in ranking_lines(named):
+            show(printable(line))
+        for line in _cautions(named):
             console.say(printable(line))
     page = render(histories)
     try:

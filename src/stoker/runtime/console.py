@@ -177,11 +177,10 @@ def _plain_progress(description: str, total: float | None) -> Callable[[float], 
         done += amount
         if done and time.monotonic() - said >= PLAIN_PROGRESS_SECONDS:
             said = time.monotonic()
-            if total:
-                share = min(done / total, 1)
-                say(f"{description} {share:.0%}, {duration((said - start) * (1 / share - 1))} left")
-            else:
+            if not total:
                 say(f"{description} {done:,.0f}")
+            elif done < total:
+                say(f"{description} {done / total:.0%}, {duration((said - start) * (total / done - 1))} left")
 
     return advance
 

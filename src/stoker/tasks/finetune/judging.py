@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ Call = Mapping[str, Any]
 _MAIN_SCORES = {"calls": "argument_f1", "json": "field_f1", "labels": "exact_match", "text": "chrf"}
 _ORDER = ("exact_match", "tool_acc", "argument_f1", "no_call_acc", "valid_json", "field_f1", "ended")
 _EXAMPLES = 3
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,19 @@ class Turn:
     content: str
     """The text without reasoning and calls."""
     calls: Sequence[Call] = ()
+    may_be_fenced: bool = True
+    """Whether JSON also counts in a Markdown code block. In a generated turn, only if the expected one is in one."""
+
+    @property
+    def is_fenced(self) -> bool:
+        return _FENCED.fullmatch(self.content) is not None
 
     @cached_property
     def data(self) -> Any:
         """The content as a JSON object or array, or None. A bare number or string would pass for JSON by chance."""
+        fenced = _FENCED.fullmatch(self.content) if self.may_be_fenced else None
         try:
-            value = json.loads(self.content, parse_constant=int)
+            value = json.loads(fenced[1] if fenced else self.content, parse_constant=int)
         except (ValueError, RecursionError):
             return None
         return value if isinstance(value, dict | list) else None

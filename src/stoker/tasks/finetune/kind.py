@@ -20,9 +20,10 @@ from stoker.data.chat.loading import (
     read_held_out,
     stored_rows_of,
 )
-from stoker.data.chat.messages import USER, Conversation, Preference, Row, sides, turn
+from stoker.data.chat.messages import USER, Conversation, Preference, Row, is_blank, sides, turn
+from stoker.data.chat.parsing import RowParser
 from stoker.data.chat.round_trip import RoundTrip
-from stoker.data.readers import ReadOptions, Record, find_held_out, read_records, shown_path
+from stoker.data.readers import ReadOptions, Record, find_field, find_held_out, read_records, shown_path
 from stoker.generation.chat import ChatPrompter
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
@@ -91,6 +92,18 @@ class ChatKind(LanguageKind):
 
     def prompt_of_turns(self, messages: Sequence[Any]) -> Prompt:
         return self.prompter.prompt(Conversation(tuple(messages)))
+
+    def places_without_prompt(self, rows: Sequence[Record]) -> set[str]:
+        """An empty cell is nothing to answer. Any other bad row stops the command, unless it is to be skipped."""
+        read_options = replace(self.read_options().quietly(), skip_bad_rows=True)
+        parser = RowParser(self.columns, read_options, answers_needed=False)
+        usable = {row.place for row in parser.rows(rows)}
+        names = (parser.columns_read.prompt or "").split(",")
+
+        def is_empty(row: Record) -> bool:
+            return all((key := find_field(row, name)) and is_blank(row.fields[key]) for name in names)
+
+        return {row.place for row in rows if self.settings.skip_bad_rows or is_empty(row)} - usable
 
     def prompts_of_rows(self, rows: Sequence[Record]) -> list[Prompt]:
         read_options = self.read_options()

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -19,11 +19,12 @@ from stoker.generation.chat import ChatPrompter
 from stoker.generation.generator import Generator, Prompt
 from stoker.generation.options import DecodingOptions
 from stoker.models.language import context_length, vocabulary_size
-from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.tasks.finetune.batches import Batches
 from stoker.tasks.finetune.judging import Answer, Call, Turn
 from stoker.trainer import Trainer
+
+AnyRow = TypeVar("AnyRow", bound=Row)
 
 GREEDY = DecodingOptions(temperature=0)
 # An answer may be this much longer than the longest expected one before it counts as never ending.
@@ -57,7 +58,7 @@ def likelihood_scores(
     return scores | {"pairs": len(examples)}
 
 
-def scored_rows(rows: Sequence[Row], most: int | None) -> list[Row]:
+def scored_rows(rows: Sequence[AnyRow], most: int | None) -> list[AnyRow]:
     """A fixed sample from the whole of the rows, as files are often sorted by their answer."""
     if most is None or most >= len(rows):
         return list(rows)
@@ -88,24 +89,24 @@ def generate_answers(
     prompts = [prompter.prompt(row.before(row.answers()[-1]) if row.answers() else row) for row, _ in asked]
     expected = [_answer_ids(chat, row, prompt) for (row, _), prompt in zip(asked, prompts, strict=True)]
     # An answer that is cut at the context in the data has no more room here.
-    limit = max_new_tokens or room_for(min(max(map(len, expected)), context_length(model)))
-    length = int(fmean(len(prompt.tokens) for prompt in prompts)) + limit
+    room = room_for(min(max(map(len, expected)), context_length(model)))
+    # A constraint may call for longer answers than the expected ones.
+    limit = max_new_tokens or max(room, options.max_new_tokens if options.constraint else 0)
+    length = int(fmean(len(prompt.tokens) for prompt in prompts)) + (max_new_tokens or room)
     rows_at_once = rows_at_once or max(_FEWEST_ROWS, _BATCH_TOKENS // length)
     generator = Generator(model, chat.tokenizer, rows=rows_at_once, other_end_ids=chat.end_ids)
-    outputs = generator.generate(prompts, replace(options, max_new_tokens=limit))
+    outputs = generator.generate(prompts, replace(options, max_new_tokens=limit), progress="Generating answers")
     # Rows may call tools that they never declare.
     called = [{"function": {"name": name}} for name in {call["name"] for row, _ in asked for call in _calls(row)}]
     answers = []
-    with console.progress("Generating answers", len(prompts)) as advance:
-        for (row, is_last), ids, output in zip(asked, expected, outputs, strict=True):
-            tools = chat.with_defaults(row).tools or called
-            wanted = None
-            if row.answers():
-                wanted = replace(_turn(chat, prompter.answer_text(output.prompt.tokens, ids), tools), calls=_calls(row))
-            generated = _turn(chat, output.text, tools)
-            about = (output.ended, row.place, output.token_ids, bool(tools), is_last)
-            answers.append(Answer(output.prompt.text, wanted, generated, *about))
-            advance(1)
+    for (row, is_last), ids, output in zip(asked, expected, outputs, strict=True):
+        tools = chat.with_defaults(row).tools or called
+        wanted = None
+        if row.answers():
+            wanted = replace(_turn(chat, prompter.answer_text(output.prompt.tokens, ids), tools), calls=_calls(row))
+        generated = replace(_turn(chat, output.text, tools), may_be_fenced=wanted is not None and wanted.is_fenced)
+        about = (output.ended, row.place, output.token_ids, bool(tools), is_last)
+        answers.append(Answer(output.prompt.text, wanted, generated, *about))
     return answers
 
 

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 
 from stoker.options import Settings, option
-from stoker.tasks.text import GenerationEvaluationSettings, SpecialTokenSettings, TextJobSettings
+from stoker.tasks.text import (
+    GenerationEvaluationSettings,
+    SpecialTokenSettings,
+    TextJobSettings,
+    TextPredictionSettings,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +28,7 @@ class KeywordsSettings(KeywordFileSettings, TextJobSettings):
     """Train a model that generates a passage from keywords. Passages that come without keywords get them extracted."""
 
     evaluation = KeywordEvaluationSettings
+    prediction = TextPredictionSettings
     main_flags = (*TextJobSettings.main_flags, "pretrained_model", "keywords_field", "text_field", "val_file")
 
     extra_keywords: int = option(

@@ -104,7 +104,8 @@ class KeywordKind(LanguageKind):
                 for row in own
             }
         trainer = self.trainer(generator.model)
-        block_size = context_length(generator.model)
+        context = context_length(generator.model)
+        block_size = min(settings.block_size or context, context)
         of_loss = loss_scores(trainer, generator, sets, block_size, settings.batch_size or BATCH_SIZE)
         return Evaluation(
             of_loss | of_text, rows=self.rows_with(results, for_keywords(read_options, settings.keywords_field))

@@ -54,12 +54,8 @@ def generate_for(
     """A passage for each set."""
     prompts = [Prompt(keywords=rows[0].keywords, place=rows[0].place) for rows in sets]
     asked = _within_reach(prompts, generator, options) if require_keywords else prompts
-    texts = []
-    with console.progress("Generating", len(prompts)) as advance:
-        for completion in generator.generate(asked, options, require_keywords=require_keywords):
-            texts.append(completion.text)
-            advance(1)
-    return texts
+    completions = generator.generate(asked, options, require_keywords=require_keywords, progress="Generating")
+    return [completion.text for completion in completions]
 
 
 def text_scores(texts: Sequence[str], sets: KeywordSets) -> dict[str, Any]:

@@ -6,16 +6,18 @@ from typing import Any, Literal
 
 from stoker.options import Layer, option
 from stoker.settings import EvaluationSettings
-from stoker.tasks.text import LoraSettings, SpecialTokenSettings, TextJobSettings, TextPredictionSettings
+from stoker.tasks.text import (
+    LoraSettings,
+    SpecialTokenSettings,
+    TextJobSettings,
+    TextPredictionSettings,
+    WindowSettings,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LanguageEvaluationSettings(SpecialTokenSettings, EvaluationSettings):
+class LanguageEvaluationSettings(SpecialTokenSettings, WindowSettings, EvaluationSettings):
     """Scoring a language model."""
-
-    block_size: int | None = option(
-        None, "Tokens per window; if unset, the run's, or else the model's context up to 2,048.", at_least=1
-    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from stoker.models.language import context_length, vocabulary_size
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import scratch_folder
 from stoker.runtime.run_folder import DATA
+from stoker.settings import EvaluationSettings
 from stoker.tasks.pretrain.corpus import TextOptions, tokenize_for_evaluation
 from stoker.tasks.pretrain.windows import TokenWindows
 from stoker.tasks.text.kind import LanguageKind
@@ -47,13 +48,18 @@ class PlainTextKind(LanguageKind):
         """All that no other kind takes, since loading it tells best what is wrong with it."""
         return True
 
+    def unused_flag(self, flag: str) -> InputError:
+        if not isinstance(self.settings, EvaluationSettings):
+            return super().unused_flag(flag)
+        return InputError(
+            f"This data is scored by its likelihood, and nothing is generated, so {flag} has no effect. Leave it out; "
+            "or, to have rows answered, name their column of prompts with --prompt-field."
+        )
+
     def evaluate_on_own_data(self) -> Evaluation:
         settings = self.settings
-        if settings.predictions or settings.choices or settings.json_schema:
-            raise InputError(
-                "Plain text is scored by its loss, and nothing is generated. --predictions, --choices and "
-                "--json-schema are for rows with a prompt: name its column with --prompt-field."
-            )
+        if settings.predictions:
+            raise self.unused_flag("--predictions")
         context_settings = ContextSettings.load(self.folder)
         with scratch_folder() as scratch:
             options = replace(TextOptions.from_settings(settings), start_token=context_settings.start_token)

@@ -158,7 +158,16 @@ class ToolSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationEvaluationSettings(ToolSettings, DecodingSettings, EvaluationSettings):
+class WindowSettings(Settings):
+    """Scoring a language model's loss."""
+
+    block_size: int | None = option(
+        None, "Tokens per window; if unset, the run's, or else the model's context up to 2,048.", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationEvaluationSettings(WindowSettings, ToolSettings, DecodingSettings, EvaluationSettings):
     """Scoring what a model generates."""
 
     max_scored: int | None = option(
@@ -201,3 +210,8 @@ class GenerateSettings(PromptSettings, ModelUseSettings):
     num_samples: int = option(1, "Outputs for each prompt: independent samples, or the best beams.", at_least=1)
     batch_size: int = option(32, "Texts, counting each beam, that go through the model at once.", at_least=1)
     json: bool = option(False, "Print one JSON object for each output.")
+
+    def before_answer(self, prompt: str) -> str:
+        """A plain prompt as it is printed. A constrained answer brings no space of its own."""
+        needs_space = (self.choices or self.json_schema) and prompt[-1:].strip()
+        return f"{prompt} " if needs_space else prompt

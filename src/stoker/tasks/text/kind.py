@@ -91,8 +91,18 @@ class LanguageKind(ModelKind):
             raise InputError(
                 f'{shown_path(rows[0].path)} has a column "{PREDICTION}", which would be overwritten. Rename it.'
             )
-        for row, completion in zip(rows, self._complete(self.prompts_of_rows(rows)), strict=True):
-            yield columns | row.fields | {PREDICTION: completion.text}
+        skipped = self.places_without_prompt(rows)
+        if skipped:
+            console.say(f"Rows without a usable prompt, and so without a prediction: {len(skipped):,}.")
+        asked = [row for row in rows if row.place not in skipped]
+        texts = (each.text for each in (self._complete(self.prompts_of_rows(asked)) if asked else ()))
+        for row in rows:
+            yield columns | row.fields | {PREDICTION: None if row.place in skipped else next(texts)}
+        next(texts, None)  # At its end, the generator tells of answers that were cut off.
+
+    def places_without_prompt(self, rows: Sequence[Record]) -> set[str]:
+        """Those of the rows that `predict` leaves unanswered."""
+        return set()
 
     def evaluate(self) -> Evaluation:
         read_options = ReadOptions.from_settings(self.settings)
@@ -220,16 +230,17 @@ class LanguageKind(ModelKind):
             console.say(f"{which} longer than the model's context of {generator.context} tokens, so it reads the end.")
         total = len(prompts) * options.num_samples
         on_text = on_text if total == 1 else None
-        completions = generator.generate(prompts, options, require_keywords=settings.require_keywords, on_text=on_text)
+        progress = "Generating" if total > 1 else ""
+        completions = generator.generate(
+            prompts, options, require_keywords=settings.require_keywords, on_text=on_text, progress=progress
+        )
         if on_text:
-            on_text("" if prompts[0].tokens else prompts[0].text)
-        return self._with_progress(completions, total)
+            on_text("" if prompts[0].tokens else settings.before_answer(prompts[0].text))
+        return self._under_autocast(completions)
 
-    def _with_progress(self, completions: Iterable[Completion], total: int) -> Iterator[Completion]:
-        with self.autocast(), console.progress("Generating", total, quiet=total == 1) as advance:
-            for completion in completions:
-                yield completion
-                advance(1)
+    def _under_autocast(self, completions: Iterable[Completion]) -> Iterator[Completion]:
+        with self.autocast():
+            yield from completions
 
 
 def wants_chat(folder: Path, settings: Any) -> bool:
