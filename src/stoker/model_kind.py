@@ -99,6 +99,9 @@ class ModelKind(ABC):
         """What its model card says beyond the record of its run, in Markdown."""
         return []
 
+    def finish_export(self, folder: Path) -> None:  # noqa: B027 (most kinds need nothing)
+        """Complete the copy of its files that an export has made."""
+
     def export_file(self, target: Path) -> float | None:
         """Write it in the format that the name of `target` ends in. Returns how far the file's output is off."""
         raise self._unable(f"cannot be written as {target.suffix}. Export a folder.")

@@ -24,6 +24,7 @@ def test_any_other_mean_gets_students_interval():
 
 def test_an_interval_in_percent_stays_within_0_and_100():
     assert mean_scores({"ndcg@10": [100, 100, 40]})["intervals"]["ndcg@10"] == [0, 100]
+    assert mean_scores({"loss": [0.1, 0.1, 2]})["intervals"]["loss"][0] == 0
 
 
 def test_one_row_has_a_mean_alone_and_no_rows_have_nothing():

@@ -16,7 +16,7 @@ _QUANTILE = 0.975
 def mean_scores(by_row: Mapping[str, Sequence[float]]) -> dict[str, Any]:
     """The mean of each score over its rows, and their intervals. A score in percent is 0 to 100 for each row."""
     present = {name: values for name, values in by_row.items() if len(values)}
-    intervals = {name: found for name, values in present.items() if (found := _interval(values, is_percent(name)))}
+    intervals = {name: found for name, values in present.items() if (found := _interval(name, values))}
     return joined({name: fmean(values) for name, values in present.items()}, {INTERVALS: intervals})
 
 
@@ -36,10 +36,10 @@ def share_interval(right: int, count: int) -> list[float]:
     return [0.0 if right == 0 else low, 100.0 if right == count else high]
 
 
-def _interval(by_row: Sequence[float], in_percent: bool) -> list[float] | None:
+def _interval(name: str, by_row: Sequence[float]) -> list[float] | None:
     """Wilson's where each row is right or wrong, and otherwise Student's t, which takes two rows."""
     values = np.asarray(by_row, dtype=float)
-    if in_percent and np.isin(values, (0, 100)).all():
+    if is_percent(name) and np.isin(values, (0, 100)).all():
         return share_interval(int(np.count_nonzero(values)), len(values))
     if len(values) < 2 or not np.isfinite(values).all():
         return None
@@ -47,4 +47,6 @@ def _interval(by_row: Sequence[float], in_percent: bool) -> list[float] | None:
 
     reach = stdtrit(len(values) - 1, _QUANTILE) * values.std(ddof=1) / math.sqrt(len(values))
     ends = np.array([values.mean() - reach, values.mean() + reach])
-    return (ends.clip(0, 100) if in_percent else ends).tolist()
+    if is_percent(name):
+        return ends.clip(0, 100).tolist()
+    return (ends.clip(0) if name in ("loss", "length") else ends).tolist()
