@@ -3,7 +3,7 @@
 import math
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
@@ -143,6 +143,11 @@ class Settings:
     def is_passed(self, name: str) -> bool:
         """Whether this very command or call gave the value, and not the run that it resumes or forks."""
         return self.layer_of(name) > Layer.STORED
+
+    def asked_for(self, names: Iterable[str]) -> list[str]:
+        """Those that were passed with a value other than their default. A run's config.json passes every setting."""
+        options = self.options()
+        return [name for name in names if self.is_passed(name) and getattr(self, name) != options[name].default]
 
     def is_picked(self, name: str) -> bool:
         """Whether a recipe chose the value."""

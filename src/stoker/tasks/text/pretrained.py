@@ -162,7 +162,7 @@ def lora_learning_rate(meta_model: Any) -> float:
 
 
 def refuse_lora_flags(settings: Any) -> None:
-    if given := [name for name in _OF_LORA if settings.is_passed(name)]:
+    if given := settings.asked_for(_OF_LORA):
         raise InputError(
             f"{flag_of(given[0])} needs an adapter, and --lora-rank 0 has none. Leave it out, or raise that."
         )
