@@ -194,7 +194,7 @@ def test_the_loss_and_the_gradient_equal_a_plain_computation(train, base, tmp_pa
     loss = torch.cat(terms).mean()
     loss.backward()
     assert logged(run, "train/loss")[2] == pytest.approx(loss.item(), abs=1e-5)
-    assert logged(run, "train/kl") == {1: 0, 2: pytest.approx(torch.cat(divergences).mean().item(), rel=1e-3)}
+    assert logged(run, "train/kl") == pytest.approx({1: 0, 2: torch.cat(divergences).mean().item()}, rel=1e-3)
     assert logged(run, "train/kl")[2] > 1e-4
     for weight, stepped in zip(model.parameters(), stock(run / "final").parameters(), strict=True):
         if weight.requires_grad:
