@@ -206,6 +206,12 @@ def test_predict_names_classes_in_a_csv_that_is_safe_in_a_spreadsheet(cli, train
     assert [as_text_cell(text) for text in ("@a", " -1", "\tb", "a=b")] == ["'@a", "' -1", "'\tb", "a=b"]
 
 
+def test_several_folders_are_one_data_set(cli, tmp_path):
+    folders = [write_classes(tmp_path / name, {"a": 2, other: 2}) for name, other in (("may", "b"), ("june", "c"))]
+    cli("classify", *folders, "--output-dir", tmp_path / "run", "--max-steps", 1, "--val-fraction", 0, *SMALL)
+    assert json.loads(cli("evaluate", tmp_path / "run", *folders, "--json").out)["count"] == 8
+
+
 def test_predict_scores_the_rest_and_then_names_a_broken_file(cli, trained, photos, tmp_path):
     (tmp_path / "empty.jpg").touch()
     outcome = cli("predict", trained, tmp_path / "empty.jpg", photos / "val/b", status=2)

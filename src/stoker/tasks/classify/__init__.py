@@ -82,9 +82,9 @@ class ClassifySettings(LabelSettings, TextFileSettings, ValidationSettings, Trai
         "val_file",
     )
 
-    data_path: str = option(
-        "",
-        "A table of texts and labels. For images, a folder or archive of class folders, or a table of their labels.",
+    data_path: tuple[str, ...] = option(
+        (),
+        "Tables of texts and labels. For images, folders or archives of class folders, or tables of their labels.",
         positional="DATA",
         required=True,
         may_change=True,

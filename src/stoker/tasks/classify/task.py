@@ -49,12 +49,12 @@ ClassifyTask = build_task
 def _holds_texts(settings: ClassifySettings) -> bool:
     if settings.image_field or settings.text_field:
         return not settings.image_field
-    paths = expand(settings.data_path)
+    paths = [path for name in settings.data_path for path in expand(name)]
     if not paths or not all(map(_has_only_tables, paths)):
         return False
     read_options = ReadOptions.from_settings(settings, skip_bad_rows=True, columns=(*LABEL_COLUMNS, *PATH_COLUMNS))
     try:
-        sample, _ = peek_rows(read_records(find_held_out([settings.data_path], read_options, ("train",)), read_options))
+        sample, _ = peek_rows(read_records(find_held_out(settings.data_path, read_options, ("train",)), read_options))
     except InputError:
         return False  # The reader of images says the same of it.
     return bool(sample) and not sample[0].is_bare and not _lists_images(sample, settings.label_field)

@@ -18,7 +18,7 @@ from stoker.tasks.classify.images.cache import ImageCache
 from stoker.tasks.classify.images.dataset import ImageSet, Splits, load_splits, training_classes
 from stoker.tasks.classify.images.files import LabelledImages, typical_edge
 from stoker.tasks.classify.images.invariance import InvarianceTest
-from stoker.tasks.classify.images.layout import find_labelled_images, with_validation_files
+from stoker.tasks.classify.images.layout import find_in_all, with_validation_files
 from stoker.tasks.classify.images.model import classifier_for
 from stoker.tasks.classify.images.recipe import with_crop, with_flip, with_model
 from stoker.tasks.classify.images.table import LabelOptions
@@ -114,7 +114,8 @@ def load_data(settings: ClassifySettings, workspace: Workspace) -> tuple[Classif
 
 def _stored_images(settings: ClassifySettings, workspace: Workspace) -> RunImages | None:
     chooses_anew = any(settings.is_passed(name) for name in ("include", "exclude"))
-    if not workspace.is_reopened or (chooses_anew and Path(settings.data_path).expanduser().exists()):
+    has_files = all(Path(name).expanduser().exists() for name in settings.data_path)
+    if not workspace.is_reopened or (chooses_anew and has_files):
         return None
     images = RunImages.load(workspace.data)
     return images if images and images.fingerprints().items() <= workspace.fingerprints.items() else None
@@ -122,7 +123,7 @@ def _stored_images(settings: ClassifySettings, workspace: Workspace) -> RunImage
 
 def _find_images(settings: ClassifySettings, read_options: ReadOptions) -> LabelledImages:
     fields = LabelOptions(settings.image_field, settings.label_field, settings.label_separator)
-    found = find_labelled_images(Path(settings.data_path).expanduser(), read_options, fields)
+    found = find_in_all(settings.data_path, read_options, fields)
     if settings.val_file:
         if settings.val_fraction == 0:
             raise InputError("--val-file gives validation images, and --val-fraction 0 asks for none. Leave one out.")
@@ -135,7 +136,7 @@ def _refuse_other_classes(settings: ClassifySettings, workspace: Workspace, imag
     """For other changes the runner advises --fork, but a fork keeps its parent's head."""
     if workspace.fingerprints and workspace.fingerprints.get(_CLASS_LIST) != images.fingerprints()[_CLASS_LIST]:
         model = str(workspace.origin or settings.output_dir)
-        command = shlex.join(["stoker", "classify", settings.data_path, "--model", model, "--output-dir", "NEW"])
+        command = shlex.join(["stoker", "classify", *settings.data_path, "--model", model, "--output-dir", "NEW"])
         raise InputError(
             f"The data gives the classes {some_of(images.splits.train.classes)}, and the run in {settings.output_dir} "
             f"began with others. To branch off from its weights, under a new head: {command}"

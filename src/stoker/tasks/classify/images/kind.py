@@ -27,7 +27,7 @@ from stoker.tasks.classify.images.batches import EvaluationExamples
 from stoker.tasks.classify.images.cache import decode_files
 from stoker.tasks.classify.images.dataset import load_evaluation_set, report_broken
 from stoker.tasks.classify.images.files import is_image
-from stoker.tasks.classify.images.layout import find_labelled_images, open_named_table
+from stoker.tasks.classify.images.layout import find_in_all, open_named_table
 from stoker.tasks.classify.images.table import LabelOptions
 from stoker.tasks.classify.scores import ClassLoss, evaluation_of, score_examples
 
@@ -72,8 +72,6 @@ class ImageClassifierKind(ModelKind):
     def evaluate(self) -> Evaluation:
         """Score the model on the data's validation split, else on its test split, else on all of it."""
         settings, classifier = self.settings, self.classifier
-        if len(settings.data) != 1:
-            raise InputError("A classifier is scored on one folder, archive or table of images. Give just one.")
         preprocessing = classifier.preprocessing
         trainer = self.trainer(classifier.model, ClassLoss(classifier.multi_label), "examples")
         read_options = ReadOptions.from_settings(settings, text_field=None)
@@ -81,7 +79,7 @@ class ImageClassifierKind(ModelKind):
         fields = LabelOptions(settings.image_field, settings.label_field, separator, classifier.multi_label)
         with scratch_folder() as scratch:
             images = load_evaluation_set(
-                find_labelled_images(Path(settings.data[0]).expanduser(), read_options, fields),
+                find_in_all(settings.data, read_options, fields),
                 classifier.classes,
                 preprocessing,
                 scratch / "images",

@@ -52,6 +52,16 @@ def find_labelled_images(path: Path, read_options: ReadOptions, fields: LabelOpt
     return _from_download(path, read_options, fields)
 
 
+def find_in_all(names: Sequence[str], read_options: ReadOptions, fields: LabelOptions) -> LabelledImages:
+    """The images of several such paths, as one data set."""
+    parts = [find_labelled_images(Path(name).expanduser(), read_options, fields) for name in dict.fromkeys(names)]
+    return LabelledImages(
+        [item for part in parts for item in part.files],
+        multi_label=any(part.multi_label for part in parts),
+        from_table=any(part.from_table for part in parts),
+    )
+
+
 def with_validation_files(
     found: LabelledImages, paths: Sequence[Path], read_options: ReadOptions, fields: LabelOptions
 ) -> LabelledImages:

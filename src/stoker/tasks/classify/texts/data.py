@@ -84,16 +84,17 @@ def read_data(settings: ClassifySettings, read_options: ReadOptions) -> tuple[Cl
     if settings.val_file and settings.val_fraction == 0:
         raise InputError("--val-file gives validation rows, and --val-fraction 0 asks for none. Leave one out.")
     read_options = looking_for_texts(read_options)
-    files = find_data([settings.data_path], settings.val_file, read_options, own_val=settings.val_fraction != 0)
+    files = find_data(settings.data_path, settings.val_file, read_options, own_val=settings.val_fraction != 0)
+    shown = " or ".join(map(shown_path, settings.data_path))
     if not (tables := open_tables(files.train, read_options)):
-        raise InputError(f"{shown_path(settings.data_path)} has no rows. Below the header text,label, give some.")
+        raise InputError(f"{shown} has no rows. Below the header text,label, give some.")
     records = [record for _, own in tables for record in own]
     columns = find_columns(records, read_options, settings.label_field, settings.label_separator)
     read_options = replace(read_options, text_field=columns.text_field, named_columns=[columns.label_field])
 
     rows = read_rows(tables, columns, TRAIN, read_options)
     if not rows:
-        raise InputError(f"No row of {shown_path(settings.data_path)} has both a text and a label. Check its columns.")
+        raise InputError(f"No row of {shown} has both a text and a label. Check its columns.")
     if (regression := settings.regression) is None:
         regression = is_regression(rows, columns, read_options)
     rows += read_rows(open_tables(files.val, read_options), columns, VAL, read_options)
