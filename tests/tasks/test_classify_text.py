@@ -129,6 +129,24 @@ def test_tuning_holds_out_texts_with_all_their_copies(classify):
     assert result.scores["acc1"] >= result.scores_before["acc1"]
 
 
+def test_several_tables_are_one_data_set(classify, encoder, cli, tmp_path):
+    first = write_table(tmp_path / "may.csv", tickets(30))
+    others = [{"Label": "rugs", "Text": f"rug {colour} rug"} for colour in COLOURS]
+    second = write_table(tmp_path / "june.csv", others)
+    assert classify([first, second]).scores["count"] == 38
+    cli("classify", first, second, "--model", encoder, "--output-dir", tmp_path / "typed")
+    assert stoker.predict(tmp_path / "typed", ["rug red rug"])[0]["prediction"] == "rugs"
+
+
+@pytest.mark.filterwarnings("error::stoker.StokerWarning")
+def test_tuning_that_loses_to_the_head_is_news(classify, capsys):
+    result = classify(tickets(), max_steps=2, learning_rate=0.1)
+    summary = json.loads((result.path / "summary.json").read_bytes())
+    assert summary["last_evaluation"]["acc1"] < 0.9 * result.scores["acc1"]
+    assert "verdict" not in summary
+    assert "Tuning did not beat the fitted head" in capsys.readouterr().err
+
+
 def test_several_labels_from_columns_of_zeros_and_ones(classify):
     draw = random.Random(0)
     chosen = [[thing for thing in TEAMS if draw.random() < 0.5] for _ in range(150)]
@@ -158,9 +176,12 @@ def test_a_number_is_predicted_in_its_own_units(classify):
     assert scores["spearman"] == pytest.approx(stats.spearmanr(predicted, labels)[0], abs=1e-3)
 
 
-def test_long_documents_are_read_to_their_end(classify, capsys):
+def test_long_documents_are_read_to_their_end(classify, capsys, tmp_path):
     rows = [row | {"text": "a " * 76 + row["text"]} for row in tickets(45)]
-    assert classify(rows).scores["acc1"] > 90
+    result = classify(rows)
+    assert result.scores["acc1"] > 90
+    assert "first 40 tokens. For longer texts use `stoker predict`" in capsys.readouterr().err
+    assert "first 40 tokens" in (stoker.export(result.best, tmp_path / "folder") / "README.md").read_text()
     assert classify(rows, "cut", windows=1).scores["acc1"] < 60
     assert "45 of 45 texts are cut at 40 tokens" in capsys.readouterr().err
 
@@ -234,7 +255,7 @@ def test_a_table_shows_whether_it_holds_texts_or_names_images(tmp_path, columns,
     for number in range(6):
         (tmp_path / "train" / f"here{number}.jpg").touch()
     rows = [{name: cell.format(n) for name, cell in columns.items()} | {"label": "ab"[n % 2]} for n in range(6)]
-    assert _holds_texts(ClassifySettings(data_path=str(write_table(tmp_path / "rows.csv", rows)))) == holds_texts
+    assert _holds_texts(ClassifySettings(data_path=(str(write_table(tmp_path / "rows.csv", rows)),))) == holds_texts
 
 
 def overlapping_classes(count, seed=0):
@@ -315,7 +336,7 @@ def test_sentence_transformers_and_onnx_give_the_calibrated_probabilities(classi
 
 
 @pytest.mark.sweep
-def test_a_sentence_encoder_scores_a_pair_by_its_cosine(classify, encoder, tmp_path):
+def test_a_sentence_encoder_scores_a_pair_by_its_cosine(classify, encoder, tmp_path, capsys):
     from sentence_transformers import SentenceTransformer
 
     SentenceTransformer(str(encoder)).save(str(tmp_path / "sentences"))
@@ -331,6 +352,8 @@ def test_a_sentence_encoder_scores_a_pair_by_its_cosine(classify, encoder, tmp_p
     line = json.loads((folder / "cosine_head.json").read_bytes())
     expected = line["slope"] * (first * second).sum(1) + line["intercept"]
     assert line["slope"] > 0
+    for told in (capsys.readouterr().err, (folder / "README.md").read_text()):
+        assert "slope * cosine + intercept" in told
     assert [row["prediction"] for row in stoker.predict(result.final, rows)] == pytest.approx(expected, abs=1e-3)
 
 

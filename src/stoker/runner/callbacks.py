@@ -179,6 +179,8 @@ class Diagnosis(Callback):
         metric = self.task.monitored.name
         if not (best and last):
             return None
+        if self.task.initial_weights == "fitted" and not best["step"]:  # Tuning was only tried, as the task says.
+            return None
         if first and self._is_worse(best, first):
             figures = f"validation {metric} was {first[metric]:.4g} before training, and at best {best[metric]:.4g}"
             seen = self.spikes.detector

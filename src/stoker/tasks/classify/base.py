@@ -16,6 +16,7 @@ from stoker.runner.task import MonitoredMetric, Task, Workspace
 from stoker.runtime import console
 from stoker.runtime.device import choose_precision
 from stoker.runtime.files import atomic_file, without_nan
+from stoker.runtime.run_folder import RunFolder
 from stoker.tasks.classify import ClassifySettings
 from stoker.tasks.classify.features import Batching, Features, FrozenModel, drop_unfinished
 from stoker.tasks.classify.labels import LabelledSet
@@ -95,7 +96,9 @@ class ClassificationTask(Task[ClassifySettings], Generic[L]):
     def evaluate_saved(self, trainer: Trainer) -> Evaluation:
         assert self.val
         evaluation = evaluation_of(self.score_saved(trainer, self.val), self.val)
-        self.score_notes = advice_lines(evaluation.scores, self.val)
+        self.score_notes = notes = advice_lines(evaluation.scores, self.val)
+        if self.initial_weights == "fitted" and not RunFolder(self.run_folder).summary()["best_evaluation"]["step"]:
+            notes.append("Tuning did not beat the fitted head, so best/ is that. final/ is tuned.")
         return evaluation
 
     def evaluate_test(self, trainer: Trainer) -> dict[str, Any]:

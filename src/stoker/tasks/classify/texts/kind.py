@@ -159,7 +159,11 @@ class TextClassifierKind(ModelKind):
         activation = {"softmax": ".softmax(0)", "sigmoid": ".sigmoid()", "none": ""}[self._activation]
         names = names_section("Predicts" if classifier.is_regression else "Classes", classifier.classes)
         program = _COSINE_PROGRAM if classifier.takes_cosine else _PROGRAM
-        return [*names, *usage_section(program.format(example=example, activation=activation))]
+        return [
+            *names,
+            *usage_section(program.format(example=example, activation=activation)),
+            *classifier.use_elsewhere,
+        ]
 
     def export_file(self, target: Path) -> float:
         if target.suffix.lower() != ".onnx":

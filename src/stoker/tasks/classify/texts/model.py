@@ -77,6 +77,21 @@ class TextClassifier:
         return isinstance(self.encoder, CosineEncoder)
 
     @property
+    def use_elsewhere(self) -> list[str]:
+        """How to get this model's answer outside stoker, where `encode` alone does not give it."""
+        if self.takes_cosine:
+            return [
+                "In sentence-transformers and ONNX, embed each text of a pair alone: the number is "
+                f"slope * cosine + intercept, with those two from {COSINE_FILE} or the ONNX metadata."
+            ]
+        if (reader := self.encoder.reader).windows > 1:
+            return [
+                f"sentence-transformers and ONNX read only a text's first {reader.max_length:,} tokens. For longer "
+                "texts use `stoker predict` or `stoker serve`, or train with --windows 1 to get the same in all."
+            ]
+        return []
+
+    @property
     def loss(self) -> Loss:
         return NumberLoss(self.config.label_scale) if self.is_regression else ClassLoss(self.multi_label)
 

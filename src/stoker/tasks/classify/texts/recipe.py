@@ -52,10 +52,7 @@ def with_reading(
     if windows > 1 and classifier.config.reads_pairs:
         raise InputError("A pair of texts is read in one piece. Leave out --windows.")
     if windows > 1:
-        report.note(
-            f"Long texts are read whole, in windows of {length:,} tokens whose features are averaged. "
-            "sentence-transformers and ONNX read only the first window."
-        )
+        report.note(f"Long texts are read whole, in windows of {length:,} tokens whose features are averaged.")
     reader.max_length = length
     reader.windows = windows
     return settings.suggest(max_length=length, windows=windows), float(np.minimum(lengths, length * windows).mean())

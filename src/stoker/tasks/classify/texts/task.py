@@ -179,6 +179,7 @@ class TextTask(ClassificationTask[TextSet]):
         if self.classifier.config.reads_pairs:
             how = "compared by the cosine of their embeddings" if self.classifier.takes_cosine else "read as a pair"
             notes.append(f"The two texts of a row are {how}.")
+        notes += self.classifier.use_elsewhere
         if self.is_cross_validated:
             notes.append("The head is fitted to all rows, and scored by cross-validation.")
         elif not self.settings.freeze_backbone and not self.val and not self.train.is_regression:
