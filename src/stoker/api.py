@@ -254,6 +254,8 @@ def predict(model: PathLike, data: Data, **flags: Any) -> list[dict[str, Any]]:
     Example:
         >>> pandas.DataFrame(stoker.predict("runs/support", new_tickets))
     """
+    from stoker.reporting.evaluation import open_with_own_flags
+
     named = (flags.get(f"{name}_field") for name in ("prompt", "text", "query", "document"))
     text_field = next(filter(None, named), "prompt")
     with _in_callers_process() as scratch:
@@ -265,9 +267,9 @@ def predict(model: PathLike, data: Data, **flags: Any) -> list[dict[str, Any]]:
         if settings.output:
             from stoker.exporting.parquet import write_parquet
 
-            write_parquet(registry.open_model(settings).predict(), settings.output)
+            write_parquet(open_with_own_flags(settings).predict(), settings.output)
             return []
-        answers = list(registry.open_model(settings).predict())
+        answers = list(open_with_own_flags(settings).predict())
     rows = rows_of(data, text_field)
     # The caller's own cells come back as they were, such as dates.
     return answers if rows is None else [answer | row for answer, row in zip(answers, rows, strict=True)]

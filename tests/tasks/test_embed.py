@@ -111,6 +111,14 @@ def test_sentence_transformers_gives_the_same_vectors_and_scores(tuned, tmp_path
     assert [found[name] for name in SCORES] == pytest.approx([100 * expected[f"cosine_{name}"] for name in SCORES])
 
 
+def test_an_export_of_an_untuned_e5_declares_its_prefixes(base, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    model = library.SentenceTransformer(str(stoker.export(base, tmp_path / "model")), device="cpu")
+    [row] = stoker.predict(base, ["red lamp"], query_field="query")
+    assert model.prompts["query"] == "query: "
+    np.testing.assert_allclose(model.encode_query("red lamp"), row["prediction"], atol=1e-5)
+
+
 def test_bm25_finds_by_words_and_finds_nothing_without_them():
     texts = [("red lamp", "a lamp"), ("沙发", "大的沙发"), ("sofa", "a couch"), ("?", "a bed")]
     rows = [Row(query, [document], [], "") for query, document in texts]
@@ -224,6 +232,15 @@ def test_a_validation_file_keeps_its_texts_unless_it_asks_anew_about_the_same_do
         ("pandas.csv", {"query": "q", "pos": ["d", "e"], "neg": ["m", "n"]}, ["d", "e"], ["m", "n"]),
         ("titled.jsonl", {"query": "q", "title": "T", "text": "d"}, ["T d"], []),
         ("records.jsonl", {"query": "q", "document": {"title": "d", "size": 2}}, ['{"title": "d", "size": 2}'], []),
+        ("camel.csv", {"questionText": "q", "wrongAnswer": "n", "answerText": "d"}, ["d"], ["n"]),
+        ("targets.csv", {"source": "q", "target": "a longer text"}, ["a longer text"], []),
+        (
+            "notes.csv",
+            {"question": "q", "answer": "longer " * 8, "notes": "We must check this one day."},
+            ["longer " * 8],
+            [],
+        ),
+        ("listed.csv", {"query": "q", "docs": ["n", "d", "e"], "labels": [0, 1, 1]}, ["d", "e"], ["n"]),
         ("pairs.csv", {"question1": "q", "question2": "d", "is_duplicate": 1}, ["d"], []),
         (
             "passages.jsonl",
@@ -247,6 +264,24 @@ def test_rows_that_score_low_give_negatives(splits):
     labelled = [{"query": "q", "document": row["document"], "label": int(row["score"] >= 3)} for row in rows]
     for [row] in (splits(rows, min_score=3).train, splits(labelled).train):
         assert (row.documents, row.negatives) == (["a", "c"], ["b"])
+
+
+@pytest.mark.parametrize(
+    ("name", "verdicts"),
+    [
+        ("similar", (1, 0, 1, "")),
+        ("passt", ("yes", "no", "yes", "")),
+        ("label", ("exact", "irrelevant", "exact", "partly")),
+    ],
+)
+def test_wrong_documents_are_never_trained_on_as_right(splits, name, verdicts):
+    rows = [{"query": "q", "document": text, name: verdict} for text, verdict in zip("abcd", verdicts, strict=True)]
+    [row] = splits(rows, "rows.csv").train
+    assert (row.documents, row.negatives) == (["a", "c"], ["b"])
+
+
+def test_a_flag_that_says_nothing_of_the_pair_is_no_verdict(splits):
+    assert len(splits([row | {"published": number % 2} for number, row in enumerate(ROWS)]).train) == len(ROWS)
 
 
 def test_judgements_name_queries_and_documents_by_id(base, tmp_path):

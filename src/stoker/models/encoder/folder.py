@@ -82,6 +82,25 @@ def describe_encoder(encoder: Encoder, folder: Path) -> None:
     write_json(folder / MODULES, modules)
 
 
+def finish_encoder_copy(source: Path, copy: Path) -> None:
+    """Make a copied folder mean to the stock libraries what `source` means to stoker."""
+    if lacks_its_prefixes(source):
+        describe_encoder(load_encoder(source), copy)
+    # A run has the later layers in its main file too, where transformers reports them as unexpected.
+    if doubled := tuple(f"{path}." for kind, path in _modules(source) if kind == "Dense" and _weights_of(path, source)):
+        state = read_weights(source / WEIGHTS_FILE)
+        write_weights({name: state[name] for name in state if not name.startswith(doubled)}, copy / WEIGHTS_FILE)
+
+
+def lacks_its_prefixes(folder: Path) -> bool:
+    """E5 was trained with prefixes that only its card tells of. A folder that stoker wrote says what it needs."""
+    options = read_json(folder / _PROMPTS) if (folder / _PROMPTS).exists() else {}
+    if "windows" in options or any((options.get("prompts") or {}).values()):
+        return False
+    names = ((name_and_commit(folder) or (folder.resolve().name,))[0], read_json(folder / CONFIG).get("_name_or_path"))
+    return any(_E5.search(str(name)) for name in names)
+
+
 def _modules(folder: Path) -> list[tuple[str, str]]:
     """Each module's class and subfolder."""
     if not (folder / MODULES).exists():
@@ -155,11 +174,7 @@ def _load_reader(folder: Path, backbone: Any) -> TextReader:
     if limit <= 0:
         limit = length if length < 2**20 else _USUAL_LENGTH
 
-    prompts = options.get("prompts") or {}
-    names = ((name_and_commit(folder) or (folder.resolve().name,))[0], read_json(folder / CONFIG).get("_name_or_path"))
-    # E5 was trained with prefixes that only its card tells of. A folder that stoker wrote says what it needs.
-    if not any(prompts.values()) and "windows" not in options and any(_E5.search(str(name)) for name in names):
-        prompts = dict(_E5_PROMPTS)
+    prompts = dict(_E5_PROMPTS) if lacks_its_prefixes(folder) else options.get("prompts") or {}
     return TextReader(
         tokenizer,
         min(length, limit),

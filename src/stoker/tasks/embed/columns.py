@@ -3,9 +3,10 @@
 import ast
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from warnings import catch_warnings
 
@@ -23,11 +24,21 @@ DOCUMENT = re.compile(
     r"(.*_)?(doc|document|passage|answer|context|response|antwort|respuesta|答案)s?(_text)?|pos(itives?)?(_(?!id|score).*)?"
     r"|a|text|body|contents?|code|(sentence|text|question)_?2"
 )
-ID = re.compile(r"_?(id|(doc|document|corpus|passage|query|question)_?id|[pq]id)")
-_NEGATIVE = re.compile(r"(hard_?)?neg(ative)?s?(\d*|_(?!.*(id|score)).*)")
-_QUERY_ID = re.compile(r"(query|question)_?id|qid")
-_DOCUMENT_ID = re.compile(r"(doc|document|corpus|passage|pos|positive)_?ids?|pid")
-_SCORE = re.compile(r"(.*_)?(score|label|relevance|relevant|similarity)|rel|is_(duplicate|correct|match|selected)")
+ID = re.compile(r"_?(id|(doc|document|corpus|passage|query|question)_?id|[pq]_?id)")
+_NEGATIVE = re.compile(r"(hard_?)?neg(ative)?s?(\d*|_(?!.*(id|score)).*)|(wrong|incorrect|irrelevant)_.*")
+_QUERY_ID = re.compile(r"(query|question)_?id|q_?id")
+_DOCUMENT_ID = re.compile(r"(doc|document|corpus|passage|pos|positive)_?ids?|p_?id")
+_SCORE = re.compile(
+    r"(.*_)?(scores?|labels?|relevance|relevant|similar(ity)?|duplicate|paraphrase|correct|match|selected|judge?ment)"
+    r"|rel|sim|same|related(ness)?|gold|target|y"
+)
+_VERDICTS = {
+    **dict.fromkeys(("true", "yes", "relevant", "positive", "entailment", "exact"), 1.0),
+    **dict.fromkeys(("false", "no", "irrelevant", "not relevant", "negative", "contradiction", "neutral"), 0.0),
+}
+_SHORT_ANSWER = 40
+"""In characters. Beside answers as short as a quiz has, a column of prose may be the document."""
+_BETWEEN_WORDS = re.compile(r"[ .-]+|(?<=[a-z])(?=[A-Z])")
 _PASSAGE_TEXTS = ("text", "passage", "content", "contents", "body")
 _ABOUT_PASSAGE = re.compile(r".*(id|score|start|url)|title|source|meta(data)?")
 USUAL_NAMES = ("query", "question", "anchor", "document", "passage", "answer", "positive", "negative", "title", "score")
@@ -66,7 +77,7 @@ def find_columns(sample: Sequence[Record], settings: PairSettings, remembered: d
     negatives = named(sample, settings.negative_field, "--negative-field")
     negatives = negatives or [key for key in matching(_NEGATIVE, keys) if key not in query + document]
     free = [key for key in keys if key not in query + document + negatives]
-    scores = matching(_SCORE, free)
+    scores = [key for key in matching(_SCORE, free) if _holds_scores(sample, key)]
     if not (query and document):
         query, document = _guess(sample, [key for key in free if key not in scores], query, document)
     if query == document:
@@ -85,6 +96,8 @@ def _guess(
     document = document or matching(_DOCUMENT_ID, free)[:1]
     rest = [key for key in free if key not in query + document]
     texts = [key for key in rest if key in prose]
+    if query and document and _characters(sample, document[0]) >= _SHORT_ANSWER * len(sample):
+        texts = matching(QUERY, texts) + matching(DOCUMENT, texts)  # Other prose is notes, or the answer as HTML.
     if len(texts) < (not query) + (not document):  # Keywords and titles are no prose, but may be all that there is.
         texts = [key for key in rest if not matching(ID, [key]) and _characters(sample, key)]
     if len(texts) != (not query) + (not document):
@@ -100,6 +113,54 @@ def _guess(
     return query, document
 
 
+def _holds_scores(sample: Sequence[Record], key: str) -> bool:
+    """A column called `label` may hold topics instead, and one called `target` the documents."""
+    cells = [cell for record in sample for cell in _items(record, key)]
+    return 2 * sum(score_in(cell) is not None for cell in cells) >= len(cells)
+
+
+def find_verdicts(records: Sequence[Record], columns: Columns) -> str | None:
+    """A column of any name that tells right documents from wrong ones: most queries have both 0 and 1 in it."""
+    for key in keys_in(records):
+        if all(score_in(cell) in (0, 1) for record in records for cell in _items(record, key)):
+            by_query = defaultdict(set)
+            for record in records:
+                by_query[str([*map(record.fields.get, columns.query)])].add(score_in(record.fields.get(key)))
+            if 2 * sum(own >= {0, 1} for own in by_query.values()) > len(by_query):
+                return key
+    return None
+
+
+def one_for_each_score(record: Record, columns: Columns) -> list[Record]:
+    """A row that lists documents and their scores, as a row for each of them."""
+    if not columns.score or not isinstance(scores := _cell(record, columns.score), list):
+        return [record]
+    if len(documents := _items(record, key := columns.document[-1])) != len(scores):
+        raise InputError(f"{record.place}: {columns.score!r} must have one score for each text in {key!r}.")
+    cells = ({key: document, columns.score: score} for document, score in zip(documents, scores, strict=True))
+    return [replace(record, fields=record.fields | own) for own in cells]
+
+
+def _cell(record: Record, key: str) -> Any:
+    """With a list of texts or of numbers as a list, also in a CSV file."""
+    value = _listed(record.fields.get(key))
+    return json_in_cell(value) if isinstance(value, str) and value.startswith("[") else value
+
+
+def _items(record: Record, key: str) -> list[Any]:
+    value = _cell(record, key)
+    return value if isinstance(value, list) else [] if is_missing(value) or value == "" else [value]
+
+
+def score_in(cell: Any) -> float | None:
+    if is_missing(cell):
+        return None
+    try:
+        return float(cell)
+    except (ValueError, TypeError):
+        return _VERDICTS.get(str(cell).strip().lower())
+
+
 def with_title(document: list[str], keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key.strip().lower() == "title" and key not in document] + document
 
@@ -109,7 +170,7 @@ def keys_in(sample: Sequence[Record]) -> list[str]:
 
 
 def matching(pattern: re.Pattern[str], keys: Iterable[str]) -> list[str]:
-    return [key for key in keys if pattern.fullmatch(re.sub(r"[ .-]+", "_", key.strip().lower()))]
+    return [key for key in keys if pattern.fullmatch(_BETWEEN_WORDS.sub("_", key.strip()).lower())]
 
 
 def named(sample: Sequence[Record], names: str | None, flag: str) -> list[str]:

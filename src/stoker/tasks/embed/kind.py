@@ -12,8 +12,8 @@ from torch import Tensor
 from stoker.data.readers import ReadOptions, Record, content_fields, find_held_out, peek_rows, read_records, shown_path
 from stoker.data.readers.read_options import quoted
 from stoker.exporting.card import usage_section
-from stoker.model_kind import Evaluation, ModelKind
-from stoker.models.encoder.folder import ENCODER_FILES, MODULES, load_encoder
+from stoker.model_kind import PREDICTION, Evaluation, ModelKind
+from stoker.models.encoder.folder import ENCODER_FILES, MODULES, finish_encoder_copy, lacks_its_prefixes, load_encoder
 from stoker.models.encoder.model import Encoder
 from stoker.models.encoder.tokens import Role
 from stoker.reporting.intervals import joined
@@ -21,12 +21,11 @@ from stoker.runtime import console
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
 from stoker.runtime.run_folder import CONFIG
-from stoker.settings import ModelUseSettings
+from stoker.settings import ExportSettings, ModelUseSettings
 from stoker.tasks.embed.columns import DOCUMENT, ID, QUERY, USUAL_NAMES, keys_in, matching, named, texts_in, with_title
 from stoker.tasks.embed.pairs import PairReader, documents_of
 from stoker.tasks.embed.scores import MOST_DOCUMENTS_FOR_BM25, bm25_scores, search
 
-PREDICTION = "prediction"
 _PLAIN_ENCODER = re.compile(r"\w+((?<!LMHead)Model|ForMaskedLM|ForPreTraining)")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt")
 _ROWS_AT_ONCE = 4096
@@ -47,15 +46,17 @@ class EmbeddingKind(ModelKind):
 
     @classmethod
     def claims(cls, folder: Path, settings: Any) -> bool:
-        """A plain encoder is claimed only to be run. It is exported as it is."""
+        """A plain encoder is claimed to be run, or written as ONNX. Its folder is copied, unless it needs prefixes."""
         if (folder / MODULES).exists():
             return True
-        has_tokenizer = any((folder / name).exists() for name in _TOKENIZER_FILES)
-        if not (isinstance(settings, ModelUseSettings) and has_tokenizer and (folder / CONFIG).exists()):
+        if not ((folder / CONFIG).exists() and any((folder / name).exists() for name in _TOKENIZER_FILES)):
             return False
-        return any(
-            _PLAIN_ENCODER.fullmatch(str(name)) for name in read_json(folder / CONFIG).get("architectures") or ()
-        )
+        architectures = read_json(folder / CONFIG).get("architectures") or ()
+        if not any(_PLAIN_ENCODER.fullmatch(str(name)) for name in architectures):
+            return False
+        if isinstance(settings, ExportSettings):
+            return settings.folder.lower().endswith(".onnx") or lacks_its_prefixes(folder)
+        return isinstance(settings, ModelUseSettings)
 
     def load(self) -> Encoder:
         return load_encoder(self.folder)
@@ -123,7 +124,11 @@ class EmbeddingKind(ModelKind):
 
     def probe(self) -> Tensor:
         encoder = self.load()
-        return encoder.encode(encoder.reader.tokenize(["Is the copy the same?", "Yes"])) * encoder.width**0.5
+        tokens = encoder.reader.tokenize(["Is it the same?"], "query") + encoder.reader.tokenize(["Yes"], "document")
+        return encoder.encode(tokens) * encoder.width**0.5
+
+    def finish_export(self, folder: Path) -> None:
+        finish_encoder_copy(self.folder, folder)
 
     def card_sections(self) -> list[str]:
         return usage_section(_USAGE)

@@ -15,7 +15,6 @@ from stoker.data.readers import (
     content_fields,
     find_data,
     find_held_out,
-    is_missing,
     peek_rows,
     read_records,
     some_of,
@@ -30,18 +29,17 @@ from stoker.tasks.embed.columns import (
     QUERY,
     Columns,
     find_columns,
+    find_verdicts,
     keys_in,
     matching,
+    one_for_each_score,
+    score_in,
     texts_in,
     with_title,
 )
 
 _MOST_HELD_OUT = 500
 _FEW_HELD_OUT = 60
-_VERDICTS = {
-    **dict.fromkeys(("true", "yes", "relevant", "positive", "entailment", "exact"), 1.0),
-    **dict.fromkeys(("false", "no", "irrelevant", "not relevant", "negative", "contradiction", "neutral"), 0.0),
-}
 
 
 @dataclass(frozen=True)
@@ -132,7 +130,9 @@ class PairReader:
     def _rows_in(self, records: list[Record]) -> list[Row]:
         report = self.read_options.report
         columns = find_columns(peek_rows(records)[0], self.settings, self.remembered)
+        columns = replace(columns, score=columns.score or find_verdicts(records, columns))
         self.columns = self.columns or columns
+        records = [each for record in records for each in one_for_each_score(record, columns)]
         verdicts = self._verdicts(records, columns)
         used = [*columns.query, *columns.document, *columns.negatives, columns.score if verdicts else None]
         report.note(str(columns))
@@ -145,8 +145,10 @@ class PairReader:
             except InputError as error:
                 self.read_options.bad_row(error)
                 continue
-            if is_right is None or not (queries and documents):
+            if not (queries and documents):
                 report.leave_out("rows with an empty cell", record.place)
+            elif is_right is None:
+                report.leave_out(f"rows whose {columns.score!r} is no number, yes or no", record.place)
             elif is_right:
                 rows += [Row(query, documents, negatives, record.place) for query in queries]
             else:
@@ -154,17 +156,13 @@ class PairReader:
         return self._with_texts(rows, columns) if rows else []
 
     def _verdicts(self, records: list[Record], columns: Columns) -> list[bool | None]:
-        """Whether each row's document answers its query. Empty without scores, as where the labels are topics."""
-        cells = [record.fields.get(columns.score or "") for record in records]
-        scores = list(map(_number, cells))
+        """Whether each row's document answers its query. Empty without scores."""
+        scores = [score_in(record.fields.get(columns.score)) for record in records] if columns.score else []
         given = {score for score in scores if score is not None}
-        has_words = any(
-            score is None and cell and not is_missing(cell) for score, cell in zip(scores, cells, strict=True)
-        )
         least = self.settings.min_score
-        if not given and least is not None:
-            self.read_options.report.note("--min-score finds no score or label to go by in", records[0].path.name)
-        if not given or (has_words and least is None):
+        if not given:
+            if least is not None:
+                self.read_options.report.note("--min-score finds no score or label to go by in", records[0].path.name)
             return []
         if least is None:
             are_judgements = columns.has_document_ids and all(score.is_integer() for score in given)
@@ -218,15 +216,6 @@ class PairReader:
         if lacked:
             self.read_options.report.note(f"{flag} lacks {len(lacked):,} of the rows' texts, which are added to it.")
         return {cell: by_id.get(cell) or by_key.get(keys[cell], cell) for cell in places}
-
-
-def _number(cell: Any) -> float | None:
-    if is_missing(cell):
-        return None
-    try:
-        return float(cell)
-    except (ValueError, TypeError):
-        return _VERDICTS.get(str(cell).strip().lower())
 
 
 def _merged(rows: list[Row], read_options: ReadOptions) -> list[Row]:
