@@ -315,6 +315,12 @@ def test_bad_input_is_refused(cli, base, tmp_path, rows, flags, message):
     assert message in cli("embed", data, "--model", base, "--output-dir", tmp_path / "run", *flags, status=2).err
 
 
+def test_pairs_without_a_header_are_told_which_to_add(cli, base, tmp_path):
+    (data := tmp_path / "pairs.tsv").write_text("Where is it?\tIt is on its way.\nIs it red?\tNo, it is blue.\n")
+    for command in (("embed", data, "--output-dir", tmp_path / "run"), ("evaluate", base, data)):
+        assert "such as: query<tab>document." in cli(*command, status=2).err
+
+
 def test_a_handful_of_rows_train_without_validation(cli, base, tmp_path):
     said = cli("embed", write(tmp_path / "few.csv", ROWS[:4]), "--model", base, "--output-dir", tmp_path / "run").err
     assert "Too few documents" in said and (tmp_path / "run" / "best" / "modules.json").exists()

@@ -70,6 +70,7 @@ def _export_folder(model: ModelKind, path: Path, dtype: Precision | None) -> flo
                 remove(file)
         else:
             copy_model(whole, temporary, patterns)
+            model.finish_export(temporary)
         if (context_settings := ContextSettings.load(stored)).block_size:
             context_settings.save(temporary)  # It may have come from the run around the folder.
         _convert(temporary, dtype)

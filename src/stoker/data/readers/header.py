@@ -19,6 +19,7 @@ _EXAMPLE_HEADERS = {
     "--text-field": "text",
     "--prompt-field": "question,answer",
     "--label-field": "path,label",
+    "--query-field": "query,document",
 }
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
 _SENTENCE = re.compile(r".{41,}|(\S+\s+){4,}.*|.{6,}[.!?]|.*[。！？，\n].*", re.DOTALL)
@@ -52,9 +53,10 @@ def no_header(path: Path, rows: Sequence[Row], read_options: ReadOptions) -> Inp
     """The refusal of a table in which `find_header` finds none."""
     line, cells = rows[0]
     flag = read_options.column_flag
+    example = _EXAMPLE_HEADERS[flag].replace(",", "<tab>" if "\t" in cells[0] else ",")
     return InputError(
         f"{path}, line {line}: found no header row with the names of the columns; the first row is {cells!r:.100}. "
-        f"Add one above it, such as: {_EXAMPLE_HEADERS[flag]}."
+        f"Add one above it, such as: {example}."
         + read_options.advice(f"If that row is the header, name one of its columns with {flag}.")
     )
 

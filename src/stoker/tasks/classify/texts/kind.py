@@ -25,7 +25,7 @@ from stoker.data.rows import MOST_CHARACTERS
 from stoker.exporting.card import names_section, usage_section
 from stoker.exporting.onnx import write_encoder_onnx
 from stoker.model_kind import Evaluation, ModelKind
-from stoker.models.encoder.folder import ENCODER_FILES, MODULES, load_encoder
+from stoker.models.encoder.folder import ENCODER_FILES, MODULES, finish_encoder_copy, load_encoder
 from stoker.models.encoder.tokens import Tokens
 from stoker.runtime import console
 from stoker.runtime.errors import InputError
@@ -164,6 +164,9 @@ class TextClassifierKind(ModelKind):
             *usage_section(program.format(example=example, activation=activation)),
             *classifier.use_elsewhere,
         ]
+
+    def finish_export(self, folder: Path) -> None:
+        finish_encoder_copy(self.folder, folder)
 
     def export_file(self, target: Path) -> float:
         if target.suffix.lower() != ".onnx":
