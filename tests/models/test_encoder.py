@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ from encoder_samples import write_encoder
 from stoker import InputError
 from stoker.backends.blocks import recompute_blocks
 from stoker.models.encoder.defaults import default_encoder, is_english
-from stoker.models.encoder.folder import describe_encoder, load_encoder
+from stoker.models.encoder.folder import describe_encoder, finish_encoder_copy, load_encoder
 from stoker.models.encoder.model import POOLINGS
 from stoker.models.encoder.unpadded import UnpaddedBert, attend_padded, attend_within
-from stoker.runtime.weights import write_weights
+from stoker.runtime.weights import read_weights, write_weights
 
 TEXTS = ["red lamp", "", "a green chair and a blue table " * 9, "bed [PAD] desk", "Sofa"]
 
@@ -88,6 +89,12 @@ def test_sentence_transformers_gives_the_logits_of_a_saved_head(tmp_path, archit
     torch.testing.assert_close(stock(folder).encode(TEXTS, convert_to_tensor=True), vectors(encoder))
     torch.testing.assert_close(vectors(load_encoder(folder)), vectors(encoder))
     assert not [name for name in encoder.state_dict() if "decoder" in name]
+
+    copy = shutil.copytree(folder, tmp_path / "exported")
+    finish_encoder_copy(folder, copy)
+    assert not [name for name in read_weights(copy / "model.safetensors") if "Head" in name]
+    torch.testing.assert_close(stock(copy).encode(TEXTS, convert_to_tensor=True), vectors(encoder))
+    torch.testing.assert_close(vectors(load_encoder(copy)), vectors(encoder))
 
 
 def test_a_model_keeps_its_own_pooling_layers_prompts_and_length(bert, tmp_path):

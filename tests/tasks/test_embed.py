@@ -17,10 +17,12 @@ from toys import Crash, CrashAt, assert_identical
 
 import stoker
 from stoker import InputError
+from stoker.cli.serve import ServeSettings
 from stoker.data.loader import BatchIndices
 from stoker.data.readers import ReadOptions
 from stoker.models.encoder.folder import load_encoder
 from stoker.models.encoder.model import Encoder
+from stoker.registry import open_model
 from stoker.tasks.embed import EmbedSettings, scores
 from stoker.tasks.embed.batches import GroupingLoader, Pairs
 from stoker.tasks.embed.pairs import PairReader, Row, documents_of, key_of, read_splits
@@ -119,6 +121,11 @@ def test_an_export_of_an_untuned_e5_declares_its_prefixes(base, tmp_path):
     np.testing.assert_allclose(model.encode_query("red lamp"), row["prediction"], atol=1e-5)
 
 
+def test_a_server_gives_the_vectors_of_predict(tuned):
+    [served], _ = open_model(ServeSettings.from_values({"model": str(tuned.best)})).embed(["red lamp"], "document")
+    assert served.tolist() == pytest.approx(stoker.predict(tuned.best, ["red lamp"])[0]["prediction"], abs=1e-6)
+
+
 def test_bm25_finds_by_words_and_finds_nothing_without_them():
     texts = [("red lamp", "a lamp"), ("沙发", "大的沙发"), ("sofa", "a couch"), ("?", "a bed")]
     rows = [Row(query, [document], [], "") for query, document in texts]
@@ -183,7 +190,7 @@ def test_micro_batches_change_nothing_and_one_takes_one_pass(short, monkeypatch)
 
 
 def test_a_stopped_run_resumes_bit_for_bit_without_its_files(short, base, tmp_path):
-    flags = {"optimizer": "adamw", "lr": 1e-3, "precision": "auto", "save_steps": 2}
+    flags = {"optimizer": "adamw", "lr": 1e-3, "precision": "auto", "save_steps": 2, "max_steps": 8}
     whole = short("whole", **flags)
     with pytest.raises(Crash):
         short("cut", callbacks=[CrashAt(3)], **flags)
@@ -195,6 +202,8 @@ def test_a_stopped_run_resumes_bit_for_bit_without_its_files(short, base, tmp_pa
         shutil.move(tmp_path / "gone", base)
     assert_identical(load_file(result.final / "model.safetensors"), whole)
     assert result.scores == stoker.RunResult.read(tmp_path / "whole").scores
+    for name in ("whole", "cut"):  # best/ is picked among the same evaluations.
+        assert "Evaluation after step 6" in (tmp_path / name / "log.txt").read_text(encoding="utf-8")
 
 
 @pytest.mark.sweep

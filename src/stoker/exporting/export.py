@@ -34,7 +34,7 @@ def export_model(model: ModelKind) -> Path:
     size = sum(file.stat().st_size for file in ([target] if is_file else target.rglob("*")) if file.is_file())
     console.say(f"Wrote the model in {settings.model} to {target} ({console.byte_size(size)}).")
     if difference is not None:
-        console.say(f"Loaded again, its logits differ from the model's by {difference:.2%}, which is rounding.")
+        console.say(f"Loaded again, its outputs differ from the model's by {difference:.2%}, which is rounding.")
     if suffix == ".gguf":
         console.say(f"For llama.cpp: llama-server -m {shlex.quote(str(target))}")
         if (modelfile := target.with_suffix(".Modelfile")).exists():
@@ -148,7 +148,7 @@ def compare(found: Tensor, expected: Tensor, number_format: str) -> float:
     if not difference <= _TOLERANCES[number_format]:
         remedy = "Export a model folder instead." if number_format == "fp32" else "Try a wider number format."
         raise StokerError(
-            f"The export failed its check, and was removed: in {number_format} its logits differ from the model's "
+            f"The export failed its check, and was removed: in {number_format} its outputs differ from the model's "
             f"by {difference:.1%}. {remedy}"
         )
     return difference

@@ -121,7 +121,9 @@ class ReadOptions:
     @property
     def column_flag(self) -> str:
         """The flag with which this command names its main column."""
-        if "query" in self.columns:  # `evaluate` and `predict` have the flags of every kind of model.
+        if {"query", "document"} <= set(
+            self.columns
+        ):  # `evaluate` and `predict` have the flags of every kind of model.
             return "--query-field"
         return next((flag for flag in _COLUMN_FLAGS if flag in self.flags), _COLUMN_FLAGS[0])
 

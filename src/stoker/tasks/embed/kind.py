@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -68,7 +69,8 @@ class EmbeddingKind(ModelKind):
     def embed(self, texts: Sequence[str], kind: Role | None = None) -> tuple[Tensor, int]:
         """The vectors of some texts, and how many tokens were read. `kind` chooses the model's prefix."""
         tokens = self.encoder.reader.tokenize(texts, kind)
-        with self.autocast():
+        # Unless asked otherwise in fp32, so that a server's vectors are those that `predict` has stored.
+        with self.autocast() if self.settings.is_given("precision") else nullcontext():
             return self.encoder.encode(tokens), int(tokens.lengths.sum())
 
     def predict(self) -> Iterator[dict[str, Any]]:

@@ -76,7 +76,6 @@ class EmbedTask(Task[EmbedSettings]):
         self.example_lengths = pairs.lengths()
         self.validation_size = len(rows.val)
         self.has_test_split = bool(rows.test)
-        self.evaluates_each_epoch = settings.num_epochs > 1 and not settings.is_given("eval_steps")
         self.fingerprints = {"train": _fingerprint(rows.train), "val": _fingerprint(rows.val)}
         self.description = _description(rows, pairs)
         self.announced = ("model", "num_epochs" if settings.max_steps == -1 else "max_steps", "mine_negatives")
@@ -195,9 +194,11 @@ def _with_recipe(settings: EmbedSettings, pairs: Pairs, encoder: Encoder, worksp
         scheduler="warmuplinear",
         # Similar pairs that share a text are no negatives, so grouping them would leave fewer.
         mine_negatives=min(len(pairs.rows), len(np.unique(pairs.pairs[:, 1]))) > _LEAST_DISTINCT * len(pairs),
-        eval_steps=0 if len(pairs) < 10_000 else None,
     )
-    if settings.batch_plan(workspace.ranks).examples_per_update < 2 and not pairs.width:
+    per_update = settings.batch_plan(workspace.ranks).examples_per_update
+    if len(pairs) < 10_000:  # Once an epoch.
+        settings = settings.suggest(eval_steps=math.ceil(len(pairs) / per_update))
+    if per_update < 2 and not pairs.width:
         raise InputError(
             "An update of one pair has no negatives to learn from. Give a --global-batch-size of 16 or more."
         )
