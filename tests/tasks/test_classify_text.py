@@ -13,7 +13,9 @@ from encoder_samples import COLOURS, THINGS, write_encoder
 
 import stoker
 from stoker.data.readers import ReadOptions
+from stoker.registry import open_model
 from stoker.runtime.errors import InputError
+from stoker.settings import ModelUseSettings
 from stoker.tasks.classify import ClassifySettings
 from stoker.tasks.classify.head import HeadSolver, cross_validate, fit_temperature
 from stoker.tasks.classify.labels import LabelledSet
@@ -108,6 +110,11 @@ def test_predict_keeps_every_row_and_column(solved, cli, tmp_path):
     taken = write_table(tmp_path / "taken.csv", [{"text": "lamp", "prediction": "mine"}])
     assert "would be overwritten" in cli("predict", solved.path, taken, status=2).err
     assert stoker.predict(solved.path, [texts[0]])[0]["prediction"] == "lights"
+
+
+def test_a_blank_text_that_is_served_gets_no_label(solved):
+    lamp, blank = open_model(ModelUseSettings(model=str(solved.best))).classify(["lamp red blue pink lamp", " "])
+    assert (lamp["label"], blank) == ("lights", {"label": None, "probability": None})
 
 
 def test_labels_that_nothing_predicts_score_as_chance_and_promise_nothing(classify):
@@ -292,6 +299,18 @@ def test_a_rows_own_label_has_no_part_in_its_out_of_fold_prediction():
 def test_the_temperature_recovers_true_probabilities():
     features, labels = overlapping_classes(5000)
     assert fit_temperature(7.5 * features[:, :4], labels, ClassLoss()) == pytest.approx(2.5, rel=0.05)
+
+
+def test_the_interval_of_a_mean_over_classes_is_as_wide_as_a_rare_class_makes_it():
+    labelled = LabelledSet(names=list(map(str, range(200))), labels=np.repeat([0, 1], [190, 10]), classes=("a", "b"))
+    draw = np.random.default_rng(0)
+    covered = 0
+    for _ in range(40):
+        is_right = draw.random(200) < np.where(labelled.labels, 0.9, 0.99)
+        logits = torch.eye(2)[np.where(is_right, labelled.labels, 1 - labelled.labels)]
+        low, high = score_logits(logits, labelled, ClassLoss(False)).intervals(2)["balanced_acc"]
+        covered += low <= 94.5 <= high
+    assert covered >= 36
 
 
 def test_thresholds_hold_on_new_rows():

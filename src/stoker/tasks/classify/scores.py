@@ -147,8 +147,9 @@ class Scores(_ClassScores):
         if classes > 5:
             intervals["acc5"] = share_interval(self.top_five, count)
         draws = list(map(self._means_over_classes, _resampled(self._times)))
+        sizes = np.bincount([label for label, _ in sorted(self.pairs)], self._times)
         for name, mean in self._means_over_classes(self._times).items():
-            intervals[name] = _percent_interval(mean, [draw[name] for draw in draws], count)
+            intervals[name] = _percent_interval(mean, [draw[name] for draw in draws], sizes)
         return intervals
 
     def by_class(self, labelled: LabelledSet) -> dict[str, Any]:
@@ -252,9 +253,9 @@ class MultiLabelScores(_ClassScores):
             "f1_micro": _percent(right.sum(1), (right + wrong).sum(1)),
         }
         means = self.means(classes)
-        count = len(self.guesses)
-        intervals = {name: _percent_interval(means[name], values, count) for name, values in drawn.items()}
-        return intervals | {"exact_match": share_interval(self.right, count)}
+        sizes = {"f1": there, "f1_micro": there.sum(keepdims=True)}
+        intervals = {name: _percent_interval(means[name], values, sizes[name]) for name, values in drawn.items()}
+        return intervals | {"exact_match": share_interval(self.right, len(self.guesses))}
 
     def by_class(self, labelled: LabelledSet) -> dict[str, Any]:
         hits, given, there = self.tallies
@@ -488,11 +489,17 @@ def _resampled(counts: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.random.default_rng(0).multinomial(total, counts / max(total, 1), _RESAMPLES)
 
 
-def _percent_interval(mean: float, draws: Any, count: int) -> list[float]:
-    """Where every example is right, resampling finds no spread, so the interval is that of a plain share."""
+def _percent_interval(mean: float, draws: Any, sizes: NDArray[Any]) -> list[float]:
+    """That of a mean over classes of these sizes.
+
+    Resampling finds no spread in a class that is all right, however small. So the interval is at least that of a plain
+    share, on as many examples as would make it equally exact.
+    """
+    sizes = sizes[sizes > 0]
+    count = round(len(sizes) ** 2 / (1 / sizes).sum()) if len(sizes) else 1
+    low, high = share_interval(round(mean * count / 100), count)
     reach = 1.96 * float(np.std(draws))
-    low, high = share_interval(round(mean * count / 100), count) if not reach else (mean - reach, mean + reach)
-    return [max(min(low, mean), 0.0), min(max(high, mean), 100.0)]
+    return [max(min(low, mean - reach), 0.0), min(max(high, mean + reach), 100.0)]
 
 
 def _correlation(first: Tensor, second: Tensor) -> float:

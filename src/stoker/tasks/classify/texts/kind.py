@@ -78,8 +78,9 @@ class TextClassifierKind(ModelKind):
         return self.classifier.encoder
 
     def classify(self, texts: Sequence[str]) -> list[dict[str, Any]]:
-        """A "label" for each text, and for classes its "probability"."""
-        return self._answers(self._logits(self.classifier.tokenize([(text,) for text in texts])))
+        """A "label" for each text, and for classes its "probability". A blank text gets None, as in `predict`."""
+        answers = self._answers(self._logits(self.classifier.tokenize([(text,) for text in texts])))
+        return [answer if text.strip() else dict.fromkeys(answer) for text, answer in zip(texts, answers, strict=True)]
 
     def predict(self) -> Iterator[dict[str, Any]]:
         """The files are read twice, so that a bad row stops the command before it has printed any."""
