@@ -1,5 +1,7 @@
 """What `stoker finetune --reward` does, as a plain loop to read: GRPO of a LoRA adapter.
 
+Unlike stoker, it does not count an answer that is cut off as the worst of its group.
+
 python examples/plain_loops/rewards.py support.csv    # With a column question. Short answers are rewarded.
 """
 

@@ -19,7 +19,7 @@ import stoker
 from stoker.data.chat.columns import Columns
 from stoker.data.readers import ReadOptions, Record
 from stoker.tasks.finetune import RewardSettings
-from stoker.tasks.finetune.grpo import MOST_TIED_STEPS, advantages_of
+from stoker.tasks.finetune.grpo import MOST_TIED_STEPS, Rollout, advantages_of, counted_rewards
 from stoker.tasks.finetune.rewards import Answered, Reward, reward_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -150,6 +150,15 @@ def test_advantages_do_not_depend_on_the_scale_and_leave_out_ties():
     assert advantages_of([[each and 100 * each for each in group] for group in groups]) == expected
 
 
+def test_an_answer_that_is_cut_off_counts_as_the_worst_while_most_end():
+    def group(ended, cut_off):
+        return [Rollout("", "", "", (), reward in ended, reward, {}) for reward in (*ended, *cut_off)]
+
+    groups = [group([2, 3, 4], [9, None]), group([5, 6, 7], [1])]
+    assert counted_rewards(groups) == [[2, 3, 4, 2, None], [5, 6, 7, 1]]
+    assert counted_rewards([group([2], [9, 8])]) == [[2, 9, 8]]
+
+
 @pytest.mark.parametrize(
     "start", ["base", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("adapter", "every weight"))]
 )
@@ -249,6 +258,32 @@ def test_ties_cost_no_backward_pass_and_stop_the_run(train, tmp_path, monkeypatc
     with pytest.raises(stoker.InputError, match=r"(?s)Nothing can be learnt.*with a reward of 1.0"):
         train(reward=lambda completions: [1] * len(completions), max_steps=40, callbacks=[ForbidBackward()])
     assert logged(tmp_path / "run", "train/tied") == dict.fromkeys(range(1, MOST_TIED_STEPS + 1), 100)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("steps", [2, 10])
+def test_a_folder_in_which_nothing_was_learnt_starts_afresh_with_the_remedy(train, steps):
+    flags = {"max_steps": steps, "val_fraction": 0.2, "save_steps": 1}
+    with pytest.raises(stoker.InputError, match="Nothing can be learnt"):
+        train(reward=lambda completions: [1] * len(completions), **flags)
+    again, fresh = (train(name, temperature=1.2, **flags) for name in ("run", "fresh"))
+    assert again.scores_before == fresh.scores_before
+    assert logged(again.path, "train/reward") == logged(fresh.path, "train/reward")
+
+
+def test_a_list_of_prompts_too_short_to_split_still_shows_what_the_reward_bought(train):
+    result = train(rows=["Why?", "How?"], val_fraction=None, max_steps=1)
+    log = (result.path / "log.txt").read_text()
+    assert "It is given the columns 'prompt' (str)." in log
+    assert "These are of the training prompts" in log
+    assert log.count("  after     (reward ") == 2
+
+
+def test_a_function_for_turns_is_told_that_it_got_strings_and_the_reverse():
+    with pytest.raises(stoker.InputError, match="completions are strings here"):
+        judge(lambda completions: [each[0]["content"] for each in completions], {"prompt": "Hi"})
+    with pytest.raises(stoker.InputError, match=r"(?s)are lists of turns here.*answer: \[\{'role'"):
+        judge(lambda completions: [each.split() for each in completions], {"prompt": [user("Hi")]})
 
 
 @pytest.mark.sweep

@@ -25,7 +25,7 @@ from stoker.run.snapshot import Snapshot, write_snapshot
 from stoker.run.start import Start
 from stoker.run.writers.base import as_number
 from stoker.runtime import clock, console, memory
-from stoker.runtime.errors import InputError, NonFiniteError
+from stoker.runtime.errors import InputError, NonFiniteError, NothingLearntError
 from stoker.runtime.files import discard_folder
 from stoker.runtime.randomness import RandomState, random_state, set_random_state
 from stoker.runtime.signals import Interrupted, OutOfTime, StopSignals, asked_at_stop_points
@@ -123,7 +123,7 @@ class RunCheckpointer(Checkpointer):
             self._agree()
         except _StopNow:
             self._save_and_exit()
-        except (NonFiniteError, Interrupted, LostRankError):
+        except (NonFiniteError, NothingLearntError, Interrupted, LostRankError):
             raise
         except (Exception, SystemExit) as error:
             # A signal kills the loader's workers too. Other ranks would not be here to save with this one.

@@ -48,6 +48,10 @@ class NonFiniteError(TrainingError, FloatingPointError):
     """
 
 
+class NothingLearntError(InputError, TrainingError):
+    """No step could make an update. The run is not saved, so that its folder can be used again with other settings."""
+
+
 class StokerWarning(UserWarning):
     """Something that stoker cannot put right by itself, and that does not make a result wrong.
 

@@ -3,7 +3,7 @@
     advantage = (reward - the mean of its group) / the spread of those differences over the whole step
     loss      = the mean over tokens of  -advantage * log p  +  beta * (log p - log p_reference)^2 / 2
 
-This form differs from the paper's in five ways:
+This form differs from the paper's in six ways:
 
 1. Each sample serves one update, by the very model that drew it. PPO's ratio is then 1, so there is none, and no clip.
 2. The mean is over all of a step's tokens, as in DAPO. A mean for each answer would let a bad one hide in its length.
@@ -13,6 +13,8 @@ This form differs from the paper's in five ways:
 4. A group whose rewards are all equal teaches nothing. It is in neither the sum nor the count, and is never run.
 5. The gradient of the square is that of each token's KL divergence from the reference. The paper's estimator has the
    gradient of the opposite divergence, which explodes on a token that has become rare. It is only logged, as "kl".
+6. While most of a step's answers end, one that is cut off counts as the worst of its group. More words tend to meet
+   more of a check, so a model would otherwise unlearn within ten steps how to end its turn.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,12 +38,13 @@ from stoker.generation.options import DecodingOptions
 from stoker.models.huggingface.scoring import RowScores, padded
 from stoker.runtime import console
 from stoker.runtime.device import to_device
-from stoker.runtime.files import write_json
+from stoker.runtime.errors import NothingLearntError
+from stoker.runtime.files import discard_folder, write_json
 from stoker.runtime.labels import IGNORED
 from stoker.runtime.modes import evaluating, uncompiled
 from stoker.runtime.run_folder import ROLLOUTS
 from stoker.tasks.finetune import FinetuneSettings
-from stoker.tasks.finetune.rewards import Answered, Reward, RewardError, RewardRow
+from stoker.tasks.finetune.rewards import Answered, Reward, RewardRow
 from stoker.trainer import Trainer
 
 MOST_TIED_STEPS = 8
@@ -71,6 +74,16 @@ class Group(NamedTuple):
     prompt: Prompt
     answers: Sequence[Sequence[int]]
     advantages: Sequence[float | None]
+
+
+def counted_rewards(groups: Sequence[Sequence[Rollout]]) -> list[list[float | None]]:
+    """Where most answers are cut off, the limit is taken to be meant, and every reward counts as it is."""
+    most_end = fmean(each.ended for group in groups for each in group) > 0.5
+    counted = []
+    for group in groups:
+        worst = min((each.reward for each in group if each.reward is not None), default=None)
+        counted.append([each.reward if each.ended or each.reward is None or not most_end else worst for each in group])
+    return counted
 
 
 def advantages_of(groups: Sequence[Sequence[float | None]]) -> list[list[float | None]]:
@@ -144,7 +157,7 @@ class Rollouts(Callback):
         rollouts = [rollout for of_rank in by_rank for rollout in of_rank]
         if not rollouts:
             return []  # The epoch has ended.
-        advantages = advantages_of([[each.reward for each in group] for group in _groups(rollouts, size)])
+        advantages = advantages_of(counted_rewards(_groups(rollouts, size)))
         first = sum(map(len, by_rank[: trainer.world.rank])) // size
         groups = (
             Group(prompt, [each.ids for each in group], advantages[first + number])
@@ -237,7 +250,11 @@ class Rollouts(Callback):
 
     def on_before_train_end(self) -> None:
         if self.tied_steps and self.trainer.skipped_steps == self.trainer.steps_done:
-            raise RewardError(
+            # They hold only the first weights, and would bind the folder to the settings that have failed.
+            if self.trainer.world.is_main:
+                for checkpoint in self.trainer.run_log.run.folder.checkpoints().values():
+                    discard_folder(checkpoint)
+            raise NothingLearntError(
                 "Nothing can be learnt: GRPO compares the answers to a prompt, and so far those have always had equal "
                 f"rewards. {_why_tied(self._latest, self.settings)}"
             )
@@ -276,7 +293,7 @@ def _groups(rollouts: Sequence[Rollout], size: int) -> list[Sequence[Rollout]]:
 
 def _why_tied(rollouts: Sequence[Rollout], settings: FinetuneSettings) -> str:
     if not rollouts:
-        return "The run has no steps left, so start again in another folder."
+        return "Give partial credit, or raise --temperature."
     first = rollouts[0]
     if all(rollout.reward is None for rollout in rollouts):
         advice = "The reward was None for every answer. Return numbers for the rows that it applies to."

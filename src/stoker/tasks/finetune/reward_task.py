@@ -15,7 +15,6 @@ from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.round_trip import RoundTrip
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.data.readers import ReadOptions
-from stoker.data.readers.read_options import quoted
 from stoker.data.rows import RowStore, SplitRows, are_few
 from stoker.engine.batches import fingerprint
 from stoker.generation.chat import ChatPrompter
@@ -81,15 +80,17 @@ class RewardTask(Task[FinetuneSettings]):
         self.settings = settings = _with_recipe(self.model.settings, rows.train, self.chat, meta_model, workspace)
         encode = partial(_prompts, self.chat, settings, context_length(meta_model), read_options)
         self.train = encode(rows.train + rows.replayed)
-        self.val = encode(scored_rows(rows.val, settings.max_scored))
+        # With too few prompts to hold any out, the user must still see what the reward bought.
+        scored = rows.val or (rows.train if settings.val_fraction != 0 else [])
+        self.val = encode(scored_rows(scored, settings.max_scored))
         self.test = encode(rows.test)
         if not self.train:
             raise InputError("The training data has no prompt that can be used. Leave out --skip-bad-rows to see why.")
         if not workspace.fingerprints:
             store.write(rows)
 
-        columns = list({name: None for row in every_row for name in row.columns})
-        self.rollouts = Rollouts(settings, self.chat, reward, columns)
+        columns = {name: type(value) for row in every_row for name, value in row.columns.items()}
+        self.rollouts = Rollouts(settings, self.chat, reward, list(columns))
         self.callbacks = [self.rollouts]
         self.loader = SeekableLoader(self.train, settings.batch_size, shuffle=True)
         self.loss = partial(grpo_loss, settings.kl_beta)
@@ -107,17 +108,22 @@ class RewardTask(Task[FinetuneSettings]):
         # A greedy answer costs about half of one of the answers that a prompt is trained on.
         self.validation_size = len(self.val) and max(3 * len(self.val) // (2 * settings.num_generations), 1)
         self.has_test_split = bool(self.test)
-        if 0 < len(self.val) < len(rows.val):
+        self.description = f"{len(self.train):,} prompts for training and {len(self.val):,} for validation"
+        if self.val and not rows.val:
+            self.description = f"{len(self.train):,} prompts for training, which are also the ones scored"
+            self.score_notes = ["These are of the training prompts, as none were held out. Expect less on new ones."]
+        elif 0 < len(self.val) < len(rows.val):
             self.score_notes = [
                 f"These are of {len(self.val):,} of the {len(rows.val):,} validation prompts (--max-scored)."
             ]
-        self.description = f"{len(self.train):,} prompts for training and {len(self.val):,} for validation"
         self._notes = [*self.chat.notes, *read_options.report.lines()]
         if rows.replayed:
             self._notes.append(
                 f"{len(rows.replayed):,} prompts of the model's own run are replayed. --no-replay leaves them out."
             )
-        self._notes.append(f"Reward: {' + '.join(reward.functions)}. It is given the columns {quoted(columns)}.")
+        # With their types, since a number or a list in a CSV file arrives as text.
+        given = ", ".join(f"{name!r:.60} ({kind.__name__})" for name, kind in columns.items())
+        self._notes.append(f"Reward: {' + '.join(reward.functions)}. It is given the columns {given}.")
         size = self.model.size(meta_model)
         self.size = size._replace(frozen_bytes=size.frozen_bytes + 4 * size.trained)  # The reference.
         self.example_lengths = np.array([len(prompt.tokens) for prompt in self.train.prompts])
@@ -195,10 +201,8 @@ class RewardTask(Task[FinetuneSettings]):
 
 
 def refuse_flags(settings: FinetuneSettings, names: Sequence[str], why: str) -> None:
-    """A run's config.json names every setting, so only a value other than the default counts."""
-    for name in names:
-        if settings.is_passed(name) and getattr(settings, name) != settings.options()[name].default:
-            raise InputError(f"{flag_of(name)} {why}")
+    if given := settings.asked_for(names):
+        raise InputError(f"{flag_of(given[0])} {why}")
 
 
 def _with_replayed(settings: FinetuneSettings, rows: SplitRows[RewardRow]) -> SplitRows[RewardRow]:

@@ -171,9 +171,11 @@ class Reward:
                     raise InputError(f"The reward {name} compares with each row's answer, and these rows have none.")
                 continue
             required, taken = _keywords_of(function)
-            form = f"def {name.partition('#')[0]}(prompts, completions, **columns)"
             if taken is not None and taken.isdisjoint(_OF_ANSWERS[1:]):
-                raise InputError(f"The reward {name} takes no `completions`. Write it as {form}; all are lists.")
+                raise InputError(
+                    f"The reward {name} takes no `completions`. Have it take (prompts, completions, **columns), "
+                    "which are all lists, and return a list of numbers."
+                )
             if missing := [key for key in required if key not in (*_OF_ANSWERS, *_OF_TRAINER, *columns)]:
                 raise InputError(
                     f'The reward {name} takes "{missing[0]}", and the rows have no such column, only '
@@ -215,7 +217,11 @@ class Reward:
             result = call(answers)
         except (Exception, SystemExit) as error:
             culprit = next((answer for answer in answers if _fails_alike(call, answer, error)), answers[0])
-            raise _failure(name, f"raised {_described(error)}", culprit) from error
+            problem = f"raised {_described(error)}"
+            if isinstance(error, TypeError | AttributeError):
+                form = "lists of turns" if culprit.row.has_turns else "strings"
+                problem += f". Prompts and completions are {form} here, as the rows' prompts are"
+            raise _failure(name, problem, culprit) from error
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != len(answers):
             what = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.60}"
@@ -336,9 +342,13 @@ def _keywords(answers: Sequence[Answered], columns: Iterable[str]) -> dict[str, 
 
     return {name: [answer.row.columns.get(name) for answer in answers] for name in columns} | {
         "prompts": [prompt(answer.row) for answer in answers],
-        "completions": [[turn(ASSISTANT, text)] if row.has_turns else text for row, text, _ in answers],
+        "completions": [_completion(answer) for answer in answers],
         "completion_ids": [list(answer.ids) for answer in answers],
     }
+
+
+def _completion(answer: Answered) -> Any:
+    return [turn(ASSISTANT, answer.text)] if answer.row.has_turns else answer.text
 
 
 def _fails_alike(call: Callable[[Sequence[Answered]], Any], answer: Answered, error: BaseException) -> bool:
@@ -368,8 +378,9 @@ def _described(error: BaseException) -> str:
 
 
 def _failure(name: str, problem: str, answer: Answered, which: str = "The") -> RewardError:
+    """The answer is shown as the function got it, since one written for turns fails on strings, and the reverse."""
     return RewardError(
         f"The reward {name} {problem}. Mend the function.\n"
         f"  {which} row: {answer.row.place}: {answer.row.question!r:.200}\n"
-        f"  {which} answer: {answer.text!r:.500}"
+        f"  {which} answer: {_completion(answer)!r:.500}"
     )
