@@ -5,8 +5,9 @@
 
 FOLDER holds commongen_train.jsonl and commongen_dev.jsonl. The task and its reward are those of examples/rewards. Both
 sides get stoker's defaults on a CPU: the model, LoRA, prompts a step, group, longest answer, optimizer, schedule and
-KL weight. TRL runs at its fastest: in bf16 where the processor has it, without gradient checkpointing, and padded no
-further than it must be. A step's time is the mean over all but the first; loading and scoring count for nobody.
+KL weight. TRL runs at its fastest: in bf16 where the processor has it, without gradient checkpointing, padded no
+further than it must be, and with stoker's settings of the allocator. A step's time is the mean over all but the
+first; loading and scoring count for nobody.
 Both adapters are scored by the same code, on greedy answers to the development sets of three words. A set is
 used in full if each word is there in some inflection.
 """
@@ -24,6 +25,7 @@ from common import machine
 import stoker
 from stoker.generation.keywords.matching import missing_keywords
 from stoker.runtime.device import has_native_bf16
+from stoker.runtime.memory import keep_freed_memory
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.finetune.model import CPU_MODEL
 from stoker.tasks.finetune.reward_task import LEARNING_RATE, ON_CPU
@@ -67,6 +69,7 @@ def with_trl(rows, folder, arguments):
     def reward(completions, **columns):
         return CHECKS["uses_the_words"]([turns[0]["content"] for turns in completions], **columns)
 
+    keep_freed_memory()  # As stoker does. TRL's large temporaries otherwise spend much of their time in page faults.
     in_bf16 = has_native_bf16(torch.device("cpu"))
     config = GRPOConfig(
         folder,
