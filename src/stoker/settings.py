@@ -125,7 +125,9 @@ class PredictionSettings(ModelUseSettings):
 class ExportSettings(ModelSettings):
     """Write a model as a folder for transformers, as GGUF for llama.cpp and Ollama, or as ONNX. Adapters are merged."""
 
-    folder: str = argument("", "TARGET", "A new or empty folder, a new FILE.gguf, or for a classifier a new FILE.onnx.")
+    folder: str = argument(
+        "", "TARGET", "A new or empty folder, a new FILE.gguf, or for a classifier or an encoder FILE.onnx."
+    )
     dtype: Literal["fp32", "bf16", "fp16"] | None = option(
         None, "Number format of the weights. If unset, the model's own; fp32 for a merged adapter or GGUF under 1 GB."
     )

@@ -203,7 +203,37 @@ def test_predict_names_classes_in_a_csv_that_is_safe_in_a_spreadsheet(cli, train
         ["x;=1+1.png", "b"],
     ]
     assert '"x;=1+1.png"' in output
-    assert [as_text_cell(text) for text in ("@a", " -1", "\tb", "a=b")] == ["'@a", "' -1", "'\tb", "a=b"]
+
+
+def test_only_cells_that_a_spreadsheet_would_run_are_changed():
+    formulas = [
+        "=A1",
+        "\t=1",
+        "＝1",
+        "-2+3",
+        "@SUM(A1)",
+        "+A1 log10(2)",
+        '+IMAGE ("x")',
+        "+cmd|' /C calc'!A0",
+        "-[b]s!A1",
+        "+A1",
+        "\tb",
+        "@SUM (A1)",
+        "@a b+cmd|' /C calc'!A0",
+    ]
+    assert [as_text_cell(text) for text in formulas] == [f"'{text}" for text in formulas]
+    plain = [
+        "+44 20 7946 0000",
+        "+44 (0)20",
+        "+1-555-0100",
+        "-1,5",
+        "-1e+30",
+        "-5%",
+        "-",
+        "@user hi!",
+        "a=b",
+    ]
+    assert list(map(as_text_cell, plain)) == plain
 
 
 def test_several_folders_are_one_data_set(cli, tmp_path):

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from stoker.model_kind import Evaluation, ModelKind
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_HARMLESS = re.compile(r"[+-][\d .,()-]*([eE][+-]?\d+|%)?|@\w+ +[\w@#][^(|\[]*")
+"""Numbers, phone numbers, and prose after a mention. Without a bracket or a bar, no formula can call or link."""
 
 
 def evaluate_model(settings: EvaluationSettings) -> "Evaluation":
@@ -68,7 +69,7 @@ def as_text_cell(value: Any) -> str:
         value = json.dumps(value, ensure_ascii=False, default=str)
     text = "" if value is None else str(value)
     is_formula = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r", "\n"))
-    return f"'{text}" if is_formula and not _NUMBER.fullmatch(text) else text
+    return f"'{text}" if is_formula and not _HARMLESS.fullmatch(text) else text
 
 
 def _write_csv_row(values: Iterable[Any], file: TextIO) -> None:
