@@ -237,6 +237,7 @@ def test_code_runs_only_where_the_command_names_it(cli, command, tmp_path):
     with pytest.raises(stoker.InputError, match="give it with --reward"):
         stoker.finetune(config=run / "config.json", output_dir=tmp_path / "new", nproc=2)
     cli("report", run)
+    assert cli("evaluate", run, tmp_path / "rows.jsonl", "--max-scored", 0).err.count("give --reward") == 1
     cli("generate", run, "--prompt", "Hi", "--max-new-tokens", 2)
     shown = json.loads(cli("inspect", run, "--step", 2, "--json").out)["examples"]
     assert not (tmp_path / "ran").exists()
