@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
 
 import pytest
+from encoder_samples import write_encoder
 
 from stoker.cli.commands import commands
 from stoker.cli.main import main
@@ -26,6 +27,8 @@ VALID = {
     "finetune": [f"answers.csv --model base --max-scored 1 {SHORT}", "--output-dir preferences-run"],
     "keywords": [f"rows.jsonl {SHAPE} {SHORT}", "--output-dir keywords-run"],
     "classify": [f"pictures --model convnet --n-embd 8 {SHORT}", "--output-dir labels-run"],
+    "embed": [f"answers.csv --model encoder {SHORT}"],
+    "serve": ["finetune-finished --port 0"],
     "generate": ["pretrain-model --max-new-tokens 3", "keywords-model --keywords key --max-new-tokens 5"],
     "chat": ["finetune-finished --max-new-tokens 3"],
     "predict": ["classify-model pictures/val", "labels-model pictures/val"],
@@ -36,6 +39,7 @@ VALID = {
 }
 # These start processes, compile, download or reach a service, which other tests do with care.
 LEFT_ALONE = {"nproc", "backend", "compile", "log_to", "model_size", "from_scratch", "deterministic", "load_in_4bit"}
+LEFT_ALONE |= {"host", "port"}
 VALUES = {
     int: ["0", "-1", "1", "3", "2.5", "", "1" + "0" * 30],
     float: ["0", "-1", "0.5", "1", "1e-30", "1e30", "nan", "inf", "1,5"],
@@ -88,6 +92,8 @@ def link_or_copy(source, work, words):
 @pytest.mark.parametrize("expected", ["0.2.0"], indirect=True)
 def test_no_odd_command_ends_in_a_traceback(expected, command, tmp_path, tmp_path_factory, monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("stoker.serving.server.Server.run", lambda server: server._socket.close())
+    write_encoder(tmp_path / "encoder")
     draw = random.Random(f"{command} {os.environ.get('STOKER_TEST_SEED', 0)}")
     failures, statuses = [], set()
     for _ in range(TRIALS):

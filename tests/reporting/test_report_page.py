@@ -337,7 +337,10 @@ def test_text_from_users_stays_text(opened, tmp_path):
             "best_evaluation": {"step": 1, f"loss/{HOSTILE}": 1.0},
         },
         events=events,
-        rows=[{"step": n, HOSTILE: 1.0, f"eval/loss/{HOSTILE}": 1.0, "grad_norm_block_0": 1.0} for n in (1, 2)],
+        rows=[
+            {"step": n, HOSTILE: 1.0, "eval/loss": 1.0, f"eval/loss/{HOSTILE}": 1.0, "grad_norm_block_0": 1.0}
+            for n in (1, 2)
+        ],
     )
     page = opened(hostile, write_run(tmp_path / "nothing logged yet"))
     assert page.locator("body img, a[href], svg a").count() == 0
