@@ -37,7 +37,8 @@ COMMANDS = [
     "export runs/finetune models/merged",
     "classify pictures --from-scratch --max-steps 3 --output-dir runs/classify",
     "predict runs/classify pictures",
-    "finetune answers.csv --model runs/base --reward checks.py:short --max-new-tokens 4 --max-steps 2",
+    "finetune answers.csv --model runs/base --reward checks.py:short --max-new-tokens 4 --max-steps 2"
+    " --output-dir runs/rewarded",
     "classify tickets.csv --model encoder --max-steps 3 --output-dir runs/tickets",
     "embed pairs.csv --model encoder --max-steps 3 --output-dir runs/embed",
 ]
