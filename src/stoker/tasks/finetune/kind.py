@@ -51,7 +51,7 @@ class ChatKind(LanguageKind):
     def claims(cls, folder: Path, settings: Any) -> bool:
         if isinstance(settings, EvaluationSettings):
             run = RunFolder(folder.parent)
-            if not settings.reward and run.exists() and run.config().get("reward"):
+            if not getattr(settings, "reward", ()) and run.exists() and run.config().get("reward"):
                 console.say("The model was trained on a reward. To score it by that, give --reward.")
             return _scores_conversations(folder, settings)
         return wants_chat(folder, settings)
