@@ -25,6 +25,7 @@ from stoker.runtime.device import autocast, choose_device, choose_precision
 pytestmark = [pytest.mark.device, pytest.mark.slow]
 
 SMALL_GPT = ["--n-layer", 2, "--n-head", 2, "--n-embd", 32, "--tokenizer", "char"]
+OTHER_JOBS = ["classify texts", "finetune in 4 bits", "finetune on pairs", "finetune on a reward"]
 
 
 @pytest.fixture
@@ -41,6 +42,15 @@ def device(pytestconfig):
 
 @pytest.mark.parametrize("architecture", ["gpt2", "modern", "llama"])
 def test_uneven_micro_batches_give_the_update_of_a_plain_loop_on_the_cpu(device, architecture):
+    assert_update_of_a_plain_loop(device, architecture)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_labels_that_a_gpt_shifts_and_pads_are_counted_on_the_cpu_too(architecture):
+    assert_update_of_a_plain_loop("cpu", architecture)
+
+
+def assert_update_of_a_plain_loop(device, architecture):
     config = GPTConfig(
         architecture=architecture, vocab_size=50, block_size=16, n_layer=2, n_head=2, n_embd=32, dropout=0
     )
@@ -112,9 +122,7 @@ def final_weights(run):
     return load_file(file)
 
 
-@pytest.mark.parametrize(
-    "job", [*TASKS, "classify texts", "finetune in 4 bits", "finetune on pairs", "finetune on a reward"]
-)
+@pytest.mark.parametrize("job", [*(task.name for task in TASKS), *OTHER_JOBS])
 def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(cli, device, job, tmp_path):
     arguments = [*command_for(job, tmp_path), "--device", device, "--deterministic", "--val-fraction", 0.2]
     arguments += ["--batch-size", 4, "--max-steps", 4, "--save-steps", 2, "--output-dir"]

@@ -34,7 +34,7 @@ def candidate_rules(batch: Any, watch: LossWatch) -> Iterator[CountRule]:
         name, field = "batch" + "".join(f"[{key!r}]" for key in path), partial(_look_up, path)
         yield from _rules_of_values(name, field, tensor, watch)
         if tensor.ndim == 2:  # A language model has no prediction for the first position.
-            yield from _rules_of_values(f"{name}[:, 1:]", partial(_shifted, field), tensor[:, 1:], watch)
+            yield from _rules_of_values(f"{name}[:, 1:]", partial(_shifted, field), tensor[:, 1:], watch, len(tensor))
         if tensor.ndim == 1 and is_integer(tensor):
             yield _rule_of_sum(f"{name} - 1", field, lambda lengths: lengths - 1)
         if len(tensor) != EXAMPLES.count(batch):
@@ -72,7 +72,8 @@ def count_of(rule: CountRule, batch: Any) -> float:
         return math.nan
 
 
-def _rules_of_values(name: str, field: Field, tensor: Tensor, watch: LossWatch) -> Iterator[CountRule]:
+def _rules_of_values(name: str, field: Field, tensor: Tensor, watch: LossWatch, cut: int = 0) -> Iterator[CountRule]:
+    """A model may pad shifted labels again, by the `cut` elements that they lost, before it compares them."""
     if tensor.dtype in (torch.int64, torch.uint8, torch.int32):
         for ignored in dict.fromkeys(watch.ignored):
             yield _rule_of_mask(f"{name} != {ignored}", partial(_compare, field, "ne", ignored))
@@ -81,7 +82,7 @@ def _rules_of_values(name: str, field: Field, tensor: Tensor, watch: LossWatch) 
             for ignored in list(dict.fromkeys(ignorable))[:4]:
                 description = f"the class weights ({number}) of {name} != {ignored}"
                 yield replace(rule_of_classes(field, ignored, weights), description=description, needs_evidence=True)
-    conditions = [(kind, value) for kind, value, size in watch.conditions if size <= tensor.numel() <= 2 * size]
+    conditions = [(kind, value) for kind, value, size in watch.conditions if size - cut <= tensor.numel() <= 2 * size]
     is_mask = bool(((tensor == 0) | (tensor == 1)).all())
     for kind, value in dict.fromkeys([*conditions, *([("ne", 0)] if is_mask else [])]):
         if kind == "finite":
