@@ -15,11 +15,10 @@ from stoker.runner.memory import measures_memory
 from stoker.runner.task import Workspace
 from stoker.runtime.weights import count_parameters
 from stoker.tasks.finetune import FinetuneSettings
+from stoker.tasks.finetune.judging import are_labels
 from stoker.tasks.finetune.scores import room_for
+from stoker.tasks.text.pretrained import lora_learning_rate
 
-# LoRA's learning rate at the width that it was tuned on. It falls as the width grows, and does not depend on the rank.
-LORA_LEARNING_RATE = 2e-3
-TUNED_WIDTH = 576
 FULL_TUNING_FACTOR = 0.1
 DPO_FACTOR = 0.1
 
@@ -76,7 +75,7 @@ def length_for(examples: ChatDataset) -> Length:
 def has_labels(examples: ChatDataset) -> bool:
     """Whether the answers come from a small set, as in classification."""
     answers = [sides(row)[0].messages[-1]["content"].strip() for row in examples.rows]
-    return not examples.is_pairs and all(answers) and len(set(answers)) <= len(answers) / 4
+    return not examples.is_pairs and are_labels(answers)
 
 
 def rows_at_once(examples: ChatDataset, most: int, device: torch.device) -> int:
@@ -104,8 +103,7 @@ def _rows_per_update(rows: int) -> int:
 
 
 def _learning_rate(settings: FinetuneSettings, meta_model: Any, is_pairs: bool) -> float:
-    width = meta_model.get_input_embeddings().weight.shape[1]
-    learning_rate = LORA_LEARNING_RATE * min(1.0, TUNED_WIDTH / width)
+    learning_rate = lora_learning_rate(meta_model)
     if not settings.lora_rank:
         learning_rate *= FULL_TUNING_FACTOR
     if is_pairs:

@@ -40,10 +40,11 @@ from stoker.tasks.finetune.grpo import (
     record,
 )
 from stoker.tasks.finetune.model import ChatModel
-from stoker.tasks.finetune.recipe import FULL_TUNING_FACTOR, TUNED_WIDTH
+from stoker.tasks.finetune.recipe import FULL_TUNING_FACTOR
 from stoker.tasks.finetune.rewards import Reward, RewardError, RewardParser, RewardRow, needs_answers, reward_name
 from stoker.tasks.finetune.rows import rows_of_run
 from stoker.tasks.finetune.scores import room_for, scored_rows
+from stoker.tasks.text.pretrained import TUNED_WIDTH
 from stoker.trainer import Trainer
 
 REWARD_FLAGS = ("num_generations", "max_new_tokens", "temperature", "kl_beta")
