@@ -1,5 +1,6 @@
 """Settings are frozen dataclasses. Each field is at once a flag, a key in a config file and a line of `--help`."""
 
+import inspect
 import math
 import os
 import types
@@ -13,6 +14,8 @@ from stoker.runtime.errors import InputError, did_you_mean, naming
 
 LARGEST_WHOLE_NUMBER = 9e18
 """What 64 bits hold."""
+
+OTHER_FLAGS = "Other flags"
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 """As YAML spells them."""
@@ -38,6 +41,8 @@ class Option:
     positional: str | None = None
     """The name under which the value is given without a flag. With `flag`, both ways work."""
     flag: bool = True
+    metavar: str | None = None
+    """What `--help` calls the value, such as FILE, where its type does not say enough."""
     required: bool = False
     at_least: float | None = None
     at_most: float | None = None
@@ -88,8 +93,12 @@ def as_arguments(values: Mapping[str, Any]) -> list[str]:
 class Settings:
     """The base of every command's settings. A subclass's docstring is its help text."""
 
+    example: ClassVar[str] = ""
+    """Typical arguments of the command, for `--help`."""
     main_flags: ClassVar[tuple[str, ...]] = ()
-    """The few settings that `--help` shows first."""
+    """The few settings that `--help` shows first, in this order."""
+    heading: ClassVar[str] = OTHER_FLAGS
+    """Where `--help` lists the rest of those that this very class declares. Subclasses do not inherit it."""
     picked: ClassVar[tuple[str, ...]] = ()
     """Settings whose default a recipe usually replaces, so that showing only that would mislead."""
 
@@ -99,6 +108,13 @@ class Settings:
     @classmethod
     def options(cls) -> dict[str, Option]:
         return {item.name: item.metadata["option"] for item in fields(cls) if "option" in item.metadata}
+
+    @classmethod
+    def headings(cls) -> dict[str, str]:
+        """The heading of each setting, which is that of the base that declares it. The most particular come first."""
+        options = cls.options()
+        declared = [(name, base) for base in cls.__mro__ for name in inspect.get_annotations(base) if name in options]
+        return {name: vars(base).get("heading", OTHER_FLAGS) for name, base in declared}
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> dict[str, Any]:

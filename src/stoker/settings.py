@@ -19,6 +19,11 @@ _FACTOR = {"at_least": 0, "at_most": 1e30}
 _LENGTH = ("max_steps", "num_epochs", "time_budget", "decay_steps")
 
 
+def training_data(help: str) -> Any:
+    """Declare a task's DATA, with a `help` that says what it takes."""
+    return option((), help, positional="DATA", required=True, may_change=True, is_path=True)
+
+
 class BatchPlan(NamedTuple):
     """The examples of one update on all ranks together, and how each rank splits its share."""
 
@@ -31,9 +36,13 @@ class BatchPlan(NamedTuple):
 class DeviceSettings(Settings):
     """Where to compute."""
 
-    device: str = option("auto", "auto, cpu, cuda, cuda:N or mps.", **_OF_LAUNCH)
+    heading = "Devices and speed"
+
+    device: str = option("auto", "auto, cpu, cuda, cuda:N or mps.", metavar="NAME", **_OF_LAUNCH)
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = option(
-        "auto", "Number format; auto takes the fastest for the device. int8 multiplies by frozen weights in 8 bits."
+        "auto",
+        "auto takes the device's fastest. bf16 and fp16 train in mixed precision, and int8 multiplies by frozen "
+        "weights in 8 bits.",
     )
 
 
@@ -48,6 +57,8 @@ class ModelSettings(Settings):
 class ModelUseSettings(ModelSettings, DeviceSettings):
     """Running a saved model."""
 
+    heading = "Devices and speed"
+
     load_in_4bit: bool = option(False, "For a language model: keep the weights in 4 bits (needs bitsandbytes).")
 
 
@@ -55,15 +66,17 @@ class ModelUseSettings(ModelSettings, DeviceSettings):
 class FileSettings(Settings):
     """Choosing files and rows. A change in what they choose shows in the data's fingerprint."""
 
+    heading = "Data"
+
     include: tuple[str, ...] = option(
-        (), "Of a folder or archive, read only what matches these globs.", may_change=True
+        (), "Of a folder or archive, read only what matches these globs.", metavar="GLOB", may_change=True
     )
     exclude: tuple[str, ...] = option(
-        (), "Of a folder or archive, leave out what matches these globs.", may_change=True
+        (), "Of a folder or archive, leave out what matches these globs.", metavar="GLOB", may_change=True
     )
     skip_bad_rows: bool = option(False, "Leave out and count rows that can't be read.", may_change=True)
     encoding: str | None = option(
-        None, "Encoding of files that are not UTF-8 or UTF-16, such as gbk or cp1252.", may_change=True
+        None, "Encoding of files that are not UTF-8 or UTF-16, such as gbk or cp1252.", metavar="NAME", may_change=True
     )
 
 
@@ -71,8 +84,10 @@ class FileSettings(Settings):
 class ValidationSettings(FileSettings):
     """Where the validation data comes from."""
 
+    heading = "Data"
+
     val_file: tuple[str, ...] = option(
-        (), "Validation data; held out of the training data if unset.", may_change=True, is_path=True
+        (), "Validation data; held out of the training data if unset.", metavar="DATA", may_change=True, is_path=True
     )
     val_fraction: float | None = option(
         None, "Share to hold out for validation; picked for the data if unset, 0 for none.", at_least=0, at_most=0.9
@@ -83,14 +98,16 @@ class ValidationSettings(FileSettings):
 class DataSettings(ValidationSettings):
     """The files that a task trains on."""
 
-    train_file: tuple[str, ...] = option(
-        (), "The training data.", positional="DATA", required=True, may_change=True, is_path=True
-    )
+    heading = "Data"
+
+    train_file: tuple[str, ...] = training_data("The training data.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextFileSettings(FileSettings):
     """Reading text."""
+
+    heading = "Data"
 
     text_field: str | None = option(
         None, "The column that holds the text, or several as title,body; found by name if unset."
@@ -99,20 +116,28 @@ class TextFileSettings(FileSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSettings(TextFileSettings, ModelUseSettings):
-    """Score a model on what it was trained on, or a language model on multiple-choice questions."""
+    """Score a model on data of the kind that it was trained on, or a language model on multiple-choice questions."""
 
-    data: tuple[str, ...] = argument((), "DATA", "Whatever the model's training command reads.")
+    example = "runs/tickets test.csv"
+    main_flags = ("json", "predictions", "batch_size")
+
+    data: tuple[str, ...] = argument((), "DATA", "Data in any form that the model's training command reads.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "fp32", "Number format; auto takes the fastest, which can move a loss by a few tenths of a percent."
     )
     batch_size: int | None = option(None, "Examples per batch.", aliases=("eval_batch_size",), at_least=1)
     json: bool = option(False, "Print the scores as JSON.")
-    predictions: str | None = option(None, "Write each row with its prediction and scores to this CSV or JSONL file.")
+    predictions: str | None = option(
+        None, "Write each row with its prediction and scores to this CSV or JSONL file.", metavar="FILE"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictionSettings(ModelUseSettings):
     """Print answers as CSV: a table's rows with a column `prediction`, or for images path,label,probability."""
+
+    example = "runs/tickets new.csv > sorted.csv"
+    main_flags = ("batch_size",)
 
     inputs: tuple[str, ...] = argument((), "INPUT", "A table of rows or of images; or images, folders and archives.")
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = option(
@@ -125,6 +150,8 @@ class PredictionSettings(ModelUseSettings):
 class ExportSettings(ModelSettings):
     """Write a model as a folder for transformers, as GGUF for llama.cpp and Ollama, or as ONNX. Adapters are merged."""
 
+    example = "runs/support support.gguf --quantize q8_0"
+
     folder: str = argument(
         "", "TARGET", "A new or empty folder, a new FILE.gguf, or for a classifier or an encoder FILE.onnx."
     )
@@ -135,66 +162,61 @@ class ExportSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSettings(DeviceSettings):
-    """Training. Presets and automatic choices replace the defaults shown here."""
+class LengthSettings(Settings):
+    """How many updates a run makes, and from how many examples each."""
 
-    evaluation: ClassVar[type[EvaluationSettings]] = EvaluationSettings
-    """With the flags that `stoker evaluate` needs for this task's models."""
-    prediction: ClassVar[type[PredictionSettings]] = PredictionSettings
-    """With those that `stoker predict` needs."""
-    checks_its_data: ClassVar[bool] = False
-    """Whether the task tells if `workspace.data` came from other inputs, so that a fresh start can be offered it."""
-    ways_to_save_memory: ClassVar[tuple[str, ...]] = ()
-    """What a user can take instead, where the run does not fit."""
-    main_flags: ClassVar[tuple[str, ...]] = ("output_dir", "time_budget", "dry_run", "nproc")
-    picked: ClassVar[tuple[str, ...]] = (
-        *("num_epochs", "max_steps", "batch_size", "gradient_accumulation", "block_size"),
-        *("optimizer", "learning_rate", "scheduler", "weight_decay", "betas"),
-    )
+    heading = "Epochs and batch size"
 
-    output_dir: str = option("", "The run folder. The same command again continues it.", required=True, **_OF_LAUNCH)
-    num_epochs: int = option(1, "Epochs: passes over the data.", aliases=("epochs",), at_least=1)
-    max_steps: int = option(-1, "Number of updates; wins over epochs. -1 means unset.", at_least=-1)
-    batch_size: int = option(
-        8, "Examples per device and micro-batch. If unset, the ranks share the recipe's.", **_COUNT, may_change=True
+    num_epochs: int = option(1, "How many epochs to train for.", aliases=("epochs",), at_least=1)
+    max_steps: int = option(-1, "How many updates to make; wins over epochs. -1 means unset.", at_least=-1)
+    patience: int | None = option(
+        None, "Early stopping: end after this many evaluations without improvement.", at_least=1
     )
+    batch_size: int = option(8, "Examples in one forward pass, on each device.", **_COUNT, may_change=True)
     gradient_accumulation: int = option(
-        1, "Gradient accumulation: micro-batches per update.", aliases=("accum_iter",), **_COUNT, may_change=True
+        1, "Gradient accumulation: batches for each update.", aliases=("accum_iter",), **_COUNT, may_change=True
     )
-    global_batch_size: int | None = option(None, "Examples per update; accumulation is derived.", **_COUNT)
+    global_batch_size: int | None = option(
+        None, "Examples per update on all devices together; sets the gradient accumulation.", **_COUNT
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(Settings):
+    """How an update changes the weights."""
+
+    heading = "Optimizer and learning rate"
+
     optimizer: Literal["adamw", "muon", "sgd"] = option("adamw", "muon is Muon on hidden matrices, AdamW on the rest.")
     learning_rate: float = option(5e-4, "Peak learning rate.", aliases=("lr",), **_FACTOR)
     min_lr: float = option(0.0, "The learning rate that the schedule ends on.", at_least=0)
-    warmup_steps: int | None = option(None, "Updates of rising learning rate; 5% of the run if unset.", at_least=0)
+    warmup_steps: int | None = option(None, "Updates of learning rate warm-up; 5% of the run if unset.", at_least=0)
     scheduler: str = option(
         "warmupcosine",
-        "constantlr, warmupconstant, warmuplinear, warmupcosine, warmupcosinewithhardrestarts or warmupstabledecay.",
+        "The learning rate schedule: constantlr, warmupconstant, warmuplinear, warmupcosine, "
+        "warmupcosinewithhardrestarts or warmupstabledecay.",
+        metavar="NAME",
     )
     decay_steps: int | None = option(
         None, "Length of warmupstabledecay's decay. A fork that is given no other length ends after it.", at_least=1
     )
-    weight_decay: float = option(0.01, "Decay of matrices; biases and norms have none.", **_FACTOR)
+    weight_decay: float = option(0.01, "Weight decay, which biases and norms do not get.", **_FACTOR)
     betas: tuple[float, float] = option((0.9, 0.95), "AdamW's two decay rates.", at_least=0, at_most=0.999999)
     momentum: float | None = option(
         None, "Muon's or SGD's momentum; the first of --betas if unset.", at_least=0, at_most=0.999999
     )
     eps: float = option(1e-8, "AdamW's epsilon.", **_FACTOR)
-    max_grad_norm: float = option(1.0, "Clip each update's gradient to this norm; 0 is off.", at_least=0)
+    max_grad_norm: float = option(
+        1.0, "Gradient clipping: the largest norm of an update's gradient; 0 is off.", at_least=0
+    )
     dropout: float | None = option(None, "Dropout rate; the model's own if unset.", at_least=0, at_most=0.99)
-    seed: int = option(
-        0, "Seed of the weights, the data order and all other randomness.", at_least=0, at_most=2**32 - 1
-    )
-    deterministic: bool = option(
-        False, "Take only kernels that give the same bits every time; slower on a GPU.", may_change=True
-    )
-    patience: int | None = option(None, "Stop after this many evaluations without improvement.", at_least=1)
-    on_nonfinite: Literal["stop", "skip", "rollback"] = option(
-        "stop", "What to do when a loss or gradient is NaN or infinite.", may_change=True
-    )
-    skip_steps: tuple[str, ...] = option(
-        (), "Updates to leave out, each N or A-B. Step numbers and the schedule go on."
-    )
-    fork: str | None = option(None, "Start from this checkpoint or run; settings may differ from its.", **_OF_LAUNCH)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetSettings(Settings):
+    """What a run may cost."""
+
+    heading = "Time and memory"
 
     time_budget: str | None = option(
         None, "Finish within this time, such as 5m, with the best model that it allows.", is_duration=True
@@ -204,15 +226,26 @@ class TrainingSettings(DeviceSettings):
     )
     max_memory_gb: float | None = option(
         None,
-        "Split updates to stay under this, for each process or GPU; what is free if unset.",
+        "Split batches so that each process or GPU stays under this; what is free if unset.",
         at_least=0.001,
         at_most=1e6,
         may_change=True,
     )
+    activation_checkpointing: bool = option(
+        False, "Gradient checkpointing: recompute activations to save memory.", may_change=True
+    )
+    dry_run: bool = option(False, "Show what the run would do and cost, and write nothing.", **_OF_LAUNCH)
     plan_changes: tuple[str, ...] = option((), "Under a budget: each STEP:TOTAL_STEPS:EVAL_STEPS.", **_RECORDED)
     micro_batch_size: int | None = option(None, "What fits in memory, if less than the batch.", **_COUNT, **_RECORDED)
     device_tflops: float | None = option(None, "The accelerator's class of speed.", at_least=0.001, **_RECORDED)
     device_memory_gb: float | None = option(None, "Its class of memory.", at_least=0.001, **_RECORDED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogSettings(Settings):
+    """What a run measures and records."""
+
+    heading = "Evaluation and logs"
 
     eval_steps: int | None = option(None, "Updates between evaluations; 0 for only the last.", at_least=0)
     eval_batch_size: int | None = option(None, "Examples per evaluation batch.", at_least=1, may_change=True)
@@ -220,8 +253,30 @@ class TrainingSettings(DeviceSettings):
     log_to: tuple[Literal["tensorboard", "csv", "wandb", "mlflow"], ...] = option(
         ("tensorboard",), "Logs to write besides metrics.jsonl.", may_change=True
     )
-    monitors: tuple[str, ...] = option((), "Monitors to run, by name.", may_change=True)
-    gradient_stats_steps: int = option(0, "Updates between per-block gradient figures.", at_least=0, may_change=True)
+    monitors: tuple[str, ...] = option(
+        (),
+        "More to log: step-time, tgs, memory, cpu-memory, loss, lr, eval, network-io, disk-io or all.",
+        metavar="NAME",
+        may_change=True,
+    )
+    gradient_stats_steps: int = option(
+        0, "Updates between logs of each block's gradient norm; 0 is off.", at_least=0, may_change=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    """Keeping a run, repeating it and repairing it."""
+
+    heading = "Checkpoints and resuming"
+
+    output_dir: str = option(
+        "",
+        "The run folder, for models, checkpoints and logs. The same command again resumes the run.",
+        metavar="FOLDER",
+        required=True,
+        **_OF_LAUNCH,
+    )
     save_steps: int = option(0, "Updates between checkpoints; 0 is off.", at_least=0, may_change=True)
     save_minutes: float = option(
         10.0,
@@ -233,16 +288,66 @@ class TrainingSettings(DeviceSettings):
     keep_checkpoints: int = option(
         3, "How many of the newest checkpoints to keep; 0 is all.", at_least=0, may_change=True
     )
-    dry_run: bool = option(False, "Show what the run would do and cost, and write nothing.", **_OF_LAUNCH)
-
-    compile: bool | None = option(None, "Use torch.compile; if unset, on GPUs for long runs.", **_OF_LAUNCH)
-    activation_checkpointing: bool = option(False, "Recompute activations to save memory.", may_change=True)
-    num_workers: int = option(0, "Threads that prepare batches ahead of training.", at_least=0, may_change=True)
-    nproc: int = option(1, "Processes to train with on this machine.", at_least=1, **_OF_LAUNCH)
-    backend: Literal["auto", "ddp", "fsdp", "accelerate", "deepspeed"] = option(
-        "auto", "The engine for several processes; auto is ddp.", **_OF_LAUNCH
+    fork: str | None = option(
+        None, "Start a new run from this checkpoint or run, with any settings changed.", metavar="RUN", **_OF_LAUNCH
     )
-    deepspeed_config: str | None = option(None, "DeepSpeed's JSON config; implies --backend deepspeed.", **_OF_LAUNCH)
+    skip_steps: tuple[str, ...] = option(
+        (), "Updates to leave out, each N or A-B. Step numbers and the schedule go on.", metavar="STEPS"
+    )
+    on_nonfinite: Literal["stop", "skip", "rollback"] = option(
+        "stop", "What to do when a loss or gradient is NaN or infinite.", may_change=True
+    )
+    seed: int = option(
+        0, "Seed of the weights, the data order and all other randomness.", at_least=0, at_most=2**32 - 1
+    )
+    deterministic: bool = option(
+        False, "Take only kernels that give the same bits every time; slower on a GPU.", may_change=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScalingSettings(Settings):
+    """Making use of the machine."""
+
+    heading = "Devices and speed"
+
+    nproc: int = option(1, "Processes to train with on this machine, one for each GPU.", at_least=1, **_OF_LAUNCH)
+    backend: Literal["auto", "ddp", "fsdp", "accelerate", "deepspeed"] = option(
+        "auto", "How several processes share the model; auto is ddp.", **_OF_LAUNCH
+    )
+    deepspeed_config: str | None = option(
+        None, "DeepSpeed's JSON config; implies --backend deepspeed.", metavar="FILE", **_OF_LAUNCH
+    )
+    compile: bool | None = option(None, "Use torch.compile; if unset, on GPUs for long runs.", **_OF_LAUNCH)
+    num_workers: int = option(0, "Threads that prepare batches ahead of training.", at_least=0, may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(
+    LengthSettings, OptimizerSettings, BudgetSettings, LogSettings, RunSettings, ScalingSettings, DeviceSettings
+):
+    """Training. Presets and automatic choices replace the defaults shown here."""
+
+    evaluation: ClassVar[type[EvaluationSettings]] = EvaluationSettings
+    """With the flags that `stoker evaluate` needs for this task's models."""
+    prediction: ClassVar[type[PredictionSettings]] = PredictionSettings
+    """With those that `stoker predict` needs."""
+    checks_its_data: ClassVar[bool] = False
+    """Whether the task tells if `workspace.data` came from other inputs, so that a fresh start can be offered it."""
+    ways_to_save_memory: ClassVar[tuple[str, ...]] = ()
+    """What a user can take instead, where the run does not fit."""
+    main_flags: ClassVar[tuple[str, ...]] = (
+        "time_budget",
+        "num_epochs",
+        "learning_rate",
+        "batch_size",
+        "dry_run",
+        "nproc",
+    )
+    picked: ClassVar[tuple[str, ...]] = (
+        *("num_epochs", "max_steps", "batch_size", "gradient_accumulation", "block_size"),
+        *("optimizer", "learning_rate", "scheduler", "weight_decay", "betas"),
+    )
 
     @property
     def is_sharded(self) -> bool:

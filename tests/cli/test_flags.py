@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import stoker
 from stoker.cli.commands import commands
 from stoker.cli.parser import Parser
+from stoker.options import flag_of
 from stoker.runtime.errors import InputError
 from stoker.tasks.pretrain import PretrainSettings
 
@@ -76,11 +78,39 @@ def test_a_misspelt_command_gets_a_suggestion(cli):
 
 @pytest.mark.parametrize("command", ["pretrain", "finetune", "keywords", "classify", "embed"])
 def test_help_begins_with_a_few_flags_and_says_which_defaults_a_recipe_replaces(cli, command):
-    first, rest = " ".join(cli(command, "--help").out.split()).split("other options:")
+    _, main, *rest = re.split(r"\n(?=[A-Z].*:\n)", cli(command, "--help").out)
     settings = commands()[command].settings_class()
-    assert all(f"--{name.replace('_', '-')}" in first for name in settings.main_flags)
-    assert "--eps" not in first
-    assert "Peak learning rate. Usually picked for the model and the data. Otherwise: " in rest
+    flags = re.findall(r"^  (--[\w-]+)", main, re.MULTILINE)
+    assert flags == ["--output-dir", *map(flag_of, settings.main_flags)]
+    assert len(flags) <= 13
+    assert "Peak learning rate. Usually picked for you. Otherwise: " in " ".join(main.split())
+    assert [part.split(":")[0] for part in rest if "--eps X" in part] == ["Optimizer and learning rate"]
+
+
+@pytest.mark.parametrize("command", [name for name in commands() if name != "demo"])
+def test_the_example_in_help_is_a_valid_command(cli, command):
+    [example] = re.findall(rf"e\.g\. stoker {command} (.*)", cli("help", command).out)
+    assert (
+        Parser(command, commands()[command].settings_class).read(shlex.split(example.split(" > ")[0])).missing() == []
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("finetune --reward exact_match rows.jsonl --output-dir run", "--reward .* took 'rows.jsonl' too. Put DATA"),
+        ("classify --val-file val.csv train.csv --output-dir run", "--val-file .* took 'train.csv' too. Put DATA"),
+        ("pretrain --output-dir run --weights 3 1 a.txt b.txt", "--weights .* took 'b.txt' too. Put DATA"),
+        ("evaluate --choices yes no run rows.csv", "--choices .* took 'rows.csv' too. Put MODEL and DATA"),
+    ],
+)
+def test_a_flag_that_took_the_data_for_its_own_value_is_named(cli, line, message):
+    assert re.search(message, cli(*line.split(), status=2).err)
+
+
+def test_data_that_was_simply_left_out_is_blamed_on_no_flag(cli):
+    said = cli("pretrain", "--betas", 0.8, 0.9, "--val-file", "val.txt", "--output-dir", "run", status=2).err
+    assert said == "Error: DATA is required. See `stoker pretrain --help`.\n"
 
 
 def test_help_imports_no_torch():

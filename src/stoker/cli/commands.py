@@ -29,9 +29,13 @@ class Command:
 class ReportSettings(Settings):
     """Draw a run, finished or in progress, as one HTML page that needs no network. Several runs are ranked."""
 
+    example = "runs/a runs/b"
+
     runs: tuple[str, ...] = argument((), "RUN", "One or more run folders.")
     output: str | None = option(
-        None, "The page to write. If unset, report.html in the run; for several runs, in the working directory."
+        None,
+        "The page to write. If unset, report.html in the run; for several runs, in the working directory.",
+        metavar="FILE",
     )
 
 
@@ -39,10 +43,14 @@ class ReportSettings(Settings):
 class InspectSettings(Settings):
     """Show the state of a run and its spikes, or what one update saw and did. Nothing in the run is changed."""
 
+    example = "runs/a --step 250"
+
     run: str = argument("", "RUN", "A run folder, finished or in progress.")
     step: int | None = option(None, "Show this update's examples, ranked by loss.", at_least=1)
     examples: int = option(8, "How many examples to print; --json has all of them.", at_least=0)
-    device: str = option("auto", "Where to score the examples; auto is the CPU while the run is in progress.")
+    device: str = option(
+        "auto", "Where to score the examples; auto is the CPU while the run is in progress.", metavar="NAME"
+    )
     json: bool = option(False, "Print the findings as JSON.")
 
 
@@ -52,8 +60,8 @@ def commands() -> dict[str, Command]:
         "demo": Command(
             "Train a small GPT on text that every Python has, and print a sample.", demo.DemoSettings, demo.run
         ),
-        "prepare": Command("Turn text files into token files.", PrepareSettings, _prepare),
         **tasks,
+        "prepare": Command("Tokenize a corpus once, for several runs of pretrain.", PrepareSettings, _prepare),
         "generate": Command("Generate text with a model.", GenerateSettings, generate.generate),
         "chat": Command("Talk with a model.", generate.ChatSettings, generate.chat),
         "serve": Command("Serve a model over HTTP, with OpenAI's API.", serve.ServeSettings, serve.run),

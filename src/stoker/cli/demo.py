@@ -18,7 +18,7 @@ STEPS = 500
 class DemoSettings(Settings):
     """Train a small GPT on the language reference that ships with Python, and print a sample. No download."""
 
-    output_dir: str = option("runs/demo", "The run folder.")
+    output_dir: str = option("runs/demo", "The run folder.", metavar="FOLDER")
 
 
 def run(settings: DemoSettings) -> None:

@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 class ChatSettings(ToolSettings, SystemTurnSettings, DecodingSettings, ModelUseSettings):
     """Talk with a model, a line for each turn. /reset starts a new conversation, and /exit or Ctrl-D leaves."""
 
+    example = "runs/support"
+    main_flags = ("system", "tools", "max_new_tokens", "temperature")
+
     chat: bool = option(True, "Every line is a user's turn.", flag=False)
     require_keywords: bool = option(False, "A chat has no keywords.", flag=False)
 

@@ -79,6 +79,8 @@ def _is_told_elsewhere(error: StokerError) -> bool:
 def _dispatch(arguments: list[str], owns_process: bool) -> None:
     command, *rest = arguments or [""]
     known = commands()
+    if command == "help" and rest:
+        command, rest = rest[0], ["--help"]
     if command in ("-h", "--help", "help"):
         print(_overview())
     elif command == "--version":

@@ -3,12 +3,21 @@
 from dataclasses import dataclass
 
 from stoker.options import Settings, option
-from stoker.settings import DataSettings, EvaluationSettings, FileSettings, PredictionSettings, TrainingSettings
+from stoker.settings import (
+    DataSettings,
+    EvaluationSettings,
+    FileSettings,
+    PredictionSettings,
+    TrainingSettings,
+    training_data,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnSettings(Settings):
     """Naming the columns for an embedding model."""
+
+    heading = "Queries and documents"
 
     query_field: str | None = option(None, "The column that holds the query; found by name if unset.")
     document_field: str | None = option(
@@ -20,14 +29,22 @@ class ColumnSettings(Settings):
 class PairSettings(ColumnSettings):
     """Reading queries with their documents."""
 
+    heading = "Queries and documents"
+
     negative_field: str | None = option(
         None, "The column that holds wrong documents, or several as a,b; found by name if unset."
     )
     min_score: float | None = option(None, "Where rows have a score or label: below this, the document is a negative.")
     corpus: tuple[str, ...] = option(
-        (), "A table of documents, which rows may name by id. `evaluate` searches it.", may_change=True, is_path=True
+        (),
+        "A table of documents, which rows may name by id. `evaluate` searches it.",
+        metavar="FILE",
+        may_change=True,
+        is_path=True,
     )
-    queries: tuple[str, ...] = option((), "A table of queries, which rows name by id.", may_change=True, is_path=True)
+    queries: tuple[str, ...] = option(
+        (), "A table of queries, which rows name by id.", metavar="FILE", may_change=True, is_path=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +56,9 @@ class SearchEvaluationSettings(PairSettings, EvaluationSettings):
 class VectorSettings(ColumnSettings, FileSettings, PredictionSettings):
     """Embedding the rows of a table."""
 
-    output: str | None = option(None, "Write the rows to this new FILE.parquet instead, as suits vectors.")
+    heading = "Queries and documents"
+
+    output: str | None = option(None, "Write the rows to this new Parquet file, which suits vectors.", metavar="FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +71,16 @@ class EmbedSettings(PairSettings, DataSettings, TrainingSettings):
     evaluation = SearchEvaluationSettings
     prediction = VectorSettings
     ways_to_save_memory = ("a smaller --block-size", "a smaller --max-negatives")
-    main_flags = (*TrainingSettings.main_flags, "model", "query_field", "document_field", "negative_field", "val_file")
+    example = "faq.csv --output-dir runs/search"
+    heading = "Queries and documents"
+    main_flags = ("model", "query_field", "document_field", "val_file", *TrainingSettings.main_flags)
 
+    train_file: tuple[str, ...] = training_data("Tables with a query and its document in each row.")
     model: str | None = option(
-        None, "Any text encoder: a Hugging Face name, a model folder or a run. Picked if unset.", names_model=True
+        None,
+        "Any text encoder: a Hugging Face name, a model folder or a run. Picked if unset.",
+        metavar="MODEL",
+        names_model=True,
     )
     block_size: int | None = option(
         None, "Texts are cut off at this many tokens; the model's own length if unset.", at_least=8

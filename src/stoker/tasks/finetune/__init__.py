@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from stoker.options import Layer, Settings, option
 from stoker.runtime.errors import InputError
-from stoker.settings import DataSettings, TrainingSettings
+from stoker.settings import DataSettings, TrainingSettings, training_data
 from stoker.tasks.text import GenerationEvaluationSettings, LoraSettings, SystemTurnSettings, TextPredictionSettings
 
 BUILT_IN_REWARDS = ("exact_match", "chrf", "valid_json")
@@ -34,9 +34,12 @@ class FunctionName(str):
 class RewardSettings(Settings):
     """Judging answers with functions."""
 
+    heading = "Rewards"
+
     reward: tuple[str, ...] = option(
         (),
         f"What judges each answer: FILE.py:FUNCTION, or one of {', '.join(BUILT_IN_REWARDS)}. Several are added.",
+        metavar="NAME",
         may_change=True,
     )
 
@@ -69,6 +72,8 @@ class RewardSettings(Settings):
 class ConversationFileSettings(SystemTurnSettings):
     """Reading conversations."""
 
+    heading = "Data"
+
     prompt_field: str | None = option(
         None, "The column that holds the user's turn, or several as subject,body; found by name if unset."
     )
@@ -90,19 +95,23 @@ class FinetuneSettings(RewardSettings, LoraSettings, ConversationFileSettings, D
     evaluation = ChatEvaluationSettings
     prediction = TextPredictionSettings
     ways_to_save_memory = ("a smaller --block-size", "LoRA with --load-in-4bit")
+    example = "support.csv --output-dir runs/support"
+    heading = "Fine-tuning"
     main_flags = (
-        *TrainingSettings.main_flags,
         "model",
         "system",
         "prompt_field",
         "response_field",
-        "val_file",
         "reward",
+        "val_file",
+        *TrainingSettings.main_flags,
     )
 
+    train_file: tuple[str, ...] = training_data("Conversations, or tables of prompts with answers or with preferences.")
     model: str | None = option(
         None,
         "A Hugging Face name, a model folder or a run; a small instruct model if unset.",
+        metavar="MODEL",
         aliases=("pretrained_model",),
         names_model=True,
         may_change=True,
@@ -110,21 +119,23 @@ class FinetuneSettings(RewardSettings, LoraSettings, ConversationFileSettings, D
     replay: bool = option(True, "Where --model is a run, train on its rows again with the new ones.", before=False)
     lora_rank: int = option(16, "Rank of the LoRA adapter; 0 trains every weight.", at_least=0, names_model=True)
     chat_template: str | None = option(
-        None, "A Jinja file to use in place of the model's own template.", may_change=True, is_path=True
+        None, "A Jinja file to use in place of the model's own template.", metavar="FILE", may_change=True, is_path=True
     )
     train_on: Literal["assistant", "last", "all"] = option(
-        "assistant", "Which turns are targets: the assistant's, only its last, or all."
+        "assistant", "Which turns the loss is taken on: the assistant's, only its last, or all."
     )
     block_size: int | None = option(
         None, "Rows are cut off at this many tokens; the model's context if unset.", at_least=2
     )
-    dpo_beta: float = option(0.1, "For pairs: more keeps the model closer to its start.", at_least=1e-6)
+    dpo_beta: float = option(0.1, "For preferences: more keeps the model closer to its start.", at_least=1e-6)
     num_generations: int = option(8, "With --reward: answers sampled for each prompt.", at_least=2, at_most=4096)
     max_new_tokens: int | None = option(
         None, "With --reward: the longest answer; picked for the device and the rows if unset.", at_least=1
     )
     temperature: float = option(0.8, "With --reward: more makes the sampled answers differ more.", at_least=0.01)
-    kl_beta: float = option(0.02, "With --reward: more keeps the model closer to its start.", at_least=0)
+    kl_beta: float = option(
+        0.02, "With --reward: the KL penalty, which keeps the model close to its start.", at_least=0
+    )
     kept_pairs: tuple[int, ...] = option(
         (),
         "How many training and validation pairs a time budget had room for.",

@@ -15,6 +15,8 @@ from stoker.tasks.text import (
 class KeywordFileSettings(Settings):
     """Reading keywords."""
 
+    heading = "Data"
+
     keywords_field: str | None = option(None, "The field or column that holds the keywords; found by name if unset.")
 
 
@@ -29,7 +31,9 @@ class KeywordsSettings(KeywordFileSettings, TextJobSettings):
 
     evaluation = KeywordEvaluationSettings
     prediction = TextPredictionSettings
-    main_flags = (*TextJobSettings.main_flags, "pretrained_model", "keywords_field", "text_field", "val_file")
+    example = "rows.jsonl --output-dir runs/writer"
+    heading = "Keywords"
+    main_flags = ("pretrained_model", "keywords_field", "text_field", "val_file", *TextJobSettings.main_flags)
 
     extra_keywords: int = option(
         3, "Train each row with up to this many more keywords, of other rows, that its passage holds.", at_least=0

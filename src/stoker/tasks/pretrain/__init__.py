@@ -31,7 +31,9 @@ class PretrainSettings(LoraSettings, TextJobSettings):
     prediction = TextPredictionSettings
     checks_its_data = True
     picked = (*TextJobSettings.picked, "momentum", "n_inner", "init")
-    main_flags = (*TextJobSettings.main_flags, "preset", "pretrained_model", "lora_rank", "architecture", "val_file")
+    example = "book.txt --output-dir runs/book --time-budget 10m"
+    heading = "Pretraining"
+    main_flags = ("preset", "pretrained_model", "text_field", "val_file", *TextJobSettings.main_flags)
 
     weights: tuple[float, ...] = option(
         (), "One for each input: its share of the training tokens. Each input is then validated apart.", at_least=0
