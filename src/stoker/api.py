@@ -20,7 +20,7 @@ from stoker.config_file import read_config
 from stoker.data.in_memory import Data, as_files, rows_of
 from stoker.exporting.export import export_model
 from stoker.options import Settings, as_arguments
-from stoker.reporting.evaluation import evaluate_model
+from stoker.reporting.evaluation import evaluate_model, open_with_own_flags
 from stoker.reporting.page import write_report
 from stoker.runner.launch import launch
 from stoker.runner.result import RunResult
@@ -254,8 +254,6 @@ def predict(model: PathLike, data: Data, **flags: Any) -> list[dict[str, Any]]:
     Example:
         >>> pandas.DataFrame(stoker.predict("runs/support", new_tickets))
     """
-    from stoker.reporting.evaluation import open_with_own_flags
-
     named = (flags.get(f"{name}_field") for name in ("prompt", "text", "query", "document"))
     text_field = next(filter(None, named), "prompt")
     with _in_callers_process() as scratch:

@@ -1,7 +1,7 @@
 """What a saved model can do. Each task's package has a subclass for the models that it makes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stoker.data.readers import shown_path
 from stoker.engine.counting import Count
 from stoker.generation.generator import Completion
 from stoker.models.huggingface.scoring import takes_host_batches
@@ -130,6 +131,12 @@ class ModelKind(ABC):
 
     def _unable(self, what: str) -> InputError:
         return InputError(f"{self.settings.model} is {self.noun}, which {what}")
+
+
+def refuse_to_overwrite(columns: Collection[str], table: Path, added: Sequence[str] = (PREDICTION,)) -> None:
+    """`predict` keeps every column of its input."""
+    if taken := next((name for name in added if name in columns), None):
+        raise InputError(f'{shown_path(table)} has a column "{taken}", which would be overwritten. Rename it.')
 
 
 def scoring_trainer(

@@ -63,26 +63,6 @@ def test_padding_changes_no_real_position(architecture, real):
 
 
 @every_architecture
-@torch.no_grad()
-def test_a_cache_gives_the_logits_of_the_whole_sequence(architecture):
-    model, ids, cache, pieces = random_gpt(architecture), random_ids(2, 150), None, []
-    for piece in ids.split([4, 1, 140, 1, 4], dim=1):  # The long piece outgrows the first buffer.
-        output = model(piece, past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
-        pieces.append(output.logits)
-    assert_close(torch.cat(pieces, dim=1), model(ids).logits, **CLOSE)
-
-
-@every_architecture
-@torch.no_grad()
-def test_a_reordered_cache_continues_the_chosen_rows(architecture):
-    model, ids, rows = random_gpt(architecture), random_ids(3, 6), torch.tensor([2, 0, 0, 2])
-    cache = model(ids[:, :5], use_cache=True).past_key_values
-    cache.reorder_cache(rows)
-    assert_close(model(ids[rows, 5:], past_key_values=cache).logits, model(ids[rows], logits_to_keep=1).logits, **CLOSE)
-
-
-@every_architecture
 def test_bf16_gradients_are_near_the_fp32_ones_and_the_loss_stays_fp32(architecture):
     model, ids, flat = random_gpt(architecture), random_ids(2, 150), []
     for half in (False, True):

@@ -7,6 +7,7 @@ import torch
 from gpt_samples import in_transformers, random_gpt, random_ids, relative_error, saved
 from torch.testing import assert_close
 
+from stoker.generation.stock import StockDecoder
 from stoker.kernels import matmul
 from stoker.models.gpt.config import from_transformers
 from stoker.models.gpt.model import GPT
@@ -113,9 +114,8 @@ def test_decoding_in_bf16_stores_the_matrices_in_it_and_keeps_the_logits(tmp_pat
     prepare_for_decoding(model, torch.device("cpu"), "bf16")
     assert {x.dtype for name, x in model.named_parameters() if "proj" in name} == {torch.bfloat16}
     with torch.autocast("cpu", torch.bfloat16):
-        cache = model(ids[:, :8], use_cache=True).past_key_values if is_ours else None
-        logits = model(ids[:, 8:], past_key_values=cache).logits if is_ours else model(ids).logits[:, 8:]
-    assert relative_error(logits, expected[:, 8:]) < 0.05
+        logits = StockDecoder(model).next_logits([tuple(row) for row in ids.tolist()])
+    assert relative_error(logits, expected[:, -1]) < 0.05
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def adapter(folder):
 
 def judge(reward, *fields, texts=("an answer",), **reading):
     records = [Record(own, Path("rows.jsonl"), line) for line, own in enumerate(fields, 1)]
-    rows, _ = reward_rows(records, Columns(), ReadOptions(), **reading)
+    rows = reward_rows(records, Columns(), ReadOptions(), **reading)
     function = Reward(RewardSettings.from_values({"reward": reward}))
     function.check(rows)
     return function([Answered(row, text, (7, 8)) for row in rows for text in texts]).totals
@@ -129,7 +129,7 @@ def test_the_built_in_rewards():
         (lambda completions, n: [own or math.nan for own in n], r"returned nan.*line 2: 'B'.*'x'"),
         (lambda completions, n: [own or "1" for own in n], r"returned '1'.*line 2"),
         (lambda completions: sys.exit(0), "SystemExit"),
-        (lambda completions: [1], r"1 values for 2 answers.*line 1: 'A'.*'x'"),
+        (lambda completions: [1], r"1 value for 2 answers.*line 1: 'A'.*'x'"),
         (lambda completions: 1.0, "returned 1.0 for 2 answers"),
         (lambda completions, m: m, 'takes "m", and the rows have no such column'),
         (lambda completion: 1, "takes no `completions`"),

@@ -18,7 +18,7 @@ from stoker.runtime import console
 from stoker.runtime.adapter_folder import is_adapter
 from stoker.runtime.errors import InputError
 from stoker.runtime.hub import downloaded_name
-from stoker.runtime.run_folder import RunFolder
+from stoker.runtime.run_folder import RunFolder, config_of_run
 
 CARD = "README.md"
 _MOST_NAMES = 50
@@ -30,8 +30,7 @@ def model_card(title: str, exported: ModelKind, stored: Path) -> str:
     if (stored / CARD).is_file() and not is_adapter(stored):  # It keeps the card that it has.
         own = (stored / CARD).read_text(encoding="utf-8", errors="replace")
         return PathRemover([str(stored), *re.findall(r"(?m)^base_model: *(.*)", own)]).clean(own, only_known=True)
-    run = RunFolder(stored.parent)
-    config = run.config() if run.exists() else {}
+    config = config_of_run(stored)
     hub_base = downloaded_name(base) if (base := _base_model(config)) else None
     remover = PathRemover(config)
     config = remover.clean(config)
@@ -45,7 +44,7 @@ def model_card(title: str, exported: ModelKind, stored: Path) -> str:
         f"# {_code(title)}",
     ]
     if config:
-        summary = remover.clean(_summary(run))
+        summary = remover.clean(_summary(RunFolder(stored.parent)))
         if is_adapter(stored):  # The run counted the adapter's too.
             summary["parameters"] = sum(tensor.numel() for tensor in set(read_state(exported.stored).values()))
         step = _step_of(stored.name, summary)

@@ -42,7 +42,7 @@ def write_parquet(rows: Iterable[Mapping[str, Any]], target: PathLike) -> None:
                 writer.write_table(pa.table([_converted(table, column) for column in schema], schema))
                 count += len(table)
                 part.unlink()
-    console.say(f"Wrote {count:,} rows to {path}.")
+    console.say(f"Wrote {console.counted(count, 'row')} to {path}.")
 
 
 def _column(name: str, values: list[Any]) -> pa.Array:

@@ -60,11 +60,11 @@ class FastPaths:
     """Whether its attention can read our cache, in which rows share their beginnings and need no padding."""
 
 
-class Context:
+class PaddedBatch:
     """A padded batch of rows that began together, with the model's own cache kept in step."""
 
-    def __init__(self, model: nn.Module, windows: Sequence[ContextWindow], limit: int, fast_paths: FastPaths) -> None:
-        self.rows = [window.last(limit).tokens for window in windows]
+    def __init__(self, model: nn.Module, rows: Sequence[Tokens], limit: int, fast_paths: FastPaths) -> None:
+        self.rows = list(rows)
         self._model = model
         self._limit = limit
         self._device = next(model.parameters()).device
@@ -112,29 +112,29 @@ class Context:
 
 
 class PaddedDecoder:
-    """Keeps a `Context` for each set of rows that began together."""
+    """Keeps a `PaddedBatch` for each set of rows that began together."""
 
     def __init__(self, model: nn.Module, limit: int, fast_paths: FastPaths) -> None:
         self._model, self._limit, self._fast_paths = model, limit, fast_paths
-        self._contexts: list[Context] = []
+        self._batches: list[PaddedBatch] = []
 
     def next_logits(self, rows: Sequence[Tokens]) -> Tensor:
         """Return, in fp32, the scores for the token after each of these distinct rows."""
-        parents = {row: (context, place) for context in self._contexts for place, row in enumerate(context.rows)}
-        self._contexts = []  # Until the pass is over, as Ctrl-C can leave some layers ahead of others.
-        going_on: dict[Context, Steps] = defaultdict(list)
-        new = defaultdict(list)
+        parents = {row: (batch, place) for batch in self._batches for place, row in enumerate(batch.rows)}
+        self._batches = []  # Until the pass is over, as Ctrl-C can leave some layers ahead of others.
+        going_on: dict[PaddedBatch, Steps] = defaultdict(list)
+        new: dict[int, list[Tokens]] = defaultdict(list)  # Without padding, a batch for each length.
         for row in rows:
             if row[:-1] in parents:
-                context, place = parents[row[:-1]]
-                going_on[context].append((place, row[-1]))
+                batch, place = parents[row[:-1]]
+                going_on[batch].append((place, row[-1]))
             else:
-                new[self._fast_paths.padding or len(row)].append(ContextWindow(row))
-        for context, steps in going_on.items():
-            context.advance(steps)
-        contexts = [*going_on, *(Context(self._model, own, self._limit, self._fast_paths) for own in new.values())]
-        logits = {row: own for each in contexts for row, own in zip(each.rows, each.next_logits(), strict=True)}
-        self._contexts = contexts
+                new[0 if self._fast_paths.padding else len(row)].append(row)
+        for batch, steps in going_on.items():
+            batch.advance(steps)
+        batches = [*going_on, *(PaddedBatch(self._model, own, self._limit, self._fast_paths) for own in new.values())]
+        logits = {row: own for each in batches for row, own in zip(each.rows, each.next_logits(), strict=True)}
+        self._batches = batches
         return torch.stack([logits[row] for row in rows])
 
 

@@ -23,7 +23,7 @@ _TOKENS_IN_A_PASS = 2048
 _ROOT = -1
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """Consecutive tokens of one row that are to be computed."""
 
     tokens: Tokens
@@ -50,15 +50,15 @@ class PrefixTree:
         """How many slots the cache needs."""
         return len(self._last_used)
 
-    def place(self, rows: Sequence[Tokens]) -> list[Run]:
-        """A run for each row. It has at least the last token, and may rely on the runs before it."""
+    def place(self, rows: Sequence[Tokens]) -> list[Segment]:
+        """A segment for each row. It has at least the last token, and may rely on the segments before it."""
         self._step += 1
         known = [self._known(row) for row in rows]
         for slots in known:
             self._last_used[slots] = self._step
-        runs = [self._extend(row, slots) for row, slots in zip(rows, known, strict=True)]
-        self._last_rows = {row: run.slots for row, run in zip(rows, runs, strict=True)}
-        return runs
+        segments = [self._extend(row, slots) for row, slots in zip(rows, known, strict=True)]
+        self._last_rows = {row: segment.slots for row, segment in zip(rows, segments, strict=True)}
+        return segments
 
     def _known(self, row: Tokens) -> Integers:
         if (before := self._last_rows.get(row[:-1])) is not None:
@@ -70,7 +70,7 @@ class PrefixTree:
             slots.append(slot)
         return np.array(slots[1:], np.int64)
 
-    def _extend(self, row: Tokens, known: Integers) -> Run:
+    def _extend(self, row: Tokens, known: Integers) -> Segment:
         slots = np.resize(known, len(row)) if len(known) else np.empty(len(row), np.int64)
         first_new = len(row) - 1
         for position in range(len(known), len(row)):
@@ -82,7 +82,7 @@ class PrefixTree:
                 first_new = min(first_new, position)
             slots[position] = self._slots[key]
             self._last_used[slots[position]] = self._step
-        return Run(row[first_new:], slots)
+        return Segment(row[first_new:], slots)
 
     def _make_room(self) -> None:
         """A slot is used whenever one after it is, so dropping the oldest never cuts a row in the middle."""
@@ -107,7 +107,7 @@ class CachedDecoder(ABC):
         """Return, in fp32, the scores for the token after each of these distinct rows."""
         ends: list[int] = []
         try:
-            parts = [self.forward(runs) for runs in _passes(self._tree.place(rows), ends)]
+            parts = [self.forward(segments) for segments in _passes(self._tree.place(rows), ends)]
         except BaseException:  # Such as Ctrl-C in a chat. Some slots were handed out and never filled.
             self._tree, self._tensors = PrefixTree(), {}
             raise
@@ -116,8 +116,8 @@ class CachedDecoder(ABC):
         return torch.cat(parts)[to_device(torch.tensor(ends), parts[0].device)]
 
     @abstractmethod
-    def forward(self, runs: Sequence[Run]) -> Tensor:
-        """Fill the slots of these runs, and return the logits after the last token of each."""
+    def forward(self, segments: Sequence[Segment]) -> Tensor:
+        """Fill the slots of these segments, and return the logits after the last token of each."""
 
     def storage(self, number: int, like: Tensor) -> Tensor:
         """One layer's keys or its values, with a row for each slot in the shape of a row of `like`."""
@@ -129,25 +129,27 @@ class CachedDecoder(ABC):
         return self._tensors[number]
 
 
-def spans_of(runs: Sequence[Run]) -> tuple[Tensor, Tensor]:
-    """For the kernels: the slots of all runs, and where each token's own begin and end among them."""
-    starts = np.cumsum([0, *(len(run.slots) for run in runs[:-1])])
-    begins = np.repeat(starts, [len(run.tokens) for run in runs])
-    ends = begins + np.concatenate([run.positions for run in runs]) + 1
-    return torch.from_numpy(np.concatenate([run.slots for run in runs])), torch.from_numpy(np.stack([begins, ends], 1))
+def spans_of(segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
+    """For the kernels: the slots of all segments, and where each token's own begin and end among them."""
+    starts = np.cumsum([0, *(len(segment.slots) for segment in segments[:-1])])
+    begins = np.repeat(starts, [len(segment.tokens) for segment in segments])
+    ends = begins + np.concatenate([segment.positions for segment in segments]) + 1
+    return torch.from_numpy(np.concatenate([segment.slots for segment in segments])), torch.from_numpy(
+        np.stack([begins, ends], 1)
+    )
 
 
-def _passes(runs: Sequence[Run], ends: list[int]) -> Iterator[list[Run]]:
-    """The runs in forward passes of bounded memory. `ends` gets the number of each run's last piece."""
-    pieces: list[Run] = []
+def _passes(segments: Sequence[Segment], ends: list[int]) -> Iterator[list[Segment]]:
+    """The segments in forward passes of bounded memory. `ends` gets the number of each segment's last piece."""
+    pieces: list[Segment] = []
     room, count = _TOKENS_IN_A_PASS, 0
-    for tokens, slots in runs:
+    for tokens, slots in segments:
         while tokens:
             if not room:
                 yield pieces
                 pieces, room = [], _TOKENS_IN_A_PASS
             taken, tokens = tokens[:room], tokens[room:]
-            pieces.append(Run(taken, slots[: len(slots) - len(tokens)]))
+            pieces.append(Segment(taken, slots[: len(slots) - len(tokens)]))
             room -= len(taken)
             count += 1
         ends.append(count - 1)

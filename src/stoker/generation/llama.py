@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stoker.generation.kv_cache import CachedDecoder, Run, spans_of
+from stoker.generation.kv_cache import CachedDecoder, Segment, spans_of
 from stoker.kernels.matmul import compute_dtype
 from stoker.kernels.native import Kernels, kernels_for, table
+from stoker.models.huggingface.loading import is_llama_like
 
-_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _LEAST_ROOM = 128
 
 Fields = list[Tensor | int]
@@ -31,8 +31,7 @@ class LlamaDecoder(CachedDecoder):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        is_stock = type(model).__module__.startswith("transformers.") and type(model).__name__ in _CLASSES
-        if not is_stock or model.config.hidden_act != "silu":
+        if not is_llama_like(model, "ForCausalLM") or model.config.hidden_act != "silu":
             raise UnsupportedLayerError
         self._model, self._trunk = model, model.model
         skipped = set(model.modules()) - set(self._trunk.embed_tokens.modules())
@@ -53,26 +52,28 @@ class LlamaDecoder(CachedDecoder):
             self._head = table([self._linear(model.lm_head)])
         self._slot = torch.empty(0, config.num_key_value_heads * self._head_width, dtype=dtype)
 
-    def forward(self, runs: Sequence[Run]) -> Tensor:
+    def forward(self, segments: Sequence[Segment]) -> Tensor:
         kernels, layers = self._kernels, len(self._blocks)
-        stream = self._trunk.embed_tokens(torch.tensor([token for run in runs for token in run.tokens])).float()
-        positions = torch.from_numpy(np.concatenate([run.positions for run in runs]))
+        stream = self._trunk.embed_tokens(
+            torch.tensor([token for segment in segments for token in segment.tokens])
+        ).float()
+        positions = torch.from_numpy(np.concatenate([segment.positions for segment in segments]))
         cosines, sines = self._trunk.rotary_emb(stream, positions[None])
         caches = table([[self.storage(number, self._slot) for number in range(2 * layers)]])
-        (tokens, width), longest = stream.shape, max(len(run.slots) for run in runs)
+        (tokens, width), longest = stream.shape, max(len(segment.slots) for segment in segments)
         x = stream.new_empty(tokens * self._widest, dtype=kernels.dtype)
         spare = stream.new_empty(4, tokens * self._widest)
         kernels.call(
             "decode_blocks",
-            *(*spans_of(runs), kernels.scratch("decode", longest), tokens, longest),
+            *(*spans_of(segments), kernels.scratch("decode", longest), tokens, longest),
             *(self._blocks, layers, self._last_norm, caches, stream),
             *(cosines.contiguous(), sines.contiguous(), x, spare, self._widest, self._head_width),
         )
-        last = x[: tokens * width].view(tokens, width)[np.cumsum([len(run.tokens) for run in runs]) - 1]
+        last = x[: tokens * width].view(tokens, width)[np.cumsum([len(segment.tokens) for segment in segments]) - 1]
         if self._head is None:
             return self._model.lm_head(last).float()
-        logits = stream.new_empty(len(runs), self._model.lm_head.out_features)
-        kernels.call("decode_head", self._head, last, spare, logits, len(runs))
+        logits = stream.new_empty(len(segments), self._model.lm_head.out_features)
+        kernels.call("decode_head", self._head, last, spare, logits, len(segments))
         return logits
 
     def _block(self, block: Any) -> Fields:

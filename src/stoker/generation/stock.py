@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.data.loader import Integers
-from stoker.generation.kv_cache import CachedDecoder, Run
+from stoker.generation.kv_cache import CachedDecoder, Segment
 from stoker.kernels.matmul import compute_dtype
 from stoker.kernels.native import kernels_for
 from stoker.models.gpt.model import GPT
+from stoker.models.huggingface.packing import refuse_unknown_options
 from stoker.runtime.device import to_device
 
 _IMPLEMENTATION = "stoker_cached"
-_OPTIONS_WITHOUT_EFFECT = ("position_ids", "cache_position")
 
 Rule = Callable[..., Tensor]
 """A model's own function of (batch, head, query position, key position), such as a sliding window."""
@@ -39,16 +39,16 @@ class StockDecoder(CachedDecoder):
         self._device = next(model.parameters()).device
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-    def forward(self, runs: Sequence[Run]) -> Tensor:
-        ids = [token for run in runs for token in run.tokens]
-        positions = np.concatenate([run.positions for run in runs])
-        slots = np.concatenate([run.slots[-len(run.tokens) :] for run in runs])
+    def forward(self, segments: Sequence[Segment]) -> Tensor:
+        ids = [token for segment in segments for token in segment.tokens]
+        positions = np.concatenate([segment.positions for segment in segments])
+        slots = np.concatenate([segment.slots[-len(segment.tokens) :] for segment in segments])
         tokens, positions, slots = to_device(torch.from_numpy(np.stack([ids, positions, slots])), self._device)
-        last = to_device(torch.tensor([len(run.tokens) for run in runs]).cumsum(0) - 1, self._device)
+        last = to_device(torch.tensor([len(segment.tokens) for segment in segments]).cumsum(0) - 1, self._device)
         # Single tokens go as rows of their own, the shape for which linear layers have kernels for decoding.
-        shape = (-1, 1) if len(ids) == len(runs) else (1, -1)
+        shape = (-1, 1) if len(ids) == len(segments) else (1, -1)
         inputs = {"input_ids": tokens.view(shape), "position_ids": positions.view(shape)}
-        if len(ids) > len(runs) and self._picks_logits:
+        if len(ids) > len(segments) and self._picks_logits:
             inputs["logits_to_keep"] = last
         numbers = count()
 
@@ -56,7 +56,7 @@ class StockDecoder(CachedDecoder):
             """Layers come in the same order in every pass, with their keys and then their values."""
             return self.storage(next(numbers), rows).index_copy_(0, slots, rows)
 
-        attention = partial(CachedAttention, runs, store, self._device)
+        attention = partial(CachedAttention, segments, store, self._device)
         if isinstance(self._model, GPT):
             output = self._model(**inputs, attention_mask=attention(None))
         else:
@@ -64,20 +64,22 @@ class StockDecoder(CachedDecoder):
                 # Without a mask, transformers would take each jump in the positions for the start of a new row.
                 output = self._model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False)
         logits: Tensor = output.logits.flatten(0, 1)
-        return (logits if len(logits) == len(runs) else logits[last]).float()
+        return (logits if len(logits) == len(segments) else logits[last]).float()
 
 
 class CachedAttention:
     """Attention of one kind of layer in one pass. It travels through the model in place of the mask."""
 
     def __init__(
-        self, runs: Sequence[Run], store: Callable[[Tensor], Tensor], device: torch.device, rule: Rule | None
+        self, segments: Sequence[Segment], store: Callable[[Tensor], Tensor], device: torch.device, rule: Rule | None
     ) -> None:
         self._store = store
-        alike: dict[int, list[tuple[Run, Integers]]] = defaultdict(list)
-        places = np.arange(sum(len(run.tokens) for run in runs))
-        for run, own in zip(runs, np.split(places, np.cumsum([len(run.tokens) for run in runs[:-1]])), strict=False):
-            alike[((len(own) - 1).bit_length() + 1) // 2].append((run, own))  # Within a factor of four in length.
+        alike: dict[int, list[tuple[Segment, Integers]]] = defaultdict(list)
+        places = np.arange(sum(len(segment.tokens) for segment in segments))
+        for segment, own in zip(
+            segments, np.split(places, np.cumsum([len(segment.tokens) for segment in segments[:-1]])), strict=False
+        ):
+            alike[((len(own) - 1).bit_length() + 1) // 2].append((segment, own))  # Within a factor of four in length.
         self._groups = [_Group(members, device, rule) for members in alike.values()]
 
     def dim(self) -> int:
@@ -101,16 +103,16 @@ class CachedAttention:
 
 
 class _Group:
-    """Runs of about one length, padded to a batch by repeating their last token."""
+    """Segments of about one length, padded to a batch by repeating their last token."""
 
-    def __init__(self, members: Sequence[tuple[Run, Integers]], device: torch.device, rule: Rule | None) -> None:
+    def __init__(self, members: Sequence[tuple[Segment, Integers]], device: torch.device, rule: Rule | None) -> None:
         def padded(rows: Sequence[Integers]) -> Tensor:
             columns = np.arange(max(map(len, rows)))
             return to_device(torch.from_numpy(np.stack([row.take(columns, mode="clip") for row in rows])), device)
 
         self.places = padded([places for _, places in members])
-        self._slots = padded([run.slots for run, _ in members])
-        positions = padded([run.positions for run, _ in members])[:, :, None]
+        self._slots = padded([segment.slots for segment, _ in members])
+        positions = padded([segment.positions for segment, _ in members])[:, :, None]
         key_positions = torch.arange(self._slots.shape[1], device=device)
         self._visible = key_positions <= positions
         if rule is not None:
@@ -123,22 +125,22 @@ class _Group:
             self._spans = torch.stack([ends - self._visible.sum((1, 2)), ends], 1)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """For queries of (runs, tokens, heads, features), and the keys and values of all slots."""
-        (runs, tokens, heads, width), key_heads, longest = query.shape, keys.shape[1], self._slots.shape[1]
+        """For queries of (segments, tokens, heads, features), and the keys and values of all slots."""
+        (segments, tokens, heads, width), key_heads, longest = query.shape, keys.shape[1], self._slots.shape[1]
         if self._spans is not None and keys.shape == values.shape and (kernels := kernels_for(keys.dtype, query, keys)):
             mixed = values.new_empty(query.shape)
             kernels.call(
                 "decode_attention",
-                *(self._slots, self._spans, kernels.scratch("decode", longest), runs, longest),
+                *(self._slots, self._spans, kernels.scratch("decode", longest), segments, longest),
                 *(mixed, query.float().contiguous(), keys, values, heads, key_heads, width, scale),
             )
             return mixed
         # The heads that share a key go as further queries: not every fused kernel takes both groups and a mask.
-        query = query.to(keys.dtype).transpose(1, 2).reshape(runs, key_heads, -1, width)
+        query = query.to(keys.dtype).transpose(1, 2).reshape(segments, key_heads, -1, width)
         visible = self._visible[:, None] if tokens == 1 else self._visible[:, None].repeat(1, 1, heads // key_heads, 1)
         key, value = (part[self._slots].transpose(1, 2) for part in (keys, values))
         mixed = F.scaled_dot_product_attention(query, key, value, visible, scale=scale)
-        return mixed.reshape(runs, heads, tokens, -1).transpose(1, 2)
+        return mixed.reshape(segments, heads, tokens, -1).transpose(1, 2)
 
 
 @contextmanager
@@ -172,7 +174,5 @@ def _attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    for name, option in options.items():
-        if (isinstance(option, Tensor) and name not in _OPTIONS_WITHOUT_EFFECT) or (name == "softcap" and option):
-            raise NotImplementedError(f"its attention takes {name}")
+    refuse_unknown_options(options)
     return attention_mask(query, key, value, scale=scaling), None

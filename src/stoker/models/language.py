@@ -50,6 +50,17 @@ _STORED_MASK = re.compile(r"\.attn\.(masked_)?bias$")
 _OVERFLOWING_FP16 = ("gemma3",)
 
 
+def is_language_model(folder: Path) -> bool:
+    """Whether a folder holds a causal language model, or an adapter for one."""
+    return is_adapter(folder) or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in class_names_in(folder))
+
+
+def class_names_in(folder: Path) -> list[str]:
+    """What a folder's config.json calls its model: the `model_type` and the `architectures`."""
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    return [str(name) for name in (config.get("model_type"), *(config.get("architectures") or ()))]
+
+
 def load_language_model(
     name_or_folder: PathLike, dropout: float | None = None, *, device: torch.device = CPU, precision: Precision = "fp32"
 ) -> nn.Module:

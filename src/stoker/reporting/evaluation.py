@@ -114,7 +114,7 @@ def _write_predictions(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
                 file.writelines(json.dumps(without_nan(row), ensure_ascii=False, default=str) + "\n" for row in whole)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Give --predictions another file.") from error
-    console.say(f"Wrote {len(rows):,} rows to {path}.")
+    console.say(f"Wrote {console.counted(len(rows), 'row')} to {path}.")
 
 
 def _is_own_data(folder: Path, data: Sequence[str]) -> bool:

@@ -101,7 +101,7 @@ class SaveModels(Callback):
                 self.trainer.run_log.note_evaluation("best_evaluation", step, logs)
         self.score.update(score)
         if self.score.wait == self.task.settings.patience:
-            console.say(f"Stopping early: {self.score.wait} evaluations have not beaten the best.")
+            console.say(f"Stopping early: the best has stood for {console.counted(self.score.wait, 'evaluation')}.")
             self.trainer.stop_training = True
 
     def on_epoch_end(self, global_step: int, epoch: int, logs: Logs) -> None:

@@ -43,7 +43,7 @@ def dry_run(plan: Plan, trainer: Trainer) -> None:
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     first_update = list(plan.micro_batches([0]))
     targets = sum(rule.count(task.heaviest(batch_indices)) for batch_indices in first_update)
-    split = f"{plan.batch.accumulation} x {plan.batch.micro_batch_size} examples"
+    split = f"{plan.batch.accumulation} x {console.counted(plan.batch.micro_batch_size, 'example')}"
     facts = {
         "Parameters": f"{parameters:,}",
         f"{task.unit.capitalize()} per update": f"{targets:,.0f}",

@@ -58,7 +58,7 @@ def rank_examples(record: RunHistory, step: int, device_name: str) -> dict[str, 
             note += " (the run keeps no earlier checkpoint, so this one has seen them)"
     return {
         "checkpoint": checkpoint and str(checkpoint),
-        "note": f"Its {len(examples)} {'example' if len(examples) == 1 else 'examples'}, {note}:",
+        "note": f"Its {console.counted(len(examples), 'example')}, {note}:",
         "examples": examples,
     }
 

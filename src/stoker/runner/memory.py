@@ -193,10 +193,11 @@ class MicroBatchFinder:
     def _tell(self, reason: str) -> None:
         micro_batches = math.ceil(self.per_rank / self.size)
         recomputed = ", with activation checkpointing" if self.recomputes else ""
-        console.say(f"{reason} each update is made in {micro_batches} x {self.size} examples{recomputed}.")
+        examples = console.counted(self.size, "example")
+        console.say(f"{reason} each update is made in {micro_batches} x {examples}{recomputed}.")
         if self.size < self.plan.batch.micro_batch_size and (self.has_batch_norm or self.plan.task.mixes_examples):
             what = "BatchNorm" if self.has_batch_norm else "Mixing"
-            console.say(f"{what} sees only {self.size} examples at a time, so the split changes the updates.")
+            console.say(f"{what} sees only {examples} at a time, so the split changes the updates.")
 
 
 def _longest_batch(task: Task[Any], size: int) -> Any:

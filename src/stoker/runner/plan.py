@@ -100,8 +100,8 @@ def make_plan(task: Task[Any], ranks: int, start: Start) -> Plan:
     _check(task, first_step, total)
     if settings.is_passed("decay_steps") and (settings.decay_steps or 0) > most - first_step:
         raise InputError(
-            f"--decay-steps {settings.decay_steps} is more than the run's {most - first_step:,} updates. "
-            "Lower it, or give a larger --max-steps."
+            f"--decay-steps {settings.decay_steps} is more than the run's "
+            f"{console.counted(most - first_step, 'update')}. Lower it, or give a larger --max-steps."
         )
     eval_steps: int | None = _evaluation_interval(task, total)
     if settings.time_budget or changes:

@@ -213,7 +213,7 @@ class TimeBudget(FollowPlan):
         if change := self.trainer.world.gather(self._better_plan(step))[0]:
             self._record([*self.changes, change], step)
             self.trainer.run_log.event("replan", total_steps=change.total, eval_steps=change.eval_steps)
-            console.record(f"After step {step}, the run is planned for {change.total:,} updates.")
+            console.record(f"After step {step}, the run is planned for {console.counted(change.total, 'update')}.")
         self.ended_at = clock.now()
 
     def on_train_abort(self, error: BaseException) -> None:

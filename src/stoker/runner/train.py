@@ -86,13 +86,13 @@ def train(package: TaskPackage, passed: TrainingSettings, callbacks: Sequence[Ca
         if world.on_main(run.is_finished):
             if not settings.is_sharded:
                 # A caller's own callback may still want the model.
-                _make_room(trainer, drops_base=bool(task.size and task.size.frozen_bytes and not callbacks))
+                _free_training_memory(trainer, drops_base=bool(task.size and task.size.frozen_bytes and not callbacks))
             close_run(task, run.folder, device, world)
             console.say(f"Finished. The models are in {run.folder.path / 'best'} and {run.folder.path / 'final'}.")
     return RunResult.read(run.path)
 
 
-def _make_room(trainer: Trainer, *, drops_base: bool) -> None:
+def _free_training_memory(trainer: Trainer, *, drops_base: bool) -> None:
     """Free what training is done with, so that the saved model can be loaded in its place."""
     trainer.optimizer.state.clear()
     for layer in trainer.module.modules() if drops_base else ():
@@ -221,8 +221,9 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
     ranks = f"{trainer.world.size} ranks of " if trainer.world.size > 1 else ""
     about = "about " if settings.time_budget else ""
     console.say(
-        f"Training {count} parameters for {about}{plan.total_steps:,} updates of {settings.global_batch_size} "
-        f"examples, on {ranks}{settings.device} in {settings.precision}."
+        f"Training {count} parameters for {about}{console.counted(plan.total_steps, 'update')} of "
+        f"{console.counted(plan.batch.examples_per_update, 'example')}, "
+        f"on {ranks}{settings.device} in {settings.precision}."
     )
     if (idle := trainer.world.size - plan.batch.examples_per_update) > 0:
         console.warn(f"an update has no example for {idle} of the ranks. Take fewer, or a larger --global-batch-size.")

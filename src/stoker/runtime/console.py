@@ -193,6 +193,11 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """A number with its noun: 1 update, 2,000 updates."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def is_percent(name: str) -> bool:
     """Whether a command's score is in percent, also as recall@10, earlier_recall or bm25_recall."""
     return name.removeprefix("earlier_").removeprefix("bm25_").partition("@")[0] in IN_PERCENT

@@ -54,6 +54,12 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
+def config_of_run(model: Path) -> dict[str, Any]:
+    """That of the run which holds this model folder or checkpoint. Empty if none does."""
+    run = RunFolder(model.parent)
+    return run.config() if run.exists() else {}
+
+
 class RunFolder:
     """A run folder, finished or in progress."""
 

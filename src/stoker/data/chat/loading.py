@@ -28,6 +28,7 @@ from stoker.data.chat.messages import (
 from stoker.data.chat.parsing import RowParser
 from stoker.data.readers import DataFile, ReadOptions, Record, find_data, find_held_out, read_records, shown_path
 from stoker.data.rows import RowStore, SplitRows, are_few, hold_out, read_test_split, without_shared
+from stoker.runtime.console import counted
 from stoker.runtime.errors import InputError
 from stoker.runtime.run_folder import DATA, RunFolder
 
@@ -61,9 +62,9 @@ class ChatData:
 
     @property
     def description(self) -> str:
-        kind = "pairs" if self.train.is_pairs else "conversations"
+        kind = "pair" if self.train.is_pairs else "conversation"
         return (
-            f"{len(self.train):,} {kind} for training and {len(self.val or ()):,} for validation. Of "
+            f"{counted(len(self.train), kind)} for training and {len(self.val or ()):,} for validation. Of "
             f"{self.train.lengths.sum():,} training tokens, {self.train.target_counts.sum():,} are targets"
         )
 
@@ -111,10 +112,15 @@ def split_rows(rows: Sequence[Row], fraction: float | None) -> tuple[list[Row], 
     return hold_out(rows, keys, count, at_most=2 * count)
 
 
-def stored_rows_of(model: Path) -> SplitRows[Row] | None:
-    """The rows of the fine-tuning run that is this folder or holds it. They are empty if its copy has gone."""
+def finetuning_run_of(model: Path) -> RunFolder | None:
+    """The fine-tuning run that is this folder or holds it."""
     run = next((run for run in map(RunFolder, (model, model.resolve().parent)) if run.exists()), None)
-    if not model.is_dir() or run is None or run.config()["job"] != "finetune":
+    return run if run and model.is_dir() and run.config()["job"] == "finetune" else None
+
+
+def stored_rows_of(model: Path) -> SplitRows[Row] | None:
+    """The rows of that run. They are empty if its copy has gone."""
+    if (run := finetuning_run_of(model)) is None:
         return None
     return RowStore(run.path / DATA, row_to_json, row_from_json).read() or SplitRows()
 
@@ -341,7 +347,7 @@ def _account_for(
     }
     for note, places in notes.items():
         if places:
-            read_options.report.note(f"{note}: {len(places):,} row{'s' * (len(places) > 1)}, first {places[0]}.")
+            read_options.report.note(f"{note}: {counted(len(places), 'row')}, first {places[0]}.")
 
 
 def _require_some(examples: ChatDataset, name: str, block_size: int) -> None:

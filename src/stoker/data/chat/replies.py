@@ -81,7 +81,7 @@ class CallForm:
 
     def _arguments(self, text: str, start: int, properties: dict[str, Any]) -> tuple[dict[str, Any], int]:
         if self.argument is None:
-            arguments, end = _DECODER.raw_decode(text, start)
+            arguments, end = STRICT_JSON.raw_decode(text, start)
             if not isinstance(arguments, dict):
                 raise ValueError("The arguments are no object.")
             return arguments, end
@@ -93,7 +93,7 @@ class CallForm:
             if not (isinstance(schema, dict) and "string" in str(schema.get("type"))):
                 with suppress(ValueError):  # Some templates write Python's constants.
                     value = found["value"]
-                    arguments[key] = _DECODER.decode(
+                    arguments[key] = STRICT_JSON.decode(
                         {"True": "true", "False": "false", "None": "null"}.get(value, value)
                     )
         return arguments, start
@@ -167,4 +167,5 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON.")
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+STRICT_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
+"""Without Python's NaN and Infinity."""

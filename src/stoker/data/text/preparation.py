@@ -162,7 +162,7 @@ def _unknown_tokens(staged: Staged) -> str | None:
     """What to say of them, if there are any. Too many are refused."""
     share = staged.unknown_count / staged.token_count
     problem = (
-        f"{_counted(staged.unknown_count, 'token')} ({share:.2%}) became the unknown token, first for "
+        f"{console.counted(staged.unknown_count, 'token')} ({share:.2%}) became the unknown token, first for "
         f"{staged.first_unknown}. A tokenizer made with --tokenizer bpe can spell any text."
     )
     if share > 0.5 or (share > _MOST_UNKNOWN_SHARE and staged.unknown_count >= 100):
@@ -218,15 +218,11 @@ def _summarize(prepared: PreparedCorpus, seconds: float) -> None:
     sides = [side for side in prepared.sides if meta[side]["tokens"]]
     files = sum(len(prepared.sources[side]) for side in sides)
     console.say(
-        f"Tokenized {console.byte_size(meta['text_bytes'])} of text from {_counted(files, 'file')} in "
+        f"Tokenized {console.byte_size(meta['text_bytes'])} of text from {console.counted(files, 'file')} in "
         f"{console.duration(seconds)} with {meta['tokenizer']['kind']} "
         f"(vocabulary {meta['tokenizer']['vocab_size']:,}, {meta['token_bits']}-bit ids)."
     )
     for side in sides:
         console.say(
-            f"  {side:<6}{meta[side]['tokens']:>14,} tokens from {_counted(meta[side]['documents'], 'document')}"
+            f"  {side:<6}{meta[side]['tokens']:>14,} tokens from {console.counted(meta[side]['documents'], 'document')}"
         )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

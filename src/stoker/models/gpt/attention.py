@@ -1,4 +1,4 @@
-"""Self-attention and its KV cache. It has two forms: GPT-2's, and a rotary one with initial weights of our own."""
+"""Self-attention. It has two forms: GPT-2's, and a rotary one with initial weights of our own."""
 
 import torch
 from torch import Tensor, nn
@@ -11,51 +11,6 @@ from stoker.kernels.rotary import frequencies, pair_up, rotate
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.layers import INIT_STD, Conv1D, Linear, residual_std, stream_scale
 from stoker.optim.shards import placed_like
-
-_GROWTH = 128
-
-
-class LayerCache:
-    """One layer's keys and values, in buffers with room to spare so that a new position copies nothing old."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self._buffer: Tensor | None = None  # (key or value, batch, heads, capacity, features)
-
-    def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Add new positions, and return the keys and values of all."""
-        batch, heads, added, features = key.shape
-        start, stop = self.length, self.length + added
-        if self._buffer is None or stop > self._buffer.shape[3]:
-            larger = key.new_empty(2, batch, heads, stop + _GROWTH, features)
-            if self._buffer is not None:
-                larger[:, :, :, :start] = self._buffer[:, :, :, :start]
-            self._buffer = larger
-        self._buffer[0, :, :, start:stop], self._buffer[1, :, :, start:stop] = key, value
-        self.length = stop
-        return self._buffer[0, :, :, :stop], self._buffer[1, :, :, :stop]
-
-    def select(self, indices: Tensor) -> None:
-        """Keep these rows of the batch, in this order."""
-        if self._buffer is not None:
-            self._buffer = self._buffer.index_select(1, indices.to(self._buffer.device))
-
-
-class KVCache:
-    """A `LayerCache` per block. Its methods have transformers' names, so that one decoder serves both."""
-
-    def __init__(self, layers: int) -> None:
-        self.layers = [LayerCache() for _ in range(layers)]
-
-    def get_seq_length(self) -> int:
-        """How many positions it holds."""
-        return self.layers[0].length
-
-    def reorder_cache(self, indices: Tensor) -> None:
-        """Keep these rows of the batch, in this order. A row may be repeated or left out."""
-        for layer in self.layers:
-            layer.select(indices)
-
 
 _AIM_STRENGTH = 2.0
 _AIM_STRENGTH_WITHOUT_NORM = 1.4  # About what a norm leaves of the other.
@@ -86,26 +41,19 @@ class Attention(nn.Module):
         return kernels_for(compute_dtype(x), x)
 
     def forward(
-        self,
-        x: Tensor,
-        rotation: Tensor | None,
-        mask: Tensor | None,
-        cache: LayerCache | None,
-        residual: Tensor | None = None,
+        self, x: Tensor, rotation: Tensor | None, mask: Tensor | None, residual: Tensor | None = None
     ) -> Tensor:
-        return self.project_out(self._mix(x, rotation, mask, cache).flatten(2), residual)
+        return self.project_out(self._mix(x, rotation, mask).flatten(2), residual)
 
-    def _mix(self, x: Tensor, rotation: Tensor | None, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+    def _mix(self, x: Tensor, rotation: Tensor | None, mask: Tensor | None) -> Tensor:
         config = self.config
         dropout = config.dropout if self.training else 0.0
-        is_plain = self.causal and mask is None and cache is None and not dropout
+        is_plain = self.causal and mask is None and not dropout
         if is_plain and (rotation is None or len(rotation) == 1) and (kernels := self.kernels(x)):
             parts = self.project_together(x).unflatten(-1, (3, config.n_head, -1))
             return attend_natively(kernels, parts, rotation, config.norm_eps if config.traits.extra_norms else 0.0)
         query, key, value = (part.transpose(1, 2) for part in self.project_in(x, rotation))
-        if cache is not None:
-            key, value = cache.extend(key, value)
-        if callable(mask):  # Packed rows bring their own attention.
+        if callable(mask):  # Packed rows, and generation with its KV cache, bring their own attention.
             return mask(query, key, value, dropout=dropout)
         return attend(query, key, value, causal=self.causal, mask=mask, dropout=dropout).transpose(1, 2)
 

@@ -18,7 +18,7 @@ from stoker.kernels.head import head_logits, head_loss
 from stoker.kernels.matmul import linear
 from stoker.kernels.pointwise import dropout, gated, gelu, rms_norm, squared_relu_layers
 from stoker.kernels.rotary import rotation_at
-from stoker.models.gpt.attention import FusedAttention, KVCache, LayerCache, RotaryAttention
+from stoker.models.gpt.attention import FusedAttention, RotaryAttention
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.layers import INIT_STD, Conv1D, Embedding, Linear, Weights, embedding_std, new_norm, residual_std
 from stoker.runtime.errors import InputError
@@ -85,15 +85,13 @@ class Block(Parts):
         parts = (new_norm(config), attention, new_norm(config), FeedForward(config))
         super().__init__(config, config.traits.block_parts, parts)
 
-    def forward(
-        self, x: Tensor, rotation: Tensor | None = None, mask: Tensor | None = None, cache: LayerCache | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, rotation: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         attention_norm, attention, feed_forward_norm, feed_forward = self.children()
         if rate := self.stream_dropout:
-            x = x + dropout(attention(attention_norm(x), rotation, mask, cache), rate)
+            x = x + dropout(attention(attention_norm(x), rotation, mask), rate)
             return x + dropout(feed_forward(feed_forward_norm(x)), rate)
         # The last product of each part adds the stream, which saves a pass over it.
-        x = attention(attention_norm(x), rotation, mask, cache, x)
+        x = attention(attention_norm(x), rotation, mask, x)
         return feed_forward(feed_forward_norm(x), x)
 
 
@@ -131,23 +129,22 @@ class Trunk(Parts):
         )
         super().__init__(config, config.traits.trunk_parts, parts)
 
-    def forward(self, ids: Tensor, positions: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+    def forward(self, ids: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
         embedding, positioning, blocks, final_norm = self.children()
         x, rotation = positioning(embedding(ids), positions)
         if self.config.traits.extra_norms:
             x = rms_norm(x, self.config.norm_eps)
         x = dropout(x, self.stream_dropout)
-        for index, block in enumerate(blocks.children()):
-            x = block(x, rotation, mask, cache.layers[index] if cache else None)
+        for block in blocks.children():
+            x = block(x, rotation, mask)
         return final_norm(x)
 
 
 @dataclass
 class GPTOutput:
-    """What `GPT` returns: `loss` when there were labels, `past_key_values` when a cache was asked for, and `logits`."""
+    """What `GPT` returns: `logits`, and `loss` when there were labels."""
 
     loss: Tensor | None
-    past_key_values: KVCache | None
     scores: Tensor | Callable[[], Tensor] = field(repr=False)
 
     @cached_property
@@ -188,7 +185,6 @@ class GPT(nn.Module):
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         shift_labels: Tensor | None = None,
-        past_key_values: KVCache | None = None,
         use_cache: bool = False,
         position_ids: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
@@ -196,21 +192,18 @@ class GPT(nn.Module):
         """Score the next token at every position of `input_ids`, shaped (batch, positions).
 
         Args:
-            input_ids: Token ids; with a cache, only those that it does not hold yet.
-            attention_mask: 0 at padding, on either side. It covers the cached positions too. With four
-                dimensions, it is added to the attention scores as it is.
+            input_ids: Token ids.
+            attention_mask: 0 at padding, on either side. With four dimensions, it is added to the attention scores.
             labels: The ids again, with -100 where there is nothing to learn. They are shifted here.
             shift_labels: The token that follows each position. It wins over `labels`.
-            past_key_values: The cache from an earlier call, which is extended in place.
-            use_cache: Start a cache when none is given.
+            use_cache: Ignored. The KV cache belongs to the `Generator`.
             position_ids: Needed with padding on the left; by default positions count from the first column.
             logits_to_keep: Give logits for only this many last positions, or for these; 0 means all.
         """
-        cache = KVCache(self.config.n_layer) if use_cache and past_key_values is None else past_key_values
         length = input_ids.shape[1]
         if position_ids is None:
-            position_ids = self._positions(cache.get_seq_length() if cache else 0, length, input_ids.device)
-        hidden = self.trunk(input_ids, position_ids, visibility(attention_mask, length), cache)
+            position_ids = self._positions(length, input_ids.device)
+        hidden = self.trunk(input_ids, position_ids, visibility(attention_mask, length))
 
         weight, cap = self.get_output_embeddings().weight, self.config.logit_cap
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
@@ -218,13 +211,13 @@ class GPT(nn.Module):
         if shift_labels is None and labels is not None:
             shift_labels = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
         if shift_labels is None:
-            return GPTOutput(None, cache, logits())
-        return GPTOutput(head_loss(hidden, weight, shift_labels, cap), cache, logits)
+            return GPTOutput(None, logits())
+        return GPTOutput(head_loss(hidden, weight, shift_labels, cap), logits)
 
-    def _positions(self, start: int, length: int, device: torch.device) -> Tensor:
-        if not self.config.traits.rotation and start + length > self.config.block_size:
+    def _positions(self, length: int, device: torch.device) -> Tensor:
+        if not self.config.traits.rotation and length > self.config.block_size:
             raise InputError(
-                f"{start + length} tokens do not fit this model's context of {self.config.block_size}. "
+                f"{length} tokens do not fit this model's context of {self.config.block_size}. "
                 "Use shorter sequences, or a model with a larger block size."
             )
-        return torch.arange(start, start + length, device=device)[None]
+        return torch.arange(length, device=device)[None]

@@ -20,6 +20,7 @@ _DROPOUT_OPTION = re.compile(r"dropout(_prob|_rate)?$|pdrop$")
 _CONTEXT_OPTIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 _UNLIMITED_CONTEXT = 2048
 _MOST_BYTES_WIDENED = 1e9
+_LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3")
 _STORED_HALVES: dict[object, Precision] = {"bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -46,7 +47,7 @@ def load_with_transformers(
         model, report = _auto_class(config).from_pretrained(
             folder, config=config, dtype=dtype, output_loading_info=True, **NO_DOWNLOADED_CODE, **options
         )
-    except Exception as error:  # As above, and the weight readers have theirs.
+    except Exception as error:  # Each architecture and each reader of weights has errors of its own.
         raise InputError(f"Cannot load the model in {folder}: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The weights in {folder} lack {missing[0]}. Give a folder with a whole language model.")
@@ -80,6 +81,12 @@ def load_frozen(
     dtype = HALF_DTYPES.get(precision or "", torch.float32)
     model = load_with_transformers(folder, dropout, dtype, device, in_4bit=in_4bit, double_quant=double_quant)
     return model.requires_grad_(False)
+
+
+def is_llama_like(module: nn.Module, part: str) -> bool:
+    """Whether it is transformers' class for this `part`, such as "Attention", in a family that our kernels compute."""
+    kind = type(module)
+    return kind.__module__.startswith("transformers.") and kind.__name__ in [name + part for name in _LLAMA_LIKE]
 
 
 def is_large(folder: Path) -> bool:

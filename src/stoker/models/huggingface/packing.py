@@ -346,6 +346,13 @@ def _mask(*, mask_function: Callable[..., Tensor], attention_mask: Tensor, **opt
     return PackedAttention(pack, attention_mask.device, mask_function, is_causal=is_causal, local_size=local_size)
 
 
+def refuse_unknown_options(options: dict[str, Any]) -> None:
+    """A family may give its attention more, such as a choice of keys, whose effect a trial on short rows would miss."""
+    for name, option in options.items():
+        if (isinstance(option, Tensor) and name not in _OPTIONS_WITHOUT_EFFECT) or (name == "softcap" and option):
+            raise NotImplementedError(f"its attention takes {name}")
+
+
 @torch.compiler.disable
 def _attention(
     module: nn.Module,
@@ -360,10 +367,7 @@ def _attention(
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    for name, option in options.items():
-        # Such as a choice of keys, which on the short rows of the check would be all of them.
-        if isinstance(option, Tensor) and name not in _OPTIONS_WITHOUT_EFFECT:
-            raise NotImplementedError(f"its attention takes {name}")
+    refuse_unknown_options(options)
     return attention_mask(
         query, key, value, scale=scaling, dropout=dropout, cap=softcap, sinks=s_aux, sliding_window=sliding_window
     ), None

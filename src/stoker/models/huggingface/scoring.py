@@ -220,9 +220,9 @@ def _losses_of_gpt(
     model: GPT, ids: Tensor, pack: Pack | None, index: Tensor, targets: Tensor, each: bool, temperature: float
 ) -> Tensor:
     if pack is None:
-        hidden = model.trunk(ids, torch.arange(ids.shape[1], device=ids.device)[None], None, None)
+        hidden = model.trunk(ids, torch.arange(ids.shape[1], device=ids.device)[None], None)
     else:
-        hidden = model.trunk(*_as_one_row(pack, index.device), PackedAttention(pack, index.device), None)
+        hidden = model.trunk(*_as_one_row(pack, index.device), PackedAttention(pack, index.device))
     hidden = hidden.flatten(0, 1).index_select(0, index)
     head = model.get_output_embeddings()
     if model.config.logit_cap is None and len(targets):

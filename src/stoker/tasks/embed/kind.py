@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from stoker.data.readers import ReadOptions, Record, content_fields, find_held_out, peek_rows, read_records, shown_path
+from stoker.data.readers import ReadOptions, Record, content_fields, find_held_out, peek_rows, read_records
 from stoker.data.readers.read_options import quoted
 from stoker.exporting.card import usage_section
-from stoker.model_kind import PREDICTION, Evaluation, ModelKind
+from stoker.model_kind import PREDICTION, Evaluation, ModelKind, refuse_to_overwrite
 from stoker.models.encoder.folder import ENCODER_FILES, MODULES, finish_encoder_copy, lacks_its_prefixes, load_encoder
 from stoker.models.encoder.model import Encoder
 from stoker.models.encoder.tokens import Role
@@ -79,10 +79,8 @@ class EmbeddingKind(ModelKind):
         sample, records = peek_rows(read_records(find_held_out(self.settings.inputs, options), options))
         if not sample:
             return
-        if PREDICTION in (keys := keys_in(sample)):
-            raise InputError(
-                f'{shown_path(sample[0].path)} has a column "{PREDICTION}", which would be overwritten. Rename it.'
-            )
+        keys = keys_in(sample)
+        refuse_to_overwrite(keys, sample[0].path)
         role, columns = self._text_columns(sample)
         console.say(f"Embedding {quoted(columns)} as {'queries' if role == 'query' else 'documents'}.")
         blank = cut = 0

@@ -21,6 +21,7 @@ from stoker.data.readers import (
 )
 from stoker.data.readers.read_options import quoted
 from stoker.data.rows import SplitRows, hold_out, read_test_split, without_shared
+from stoker.runtime.console import counted
 from stoker.runtime.errors import InputError
 from stoker.tasks.embed import EmbedSettings, PairSettings
 from stoker.tasks.embed.columns import (
@@ -176,7 +177,7 @@ class PairReader:
         verdicts = [None if score is None else score >= least for score in scores]
         if wrong := verdicts.count(False):
             self.read_options.report.note(
-                f"In {wrong:,} rows {columns.score!r} is below {least:g}: they give negatives."
+                f"In {counted(wrong, 'row')} {columns.score!r} is below {least:g}, which makes the document a negative."
             )
         return verdicts
 

@@ -99,7 +99,7 @@ def advantages_of(groups: Sequence[Sequence[float | None]]) -> list[list[float |
 
 def grpo_loss(beta: float, output: RowScores, targets: dict[str, Tensor]) -> dict[str, Tensor]:
     """The mean over a micro-batch's tokens. Log-probabilities are 0 wherever there is no token to train on."""
-    log_probs = output["token_log_probs"]
+    log_probs = output.token_log_probs
     targets = to_device(targets, log_probs.device)
     drift = log_probs - targets["reference"]
     losses = -targets["advantages"] * log_probs + beta * drift.square() / 2
@@ -167,7 +167,7 @@ class Rollouts(Callback):
         with self._as_reference(trainer.unwrap_model()) as model, trainer.backend.autocast():
             for inputs, targets in prepared:
                 if count_tokens(inputs, targets):
-                    targets["reference"] = model(**inputs)["token_log_probs"]
+                    targets["reference"] = model(**inputs).token_log_probs
 
         tied = [all(each is None for each in group) for group in advantages]
         figures = {name: fmean(values) for name, values in figures_of(rollouts, logged_by_rank).items()}

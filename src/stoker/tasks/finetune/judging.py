@@ -10,6 +10,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any, Literal
 
+from stoker.data.chat.replies import STRICT_JSON
 from stoker.model_kind import PREDICTION
 from stoker.reporting.intervals import joined, mean_scores
 from stoker.run.tables import Table
@@ -41,13 +42,8 @@ class Turn:
 
     @cached_property
     def data(self) -> Any:
-        """The content as a JSON object or array, or None. A bare number or string would pass for JSON by chance."""
         fenced = _FENCED.fullmatch(self.content) if self.may_be_fenced else None
-        try:
-            value = json.loads(fenced[1] if fenced else self.content, parse_constant=int)
-        except (ValueError, RecursionError):
-            return None
-        return value if isinstance(value, dict | list) else None
+        return json_in(fenced[1] if fenced else self.content)
 
     @property
     def shown(self) -> str:
@@ -107,7 +103,9 @@ class JudgedAnswers:
         last = [(answer.generated, answer.expected) for answer in self.answers if answer.expected and answer.is_last]
         if not last:
             return means
-        chrf = _chrf().corpus_score([own.text for own, _ in last], [[expected.text for _, expected in last]]).score
+        chrf = (
+            chrf_metric().corpus_score([own.text for own, _ in last], [[expected.text for _, expected in last]]).score
+        )
         return joined(means, self._balanced_accuracy(), {"chrf": chrf})
 
     @property
@@ -170,7 +168,7 @@ class JudgedAnswers:
         """The whole set's chrF is no mean of these, so they are only for finding the worst rows."""
         if self.form != "text":
             return self.by_answer
-        chrf = _chrf()
+        chrf = chrf_metric()
         return [
             scores | {"chrf": chrf.sentence_score(answer.generated.text, [answer.expected.text]).score}
             if answer.expected
@@ -205,6 +203,15 @@ class JudgedAnswers:
         commonest, its_rows = max(self._by_label.items(), key=lambda item: len(item[1]))
         note = f"Always answering {commonest!r:.60} would score {len(its_rows) / len(self.answers):.1%}."
         return [Table("Most common confusions", rows, note)]
+
+
+def json_in(text: str) -> dict[str, Any] | list[Any] | None:
+    """The JSON object or array that a text is, or None. A bare number or string would pass for JSON by chance."""
+    try:
+        value = STRICT_JSON.decode(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict | list) else None
 
 
 def are_labels(answers: Sequence[str]) -> bool:
@@ -259,7 +266,7 @@ def _percent(is_right: bool) -> float:
     return 100.0 * is_right
 
 
-def _chrf() -> Any:
+def chrf_metric() -> Any:
     from sacrebleu.metrics import CHRF
 
     return CHRF()

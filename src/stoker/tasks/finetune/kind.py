@@ -33,7 +33,7 @@ from stoker.models.language import context_length
 from stoker.reporting.intervals import joined
 from stoker.runtime import console
 from stoker.runtime.errors import InputError, naming
-from stoker.runtime.run_folder import RunFolder
+from stoker.runtime.run_folder import config_of_run
 from stoker.settings import EvaluationSettings
 from stoker.tasks.finetune.dpo import pair_loss
 from stoker.tasks.finetune.judging import Answer, JudgedAnswers
@@ -50,9 +50,6 @@ class ChatKind(LanguageKind):
     @classmethod
     def claims(cls, folder: Path, settings: Any) -> bool:
         if isinstance(settings, EvaluationSettings):
-            run = RunFolder(folder.parent)
-            if not getattr(settings, "reward", ()) and run.exists() and run.config().get("reward"):
-                console.say("The model was trained on a reward. To score it by that, give --reward.")
             return _scores_conversations(folder, settings)
         return wants_chat(folder, settings)
 
@@ -172,8 +169,7 @@ class ChatKind(LanguageKind):
         """A rewarded answer need not be like the row's own, so it gets the room that it had in training."""
         if self.settings.max_new_tokens or not self.settings.reward:
             return self.settings.max_new_tokens
-        run = RunFolder(self.stored.parent)
-        return (run.config().get("max_new_tokens") if run.exists() else None) or CHAT_TOKENS
+        return config_of_run(self.stored).get("max_new_tokens") or CHAT_TOKENS
 
     def _rows_to_answer(self, rows: Sequence[Row]) -> list[Row]:
         """Pairs get generated answers only where a flag asks for them."""
@@ -194,7 +190,7 @@ class RewardedRows:
     def __init__(self, settings: Any, columns: Columns, read_options: ReadOptions) -> None:
         self._reward = Reward(settings)
         records = list(read_records(find_held_out(settings.data, read_options), read_options))
-        rows, _ = reward_rows(records, columns, read_options, answers_needed=needs_answers(settings))
+        rows = reward_rows(records, columns, read_options, answers_needed=needs_answers(settings))
         if not rows:
             raise InputError(f'{shown_path(settings.data[0])} has no rows. Give some, such as {{"prompt": "Why?"}}.')
         self._reward.check(rows)

@@ -11,7 +11,7 @@ import torch
 from stoker.data.chat.chat_format import ChatFormat, is_finetuned
 from stoker.data.chat.dataset import ChatDataset
 from stoker.data.chat.messages import ASSISTANT, USER, Conversation, turn
-from stoker.generation.context import Context, ContextWindow, FastPaths
+from stoker.generation.context import FastPaths, PaddedDecoder
 from stoker.models import language
 from stoker.models.huggingface.adapters import (
     add_lora,
@@ -23,7 +23,7 @@ from stoker.runtime import adapter_folder, console
 from stoker.runtime.adapter_folder import ADAPTER_CONFIG, BaseRecord, is_adapter
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
-from stoker.runtime.run_folder import RunFolder
+from stoker.runtime.run_folder import config_of_run
 from stoker.tasks.finetune import FinetuneSettings
 from stoker.tasks.text.pretrained import PretrainedModel, with_fast_paths
 
@@ -88,16 +88,17 @@ class ChatModel(PretrainedModel):
 
 def _moved_base(model: str, origin: Path) -> Path:
     """Where --model says that the base of a resumed run is. It may name another place, but not another model."""
-    run = RunFolder(origin.parent)
-    before = run.config().get("model") if run.exists() else model
+    before = config_of_run(origin).get("model", model)
     if model == before:
         return Path(model).expanduser()
     if not is_adapter(origin):
-        raise InputError(f"The run in {run.path} began from {before}, and has all of its weights. Leave out --model.")
+        raise InputError(
+            f"The run in {origin.parent} began from {before}, and has all of its weights. Leave out --model."
+        )
     folder = adapter_folder.whole_model_folder(stored_model(model))
     if not adapter_folder.has_fingerprint(folder, BaseRecord.load(origin).fingerprint):
         raise InputError(
-            f"The run in {run.path} began from {before}, and {model} has other weights or another config.json. "
+            f"The run in {origin.parent} began from {before}, and {model} has other weights or another config.json. "
             "To resume it, give --model the same model. To start afresh, choose another --output-dir."
         )
     return folder
@@ -143,7 +144,7 @@ def _predicts_last(model: Any, row: Sequence[int]) -> bool:
     if max(row) >= language.vocabulary_size(model):
         return False
     limit = language.context_length(model)
-    [logits] = Context(model, [ContextWindow(tuple(row[:-1]))], limit, FastPaths()).next_logits()
+    [logits] = PaddedDecoder(model, limit, FastPaths()).next_logits([tuple(row[:-1][-limit:])])
     return int((logits >= logits[row[-1]]).sum()) <= _LIKELY_TOKENS
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from stoker.callbacks.base import Logs
 from stoker.data.chat.chat_format import ChatFormat
+from stoker.data.chat.loading import finetuning_run_of
 from stoker.data.chat.round_trip import RoundTrip
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.data.readers import ReadOptions
@@ -25,6 +26,7 @@ from stoker.options import flag_of
 from stoker.reporting.intervals import mean_scores
 from stoker.run.tables import Table
 from stoker.runner.task import Example, MonitoredMetric, Sample, Task, Workspace
+from stoker.runtime.console import counted
 from stoker.runtime.errors import InputError, naming
 from stoker.runtime.run_folder import DATA, RunFolder
 from stoker.tasks.finetune import FinetuneSettings
@@ -44,7 +46,7 @@ from stoker.tasks.finetune.recipe import FULL_TUNING_FACTOR
 from stoker.tasks.finetune.rewards import Reward, RewardError, RewardParser, RewardRow, needs_answers, reward_name
 from stoker.tasks.finetune.rows import rows_of_run
 from stoker.tasks.finetune.scores import room_for, scored_rows
-from stoker.tasks.text.pretrained import TUNED_WIDTH
+from stoker.tasks.text.pretrained import lora_learning_rate
 from stoker.trainer import Trainer
 
 REWARD_FLAGS = ("num_generations", "max_new_tokens", "temperature", "kl_beta")
@@ -109,9 +111,9 @@ class RewardTask(Task[FinetuneSettings]):
         # A greedy answer costs about half of one of the answers that a prompt is trained on.
         self.validation_size = len(self.val) and max(3 * len(self.val) // (2 * settings.num_generations), 1)
         self.has_test_split = bool(self.test)
-        self.description = f"{len(self.train):,} prompts for training and {len(self.val):,} for validation"
+        self.description = f"{counted(len(self.train), 'prompt')} for training and {len(self.val):,} for validation"
         if self.val and not rows.val:
-            self.description = f"{len(self.train):,} prompts for training, which are also the ones scored"
+            self.description = f"{counted(len(self.train), 'prompt')} for training, which are also the ones scored"
             self.score_notes = ["These are of the training prompts, as none were held out. Expect less on new ones."]
         elif 0 < len(self.val) < len(rows.val):
             self.score_notes = [
@@ -208,8 +210,7 @@ def refuse_flags(settings: FinetuneSettings, names: Sequence[str], why: str) -> 
 
 def _with_replayed(settings: FinetuneSettings, rows: SplitRows[RewardRow]) -> SplitRows[RewardRow]:
     """Where --model is a run on the same reward, its prompts are trained on again. Another reward may not suit them."""
-    path = Path(settings.model or "").expanduser()
-    run = next((run for run in map(RunFolder, (path, path.resolve().parent)) if path.is_dir() and run.exists()), None)
+    run = finetuning_run_of(Path(settings.model or "").expanduser())
     names = sorted(map(reward_name, settings.reward))
     if not (run and settings.replay and sorted(map(reward_name, run.config().get("reward", ()))) == names):
         return rows
@@ -225,8 +226,7 @@ def _with_recipe(
     sizes = dict(ON_CPU if workspace.device.type == "cpu" else ON_ACCELERATOR)
     longest = len(chat.tokenizer.encode(max((row.expected or "" for row in rows), key=len)))
     sizes["max_new_tokens"] = min(max(sizes["max_new_tokens"], room_for(longest)), context_length(meta_model) // 2)
-    width = meta_model.get_input_embeddings().weight.shape[1]
-    learning_rate = LEARNING_RATE * min(1.0, TUNED_WIDTH / width) * (1 if settings.lora_rank else FULL_TUNING_FACTOR)
+    learning_rate = lora_learning_rate(meta_model, LEARNING_RATE) * (1 if settings.lora_rank else FULL_TUNING_FACTOR)
     settings = settings.suggest(
         **sizes,
         learning_rate=float(f"{learning_rate:.1e}"),

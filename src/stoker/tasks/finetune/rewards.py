@@ -4,7 +4,6 @@ import ast
 import asyncio
 import copy
 import inspect
-import json
 import math
 import sys
 import traceback
@@ -36,8 +35,10 @@ from stoker.data.chat.parts import MEDIA
 from stoker.data.readers import ReadOptions, Record
 from stoker.engine.batches import fingerprint
 from stoker.run.identity import code_of
+from stoker.runtime.console import counted
 from stoker.runtime.errors import InputError, TrainingError, did_you_mean
 from stoker.tasks.finetune import BUILT_IN_REWARDS, FunctionName, RewardSettings
+from stoker.tasks.finetune.judging import chrf_metric, json_in
 
 _PROMPT_KEYS = ("prompt", "messages")
 _OF_ANSWERS = ("prompts", "completions", "completion_ids")
@@ -129,10 +130,8 @@ class RewardParser(RowParser):
 
 def reward_rows(
     records: Iterable[Record], columns: Columns, read_options: ReadOptions, *, answers_needed: bool = False
-) -> tuple[list[RewardRow], Columns]:
-    """The rows, and the columns that held their prompts."""
-    parser = RewardParser(columns, read_options, answers_needed=answers_needed)
-    return cast("list[RewardRow]", parser.rows(records)), parser.columns_read
+) -> list[RewardRow]:
+    return cast("list[RewardRow]", RewardParser(columns, read_options, answers_needed=answers_needed).rows(records))
 
 
 class Reward:
@@ -224,8 +223,8 @@ class Reward:
             raise _failure(name, problem, culprit) from error
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != len(answers):
-            what = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.60}"
-            problem = f"returned {what} for {len(answers)} answers, not a list with a number for each"
+            what = counted(len(values), "value") if isinstance(values, list | tuple) else f"{values!r:.60}"
+            problem = f"returned {what} for {counted(len(answers), 'answer')}, not a list with a number for each"
             raise _failure(name, problem, answers[0], "The first")
         return [_as_number(name, value, answer) for value, answer in zip(values, answers, strict=True)]
 
@@ -285,24 +284,10 @@ class _BuiltIn:
         return float(self.score(answer.text.strip(), (answer.row.expected or "").strip()))
 
 
-def _chrf(text: str, expected: str) -> float:
-    from sacrebleu.metrics import CHRF
-
-    return CHRF().sentence_score(text, [expected]).score / 100
-
-
-def _is_json(text: str, expected: str) -> bool:
-    """A bare number or string is JSON too, but a model would learn to answer with nothing else."""
-    try:
-        return isinstance(json.loads(text, parse_constant=int), dict | list)
-    except (ValueError, RecursionError):
-        return False
-
-
 _BUILT_IN = {
     "exact_match": _BuiltIn(str.__eq__),
-    "chrf": _BuiltIn(_chrf),
-    "valid_json": _BuiltIn(_is_json, needs_answer=False),
+    "chrf": _BuiltIn(lambda text, expected: chrf_metric().sentence_score(text, [expected]).score / 100),
+    "valid_json": _BuiltIn(lambda text, _: json_in(text) is not None, needs_answer=False),
 }
 
 

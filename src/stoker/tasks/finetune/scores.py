@@ -105,8 +105,11 @@ def generate_answers(
         if row.answers():
             wanted = replace(_turn(chat, prompter.answer_text(output.prompt.tokens, ids), tools), calls=_calls(row))
         generated = replace(_turn(chat, output.text, tools), may_be_fenced=wanted is not None and wanted.is_fenced)
-        about = (output.ended, row.place, output.token_ids, bool(tools), is_last)
-        answers.append(Answer(output.prompt.text, wanted, generated, *about))
+        answers.append(
+            Answer(
+                output.prompt.text, wanted, generated, output.ended, row.place, output.token_ids, bool(tools), is_last
+            )
+        )
     return answers
 
 

@@ -32,7 +32,9 @@ def loss_scores(
     rows = [row for group in sets for row in group]
     examples = KeywordDataset(rows, generator.tokenizer, generator.prompt_format, block_size)
     if examples.cut:
-        console.say(f"{examples.cut:,} rows are longer than {block_size:,} tokens, and only their start is scored.")
+        console.say(
+            f"Rows that are longer than {block_size:,} tokens, of which only the start is scored: {examples.cut:,}."
+        )
     own = [examples.prompt(index) for index in range(len(rows))]
     by_length = np.argsort(examples.lengths, kind="stable")
 

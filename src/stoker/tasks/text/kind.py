@@ -10,19 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stoker.data.chat.chat_format import is_finetuned
 from stoker.data.readers import ReadOptions, Record, find_field, find_held_out, read_records, shown_path
 from stoker.data.tokenizer import Tokenizer
 from stoker.generation.context import fast_paths_of
 from stoker.generation.context_settings import ContextSettings
 from stoker.generation.generator import Completion, Generator, Prompt
 from stoker.generation.options import DecodingOptions
-from stoker.model_kind import PREDICTION, Evaluation, ModelKind
+from stoker.model_kind import PREDICTION, Evaluation, ModelKind, refuse_to_overwrite
 from stoker.models.huggingface.tuning import generate_in_8_bits
-from stoker.models.kinds import kind_of
-from stoker.models.language import end_ids, load_for_inference, load_language_model, precision_for
+from stoker.models.language import end_ids, is_language_model, load_for_inference, load_language_model, precision_for
 from stoker.runtime import console
 from stoker.runtime.device import HALF_DTYPES, Precision, varying_shapes
 from stoker.runtime.errors import InputError, require
+from stoker.runtime.run_folder import config_of_run
 from stoker.tasks.text import exporting
 from stoker.tasks.text.model import check_tokenizer_fits
 from stoker.tasks.text.multiple_choice import FIELDS, choice_results, choice_scores, holds_questions, read_questions
@@ -35,7 +36,7 @@ class LanguageKind(ModelKind):
 
     def __init__(self, stored: Path, settings: Any) -> None:
         super().__init__(stored, settings)
-        self.is_known = kind_of(stored) == "language"
+        self.is_known = is_language_model(stored)
         """False for a folder that no kind knows. Its weights can still be exported, and loading says what is wrong."""
         self.pipeline_tag = "text-generation" if self.is_known else None
 
@@ -87,10 +88,7 @@ class LanguageKind(ModelKind):
         self.settings = self.settings.suggest(precision="auto")  # So that it answers as `generate` does.
         rows = self._read_rows(self.settings.inputs)
         columns = dict.fromkeys(name for row in rows for name in row.fields)
-        if PREDICTION in columns:
-            raise InputError(
-                f'{shown_path(rows[0].path)} has a column "{PREDICTION}", which would be overwritten. Rename it.'
-            )
+        refuse_to_overwrite(columns, rows[0].path)
         skipped = self.places_without_prompt(rows)
         if skipped:
             console.say(f"Rows without a usable prompt, and so without a prediction: {len(skipped):,}.")
@@ -105,6 +103,8 @@ class LanguageKind(ModelKind):
         return set()
 
     def evaluate(self) -> Evaluation:
+        if not self.settings.reward and config_of_run(self.stored).get("reward"):
+            console.say("The model was trained on a reward. To score it by that, give --reward.")
         read_options = ReadOptions.from_settings(self.settings)
         with varying_shapes():
             if self.settings.reward or not holds_questions(self.settings.data, read_options):
@@ -246,4 +246,4 @@ class LanguageKind(ModelKind):
 def wants_chat(folder: Path, settings: Any) -> bool:
     """Whether prompts are users' turns: as `--chat` says, or else for a model that `finetune` made."""
     chat = getattr(settings, "chat", None)
-    return (folder / "chat.json").is_file() if chat is None else chat
+    return is_finetuned(folder) if chat is None else chat

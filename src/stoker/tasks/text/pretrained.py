@@ -28,10 +28,7 @@ from stoker.runtime.files import read_json, remove, rename
 from stoker.runtime.weights import WEIGHTS_FILE, count_parameters
 from stoker.tasks.text.model import with_safe_precision
 
-# LoRA's learning rate at the width that it was tuned on. It falls as the width grows, and does not depend on the rank.
-LORA_LEARNING_RATE = 2e-3
-TUNED_WIDTH = 576
-
+_TUNED_WIDTH = 576
 _OF_LORA = ("lora_alpha", "lora_targets", "load_in_4bit")
 
 
@@ -156,9 +153,10 @@ class PretrainedModel:
         )
 
 
-def lora_learning_rate(meta_model: Any) -> float:
+def lora_learning_rate(meta_model: Any, tuned: float = 2e-3) -> float:
+    """It falls from the `tuned` one as a model is wider than the one that it was tuned on. The rank does not matter."""
     width = meta_model.get_input_embeddings().weight.shape[1]
-    return LORA_LEARNING_RATE * min(1.0, TUNED_WIDTH / width)
+    return tuned * min(1.0, _TUNED_WIDTH / width)
 
 
 def refuse_lora_flags(settings: Any) -> None:
