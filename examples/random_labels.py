@@ -3,6 +3,18 @@
     python examples/random_labels.py cifar10_subset.tar
 
 Further flags go to `stoker classify`. Draw the runs with: stoker report runs/labels/true runs/labels/random
+
+On 5,000 images of CIFAR-10, with one seed, true labels reached 38% validation accuracy and random ones 11.5%, about
+chance. These figures go from the first block to the last. Early and late are the first and third quarter of 20 epochs.
+
+                                              True labels               Random labels
+    Gradient norm, early                      0.22  0.13  0.11  0.10    0.029  0.026  0.025  0.026
+    Gradient norm, late                       0.73  0.42  0.31  0.23    0.16   0.07   0.06   0.05
+    Cosine with the gradient before, early    0.27  0.27  0.24  0.18    0.04   0.04   0.04   0.05
+    Cosine, late                              0.12  0.10  0.12  0.09    0.04  -0.05  -0.06   0.00
+
+With true labels, successive batches agree on a direction. With random ones the gradients are smaller and hardly agree.
+The update ratio does not tell the two apart, since AdamW makes steps of about one size.
 """
 
 import argparse

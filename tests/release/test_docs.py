@@ -23,6 +23,7 @@ from stoker.registry import TASKS
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+DATA_FILE = re.compile(r"`(\w+\.jsonl?)`:\n\n```json\n(.*?)^```", re.MULTILINE | re.DOTALL)
 IS_SIGNATURE = re.compile(r"\w+\(")
 NEEDS_THE_HUB = re.compile(r"distilbert/|facebook/")
 
@@ -67,11 +68,15 @@ def run_line(cli, line):
 @pytest.mark.parametrize("page", [page_case(page) for page in PAGES if blocks_of(page)])
 def test_a_page_can_be_followed(cli, tmp_path, monkeypatch, page):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
-    (tmp_path / "support.csv").write_text("question,answer\n" + "".join(f"Is {n} there?,No {n}\n" for n in range(20)))
-    for name in ("tickets.csv", "new.csv"):
+    for name in ("support.csv", "faq.csv", "held-out.csv"):
+        (tmp_path / name).write_text("question,answer\n" + "".join(f"Is {n} there?,No {n}\n" for n in range(20)))
+    for name in ("tickets.csv", "new.csv", "test.csv"):
         (tmp_path / name).write_text("text,label\n" + "".join(f"a lamp {n},{'ab'[n % 2]}\n" for n in range(20)))
     samples = Path(__file__).with_name("samples")
-    shutil.copytree(samples / "pictures", tmp_path / "photos")
+    for name in ("photos", "new-photos"):
+        shutil.copytree(samples / "pictures", tmp_path / name)
+    for name, rows in DATA_FILE.findall(page.read_text(encoding="utf-8")):
+        (tmp_path / name).write_text(rows, encoding="utf-8")
     shutil.copy(samples / "rows.jsonl", tmp_path)
     (tmp_path / "book.txt").write_text("\n".join(topics.values())[:20_000], encoding="utf-8")
     names = what_the_pages_take_as_given()
