@@ -57,7 +57,7 @@ def run_line(cli, line):
         Parser(command, commands()[command].settings_class).read(arguments)
         return
     if command == "finetune":
-        arguments += ["--model", write_model(Path("tiny-chat-model"))]
+        arguments += ["--model", write_model(Path("tiny-chat-model"), context=1024)]
     if command == "embed" or (command == "classify" and arguments[0].endswith(".csv")):
         arguments += ["--model", write_encoder(Path("tiny-encoder"))]
     is_open_ended = command in [task.name for task in TASKS] and not {"--max-steps", "--fork"} & set(words)
