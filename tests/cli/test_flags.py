@@ -111,6 +111,8 @@ def test_a_flag_that_took_the_data_for_its_own_value_is_named(cli, line, message
 def test_data_that_was_simply_left_out_is_blamed_on_no_flag(cli):
     said = cli("pretrain", "--betas", 0.8, 0.9, "--val-file", "val.txt", "--output-dir", "run", status=2).err
     assert said == "Error: DATA is required. See `stoker pretrain --help`.\n"
+    said = cli("pretrain", "--log-to", "csv", "wandb", "--lr", "fast", "--output-dir", "run", status=2).err
+    assert said == "Error: --learning-rate takes a number, not 'fast'.\n"
 
 
 def test_help_imports_no_torch():

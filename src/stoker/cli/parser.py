@@ -68,16 +68,17 @@ class Parser(argparse.ArgumentParser):
                 about = settings.options()[name]
                 self.error(f"{about.positional or flag_of(name)} is required")
         except InputError as error:
-            raise InputError(f"{error}{self._what_a_flag_may_have_taken(flags, file)}") from None
+            raise InputError(f"{error}{self._what_a_flag_may_have_taken(str(error), flags, file)}") from None
         return settings
 
-    def _what_a_flag_may_have_taken(self, flags: dict[str, Any], file: dict[str, Any]) -> str:
+    def _what_a_flag_may_have_taken(self, complaint: str, flags: dict[str, Any], file: dict[str, Any]) -> str:
         """In `--val-file a b`, b may be meant as DATA. A guess could train on validation data, so this only asks."""
         options = self.settings.options()
         lacking = [about.positional for name, about in options.items() if about.positional and name not in flags | file]
         types = get_type_hints(self.settings)
         for name, values in flags.items():
-            if lacking and ... in get_args(types[name]) and len(values) > 1 and not options[name].positional:
+            took_several = ... in get_args(types[name]) and len(values) > 1 and not options[name].positional
+            if lacking and took_several and complaint.startswith((flag_of(name), *lacking)):
                 return (
                     f"\n{flag_of(name)} takes every word up to the next flag, so it took {values[-1]!r} too. "
                     f"Put {' and '.join(lacking)} before the flags."

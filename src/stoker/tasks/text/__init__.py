@@ -56,7 +56,7 @@ class PrepareSettings(TokenizerSettings):
     """Turn text into train.bin, val.bin, a tokenizer and meta.json."""
 
     example = "corpus --output-dir tokens"
-    main_flags = ("tokenizer", "vocab_size", "text_field", "val_file")
+    main_flags = ("tokenizer", "vocab_size", "text_field", "val_file", "json")
 
     inputs: tuple[str, ...] = argument((), "INPUT", "Files, folders, archives or patterns, of plain text or tables.")
     output_dir: str = option(
