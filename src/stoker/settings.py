@@ -137,7 +137,7 @@ class PredictionSettings(ModelUseSettings):
     """Print answers as CSV: a table's rows with a column `prediction`, or for images path,label,probability."""
 
     example = "runs/tickets new.csv > sorted.csv"
-    main_flags = ("batch_size",)
+    main_flags: ClassVar[tuple[str, ...]] = ("batch_size",)
 
     inputs: tuple[str, ...] = argument((), "INPUT", "A table of rows or of images; or images, folders and archives.")
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = option(
