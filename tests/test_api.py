@@ -21,6 +21,7 @@ from chat_samples import write_model
 
 import stoker
 from stoker.cli.commands import commands
+from stoker.data.in_memory import as_files
 from stoker.runtime import clock
 
 ROWS = [{"id": n, "question": f"Is {n} there?", "answer": "No" if n % 2 else "Yes it is"} for n in range(24)]
@@ -93,6 +94,15 @@ def test_predict_keeps_every_row_and_column_and_answers_as_generate(tuned, cli, 
     table = pd.read_csv(tmp_path / "out.csv", keep_default_na=False)
     assert list(table) == ["id", "question", "tags", "prediction"]
     assert table.iloc[:, :3].values.tolist() == [[-1, "'=1+1", ""], [2, "Why?", '["a"]']]
+
+
+def test_a_missing_value_does_not_make_floats_of_a_frames_integers(tmp_path):
+    frame = pd.DataFrame({"label": [1, None, 0], "score": [1.0, 0.5, None], "tags": [["a"], [], None]})
+    for given, labels in [(frame, "[1, null, 0]"), (frame.dropna(subset="label"), "[1, 0]")]:
+        [path] = as_files(given, tmp_path / "data")
+        rows = [json.loads(line) for line in Path(path).read_text().splitlines()]
+        assert json.dumps([row["label"] for row in rows]) == labels
+        assert json.dumps(rows[0]) == '{"label": 1, "score": 1.0, "tags": ["a"]}'
 
 
 def test_export_and_report_give_their_paths(tuned, tmp_path):
@@ -289,6 +299,7 @@ def test_the_first_call_of_a_process_leaves_its_environment(tmp_path):
 import os
 before = dict(os.environ)
 import stoker
+from stoker.data.in_memory import as_files
 stoker.pretrain({DOCUMENTS}, output_dir="run", **{SMALL_GPT})
 assert dict(os.environ) == before, os.environ.keys() - before.keys()
 """

@@ -39,7 +39,7 @@ class TaskPackage:
 # From the general to the particular: of the kinds that claim a model, the last one gets it.
 TASKS = [
     TaskPackage("stoker.tasks.pretrain", "Train or continue a language model."),
-    TaskPackage("stoker.tasks.finetune", "Fine-tune a chat model on conversations or preferences."),
+    TaskPackage("stoker.tasks.finetune", "Fine-tune a chat model on conversations, preferences or a reward."),
     TaskPackage("stoker.tasks.keywords", "Train a model that writes a passage from keywords."),
     TaskPackage("stoker.tasks.embed", "Tune an embedding model for search on queries and their documents."),
     TaskPackage("stoker.tasks.classify", "Train a classifier of texts or of images."),

@@ -27,7 +27,7 @@ from stoker.engine.batches import as_list
 from stoker.engine.callback_list import CallbackList
 from stoker.engine.counting import Count
 from stoker.engine.data_iterators import DataIterator, ReplayingIterator, SeekingIterator
-from stoker.engine.evaluation import Evaluation, predict_all
+from stoker.engine.evaluation import EvaluationLoop, predict_all
 from stoker.engine.loop import Loop, Steps
 from stoker.engine.metrics import Metrics
 from stoker.engine.objective import Objective
@@ -227,7 +227,7 @@ class Trainer(Steps, WeightFiles):
         self.self_check = SelfCheck(self, is_on=self_check, is_for_training=True)
         self.metrics = Metrics(metrics, self.self_check, self.world)
         self.self_check.finds_targets = self.metrics.needs_targets
-        self.evaluation_loop = Evaluation(self, metrics, self_check=self_check)
+        self.evaluation_loop = EvaluationLoop(self, metrics, self_check=self_check)
         self.optimizer = optimizer
         self.optimizer_turns = turns
         self.scheduler = scheduler

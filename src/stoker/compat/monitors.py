@@ -344,7 +344,7 @@ class TrafficMonitor(TimedMonitor):
 
 
 class NetworkIOMonitor(TrafficMonitor):
-    """Records the bytes per second that the whole machine sends and receives.
+    """Records `Network IO (Sent) bytes/second` and `(Recv)`, for the whole machine.
 
     Args:
         config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.
@@ -366,7 +366,7 @@ class NetworkIOMonitor(TrafficMonitor):
 
 
 class DiskIOMonitor(TrafficMonitor):
-    """Records the bytes per second that the whole machine reads and writes.
+    """Records `Disk IO (Read) bytes/second` and `(Write)`, for the whole machine.
 
     Args:
         config: Where to write, as for `get_monitor`. Without one, it writes to the run folder.

@@ -67,6 +67,8 @@ def as_files(data: Any, stem: Path, text_field: str | None = None) -> list[str]:
     rows = rows_of(data, text_field)
     if rows is None:
         return [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
+    if hasattr(data, "itertuples"):
+        _restore_integers(rows)
     images = (stem.with_name(f"{stem.name}-{number}.png") for number in count())
     path = Path(f"{stem}{IN_MEMORY}.jsonl")
     with path.open("w", encoding="utf-8") as file:
@@ -90,6 +92,15 @@ def _rows_of_frame(frame: Any) -> list[dict[str, Any]]:
     if all(frame.index.names):  # A named index is a column to its owner.
         frame = frame.reset_index(drop=not set(frame.index.names).isdisjoint(frame.columns))
     return frame.to_dict("records")
+
+
+def _restore_integers(rows: list[dict[str, Any]]) -> None:
+    """In pandas, one missing value turns a column of integers into floats for good, and so a label 1 into 1.0."""
+    for name in rows[0]:
+        with_floats = [row for row in rows if isinstance(row[name], float) and not math.isnan(row[name])]
+        if all(row[name].is_integer() for row in with_floats):
+            for row in with_floats:
+                row[name] = int(row[name])
 
 
 def _are_paths(items: list[Any]) -> bool:

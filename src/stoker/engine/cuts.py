@@ -49,8 +49,8 @@ def _shares(rule: CountRule, cut: Cut) -> list[float]:
     return [count / sum(counts) if count and sum(counts) else 0.0 for count in counts]
 
 
-def camps(rules: Sequence[CountRule], cut: Cut | None) -> int:
-    """Into how many groups the rules fall by the shares that they give the parts."""
+def distinct_weightings(rules: Sequence[CountRule], cut: Cut | None) -> int:
+    """In how many different ways the rules would weight the parts."""
     return len({str([round(share, 9) for share in _shares(rule, cut)]) for rule in rules}) if cut else 0
 
 
@@ -68,7 +68,7 @@ def best_cut(batch: Any, rules: Sequence[CountRule], seam: int | None = None, ax
         cuts = [cut_at(batch, at, axis) for at in places]
     except ValueError:
         return None
-    return max(cuts, key=lambda cut: camps(rules, cut), default=None)
+    return max(cuts, key=lambda cut: distinct_weightings(rules, cut), default=None)
 
 
 def cropped_alike(first: Any, second: Any) -> tuple[Any, Any]:

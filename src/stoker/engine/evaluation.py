@@ -52,7 +52,7 @@ Results = Iterator[tuple[MicroBatch, MicroStep]]
 OnBatch = Callable[[Any, Any, Any], None]
 
 
-class Evaluation:
+class EvaluationLoop:
     """Scores a loader as if all of its batches, on all ranks, were one."""
 
     def __init__(self, steps: Steps, metrics: Any, *, self_check: bool) -> None:

@@ -6,6 +6,10 @@
 
 Counts that one batch cannot tell apart all stay, and the test is repeated on the first batch on which they differ.
 It is also repeated when a compiled loss changes, as one with a warm-up does.
+
+A rule is one way to count a batch, such as its rows or its labels other than -100. To follow a test, read `plan`, which
+picks the batches; `_test`, which lists the rules to try; `_rules_that_hold`, which compares the whole with its parts;
+and `_adopt`, which goes on with those that held.
 """
 
 import math
@@ -49,9 +53,9 @@ from stoker.engine.cuts import (
     Losses,
     agreeing,
     best_cut,
-    camps,
     cropped_alike,
     cut_at,
+    distinct_weightings,
     finite_variance,
     is_near,
     losses_within,
@@ -133,31 +137,31 @@ class SelfCheck:
         if self._is_stock and self._weights != fingerprint(loss_setting(self._criterion, "weight")):
             self.objective.rule = None
             self._start_over()
-        elif self._could_turn:
-            self._is_due |= self.loss.has_changed()
+        elif self._may_switch_to_two_passes:
+            self._is_retest_due |= self.loss.has_changed()
 
     def has_new_form(self) -> bool:
         """Whether the compiled loss has lately taken other operations than ever before on this rank."""
         known, self._known_forms = self._known_forms, max(len(self.objective.loss_forms), 1)
-        return known < self._known_forms <= MOST_FORMS and self._could_turn
+        return known < self._known_forms <= MOST_FORMS and self._may_switch_to_two_passes
 
     def must_repeat(self, group: AccumulationGroup) -> bool:
         """After a new form on any rank: whether the group's gradient has to be taken again, in two passes."""
         if self.steps.backend.is_sharded or self.steps.backend.scaler:  # These cannot take a gradient back.
-            self._is_due = True
+            self._is_retest_due = True
             return False
         own = [to_device(part.batch, torch.device("cpu")) for part in group.parts if not part.is_dummy]
         batches = list(chain.from_iterable(self.world.gather(own)))
         for batch in batches if len(batches) > 1 else ():
             if not self.takes_two_passes:
-                self._is_due = True
+                self._is_retest_due = True
                 self._test(batch)
         return self.takes_two_passes
 
     def plan_update(self, batches: Sequence[Any], step: int) -> AccumulationGroup | None:
         """Count this rank's micro-batches, and stop if the update would depend on how it is split."""
         is_split = len(batches) > 1 or self.world.size > 1
-        self._is_due |= step in RETEST_STEPS and self._could_turn
+        self._is_retest_due |= step in RETEST_STEPS and self._may_switch_to_two_passes
         group = self.plan(batches, is_split=is_split)
         if is_split and self.fault:
             raise self.fault
@@ -170,17 +174,17 @@ class SelfCheck:
             self._start_over()
         self._is_split |= is_split
         waiting = list(batches)
-        while self._has_questions(is_split):
-            while waiting and not self._could_answer(waiting[0], is_split):
+        while self._needs_test(is_split):
+            while waiting and not self._is_worth_testing(waiting[0], is_split):
                 waiting.pop(0)
             offers = self.world.gather(bool(waiting))
             if not any(offers):
                 break
             source_rank = offers.index(True)
             offer = to_device(waiting.pop(0), torch.device("cpu")) if self.world.rank == source_rank else None
-            before = list(self._standing)
+            before = list(self._candidates)
             self._test(self.world.broadcast(offer, source_rank))
-            if list(self._standing) != before:
+            if list(self._candidates) != before:
                 waiting = list(batches)  # Those that were passed over may now have something to tell.
         return count_group(batches, self._rule_for, self.world, keeps_empty=keeps_empty or self.takes_two_passes)
 
@@ -208,11 +212,11 @@ class SelfCheck:
         """Why the losses of several batches cannot be added up, if they cannot."""
         self.rule = EXAMPLES
         self._has_rule = False
-        self._standing: dict[CountRule, float] = {}
+        self._candidates: dict[CountRule, float] = {}
         """The rules that have held so far, the likeliest first, each with its count of `_first_batch`."""
         self._refuted: set[CountRule] = set()
         self._first_batch: Any = None
-        self._partner: Any = None
+        self._carried_batch: Any = None
         """A batch that was too little to tell anything, and is tested again together with the next."""
         self._untested_masks: list[Mask] = []
         self._constant_labels: dict[Path, float] = {}
@@ -220,12 +224,14 @@ class SelfCheck:
         self._weights = fingerprint(loss_setting(criterion, "weight")) if self._is_stock else None
         self._known_forms = 1
         self._tests = 0
-        self._joins = self._is_split = self._is_due = self._has_met_void = False
+        self._outputs_join = False
+        """Whether the joined outputs of a batch's parts have given the loss of the whole, so two passes could work."""
+        self._is_split = self._is_retest_due = self._has_met_empty_batch = False
 
     @property
-    def _could_turn(self) -> bool:
+    def _may_switch_to_two_passes(self) -> bool:
         """Whether a count serves for now, and two passes could take over."""
-        return self._joins and self._is_split and not self.takes_two_passes
+        return self._outputs_join and self._is_split and not self.takes_two_passes
 
     def _rule_for(self, batch: Any) -> CountRule:
         default = self.objective.rule_for(batch)
@@ -235,13 +241,18 @@ class SelfCheck:
 
     # Which batches are tested.
 
-    def _has_questions(self, is_split: bool) -> bool:
-        if self.fault or (self._tests >= MOST_TESTS and not self._is_due):
+    def _needs_test(self, is_split: bool) -> bool:
+        if self.fault or (self._tests >= MOST_TESTS and not self._is_retest_due):
             return False
-        if self._standing:
-            is_open = len(self._standing) > 1 or self._is_due or self._partner is not None or self._awaits_void()
-            is_open |= bool(self._constant_labels)
-            return bool(self._untested_masks) or (is_open and not self.takes_two_passes)
+        if self._candidates:
+            is_unsettled = (
+                len(self._candidates) > 1
+                or self._is_retest_due
+                or self._carried_batch is not None
+                or self._awaits_empty_batch()
+            )
+            is_unsettled |= bool(self._constant_labels)
+            return bool(self._untested_masks) or (is_unsettled and not self.takes_two_passes)
         if self._is_declared:
             may_divide = self.trial.step is not None and self.is_for_training
             return self.is_on and (may_divide or (self.finds_targets and not self._is_stock))
@@ -249,35 +260,40 @@ class SelfCheck:
             return self.is_on and is_split and self.is_for_training
         return self.is_on or (self._is_compiled_function and is_split)
 
-    def _awaits_void(self) -> bool:
+    def _awaits_empty_batch(self) -> bool:
         """A batch with a count of 0 is dropped, which is right only if it then adds nothing to the loss."""
-        return not self._has_met_void and next(iter(self._standing)) not in (EXAMPLES, self.objective.rule)
+        return not self._has_met_empty_batch and next(iter(self._candidates)) not in (EXAMPLES, self.objective.rule)
 
-    def _could_answer(self, batch: Any, is_split: bool) -> bool:
-        if not self._standing:
+    def _is_worth_testing(self, batch: Any, is_split: bool) -> bool:
+        if not self._candidates:
             # A lazy layer draws its first weights in training itself, unless the first update depends on the test.
             may_wait = self._is_stock or not is_split
             return self.objective.rule_for(batch).count(batch) > 0 and not (may_wait and self.trial.has_lazy_layers())
-        if self._is_due or (self._partner is not None and fingerprint(batch) != fingerprint(self._partner)):
+        if self._is_retest_due or (
+            self._carried_batch is not None and fingerprint(batch) != fingerprint(self._carried_batch)
+        ):
             return True
         if self._constant_labels and not self._constant_labels.items() <= _constant_labels(batch).items():
             return True
         with suppress(RuntimeError, LookupError, TypeError):
             if not all(mask(batch).all() for mask in self._untested_masks):
                 return True
-        growth = [count_of(rule, batch) / first for rule, first in self._standing.items()]
-        if not growth[0] and self._awaits_void():
+        # The batch tells the candidates apart if its counts are not the same multiple of the first batch's for all.
+        growth = [count_of(rule, batch) / first for rule, first in self._candidates.items()]
+        if not growth[0] and self._awaits_empty_batch():
             return True
         is_alike = all(math.isclose(each, growth[0]) for each in growth if not math.isnan(each))
-        return not is_alike or len({rule.is_sum for rule in self._standing}) > 1
+        return not is_alike or len({rule.is_sum for rule in self._candidates}) > 1
 
     def _sample(self, batch: Any) -> tuple[Any, int | None]:
         """`batch`, joined to another where it tells too little alone, and the row at which the two meet."""
-        rules = list(self._standing)
+        rules = list(self._candidates)
         is_one_row = count_rows(batch) == 1
-        is_void = bool(rules) and count_of(rules[0], batch) == 0
-        is_even = len(rules) > 1 and not self._is_due and camps(rules, best_cut(batch, rules)) < 2
-        others = [self._partner, self._first_batch if is_one_row or is_void or is_even else None]
+        is_empty = bool(rules) and count_of(rules[0], batch) == 0
+        is_indecisive = (
+            len(rules) > 1 and not self._is_retest_due and distinct_weightings(rules, best_cut(batch, rules)) < 2
+        )
+        others = [self._carried_batch, self._first_batch if is_one_row or is_empty or is_indecisive else None]
         for other in (other for other in others if other is not None):
             with suppress(ValueError):
                 return join_batches(*(cropped_alike(other, batch) if is_one_row else (other, batch))), count_rows(other)
@@ -289,15 +305,16 @@ class SelfCheck:
 
     def _test(self, batch: Any) -> None:
         default = self.objective.rule_for(batch)
-        is_first = not self._standing
+        is_first = not self._candidates
         if self.is_for_training:
             self.steps.training_mode.restore()
-        self._tests += not self._is_due
+        if not self._is_retest_due:
+            self._tests += 1
         self.trial.build_lazy_layers(batch)
         sample, seam = self._sample(batch)
-        is_own_copy = seam is not None and self._partner is None and self._first_batch is None
-        self._partner = None
-        self._is_due = False
+        is_own_copy = seam is not None and self._carried_batch is None and self._first_batch is None
+        self._carried_batch = None
+        self._is_retest_due = False
         constant = _constant_labels(sample) if self._is_compiled_function and not self._is_declared else {}
         self._constant_labels = constant if is_first else dict(self._constant_labels.items() & constant.items())
         try:
@@ -306,9 +323,9 @@ class SelfCheck:
             if is_first and self.is_on and not (self._is_declared or self._is_stock):
                 error.add_note(f"This came from stoker's test of how the loss adds up. To leave that out: {_SAY_COUNT}")
                 self.fault = error
-            self._adopt(list(self._standing)[:1] or [default], batch)
+            self._adopt(list(self._candidates)[:1] or [default], batch)
             self._untested_masks = []
-            self._has_met_void = True
+            self._has_met_empty_batch = True
             return
         if is_first and self.is_on and self.is_strict and self.is_for_training:
             self._refuse_meaningless_loss(sample, whole)
@@ -318,46 +335,50 @@ class SelfCheck:
             with suppress(Exception):
                 self._find_targets(sample, whole, [rule.mask for rule in found if rule.mask])
         if self._is_declared or (self.takes_two_passes and not is_first):
-            self._adopt(list(self._standing) or [default], batch)
+            self._adopt(list(self._candidates) or [default], batch)
             return
-        rules = [default] if self._is_stock else [*self._standing, default, *found, default.summed()]
-        ranks = {rule: rank(rule, sample, whole.watch) for rule in rules if rule not in self._refuted}
-        # Of so many rules, one that nothing speaks for would now and then hold by chance.
-        rules = sorted(
-            (rule for rule in ranks if ranks[rule][0] < NEAR or not rule.needs_evidence), key=ranks.__getitem__
-        )
-        self._has_met_void |= any(count_of(rule, batch) == 0 for rule in list(self._standing)[:1])
+        ranks = self._rules_to_try(default, found, sample, whole)
+        rules = list(ranks)
+        self._has_met_empty_batch |= any(count_of(rule, batch) == 0 for rule in list(self._candidates)[:1])
         if whole.loss == 0 or not math.isfinite(whole.loss):
-            self._note_void(batch, [rule for rule in rules if ranks[rule][0] < UNSEEN])
+            self._note_empty_loss(batch, [rule for rule in rules if ranks[rule] < UNSEEN])
             return
 
         holding = self._rules_that_hold(sample, seam, whole, [rule for rule in rules if count_of(rule, sample) > 0])
         self._refuted |= set(rules) - set(holding)
         self.joiner.averages_numbers = self.takes_two_passes and self._has_router()
-        if holding:
-            self._adopt([rule for rule in holding if ranks[rule][0] < UNSEEN] or holding, batch)
-            if is_own_copy and not self._is_stock:
-                self._partner = batch
-            elif (
-                self._joins
-                and count_rows(sample) < FEWEST_ROWS
-                and bytes_in(Piece(whole.output, sample, 0)) < SMALL_BYTES
-            ):
-                self._partner = sample  # So few rows may all be of one class.
-            if self.finds_targets and not self._is_compiled_function:
-                self._take_mask_of_rule(sample, whole)
-        else:  # The default only weights what is logged.
+        if not holding:  # The default only weights what is logged.
             self._adopt([default.summed() if self.rule.is_sum else default], batch)
+            return
+        self._adopt([rule for rule in holding if ranks[rule] < UNSEEN] or holding, batch)
+        has_few_rows = self._outputs_join and count_rows(sample) < FEWEST_ROWS  # They may all be of one class.
+        if is_own_copy and not self._is_stock:
+            self._carried_batch = batch
+        elif has_few_rows and bytes_in(Piece(whole.output, sample, 0)) < SMALL_BYTES:
+            self._carried_batch = sample
+        if self.finds_targets and not self._is_compiled_function:
+            self._take_mask_of_rule(sample, whole)
 
-    def _note_void(self, batch: Any, seen: list[CountRule]) -> None:
+    def _rules_to_try(
+        self, default: CountRule, found: list[CountRule], sample: Any, whole: Attempt
+    ) -> dict[CountRule, int]:
+        """Each with its rank, the likeliest first."""
+        rules = [default] if self._is_stock else [*self._candidates, default, *found, default.summed()]
+        ranks = {rule: rank(rule, sample, whole.watch) for rule in rules if rule not in self._refuted}
+        # Of so many rules, one that nothing speaks for would now and then hold by chance.
+        plausible = (rule for rule in ranks if ranks[rule][0] < NEAR or not rule.needs_evidence)
+        return {rule: ranks[rule][0] for rule in sorted(plausible, key=ranks.__getitem__)}
+
+    def _note_empty_loss(self, batch: Any, seen: list[CountRule]) -> None:
         """A loss of 0 or NaN shows no more than that a rule which finds no target may be right."""
-        void = [rule for rule in self._standing or seen if count_of(rule, batch) == 0]
-        if self._standing:
-            self._adopt(void or list(self._standing)[:1], batch)
+        without_targets = [rule for rule in self._candidates or seen if count_of(rule, batch) == 0]
+        if self._candidates:
+            self._adopt(without_targets or list(self._candidates)[:1], batch)
         else:
-            self._partner = batch
-            self._tests -= self.is_for_training and self._is_compiled_function  # It may be 0 for all of a warm-up.
-            self.rule, self._has_rule = (void[0], True) if void else (self.rule, False)
+            self._carried_batch = batch
+            if self.is_for_training and self._is_compiled_function:
+                self._tests -= 1  # The loss may be 0 for all of a warm-up, so this test does not count.
+            self.rule, self._has_rule = (without_targets[0], True) if without_targets else (self.rule, False)
 
     def _rules_that_hold(
         self, sample: Any, seam: int | None, whole: Attempt, rules: list[CountRule]
@@ -367,7 +388,7 @@ class SelfCheck:
         cut = best_cut(sample, rules, seam)
         if whole.watch.classifies_rows and count_rows(sample) > 7 and self.steps.backend.device.type != "cpu":
             cut = None  # The labels of a part would be out of range, which ends a process on a GPU.
-        if self._joins and cut and not any(self.joiner.axes.values()):
+        if self._outputs_join and cut and not any(self.joiner.axes.values()):  # A repeat needs to test only the loss.
             with suppress(Exception):
                 return self._rules_of_function(cut, [self._piece(trial.run(part), part) for part in cut.parts], rules)
         may_join = self._is_compiled_function and self._depends_on_output_alone(sample, whole)
@@ -380,6 +401,7 @@ class SelfCheck:
             across = best_cut(sample, rules, axis=1)
             holding = self._compare(across, None, rules, may_join=may_join, is_noisy=is_noisy)
         if was_cut and not (holding or self.takes_two_passes or is_noisy):
+            # A layer may take its first weights from the batch, and so differ between the whole and each part.
             with suppress(Exception), trial.sandbox():
                 trial.warm_up(sample)
                 holding = self._compare(cut, None, rules, may_join=may_join, is_noisy=False)
@@ -416,7 +438,7 @@ class SelfCheck:
                 others = [trial.run(cut.whole, seed=seed).loss for seed in range(NOISY_RUNS if is_noisy else 0)]
                 noise = 9 * math.sqrt(finite_variance(others)) + 0.05 * abs(whole.loss) * is_noisy
                 if abs(joined - whole.loss) <= losses.margin + noise:
-                    self._joins = True
+                    self._outputs_join = True
                     return self._rules_of_function(cut, pieces, rules)
         if is_noisy:
             return self._rules_under_noise(cut, rules)
@@ -542,16 +564,16 @@ class SelfCheck:
     def _adopt(self, rules: list[CountRule], batch: Any) -> None:
         """Go on with the first of `rules`, in the unit that counts have had so far."""
         default = self.objective.rule_for(batch)
-        earlier = next(iter(self._standing), None)
+        earlier = next(iter(self._candidates), None)
         if earlier is None:
             self._first_batch = tree_map_only(Tensor, torch.clone, batch)
         counts = {rule: count_of(rule, self._first_batch) for rule in rules}
         growth = {rule: count_of(rule, batch) / count for rule, count in counts.items() if count > 0}
         # Rules that differ on a batch which has not told them apart never will be.
         likeliest = next(iter(growth.values()), 0.0)
-        self._standing = {rule: counts[rule] for rule in growth if math.isclose(growth[rule], likeliest)}
-        self._standing = self._standing or {rules[0]: 1.0}
-        best, count = next(iter(self._standing.items()))
+        self._candidates = {rule: counts[rule] for rule in growth if math.isclose(growth[rule], likeliest)}
+        self._candidates = self._candidates or {rules[0]: 1.0}
+        best, count = next(iter(self._candidates.items()))
         if earlier not in (None, best):
             self.unit = self.rule.count(self._first_batch) / count or 1.0
         elif self.unit is None:
@@ -590,12 +612,12 @@ class SelfCheck:
 
     def _find_targets(self, sample: Any, whole: Attempt, masks: list[Mask]) -> None:
         """Which output belongs to which label, and which labels the loss leaves out, for the metrics."""
-        masks, self._untested_masks = self._untested_masks if self._standing else masks, []
+        masks, self._untested_masks = self._untested_masks if self._candidates else masks, []
         scores, labels, watch = scores_in(whole.output), labels_in(sample), whole.watch
         if scores is None or labels is None:
             return
         labels = labels.to(scores.device)
-        if not self._standing:
+        if not self._candidates:
             alignment = replace(self.alignment, masks=())
             if len(set(watch.ignored)) == 1:
                 alignment = replace(alignment, ignored=watch.ignored[0])

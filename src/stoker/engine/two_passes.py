@@ -211,7 +211,7 @@ class TwoPasses:
         return True
 
 
-class Evening(NamedTuple):
+class Padding(NamedTuple):
     """How tensors of different lengths become one: padded at their end, or with each position as a row of its own."""
 
     pads: bool
@@ -228,7 +228,7 @@ class Joiner:
     """Along which axis each tensor has its rows, if not the first. None for one that belongs to no row."""
     averages_numbers: bool = False
     """Whether an output of one number, such as a router's balancing term, is joined as the mean over the rows."""
-    _evening: Evening | None = None
+    _padding: Padding | None = None
 
     def learn_axes(self, whole: Piece, parts: Sequence[Piece]) -> None:
         """From the outputs of a batch and of its parts: the axis whose sizes add up is that of the rows."""
@@ -242,13 +242,13 @@ class Joiner:
 
     def loss(self, pieces: Sequence[Piece]) -> tuple[Tensor, dict[str, Any]]:
         try:
-            output, y = self._join(pieces, self._evening)
+            output, y = self._join(pieces, self._padding)
         except CannotJoinError:
-            self._evening = self._find_evening(pieces)
-            output, y = self._join(pieces, self._evening)
+            self._padding = self._find_padding(pieces)
+            output, y = self._join(pieces, self._padding)
         return self.trial.steps.objective.loss(output, y)
 
-    def _join(self, pieces: Sequence[Piece], evening: Evening | None, only: int | None = None) -> tuple[Any, Any]:
+    def _join(self, pieces: Sequence[Piece], padding: Padding | None, only: int | None = None) -> tuple[Any, Any]:
         """With `only`, that one piece in the form that it has in the join."""
         chosen = slice(None) if only is None else slice(only, only + 1)
 
@@ -258,7 +258,7 @@ class Joiner:
                 if self.averages_numbers and first.is_floating_point() and not any(value.ndim for value in values):
                     rows = [piece.rows for piece in pieces[chosen]]
                     return sum(map(mul, values[chosen], rows)) / sum(rows)
-                return self._join_tensors(values, path, evening, chosen)
+                return self._join_tensors(values, path, padding, chosen)
             if isinstance(first, np.ndarray) and first.ndim:
                 return np.concatenate(values[chosen])
             if (parts := parts_of(first)) is None:
@@ -270,7 +270,7 @@ class Joiner:
 
         return join([piece.output for piece in pieces], (0,)), join([piece.y for piece in pieces], (1,))
 
-    def _join_tensors(self, tensors: Sequence[Tensor], path: Path, evening: Evening | None, chosen: slice) -> Any:
+    def _join_tensors(self, tensors: Sequence[Tensor], path: Path, padding: Padding | None, chosen: slice) -> Any:
         ndim = max(tensor.ndim for tensor in tensors)
         axis = self.axes.get(path, 0 if ndim else None)
         if axis is None:  # Such as a learned temperature, if it is the same for all, or else a batch's own loss.
@@ -281,19 +281,19 @@ class Joiner:
         uneven = [other for other in range(ndim) if other != axis and len(set(sizes[other])) > 1]
         if not uneven:
             return torch.cat(list(tensors[chosen]), axis)
-        if evening is None:
+        if padding is None:
             raise CannotJoinError
-        if not evening.pads:
+        if not padding.pads:
             return torch.cat([_positions_as_rows(tensor, axis, uneven) for tensor in tensors[chosen]], axis)
         filling: float = 0
         if path[0] == 0 and tensors[0].is_floating_point():
-            filling = evening.output_filling
+            filling = padding.output_filling
         elif path[0] == 1 and is_integer(tensors[0]) and tensors[0].dtype != torch.bool:
-            filling = evening.label_filling
+            filling = padding.label_filling
         longest = {other: max(sizes[other]) for other in uneven}
         return torch.cat([padded_to(tensor, longest, filling) for tensor in tensors[chosen]], axis)
 
-    def _find_evening(self, pieces: Sequence[Piece]) -> Evening:
+    def _find_padding(self, pieces: Sequence[Piece]) -> Padding:
         """One is right if it leaves the loss of every piece as it is."""
         objective = self.trial.steps.objective
         pieces = [piece._replace(output=map_tensors(_at_least_fp32, piece.output)) for piece in pieces]
@@ -309,12 +309,12 @@ class Joiner:
         labels = [y for piece in pieces for y in tensors_in(piece.y).values() if is_integer(y) and y.numel()]
         fillings = dict.fromkeys([*watch.ignored, 0, *(int(y.min()) for y in labels[:4])])
         fillings |= {value: None for value in ignored if any((y == value).any() for y in labels)}
-        evenings = [Evening(True, output, label) for output in (0.5, 0.0) for label in fillings]
-        for evening in [*evenings, Evening(False)] if any(expected) else ():
+        paddings = [Padding(True, output, label) for output in (0.5, 0.0) for label in fillings]
+        for padding in [*paddings, Padding(False)] if any(expected) else ():
             with suppress(RuntimeError, LookupError, ValueError, TypeError):
-                found = (loss_of(*self._join(pieces, evening, only)) for only in range(len(pieces)))
+                found = (loss_of(*self._join(pieces, padding, only)) for only in range(len(pieces)))
                 if all(map(_is_same_loss, found, expected)):
-                    return evening
+                    return padding
         raise CannotJoinError(
             "This loss needs the outputs of several batches at once, but they differ in length, and the loss changes "
             f"if they are padded. Pad all batches to one length, or have the loss ignore padding. {BY_MICRO_BATCH}"

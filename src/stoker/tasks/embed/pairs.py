@@ -1,12 +1,12 @@
-"""Reads queries with their documents, and splits them so that no text lies on both sides."""
+"""Reads queries with their documents, and holds some out."""
 
 import hashlib
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stoker.data.readers import (
     DataFile,
@@ -41,6 +41,9 @@ from stoker.tasks.embed.columns import (
 
 _MOST_HELD_OUT = 500
 _FEW_HELD_OUT = 60
+_FEWEST_SEARCHED = 10
+_QUERIES_IN_AN_FAQ = 8
+"""For each document, on average."""
 
 
 @dataclass(frozen=True)
@@ -266,23 +269,19 @@ def _apart_from(held: list[Row], train: list[Row], options: ReadOptions) -> list
 
 
 def _split(rows: list[Row], fraction: float | None, options: ReadOptions) -> tuple[list[Row], list[Row]]:
-    """Rows that share a text, even by way of others, stay on one side."""
-    parents: dict[int, int] = {}
-
-    def root(key: int) -> int:
-        while (parent := parents.get(key, key)) != key:
-            parents[key] = key = parents.get(parent, parent)
-        return key
-
-    for row in rows:
-        roots = {root(key_of(text)) for text in (row.query, *row.documents)}
-        parents.update(dict.fromkeys(roots, min(roots)))
+    """Rows that share a text stay on one side, unless the documents are few and each has many queries."""
     count = min(max(len(rows) // 10, min(len(rows) // 5, _FEW_HELD_OUT)), _MOST_HELD_OUT)
     count = max(round(fraction * len(rows)), 1) if fraction else count
-    # A root is the least key of its group, so without a new digest the largest groups would come first.
-    groups = [key_of(str(root(key_of(row.query)))) for row in rows]
-    train, val = hold_out(rows, groups, count, at_most=2 * count)
-    if len(distinct(text for row in val for text in row.documents)) < 2:
+    train, val = hold_out(rows, _linked_groups(rows), count, at_most=2 * count)
+    if _count_answers(val) < _FEWEST_SEARCHED and len(rows) >= _QUERIES_IN_AN_FAQ * _count_answers(rows):
+        # A search among so few would show no gain, and training would never see the answers that were held out.
+        train, val = hold_out(rows, (key_of(row.query) for row in rows), count, at_most=count)
+        if _count_answers(val) > 1:
+            options.report.note(
+                "Each document has many queries, so the scores are for new queries about the same ones."
+            )
+            return train, val
+    if _count_answers(val) < 2:
         options.report.note(
             "Too few documents can be held out to score a search, so best/ is the last model. "
             "Give --val-file with other queries to learn whether tuning helps."
@@ -296,7 +295,28 @@ def _split(rows: list[Row], fraction: float | None, options: ReadOptions) -> tup
     return [_without(held, row) for row in train], val
 
 
-def _without(keys: Any, row: Row) -> Row:
+def _linked_groups(rows: list[Row]) -> list[int]:
+    """For each row a digest, which it shares with those that have one of its texts, even by way of other rows."""
+    parents: dict[int, int] = {}
+
+    def root(key: int) -> int:
+        while (parent := parents.get(key, key)) != key:
+            parents[key] = parents.get(parent, parent)  # A shorter path for the next time.
+            key = parents[key]
+        return key
+
+    for row in rows:
+        roots = {root(key_of(text)) for text in (row.query, *row.documents)}
+        parents.update(dict.fromkeys(roots, min(roots)))
+    # A root is the least key of its group, so without a new digest the largest groups would come first.
+    return [key_of(str(root(key_of(row.query)))) for row in rows]
+
+
+def _count_answers(rows: list[Row]) -> int:
+    return len(distinct(text for row in rows for text in row.documents))
+
+
+def _without(keys: Container[int], row: Row) -> Row:
     documents, negatives = (
         [text for text in texts if key_of(text) not in keys] for texts in (row.documents, row.negatives)
     )
