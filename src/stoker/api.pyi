@@ -326,6 +326,7 @@ def classify(
     regression: bool | None = ...,
     max_length: int | None = ...,
     windows: int | None = ...,
+    frozen_layers: int | None = ...,
     balance: bool | None = ...,
     random_labels: float | None = ...,
     model: PathLike | None = ...,

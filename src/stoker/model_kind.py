@@ -16,7 +16,7 @@ from stoker.generation.generator import Completion
 from stoker.models.huggingface.scoring import takes_host_batches
 from stoker.run.model_folder import model_folder
 from stoker.run.tables import Table
-from stoker.runtime.device import Precision, autocast, choose_device, choose_precision
+from stoker.runtime.device import HALF_DTYPES, Precision, autocast, choose_device, choose_precision
 from stoker.runtime.errors import InputError
 from stoker.runtime.run_folder import Criterion
 from stoker.trainer import Trainer
@@ -50,6 +50,7 @@ class ModelKind(ABC):
     """For messages, such as "an image classifier"."""
     own_files: ClassVar[tuple[str, ...]] = ()
     """Patterns of what its folder holds beyond `model_folder.MODEL_FILES`. An export copies no other file."""
+    runs_in_int8: ClassVar[bool] = False
     pipeline_tag: str | None = None
     """The Hugging Face Hub's name for what it does."""
 
@@ -118,9 +119,18 @@ class ModelKind(ABC):
 
     @cached_property
     def precision(self) -> Precision:
-        if self.settings.precision == "int8":
-            raise self._unable("does not run in int8. Leave out --precision.")
+        """With --precision int8, that of everything but the products."""
+        if self.is_in_int8 and not (self.runs_in_int8 and self.device.type == "cpu"):
+            raise self._unable(f"does not run in int8 on {self.device.type}. Leave out --precision.")
         return choose_precision(self.settings.precision, self.device)
+
+    @property
+    def is_in_int8(self) -> bool:
+        return getattr(self.settings, "precision", None) == "int8"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return HALF_DTYPES.get(self.precision, torch.float32)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return autocast(self.device, self.precision)

@@ -57,6 +57,15 @@ def test_the_unpadded_path_has_the_stock_models_outputs_and_gradients(tmp_path, 
     assert torch.cosine_similarity(in_bf16, found[1], 0) > 0.99
 
 
+def test_frozen_layers_multiply_in_8_bits_in_training_and_not_in_evaluation(bert):
+    encoder = load_encoder(bert)
+    encoder.freeze_layers(1)
+    exact = vectors(encoder), gradients(encoder)
+    encoder.multiply_in_8_bits(torch.float32)
+    assert torch.equal(vectors(encoder), exact[0])
+    assert 0 < (gradients(encoder) - exact[1]).norm() < 0.1 * exact[1].norm()
+
+
 def test_attention_is_the_same_in_c_in_torch_and_padded_as_on_a_gpu(monkeypatch):
     lengths = torch.tensor([37, 5, 1])
     parts = torch.randn(43, 3, 2, 16, generator=torch.Generator().manual_seed(0))

@@ -15,12 +15,14 @@ import stoker
 from stoker.data.readers import ReadOptions
 from stoker.registry import open_model
 from stoker.runtime.errors import InputError
+from stoker.runtime.weights import read_weights
 from stoker.settings import ModelUseSettings
 from stoker.tasks.classify import ClassifySettings
 from stoker.tasks.classify.head import HeadSolver, cross_validate, fit_temperature
 from stoker.tasks.classify.labels import LabelledSet
 from stoker.tasks.classify.scores import ClassLoss, NumberLoss, evaluation_of, score_logits
 from stoker.tasks.classify.task import _holds_texts
+from stoker.tasks.classify.texts import recipe
 from stoker.tasks.classify.texts.data import key_of, read_data, row_store
 
 TEAMS = {"lamp": "lights", "chair": "seats", "bed": "=beds"}
@@ -397,6 +399,29 @@ def test_a_stopped_run_continues_without_its_files_and_its_base_model(classify, 
 
 
 @pytest.mark.sweep
+def test_on_much_text_a_cpu_tunes_the_upper_layers_and_resumes_bit_for_bit(classify, encoder, monkeypatch):
+    monkeypatch.setattr(recipe, "_SLOW_EPOCH", 0)
+    flags = {"max_steps": 4, "save_steps": 2, "precision": "int8"}
+    whole = classify(tickets(), **flags)
+    start, end = (read_weights(folder / "model.safetensors") for folder in (encoder, whole.final))
+    changed = [name for name in start if name in end and not torch.equal(start[name], end[name])]
+    assert changed
+    assert all(name.startswith("encoder.layer.1.") for name in changed)
+
+    cut = whole.path.with_name("cut")
+    shutil.copytree(whole.path, cut, ignore=shutil.ignore_patterns("final", "checkpoint-4"))
+    resumed = classify(tickets(), "cut", **flags)
+    torch.testing.assert_close(read_weights(resumed.final / "model.safetensors"), end, rtol=0, atol=0)
+    with pytest.raises(InputError, match="leaves none of the encoder's 2"):
+        classify(tickets(), "none", frozen_layers=2)
+
+
+def test_predictions_in_8_bits_are_near_the_exact_ones(solved):
+    exact, rounded = (stoker.predict(solved.best, tickets(9, 1), precision=name) for name in ("fp32", "int8"))
+    assert [row["prediction"] for row in rounded] == [row["prediction"] for row in exact]
+    assert 0 < max(abs(a["probability"] - b["probability"]) for a, b in zip(exact, rounded, strict=True)) < 0.05
+
+
 def test_a_continued_model_is_not_scored_on_rows_that_it_was_tuned_on(classify):
     first = classify(tickets(), "first", max_steps=2)
     second = classify(tickets() + tickets(60, seed=1), "second", model=first.path, freeze_backbone=True)

@@ -12,7 +12,7 @@ from stoker.runtime.errors import InputError
 from stoker.runtime.world import World
 
 # In a smaller model, rounding the rows takes as long as the products save.
-_FEWEST_FROZEN_BYTES = 1e8
+_FEWEST_FROZEN_BYTES = 5e7
 
 
 def with_int8(plan: Plan, asked: str, start: Start, device: torch.device, world: World) -> Plan:
@@ -22,8 +22,8 @@ def with_int8(plan: Plan, asked: str, start: Start, device: torch.device, world:
         raise InputError("--precision int8 is for CPUs. Leave it out, and on a GPU the fastest format is taken.")
     if asked == "int8" and not task.int8_passes:
         raise InputError(
-            "--precision int8 is for the frozen weights under a LoRA adapter, neither quantised nor sharded, and this "
-            "run has none. Leave it out."
+            "--precision int8 is for the frozen weights under a LoRA adapter or in an encoder's lower layers, "
+            "neither quantised nor sharded, and this run has none. Leave it out."
         )
     if asked == "auto" and device.type == "cpu" and task.int8_passes and task.size:
         stored = start.config.get("precision")

@@ -13,7 +13,6 @@ from torch import nn
 from stoker.backends.base import Backend
 from stoker.data.loader import BatchIndices
 from stoker.models.huggingface.scoring import takes_host_batches
-from stoker.models.huggingface.tuning import multiply_in_8_bits
 from stoker.optim.build import build_optimizer
 from stoker.run.run import parse_steps
 from stoker.run.snapshot import Snapshot
@@ -129,8 +128,7 @@ def build_trainer(plan: Plan, backend: Backend, device: torch.device) -> Trainer
     backend.precision = choose_precision(settings.precision, device)  # FSDP shards for it.
     model = backend.build_model(task.build_model, device, recompute=settings.activation_checkpointing)
     if settings.precision == "int8":
-        dtype = HALF_DTYPES.get(backend.precision, torch.float32)
-        multiply_in_8_bits(model, dtype, both_ways=task.int8_passes == "both")
+        task.multiply_in_8_bits(model, HALF_DTYPES.get(backend.precision, torch.float32))
     if backend.world.rank:
         seed_everything(settings.seed + backend.world.rank * 2**32 + backend.world.rank)  # Its own dropout masks.
     if _wants_compiling(plan, model, device):

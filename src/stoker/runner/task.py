@@ -14,6 +14,7 @@ from stoker.callbacks.base import Callback, Logs
 from stoker.data.loader import BatchIndices, SeekableLoader
 from stoker.engine.counting import Count
 from stoker.model_kind import Evaluation, ModelKind
+from stoker.models.huggingface import tuning
 from stoker.run.identity import model_fingerprint
 from stoker.runner.device import Budget
 from stoker.settings import TrainingSettings
@@ -137,6 +138,10 @@ class Task(ABC, Generic[S]):
     @abstractmethod
     def evaluate(self, trainer: Trainer) -> Mapping[str, float]:
         """Score the validation data, on all ranks together."""
+
+    def multiply_in_8_bits(self, model: nn.Module, dtype: torch.dtype) -> None:
+        """Have the model's frozen weights multiply in 8 bits while it trains, in `int8_passes`."""
+        tuning.multiply_in_8_bits(model, dtype, both_ways=self.int8_passes == "both")
 
     def prepare_step(self, trainer: Trainer, batches: list[Any], logs: Logs) -> list[Any]:
         """What to train on in place of this rank's micro-batches of an update, such as answers sampled for prompts.

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from stoker.models.encoder.tokens import PADDING, SECOND_TEXT, Role, TextReader, Tokens
 from stoker.models.encoder.unpadded import UnpaddedBert
 from stoker.runtime.device import to_device, varying_shapes
+from stoker.runtime.errors import InputError
 
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
@@ -116,6 +117,18 @@ class Encoder(nn.Module):
         """They are most of a small encoder's weights, and a batch has gradients for few of them."""
         self.backbone.get_input_embeddings().requires_grad_(False)
 
+    def freeze_layers(self, count: int) -> None:
+        """Freeze the embeddings and the lowest blocks, where the backward pass then ends."""
+        for name, weight in self.backbone.named_parameters():
+            if count and layer_of(name) < count:
+                weight.requires_grad_(False)
+
+    def multiply_in_8_bits(self, dtype: torch.dtype) -> None:
+        """From here on, frozen blocks multiply in 8 bits, on a CPU."""
+        if not self.unpadded:
+            raise InputError(f"A {self.config.model_type} encoder does not run in int8. Leave out --precision.")
+        self.unpadded.multiply_in_8_bits(dtype)
+
     def choose_path(self) -> None:
         """Run without padding from here on, if that gives what the stock model gives for some texts."""
         tokens = self.reader.tokenize(["Does it agree with the stock model?", "Yes"])
@@ -212,6 +225,11 @@ class Encoder(nn.Module):
 
     def _through_head(self, x: Tensor) -> Tensor:
         return self.head(x) if self.head else x
+
+
+def layer_of(parameter_name: str) -> int:
+    """The index of the block that a backbone's weight belongs to, or -1 outside the blocks."""
+    return next((int(part) for part in parameter_name.split(".") if part.isdecimal()), -1)
 
 
 def _pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:

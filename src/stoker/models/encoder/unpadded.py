@@ -1,6 +1,9 @@
 """Runs an encoder of BERT's kind without padding, with stoker's kernels on the stock model's weights."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -9,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.kernels.attention import attend_natively
+from stoker.kernels.int8 import Int8Matrix
 from stoker.kernels.matmul import linear
 from stoker.kernels.native import kernels_for
 from stoker.models.encoder.tokens import PADDING, SECOND_TEXT
@@ -47,6 +51,8 @@ class UnpaddedBert:
     backbone: Any
     layers: nn.ModuleList
     paths: Block
+    rounded: list[list[Callable[..., Tensor]]] = field(default_factory=list)
+    """The linear layers of the lowest blocks, in 8 bits."""
 
     @classmethod
     def of(cls, backbone: Any) -> "UnpaddedBert | None":
@@ -63,6 +69,14 @@ class UnpaddedBert:
         layer = self.layers[0]
         return not ("forward" in vars(layer) or layer._forward_pre_hooks)
 
+    def multiply_in_8_bits(self, dtype: torch.dtype) -> None:
+        """Round the weights of the blocks below the lowest that is trained. Evaluating a tuned model uses none."""
+        frozen = takewhile(lambda layer: not any(weight.requires_grad for weight in layer.parameters()), self.layers)
+        self.rounded = [
+            [partial(Int8Matrix(weight, dtype).linear, bias=bias) for weight, bias in _linears(self._block(layer))]
+            for layer in frozen
+        ]
+
     def __call__(self, windows: Tensor) -> Tensor:
         """The last hidden states, (tokens, width), of the tokens in some rows that are on the host."""
         embeddings = self.backbone.embeddings
@@ -78,17 +92,25 @@ class UnpaddedBert:
         if hasattr(embeddings, "token_type_embeddings"):
             inputs["token_type_ids"] = ids // SECOND_TEXT
         x = embeddings(**inputs).squeeze(0).float()
-        for layer in self.layers:
-            x = self._layer(Block(*attrgetter(*self.paths)(layer)), x, lengths)
+        is_evaluation = len(self.rounded) < len(self.layers) and not torch.is_grad_enabled()
+        for index, block in enumerate(map(self._block, self.layers)):
+            if index < len(self.rounded) and not is_evaluation:
+                project_in, project_out, up, down = self.rounded[index]
+            else:
+                project_in, project_out, up, down = (partial(linear, weight=w, bias=b) for w, b in _linears(block))
+            parts = project_in(x).unflatten(1, (3, self.backbone.config.num_attention_heads, -1))
+            x = block.attention_norm(project_out(attend_within(parts, lengths).flatten(1), residual=x))
+            x = block.norm(down(F.gelu(up(x)), residual=x))
         return x
 
-    def _layer(self, block: Block, x: Tensor, lengths: Tensor) -> Tensor:
-        weight, bias = (torch.cat([getattr(part, name) for part in block[:3]]) for name in ("weight", "bias"))
-        parts = linear(x, weight, bias).unflatten(1, (3, self.backbone.config.num_attention_heads, -1))
-        mixed = attend_within(parts, lengths).flatten(1)
-        x = block.attention_norm(linear(mixed, block.attention_output.weight, block.attention_output.bias, x))
-        hidden = F.gelu(linear(x, block.up.weight, block.up.bias))
-        return block.norm(linear(hidden, block.down.weight, block.down.bias, x))
+    def _block(self, layer: nn.Module) -> Block:
+        return Block(*attrgetter(*self.paths)(layer))
+
+
+def _linears(block: Block) -> list[tuple[Tensor, Tensor]]:
+    """The weights and biases of a block's four products. The first makes queries, keys and values at once."""
+    weight, bias = (torch.cat([getattr(part, name) for part in block[:3]]) for name in ("weight", "bias"))
+    return [(weight, bias), *((part.weight, part.bias) for part in (block.attention_output, block.up, block.down))]
 
 
 def attend_within(parts: Tensor, lengths: Tensor) -> Tensor:

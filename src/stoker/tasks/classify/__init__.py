@@ -25,7 +25,7 @@ IMAGE_SETTINGS = (
     "cutmix",
     "ema",
 )
-TEXT_SETTINGS = ("text_field", "regression", "max_length", "windows")
+TEXT_SETTINGS = ("text_field", "regression", "max_length", "windows", "frozen_layers")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +88,9 @@ class TextClassifierSettings(Settings):
     )
     windows: int | None = option(
         None, "Read a longer text in up to so many pieces; 64 if many texts are long, else 1.", at_least=1, at_most=1e4
+    )
+    frozen_layers: int | None = option(
+        None, "Tune only the layers above so many; half are frozen if there is much text for a CPU.", at_least=0
     )
 
 

@@ -43,6 +43,7 @@ class EmbeddingKind(ModelKind):
 
     noun = "an embedding model"
     own_files = ENCODER_FILES
+    runs_in_int8 = True
     pipeline_tag = "sentence-similarity"
 
     @classmethod
@@ -64,7 +65,10 @@ class EmbeddingKind(ModelKind):
 
     @cached_property
     def encoder(self) -> Encoder:
-        return self.load().to(self.device)
+        encoder = self.load().to(self.device)
+        if self.is_in_int8:
+            encoder.requires_grad_(False).multiply_in_8_bits(self.dtype)
+        return encoder
 
     def embed(self, texts: Sequence[str], kind: Role | None = None) -> tuple[Tensor, int]:
         """The vectors of some texts, and how many tokens were read. `kind` chooses the model's prefix."""

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from stoker.data.chat.chat_format import is_finetuned
@@ -21,7 +20,7 @@ from stoker.model_kind import PREDICTION, Evaluation, ModelKind, refuse_to_overw
 from stoker.models.huggingface.tuning import generate_in_8_bits
 from stoker.models.language import end_ids, is_language_model, load_for_inference, load_language_model, precision_for
 from stoker.runtime import console
-from stoker.runtime.device import HALF_DTYPES, Precision, varying_shapes
+from stoker.runtime.device import Precision, varying_shapes
 from stoker.runtime.errors import InputError, require
 from stoker.runtime.run_folder import config_of_run
 from stoker.tasks.text import exporting
@@ -45,12 +44,12 @@ class LanguageKind(ModelKind):
 
     def load_for_inference(self) -> nn.Module:
         settings = self.settings
-        if settings.precision == "int8" and (self.device.type != "cpu" or settings.load_in_4bit):
+        if self.is_in_int8 and (self.device.type != "cpu" or settings.load_in_4bit):
             raise InputError("--precision int8 is for whole weights on a CPU. Leave it out.")
         model = load_for_inference(self.folder, self.device, self.precision, in_4bit=settings.load_in_4bit)
-        if settings.precision == "int8":
+        if self.is_in_int8:
             fast_paths_of(model)  # Rounding would fail their trials.
-            generate_in_8_bits(model, HALF_DTYPES.get(self.precision, torch.float32))
+            generate_in_8_bits(model, self.dtype)
         return model
 
     @cached_property

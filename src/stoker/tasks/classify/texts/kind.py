@@ -63,6 +63,7 @@ print(line["slope"] * (first @ second) + line["intercept"])"""
 class TextClassifierKind(ModelKind):
     noun = "a text classifier"
     own_files = (*ENCODER_FILES, COSINE_FILE)
+    runs_in_int8 = True
     pipeline_tag = "text-classification"
 
     @classmethod
@@ -72,7 +73,10 @@ class TextClassifierKind(ModelKind):
 
     @cached_property
     def classifier(self) -> TextClassifier:
-        return TextClassifier.load(self.folder)
+        classifier = TextClassifier.load(self.folder)
+        if self.is_in_int8:
+            classifier.encoder.requires_grad_(False).multiply_in_8_bits(self.dtype)
+        return classifier
 
     def load(self) -> nn.Module:
         return self.classifier.encoder

@@ -11,7 +11,6 @@ from stoker.runner.task import Workspace
 from stoker.runtime.errors import InputError
 from stoker.runtime.weights import count_parameters
 from stoker.tasks.classify import ClassifySettings
-from stoker.tasks.classify.texts.cosine import CosineEncoder
 from stoker.tasks.classify.texts.data import Rows, TextSet
 from stoker.tasks.classify.texts.model import TextClassifier
 
@@ -25,11 +24,14 @@ _FEWEST_TO_TUNE = 200
 _FEWEST_PER_CLASS = 20
 _COST_OF_TUNING = 8  # In forward-only epochs: the features, two epochs, and the evaluations. One alone can lose.
 _UNEVEN = 5  # The commonest class over the middle one. Below it, plain accuracy and probabilities count for more.
+_SLOW_EPOCH = 2e12  # FLOPs of its forward pass: 100,000 tokens through MiniLM.
+_ROWS_FOR_LARGE_BATCH = 6000
 _FEWEST_UPDATES = 250
 _FEWEST_UPDATES_OF_LABELS = 500
 _MOST_EPOCHS = 10
 _EVALUATIONS = 3
-_ASKS_FOR_UPDATES = ("max_steps", "num_epochs", "learning_rate", "optimizer", "patience")
+_SHORT_RUN = 1000
+_ASKS_FOR_UPDATES = ("max_steps", "num_epochs", "learning_rate", "optimizer", "patience", "frozen_layers")
 
 
 def with_reading(
@@ -81,7 +83,9 @@ def with_plan(
     )
 
 
-def with_recipe(settings: ClassifySettings, encoder: Encoder, train: TextSet, ranks: int) -> ClassifySettings:
+def with_recipe(
+    settings: ClassifySettings, classifier: TextClassifier, train: TextSet, workspace: Workspace
+) -> ClassifySettings:
     """The settings, with what was not given picked for this encoder and these rows."""
     is_plain = not (train.multi_label or train.is_regression)
     if settings.balance and train.is_regression:
@@ -98,31 +102,53 @@ def with_recipe(settings: ClassifySettings, encoder: Encoder, train: TextSet, ra
         plan = ("0:1:0",) if settings.time_budget else ()
         return settings.suggest(max_steps=1, learning_rate=0.0, warmup_steps=0, eval_steps=0, plan_changes=plan)
 
+    config = classifier.encoder.config
+    settings = settings.suggest(frozen_layers=_layers_to_freeze(settings, classifier, train, workspace))
+    if (tuned_layers := config.num_hidden_layers - (settings.frozen_layers or 0)) < 1:
+        raise InputError(
+            f"--frozen-layers leaves none of the encoder's {config.num_hidden_layers} to tune. "
+            "Lower it, or give --freeze-backbone instead."
+        )
     # Small encoders take 2e-4, and those of BERT's size 5e-5.
-    learning_rate = min(0.46 / (encoder.config.hidden_size * encoder.config.num_hidden_layers), 1e-3)
-    if isinstance(encoder, CosineEncoder):  # It starts close to what it is to learn.
+    learning_rate = min(0.46 / (config.hidden_size * tuned_layers), 1e-3)
+    if classifier.takes_cosine:  # It starts close to what it is to learn.
         learning_rate /= 4
     settings = settings.suggest(
-        batch_size=64 if settings.device_tflops and len(train) > 20_000 else 32,
+        batch_size=64 if len(train) > _ROWS_FOR_LARGE_BATCH else 32,
         learning_rate=1e-2 if settings.freeze_backbone else float(f"{learning_rate:.1g}"),
         scheduler="warmuplinear",
         betas=(0.9, 0.999),
     )
-    per_epoch = math.ceil(len(train) / settings.batch_plan(ranks).examples_per_update)
+    per_epoch = math.ceil(len(train) / settings.batch_plan(workspace.ranks).examples_per_update)
     usual = 3 if len(train) < 50_000 else 2 if len(train) < 200_000 else 1
     fewest = _FEWEST_UPDATES_OF_LABELS if train.multi_label else _FEWEST_UPDATES
     settings = settings.suggest(num_epochs=min(max(usual, math.ceil(fewest / per_epoch)), _MOST_EPOCHS))
     updates = settings.num_epochs * per_epoch if settings.max_steps == -1 else settings.max_steps
-    # Each evaluation is one more chance for a worse model to win by luck.
-    return settings.suggest(warmup_steps=updates // 10, eval_steps=math.ceil(updates / _EVALUATIONS))
+    # Each evaluation is a chance for a worse model to win by luck, and a short run of few epochs ends on its best.
+    evaluations = _EVALUATIONS if updates > min(usual * per_epoch, _SHORT_RUN) else 1
+    return settings.suggest(warmup_steps=updates // 10, eval_steps=math.ceil(updates / evaluations))
+
+
+def _layers_to_freeze(
+    settings: ClassifySettings, classifier: TextClassifier, train: TextSet, workspace: Workspace
+) -> int:
+    """The upper half learns about as well as the whole, in half of the time. Comparing a pair may take every layer."""
+    encoder = classifier.encoder
+    is_slow = workspace.device.type == "cpu" and _forward_flops(encoder, train.tokens.lengths.sum()) > _SLOW_EPOCH
+    if is_slow and encoder.unpadded and not (settings.freeze_backbone or classifier.config.reads_pairs):
+        return encoder.config.num_hidden_layers // 2
+    return 0
+
+
+def _forward_flops(encoder: Encoder, tokens: float) -> float:
+    return 2.0 * tokens * count_parameters(weight for weight in encoder.parameters() if weight.requires_grad)
 
 
 def _why_not_to_tune(
     settings: ClassifySettings, workspace: Workspace, classifier: TextClassifier, rows: Rows, mean_tokens: float
 ) -> str | None:
     encoder = classifier.encoder
-    weights = count_parameters(weight for weight in encoder.parameters() if weight.requires_grad)
-    forward = 2 * weights * mean_tokens * len(rows.train)
+    forward = _forward_flops(encoder, mean_tokens * len(rows.train))
     if workspace.budget and workspace.budget.flops() < _COST_OF_TUNING * forward:
         return "--time-budget is too short for tuning to gain"
     if classifier.config.reads_pairs and not classifier.takes_cosine:  # It has yet to learn to compare them.

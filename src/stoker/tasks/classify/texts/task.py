@@ -17,12 +17,13 @@ from stoker.data.readers import ReadOptions, some_of
 from stoker.model_kind import Evaluation
 from stoker.models.encoder.defaults import default_encoder
 from stoker.models.encoder.folder import MODULES, load_encoder
+from stoker.models.encoder.model import layer_of
 from stoker.models.vision.classifier import MULTI_LABEL
 from stoker.run.model_folder import model_folder
-from stoker.runner.task import Example, Workspace
+from stoker.runner.task import Example, ModelSize, Workspace
 from stoker.runtime.errors import InputError
 from stoker.runtime.files import remove
-from stoker.runtime.weights import read_weights, write_weights
+from stoker.runtime.weights import count_parameters, read_weights, write_weights
 from stoker.tasks.classify import ClassifySettings
 from stoker.tasks.classify.base import ClassificationTask
 from stoker.tasks.classify.features import FeatureExamples, Features, FrozenModel
@@ -81,7 +82,7 @@ class TextTask(ClassificationTask[TextSet]):
         train = classifier.text_set(rows.train)
         val, test = (classifier.text_set(part) if part else None for part in (rows.val, rows.test))
         self.is_cross_validated = settings.solves_head and not val and settings.val_fraction != 0
-        settings = with_recipe(settings, encoder, train, workspace.ranks)
+        settings = with_recipe(settings, classifier, train, workspace)
         super().__init__(settings, workspace, train, train if self.is_cross_validated else val, test)
         if train.is_regression:
             self.loss = classifier.loss
@@ -99,6 +100,11 @@ class TextTask(ClassificationTask[TextSet]):
             batches = FeatureExamples(self._train_features, self._targets)
         else:
             self.example_lengths = train.tokens.lengths
+            encoder.freeze_layers(settings.frozen_layers or 0)
+            trained = count_parameters(weight for weight in encoder.parameters() if weight.requires_grad)
+            self.size = ModelSize(trained, 4 * (count_parameters(encoder.parameters()) - trained))
+            if settings.frozen_layers and encoder.unpadded and not settings.is_sharded:
+                self.int8_passes = "both"
         self.loader = SeekableLoader(batches, settings.batch_size, shuffle=True)
 
         classes = hashlib.sha256(ascii(train.classes).encode()).hexdigest()[:16]
@@ -109,6 +115,8 @@ class TextTask(ClassificationTask[TextSet]):
         labels = f"in {len(train.classes):,} classes ({some_of(train.classes)})"
         self.description = f"{counts} {'with a number each' if train.is_regression else labels}"
         self.announced = ("model", "freeze_backbone" if settings.freeze_backbone else "num_epochs")
+        if settings.frozen_layers:
+            self.announced += ("frozen_layers",)
         if self._fits_head and not settings.solves_head:
             self.initial_weights = "fitted"
         self.max_useful_epochs = max(settings.num_epochs, _MOST_EPOCHS)
@@ -130,9 +138,10 @@ class TextTask(ClassificationTask[TextSet]):
     def lr_scale(self, parameter_name: str) -> float:
         if "_Head." in parameter_name:
             return self.classifier.config.label_scale * (1 if self.settings.freeze_backbone else HEAD_BOOST)
-        layers = self.encoder.config.num_hidden_layers
-        layer = next((int(part) for part in parameter_name.split(".") if part.isdecimal()), -1)
-        return self.settings.layer_decay ** max(layers - layer, 0)
+        return self.settings.layer_decay ** max(self.encoder.config.num_hidden_layers - layer_of(parameter_name), 0)
+
+    def multiply_in_8_bits(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self.encoder.multiply_in_8_bits(dtype)
 
     def score(self, trainer: Trainer) -> AnyScores:
         """This also calibrates the head, so that whatever is saved next has the temperature that suits it."""
