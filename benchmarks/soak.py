@@ -1,7 +1,7 @@
 """Interrupt runs of every task, on one and two ranks, by kills, signals, full disks and failed writes.
 
-Each run must end on the weights and logs of an undisturbed one, bit for bit. Launches are forked from this process,
-which has made the slow imports, so it needs a POSIX system.
+Each run must end on the models, logs and scores of an undisturbed one, bit for bit. Launches are forked from this
+process, which has made the slow imports, so it needs a POSIX system.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import random
 import resource
+import runpy
 import shutil
 import signal
 import sys
@@ -25,24 +26,43 @@ from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
-os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
+os.environ.update(
+    OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error"
+)
 
 from stoker.callbacks.throughput import Throughput
 from stoker.cli.main import main as stoker
 from stoker.runner.launch import local_environment
 
-STEPS = 40
-SHARED = f"--max-steps {STEPS} --save-steps 3 --eval-steps 7 --logging-steps 1 --batch-size 4 --log-to csv"
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+LOGS = "--logging-steps 1 --log-to csv"
+RUN = f"--max-steps 20 --save-steps 3 --eval-steps 7 --batch-size 4 --val-fraction 0.2 {LOGS}"
 SHAPE = "--n-layer 1 --n-head 2 --n-embd 16 --dropout 0.1"
+CHAT = "--model base/final --lora-rank 2 --max-scored 2"
+TICKETS = "classify tickets.csv --model encoder --text-field text --label-field"
 TASKS = {
-    "pretrain": f"pretrain text.txt {SHAPE} --tokenizer char --block-size 16 --val-fraction 0.02",
-    "keywords": f"keywords rows.jsonl {SHAPE} --tokenizer char --val-fraction 0.05",
-    "classify": "classify images --model convnet --n-embd 16 --input-size 16 --ema --val-fraction 0.2",
-    "finetune": "finetune chat.jsonl --model base/final --lora-rank 2 --dropout 0.1 --max-scored 2 --val-fraction 0.05",
+    "pretrain": f"pretrain text.txt {SHAPE} --tokenizer char --block-size 16 {RUN} --val-fraction 0.02",
+    "mixture": f"pretrain text.txt rows.jsonl --weights 1 2 {SHAPE} --tokenizer char --block-size 16 {RUN}",
+    "lora": f"pretrain text.txt --pretrained-model base/final --lora-rank 2 --block-size 16 {RUN} --val-fraction 0.02",
+    "keywords": f"keywords rows.jsonl {SHAPE} --tokenizer char {RUN} --val-fraction 0.05",
+    "sft": f"finetune chat.jsonl {CHAT} --dropout 0.1 {RUN}",
+    "dpo": f"finetune pairs.jsonl {CHAT} {RUN}",
+    "reward": f"finetune chat.jsonl {CHAT} --reward rewards.py:letters --num-generations 2 --max-new-tokens 3 {RUN}",
+    "images": f"classify images --model convnet --n-embd 16 --input-size 16 --ema {RUN}",
+    "backbone": f"classify images --model backbone --head-first {RUN}",
+    "texts": f"{TICKETS} label {RUN}",
+    "head": f"{TICKETS} tags --label-separator ; --freeze-backbone {LOGS}",
+    "similarity": f"classify similar.csv --model embedder/final --text-field text1,text2 --label-field score "
+    f"--regression {RUN}",
+    "embed": f"embed faq.csv --model encoder {RUN}",
 }
-BASE = f"pretrain text.txt {SHAPE} --architecture gpt2 --vocab-size 300 --block-size 96 --max-steps 2 --log-to"
+STARTING_MODELS = {
+    "base": f"pretrain text.txt {SHAPE} --architecture gpt2 --vocab-size 300 --block-size 96 --max-steps 2 --log-to",
+    "embedder": "embed faq.csv --model encoder --max-steps 1 --log-to",
+}
 HARMS = ("SIGKILL", "kill at a write", "SIGTERM", "SIGINT", "SIGHUP", "full disk", "failed write")
 LASTING_EVENTS = ("resume", "interrupt", "failure")
+RESULT_FILES = ("best/**/*", "final/**/*", "rollouts/[!.]*", "tables.json", "classification.json", "suspect_labels.csv")
 MODULES = Path("modules.txt")
 GRACE_SECONDS = 5
 
@@ -75,6 +95,8 @@ class Harm:
 
     def watch(self, event: str, arguments: tuple) -> None:
         if event not in ("open", "os.rename", "os.mkdir", "os.remove") or self.run not in str(arguments[0]):
+            return
+        if event == "os.mkdir" and Path(arguments[0]).exists():
             return
         if self.is_counting and "write" in self.kind and (event != "open" or arguments[1] not in ("r", "rb")):
             self.writes -= 1
@@ -127,46 +149,62 @@ def launch(command: str, run: Path, ranks: int, harm: Harm | None = None) -> tup
 
 
 def result_of(run: Path) -> dict[str, object]:
+    """All that a user reads in a finished run, but for timings."""
+
+    def text_of(name: str) -> str:
+        return (run / name).read_text().replace(str(run), "")
+
     def untimed(name: str) -> list[dict]:
-        rows = map(json.loads, (run / name).read_text().splitlines() if (run / name).exists() else ())
+        rows = map(json.loads, text_of(name).splitlines() if (run / name).exists() else ())
         return [{tag: row[tag] for tag in row if tag != "time" and "per_sec" not in tag} for row in rows]
 
-    weights = {name: next((run / name).glob("*.safetensors")).read_bytes() for name in ("final", "best")}
-    return weights | {
+    def content(path: Path) -> object:
+        return json.loads(path.read_bytes()) if path.suffix == ".json" else path.read_bytes()
+
+    files = (path for pattern in RESULT_FILES for path in run.glob(pattern) if path.is_file())
+    return {str(path.relative_to(run)): content(path) for path in files} | {
+        "summary": json.loads(text_of("summary.json")) | {"seconds": None},
         "metrics": untimed("metrics.jsonl"),
         "events": [event for event in untimed("events.jsonl") if event["kind"] not in LASTING_EVENTS],
-        "csv": [line.split(",")[0] for line in (run / "logs" / "metrics.csv").read_text().splitlines()],
+        "csv": [line.split(",")[0] for line in text_of("logs/metrics.csv").splitlines()],
     }
 
 
-def undisturbed(command: str, run: Path, ranks: int) -> tuple[dict[str, object], float]:
-    """The result, and the processor's seconds for each rank."""
-    launch(f"{command} --max-steps 1", run.with_suffix(".trial"), ranks)
-    for name in MODULES.read_text().split():  # What it imported late, no later launch will have to.
-        with suppress(ImportError):
-            importlib.import_module(name)
-    gc.freeze()
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+def cpu_seconds() -> float:
+    """Of all launches so far."""
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def undisturbed(command: str, run: Path, ranks: int) -> float:
+    """Launch, and import what that imported late, so that no later launch has to. Returns each rank's CPU seconds."""
+    before = cpu_seconds()
     statuses, said = launch(command, run, ranks)
     if any(statuses):
         sys.exit(f"{command} failed undisturbed:\n{said}")
-    return result_of(run), (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) / ranks
+    for name in MODULES.read_text().split():
+        with suppress(ImportError):
+            importlib.import_module(name)
+    gc.freeze()
+    return (cpu_seconds() - before) / ranks
 
 
-def disturb(command: str, run: Path, ranks: int, seconds: float, most: int, chance: random.Random) -> Counter[str]:
-    """Launch until the run has finished. Returns the harms that ended a launch, up to `most` of them."""
+def disturb(command: str, run: Path, ranks: int, seconds: float, aim: int, chance: random.Random) -> Counter[str]:
+    """Launch until the run has finished. Returns the harms that ended a launch, spread so as to be about `aim`."""
     struck: Counter[str] = Counter()
     while True:
+        # Data, features and heads are stored before the first update, and the saved model is scored after the last.
+        is_midway = any(run.glob("checkpoint-*")) and not (run / "final").exists()
+        waits_for_training = chance.random() < (0.8 if is_midway else 0.3)
         harm = Harm(
             chance.choice(HARMS),
             chance.randrange(ranks),
-            chance.uniform(0, seconds / 10),
-            chance.randint(1, 40),
-            waits_for_training=chance.random() < 0.8,
+            chance.expovariate((aim if waits_for_training else 4) / seconds),
+            chance.randint(1, 480 // aim),
+            waits_for_training,
         )
         if "write" in harm.kind:
             harm.rank = 0  # The others write next to nothing.
-        statuses, said = launch(command, run, ranks, harm if struck.total() < most else None)
+        statuses, said = launch(command, run, ranks, harm)
         with run.with_suffix(".txt").open("a") as transcript:
             transcript.write(f"\n{harm} {statuses}\n{said}")
         if not any(statuses):
@@ -179,13 +217,18 @@ def disturb(command: str, run: Path, ranks: int, seconds: float, most: int, chan
 def write_data() -> None:
     import numpy as np
     from PIL import Image
+    from transformers import ViTConfig, ViTModel
 
     Path("text.txt").write_text("\n".join(topics.values())[:10_000], encoding="utf-8")
-    pairs = list(itertools.product(["cat", "dog", "fox", "owl", "hen", "ant"], ["door", "tree", "lamp", "boat", "hut"]))
-    rows = [{"keywords": [a, b], "text": f"the {a} is {place} the {b}"} for a, b in pairs for place in ("by", "in")]
-    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    shutil.copytree(TESTS / "release" / "samples", ".", dirs_exist_ok=True)
+    runpy.run_path(str(TESTS / "encoder_samples.py"))["write_encoder"]("encoder", num_hidden_layers=1)
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    ViTModel(ViTConfig(image_size=16, patch_size=8, **shape)).save_pretrained("backbone")
+    rows = [json.loads(line) for line in Path("rows.jsonl").read_text().splitlines()]
     turns = [{"prompt": row["text"], "response": row["keywords"][1]} for row in rows]
-    Path("chat.jsonl").write_text("".join(json.dumps(turn) + "\n" for turn in turns))
+    pairs = [{"prompt": row["text"], "chosen": row["keywords"][1], "rejected": "no"} for row in rows]
+    for name, lines in (("chat.jsonl", turns), ("pairs.jsonl", pairs)):
+        Path(name).write_text("".join(json.dumps(line) + "\n" for line in lines))
     for number in range(40):
         path = Path("images", "ab"[number % 2], f"{number}.png")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -196,31 +239,41 @@ def write_data() -> None:
 def soak(options: argparse.Namespace) -> None:
     write_data()
     importlib.import_module("stoker.runner.train")
-    if "finetune" in options.tasks:
-        launch(BASE, Path("base").absolute(), 1)
+    for name, command in STARTING_MODELS.items():
+        if any(f"{name}/final" in TASKS[task] for task in options.tasks):
+            undisturbed(command, Path(name).absolute(), 1)
     chance = random.Random(options.seed)
+    cases = list(itertools.product(options.ranks, options.tasks))
+    aim = min(max(options.interruptions // len(cases), 3), 12)
     expected = {}
     struck: Counter[str] = Counter()
-    for number, (ranks, task) in enumerate(itertools.cycle(itertools.product(options.ranks, options.tasks))):
-        command = f"{TASKS[task]} {SHARED}"
+    for number, (ranks, task) in enumerate(itertools.cycle(cases)):
+        command = TASKS[task]
         if (task, ranks) not in expected:
-            expected[task, ranks] = undisturbed(command, Path(f"{task}-{ranks}").absolute(), ranks)
-        result, seconds = expected[task, ranks]
+            whole = Path(f"{task}-{ranks}").absolute()
+            if ranks == options.ranks[0]:  # A launch that imports is no measure of the later ones.
+                undisturbed(f"{command} --max-steps 1", whole.with_suffix(".trial"), ranks)
+            expected[task, ranks] = undisturbed(command, whole, ranks), result_of(whole)
+        seconds, result = expected[task, ranks]
         run = Path(f"run-{number}").absolute()
-        own = disturb(command, run, ranks, seconds, options.interruptions - struck.total(), chance)
-        if different := [name for name, value in result_of(run).items() if value != result[name]]:
+        before = cpu_seconds()
+        own = disturb(command, run, ranks, seconds, aim, chance)
+        found = result_of(run)
+        if different := [name for name in result | found if found.get(name) != result.get(name)]:
             sys.exit(f"{run}, {task} on {ranks} ranks, ended on other {' and '.join(different)}.")
         shutil.rmtree(run)
         struck += own
-        print(f"{task} on {ranks}: identical after {own.total()} interruptions; {struck.total()} in all", flush=True)
-        if struck.total() >= options.interruptions:
+        cost = f"{cpu_seconds() - before:.1f} CPU s, undisturbed {seconds * ranks:.1f}"
+        print(f"{task} on {ranks}: identical after {own.total()} interruptions ({cost})", flush=True)
+        if struck.total() >= options.interruptions and len(expected) == len(cases):
             break
     print(f"{number + 1} runs, all identical, after:", ", ".join(f"{n} x {kind}" for kind, n in struck.most_common()))
+    print(f"{struck.total()} interruptions in {cpu_seconds() + time.process_time():.0f} CPU s.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--interruptions", "--kills", type=int, default=1000)
+    parser.add_argument("--interruptions", "--kills", type=int, default=1000, help="At least; each task gets a run.")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seed", type=int, default=0)
