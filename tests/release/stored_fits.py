@@ -154,4 +154,19 @@ def fit_with_frozen_weights(run_dir):
     return net.state_dict()
 
 
+def fit_with_saves(epochs, resume_from=None):
+    """As torch4keras resumes: from files of the program's own, of which a record says which to prune."""
+    stoker.seed_everything(0)
+    net = nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+    trainer = stoker.Trainer(net)
+    trainer.compile(nn.CrossEntropyLoss(), optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 4, gamma=0.5))
+    if resume_from:
+        trainer.resume_from_checkpoint(save_dir=resume_from)
+    saving = stoker.Checkpoint(save_dir="saves/{epoch}", max_save_count=1, max_save_count_path="saves.pt")
+    loader = DataLoader(TensorDataset(*points(12, seed=1)), batch_size=4)
+    trainer.fit(loader, epochs=epochs, callbacks=[saving], verbose=0)
+    return net.state_dict()
+
+
 FITS = {"fit-by-epochs": fit_by_epochs, "fit-by-steps": fit_by_steps}

@@ -5,6 +5,7 @@ the runs and their data, and results/ has what the release itself made of them.
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -17,11 +18,11 @@ from toys import assert_identical, rows_of
 from stoker import Run
 
 UNFINISHED = Path(__file__).with_name("unfinished")
-TASKS = ["pretrain", "keywords", "classify"]
 ROUNDING = {"rel": 1e-4, "abs": 1e-5}
+every_release = pytest.mark.parametrize("results", sorted(path.name for path in UNFINISHED.iterdir()), indirect=True)
 
 
-@pytest.fixture(params=sorted(path.name for path in UNFINISHED.iterdir()))
+@pytest.fixture
 def results(request, tmp_path, monkeypatch):
     """Work in a copy of what one release left unfinished. Gives the folder of its results."""
     shutil.copytree(UNFINISHED / request.param / "start", tmp_path, dirs_exist_ok=True)
@@ -29,12 +30,30 @@ def results(request, tmp_path, monkeypatch):
     return UNFINISHED / request.param / "results"
 
 
+def every_task(*, forks):
+    """Each command whose result a release has recorded."""
+    cases = [
+        (path.parents[2].name, path.parent.name.removeprefix("fork-of-"))
+        for path in sorted(UNFINISHED.glob("*/results/*/about.json"))
+        if "command" in read(path) and path.parent.name.startswith("fork-of-") == forks
+    ]
+    return pytest.mark.parametrize(("results", "name"), cases, indirect=["results"])
+
+
 def read(path):
     return json.loads(path.read_text())
 
 
 def weights_in(folder):
-    return load_file(folder / "model.safetensors")
+    """An encoder's folder has a file for its head too."""
+    files = {path.relative_to(folder).as_posix(): load_file(path) for path in folder.rglob("*.safetensors")}
+    assert files
+    return {f"{file}: {name}": weight for file, weights in files.items() for name, weight in weights.items()}
+
+
+def effective(weights):
+    """Softmax cancels a key's bias. Its gradient is only this processor's rounding, which Adam blows up."""
+    return {name: weight for name, weight in weights.items() if not name.endswith(("key.bias", "k_proj.bias"))}
 
 
 def events_of(run):
@@ -47,10 +66,10 @@ def contents_of(folder):
 
 
 def assert_holds(found, expected, where):
-    """`found` has all that `expected` has, within rounding and but for timings. A later release may log more."""
+    """`found` has all that `expected` has, within rounding and but for timings and prose. It may have more."""
     if isinstance(expected, dict):
         for key, value in expected.items():
-            if key not in ("time", "seconds") and not key.endswith("_per_sec"):
+            if key not in ("time", "seconds", "data", "message") and not key.endswith("_per_sec"):
                 assert key in found, f"{where} lacks {key}"
                 assert_holds(found[key], value, f"{where}[{key!r}]")
     elif isinstance(expected, list):
@@ -69,18 +88,23 @@ def assert_ends_as(run, result):
     assert_holds(read(run / "summary.json"), read(result / "summary.json"), "summary")
     kinds = {kind for kind, _ in events_of(result)}
     assert [event for event in events_of(run) if event[0] in kinds] == events_of(result)
-    torch.testing.assert_close(weights_in(run / "final"), weights_in(result), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        effective(weights_in(run / "final")), effective(weights_in(result)), rtol=1e-3, atol=1e-4
+    )
 
 
-@pytest.mark.parametrize("with_flags", [True, False], ids=["the same command", "no flags"])
-@pytest.mark.parametrize("name", [*TASKS, "pretrain-fork"])
+@pytest.mark.parametrize(
+    "with_flags",
+    [pytest.param(True, id="the same command", marks=pytest.mark.sweep), pytest.param(False, id="no flags")],
+)
+@every_task(forks=False)
 def test_a_task_continues_with_its_recipe_data_order_and_best_score(cli, results, name, with_flags):
     run = Path(name)
     about = read(results / name / "about.json")
     best = weights_in(run / "best")
     command = about["command"].split()
     if not with_flags:
-        command = command[:3] if "--fork" in command else command[:2]
+        command = command[: 3 if "--fork" in command else 2] + re.findall(r"--reward=\S+", about["command"])
 
     outcome = cli(*command, "--output-dir", run)
 
@@ -90,6 +114,7 @@ def test_a_task_continues_with_its_recipe_data_order_and_best_score(cli, results
     assert_identical(weights_in(run / "best"), best)
 
 
+@every_release
 @pytest.mark.parametrize("name", FITS)
 def test_a_fit_continues_with_its_data_order_and_the_state_of_every_callback(results, name):
     returned = FITS[name](name)
@@ -98,7 +123,8 @@ def test_a_fit_continues_with_its_data_order_and_the_state_of_every_callback(res
     assert_ends_as(Path(name), results / name)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.sweep
+@every_task(forks=True)
 def test_a_fork_of_a_task_keeps_the_moments_and_leaves_the_parent_alone(cli, results, name):
     result = results / f"fork-of-{name}"
     parent = contents_of(Path(name))
@@ -109,6 +135,7 @@ def test_a_fork_of_a_task_keeps_the_moments_and_leaves_the_parent_alone(cli, res
     assert contents_of(Path(name)) == parent
 
 
+@every_release
 @pytest.mark.parametrize("name", FITS)
 def test_a_fork_of_a_fit_keeps_the_moments_and_what_callbacks_hand_on(results, name):
     result = results / f"fork-of-{name}"
