@@ -97,7 +97,7 @@ def test_predict_keeps_every_row_and_column_and_answers_as_generate(tuned, cli, 
 
 
 def test_a_missing_value_does_not_make_floats_of_a_frames_integers(tmp_path):
-    frame = pd.DataFrame({"label": [1, None, 0], "score": [1.0, 0.5, None], "tags": [["a"], [], None]})
+    frame = pd.DataFrame({"label": [1, None, 0], "score": [1.0, None, 0.5], "tags": [["a"], [], None]})
     for given, labels in [(frame, "[1, null, 0]"), (frame.dropna(subset="label"), "[1, 0]")]:
         [path] = as_files(given, tmp_path / "data")
         rows = [json.loads(line) for line in Path(path).read_text().splitlines()]

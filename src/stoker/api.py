@@ -245,7 +245,8 @@ def predict(model: PathLike, data: Data, **flags: Any) -> list[dict[str, Any]]:
         model: A run folder (its best model), a checkpoint, a model folder or a Hugging Face name.
         data: For a language model, rows in any form that `finetune` takes, without answers. For a classifier or
             an embedding model, texts or images, their paths, or rows that hold them.
-        **flags: Those of `stoker predict`, such as `max_new_tokens` or `prompt_field`.
+        **flags: Those of `stoker predict`, such as `max_new_tokens` or `prompt_field`. With `corpus=`, a table or
+            texts in any form of `data`, an embedding model gives each row's nearest document and its "similarity".
 
     Returns:
         The rows in their order, each with all of its columns and "prediction". For images, "path", "label" and
@@ -254,13 +255,16 @@ def predict(model: PathLike, data: Data, **flags: Any) -> list[dict[str, Any]]:
     Example:
         >>> pandas.DataFrame(stoker.predict("runs/support", new_tickets))
     """
-    named = (flags.get(f"{name}_field") for name in ("prompt", "text", "query", "document"))
-    text_field = next(filter(None, named), "prompt")
+    corpus = flags.get("corpus")
+    roles = ("prompt", "text", "query", "document") if corpus is None else ("query",)
+    text_field = next(filter(None, (flags.get(f"{role}_field") for role in roles)), "prompt")
     with _in_callers_process() as scratch:
         data = list(data) if isinstance(data, Iterator) else data
         if isinstance(data, list) and not data:
             return []
         files = as_files(data, scratch / "data", text_field)
+        if corpus is not None:
+            flags["corpus"] = as_files(corpus, scratch / "corpus", flags.get("document_field") or "text")
         settings = _settings(registry.predict_settings(), {**flags, "model": model, "inputs": files})
         if settings.output:
             from stoker.exporting.parquet import write_parquet
@@ -268,9 +272,12 @@ def predict(model: PathLike, data: Data, **flags: Any) -> list[dict[str, Any]]:
             write_parquet(open_with_own_flags(settings).predict(), settings.output)
             return []
         answers = list(open_with_own_flags(settings).predict())
-    rows = rows_of(data, text_field)
+    if (rows := rows_of(data, text_field)) is None:
+        return answers
+    if corpus is not None:  # Each has `top_k` hits.
+        rows = [row for row in rows for _ in range(len(answers) // len(rows))]
     # The caller's own cells come back as they were, such as dates.
-    return answers if rows is None else [answer | row for answer, row in zip(answers, rows, strict=True)]
+    return [answer | row for answer, row in zip(answers, rows, strict=True)]
 
 
 @_with_flags_of(GenerateSettings)

@@ -113,6 +113,30 @@ def test_sentence_transformers_gives_the_same_vectors_and_scores(tuned, tmp_path
     assert [found[name] for name in SCORES] == pytest.approx([100 * expected[f"cosine_{name}"] for name in SCORES])
 
 
+def test_predict_searches_a_corpus_as_sentence_transformers_does(cli, tuned, tmp_path, monkeypatch):
+    library = pytest.importorskip("sentence_transformers")
+    monkeypatch.setattr(scores, "_DOCUMENTS_AT_ONCE", 7)
+    monkeypatch.setattr(scores, "_QUERIES_AT_ONCE", 3)
+    model = library.SentenceTransformer(str(tuned.best), device="cpu")
+    queries, documents = [row["query"] for row in ROWS[60:65]], [row["document"] for row in ROWS]
+    cosines, places = model.similarity(model.encode_query(queries), model.encode_document(documents)).topk(3)
+    faq = write(tmp_path / "faq.csv", [row | {"answer": "unused"} for row in ROWS + ROWS])
+
+    found = stoker.predict(tuned.best, queries, corpus=faq, top_k=3)
+    assert [(row["prompt"], row["rank"]) for row in found] == [(query, n) for query in queries for n in (1, 2, 3)]
+    assert [row["prediction"] for row in found] == [documents[place] for place in places.flatten()]
+    np.testing.assert_allclose([row["similarity"] for row in found], cosines.flatten(), atol=1e-5)
+    assert len(stoker.predict(tuned.best, queries, corpus=documents[:2], top_k=3)) == 2 * len(queries)
+
+    asked = write(tmp_path / "asked.csv", [{"id": 1, "question": queries[0]}, {"id": 2, "question": ""}])
+    first, blank = csv.DictReader(cli("predict", tuned.best, asked, "--corpus", faq).out.splitlines())
+    assert list(first) == ["id", "question", "prediction", "similarity"]
+    assert (first["prediction"], blank["prediction"], blank["similarity"]) == (found[0]["prediction"], "", "")
+    for flags, message in [({"top_k": 2}, "Give a corpus"), ({"corpus": faq, "document_field": "body"}, "no field")]:
+        with pytest.raises(InputError, match=message):
+            stoker.predict(tuned.best, queries, **flags)
+
+
 def test_an_export_of_an_untuned_e5_declares_its_prefixes(base, tmp_path):
     library = pytest.importorskip("sentence_transformers")
     model = library.SentenceTransformer(str(stoker.export(base, tmp_path / "model")), device="cpu")

@@ -54,8 +54,17 @@ class SearchEvaluationSettings(PairSettings, EvaluationSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class VectorSettings(ColumnSettings, FileSettings, PredictionSettings):
-    """Embedding the rows of a table."""
+    """Embedding the rows of a table, or searching for them."""
 
+    corpus: tuple[str, ...] = option(
+        (), "Search this table's documents for each row, in place of giving its vector.", metavar="FILE"
+    )
+    top_k: int | None = option(
+        None,
+        "With --corpus: give this many documents for each row, with their rank. "
+        "For a language model: sample among this many likeliest tokens; 0 is all.",
+        at_least=0,
+    )
     heading = "Queries and documents"
 
     output: str | None = option(None, "Write the rows to this new Parquet file, which suits vectors.", metavar="FILE")

@@ -161,6 +161,13 @@ def score_in(cell: Any) -> float | None:
         return _VERDICTS.get(str(cell).strip().lower())
 
 
+def likely_text_columns(sample: Sequence[Record], *patterns: re.Pattern[str]) -> list[str]:
+    """Those with the first of these kinds of name that any has, or else those with prose, or else all but ids."""
+    keys = keys_in(sample)
+    by_name = next(filter(None, (matching(pattern, keys) for pattern in patterns)), None)
+    return by_name or content_fields(sample) or [key for key in keys if not matching(ID, [key])]
+
+
 def with_title(document: list[str], keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key.strip().lower() == "title" and key not in document] + document
 

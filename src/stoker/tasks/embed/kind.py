@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stoker.data.readers import ReadOptions, Record, content_fields, find_held_out, peek_rows, read_records
+from stoker.data.readers import ReadOptions, Record, find_held_out, peek_rows, read_records, shown_path
 from stoker.data.readers.read_options import quoted
 from stoker.exporting.card import usage_section
 from stoker.model_kind import PREDICTION, Evaluation, ModelKind, refuse_to_overwrite
@@ -23,9 +23,20 @@ from stoker.runtime.errors import InputError
 from stoker.runtime.files import read_json
 from stoker.runtime.run_folder import CONFIG
 from stoker.settings import ExportSettings, ModelUseSettings
-from stoker.tasks.embed.columns import DOCUMENT, ID, QUERY, USUAL_NAMES, keys_in, matching, named, texts_in, with_title
+from stoker.tasks.embed.columns import (
+    DOCUMENT,
+    ID,
+    QUERY,
+    USUAL_NAMES,
+    keys_in,
+    likely_text_columns,
+    matching,
+    named,
+    texts_in,
+    with_title,
+)
 from stoker.tasks.embed.pairs import PairReader, documents_of
-from stoker.tasks.embed.scores import MOST_DOCUMENTS_FOR_BM25, bm25_scores, search
+from stoker.tasks.embed.scores import MOST_DOCUMENTS_FOR_BM25, bm25_scores, nearest, search
 
 _PLAIN_ENCODER = re.compile(r"\w+((?<!LMHead)Model|ForMaskedLM|ForPreTraining)")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt")
@@ -78,11 +89,42 @@ class EmbeddingKind(ModelKind):
             return self.encoder.encode(tokens), int(tokens.lengths.sum())
 
     def predict(self) -> Iterator[dict[str, Any]]:
-        """A row with no text gets no vector."""
+        """Each row with its vector, or with what it finds in `--corpus`. A row with no text gets neither."""
         options = ReadOptions.from_settings(self.settings, columns=USUAL_NAMES, include=self.settings.include or ("*",))
         sample, records = peek_rows(read_records(find_held_out(self.settings.inputs, options), options))
-        if not sample:
-            return
+        if self.settings.top_k is not None and not (self.settings.corpus and self.settings.top_k):
+            raise InputError("--top-k is how many documents to find in --corpus. Give a corpus, and 1 or more.")
+        if sample:
+            yield from (
+                self._hits(sample, list(records), options)
+                if self.settings.corpus
+                else self._vectors(sample, records, options)
+            )
+        options.report.say()
+
+    def _hits(self, sample: Sequence[Record], records: list[Record], options: ReadOptions) -> Iterator[dict[str, Any]]:
+        """Every row gives as many rows of hits. The queries are held in memory, and the corpus is read once."""
+        settings, keys = self.settings, keys_in(records)
+        added = (PREDICTION, "similarity", *(["rank"] if settings.top_k else []))
+        refuse_to_overwrite(keys, sample[0].path, added)
+        columns = self._query_columns(sample)
+        console.say(f"Searching for {quoted(columns)}.")
+        queries = [" ".join(texts_in(record, columns)) for record in records]
+        corpus = PairReader(settings, options, self._columns).entries(settings.corpus, field=settings.document_field)
+        with self.autocast():
+            hits = nearest(self.encoder, queries, (entry.text for entry in corpus), settings.top_k or 1)
+        if hits.texts[0, 0] is None:
+            raise InputError(f"{shown_path(settings.corpus[0])} has no document. Give --corpus a table of texts.")
+        if blank := queries.count(""):
+            options.report.note(f"Rows without text, and so without a prediction: {blank:,}.")
+        for record, query, texts, cosines in zip(records, queries, hits.texts, hits.cosines.tolist(), strict=True):
+            for rank, (text, cosine) in enumerate(zip(filter(None, texts), cosines, strict=False), 1):
+                hit = (text, round(cosine, 6), rank) if query else (None, None, rank)
+                yield dict.fromkeys(keys) | record.fields | dict(zip(added, hit, strict=False))
+
+    def _vectors(
+        self, sample: Sequence[Record], records: Iterator[Record], options: ReadOptions
+    ) -> Iterator[dict[str, Any]]:
         keys = keys_in(sample)
         refuse_to_overwrite(keys, sample[0].path)
         role, columns = self._text_columns(sample)
@@ -102,7 +144,6 @@ class EmbeddingKind(ModelKind):
             options.report.note(f"Rows without text, and so without a vector: {blank:,}.")
         if cut:
             options.report.note(f"Texts that were cut off at {self.encoder.reader.max_length:,} tokens: {cut:,}.")
-        options.report.say()
 
     def evaluate(self) -> Evaluation:
         settings = self.settings
@@ -149,6 +190,16 @@ class EmbeddingKind(ModelKind):
         """Those that it was trained on."""
         return read_json(self.folder / CONFIG).get("pair_columns") or {}
 
+    def _query_columns(self, sample: Sequence[Record]) -> list[str]:
+        keys, own = keys_in(sample), self._columns.get("query")
+        if self.settings.query_field:
+            return named(sample, self.settings.query_field, "--query-field")
+        if own and set(own) <= set(keys) and not matching(ID, own):
+            return own
+        if len(found := likely_text_columns(sample, QUERY)) != 1:
+            raise InputError(f"{sample[0].place}: the fields are {quoted(keys)}. Name the query with --query-field.")
+        return found
+
     def _text_columns(self, sample: Sequence[Record]) -> tuple[Role, list[str]]:
         settings, keys = self.settings, keys_in(sample)
         if settings.query_field and settings.document_field:
@@ -161,8 +212,7 @@ class EmbeddingKind(ModelKind):
         for role in roles:
             if (own := self._columns.get(role)) and set(own) <= set(keys) and not matching(ID, own):
                 return role, own
-        found = matching(DOCUMENT, keys) or matching(QUERY, keys) or content_fields(sample)
-        found = found or [key for key in keys if not matching(ID, [key])]
+        found = likely_text_columns(sample, DOCUMENT, QUERY)
         if len(found) != 1:
             raise InputError(
                 f"{sample[0].place}: the fields are {quoted(keys)}. "

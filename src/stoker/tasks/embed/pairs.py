@@ -12,7 +12,6 @@ from stoker.data.readers import (
     DataFile,
     ReadOptions,
     Record,
-    content_fields,
     find_data,
     find_held_out,
     peek_rows,
@@ -32,7 +31,9 @@ from stoker.tasks.embed.columns import (
     find_columns,
     find_verdicts,
     keys_in,
+    likely_text_columns,
     matching,
+    named,
     one_for_each_score,
     score_in,
     texts_in,
@@ -103,12 +104,12 @@ class PairReader:
             raise InputError(f"No row of {names} has both a query and a document that answers it. Check the columns.")
         return merged
 
-    def entries(self, names: Sequence[str], *, of_queries: bool = False) -> Iterator[Entry]:
-        """The rows of `--corpus` or `--queries`, as a stream."""
+    def entries(self, names: Sequence[str], *, of_queries: bool = False, field: str | None = None) -> Iterator[Entry]:
+        """The rows of `--corpus` or `--queries`, as a stream. `field` names the columns of their text."""
         options = replace(self.read_options, include=("*",), exclude=())
         for _, of_file in groupby(read_records(find_held_out(names, options), options), lambda record: record.path):
             sample, records = peek_rows(of_file)
-            keys = self._text_columns(sample, of_queries=of_queries)
+            keys = named(sample, field, "--document-field") or self._text_columns(sample, of_queries=of_queries)
             id_key = next(iter(matching(ID, keys_in(sample))), None)
             for record in records:
                 try:
@@ -122,11 +123,11 @@ class PairReader:
 
     def _text_columns(self, sample: Sequence[Record], *, of_queries: bool) -> list[str]:
         keys = keys_in(sample)
-        own = [] if not self.columns else self.columns.query if of_queries else self.columns.document
+        role = "query" if of_queries else "document"
+        own = getattr(self.columns, role) if self.columns else self.remembered.get(role, [])
         if own and set(own) <= set(keys) and not matching(ID, own):
             return own if of_queries else with_title(own, keys)
-        found = (matching(QUERY, keys) if of_queries else []) or matching(DOCUMENT, keys) or content_fields(sample)
-        found = found or [key for key in keys if not matching(ID, [key])]
+        found = likely_text_columns(sample, QUERY, DOCUMENT) if of_queries else likely_text_columns(sample, DOCUMENT)
         if len(found) != 1:
             raise InputError(f"{sample[0].place}: of the fields {quoted(keys)}, call the one with the text 'text'.")
         return found if of_queries else with_title(found, keys)

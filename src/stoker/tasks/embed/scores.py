@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stoker.models.encoder.model import Encoder
+from stoker.models.encoder.tokens import Role
 from stoker.reporting.intervals import joined, mean_scores
 from stoker.runtime import console
 from stoker.tasks.embed.pairs import Row, key_of
@@ -42,40 +43,63 @@ class Search:
         return joined(mean_scores(self.by_query), {"count": len(self.first_hits), "documents": self.documents})  # type: ignore[arg-type]
 
 
-@torch.no_grad()
+class Hits:
+    """For each query, the most similar documents so far, the best first. The text is None where there are too few."""
+
+    def __init__(self, queries: Tensor, most: int) -> None:
+        self._queries, self._most = queries, most
+        self.cosines = torch.full((len(queries), most), -torch.inf)
+        self.texts = np.full((len(queries), most), None)
+
+    def add(self, texts: Sequence[str], vectors: Tensor) -> None:
+        most, new = self._most, np.array(texts, dtype=object)
+        for start in range(0, len(self._queries), _QUERIES_AT_ONCE):
+            block = slice(start, start + _QUERIES_AT_ONCE)
+            cosines = torch.cat([self.cosines[block], self._queries[block] @ vectors.T], 1)
+            self.cosines[block], indices = cosines.topk(most)
+            places = indices.numpy()
+            earlier = np.take_along_axis(self.texts[block], places.clip(max=most - 1), 1)
+            self.texts[block] = np.where(places < most, earlier, new[(places - most).clip(min=0)])
+
+
+def nearest(encoder: Encoder, queries: Sequence[str], documents: Iterable[str], most: int) -> Hits:
+    """Rank the distinct documents by cosine. They pass through in chunks."""
+    hits = Hits(_unit_vectors(encoder, queries, "query"), most)
+    for chunk, vectors in _embedded_chunks(encoder, documents):
+        hits.add(list(chunk.values()), vectors)
+    return hits
+
+
 def search(encoder: Encoder, rows: Sequence[Row], documents: Iterable[str]) -> Search:
-    """Rank the distinct documents, which include the rows' own, by cosine. They pass through in chunks."""
-
-    def embed(texts: Sequence[str], role: Any, **options: Any) -> Tensor:
-        return F.normalize(encoder.encode(encoder.reader.tokenize(texts, role), head=False, **options))
-
-    queries = embed([row.query for row in rows], "query")
+    """As `nearest`, with the scores of what is found. The documents include the rows' own."""
+    queries = _unit_vectors(encoder, [row.query for row in rows], "query")
+    hits = Hits(queries, _TOP)
     wanted = {key_of(text) for row in rows for text in row.documents}
-    vectors: dict[int, Tensor] = {}
-    top_scores = torch.full((len(rows), _TOP), -torch.inf)
-    top_keys = torch.zeros(len(rows), _TOP, dtype=torch.int64)
+    kept: dict[int, Tensor] = {}
     log_totals = torch.full((len(rows),), -torch.inf)
-    first_hits = [""] * len(rows)
     count = 0
-    with console.progress("Searching documents") as advance:
-        for chunk in _chunks(documents):
-            keys, texts = list(chunk), list(chunk.values())
-            count += len(keys)
-            embedded = embed(texts, "document", on_batch=advance)
-            vectors |= {key: embedded[place].clone() for place, key in enumerate(keys) if key in wanted}
-            for start in range(0, len(rows), _QUERIES_AT_ONCE):
-                block = slice(start, start + _QUERIES_AT_ONCE)
-                cosines = queries[block] @ embedded.T
-                log_totals[block] = log_totals[block].logaddexp((SCALE * cosines).logsumexp(1))
-                top_scores[block], places = torch.cat([top_scores[block], cosines], 1).topk(_TOP)
-                candidates = torch.cat([top_keys[block], torch.tensor(keys).expand(len(cosines), -1)], 1)
-                top_keys[block] = candidates.gather(1, places)
-                for number, place in enumerate(places[:, 0].tolist(), start):
-                    first_hits[number] = texts[place - _TOP] if place >= _TOP else first_hits[number]
-    right = [torch.stack([vectors[key_of(text)] for text in row.documents]) for row in rows]
+    for chunk, vectors in _embedded_chunks(encoder, documents):
+        count += len(chunk)
+        hits.add(list(chunk.values()), vectors)
+        kept |= {key: vectors[place].clone() for place, key in enumerate(chunk) if key in wanted}
+        of_chunk = [(SCALE * (block @ vectors.T)).logsumexp(1) for block in queries.split(_QUERIES_AT_ONCE)]
+        log_totals = log_totals.logaddexp(torch.cat(of_chunk))
+    right = [torch.stack([kept[key_of(text)] for text in row.documents]) for row in rows]
     log_right = torch.stack([(SCALE * own @ query).logsumexp(0) for own, query in zip(right, queries, strict=True)])
     losses = (log_totals - log_right).clamp(min=0).double().numpy()
-    return Search(_ranking_scores(rows, top_keys.tolist()) | {"loss": losses}, first_hits, count)
+    found = [[key_of(text) for text in own if text is not None] for own in hits.texts]
+    return Search(_ranking_scores(rows, found) | {"loss": losses}, hits.texts[:, 0].tolist(), count)
+
+
+@torch.no_grad()
+def _unit_vectors(encoder: Encoder, texts: Sequence[str], role: Role, **options: Any) -> Tensor:
+    return F.normalize(encoder.encode(encoder.reader.tokenize(texts, role), head=False, **options))
+
+
+def _embedded_chunks(encoder: Encoder, documents: Iterable[str]) -> Iterator[tuple[dict[int, str], Tensor]]:
+    with console.progress("Searching documents") as advance:
+        for chunk in _chunks(documents):
+            yield chunk, _unit_vectors(encoder, list(chunk.values()), "document", on_batch=advance)
 
 
 def bm25_scores(rows: Sequence[Row], documents: Iterable[str]) -> dict[str, Any]:
