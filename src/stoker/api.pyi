@@ -479,6 +479,7 @@ def predict(
     skip_bad_rows: bool | None = ...,
     query_field: PathLike | None = ...,
     document_field: PathLike | None = ...,
+    corpus: PathLike | Sequence[PathLike] | None = ...,
     output: PathLike | None = ...,
     image_field: PathLike | None = ...,
     text_field: PathLike | None = ...,
