@@ -288,4 +288,4 @@ def test_a_file_that_appears_meanwhile_is_not_replaced(cli, model, tmp_path, mon
 
 def test_a_missing_exporter_is_told_with_its_install_line(cli, model, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    assert 'pip install ".[gguf]"' in cli("export", model, tmp_path / "out.gguf", status=2).err
+    assert 'pip install "stoker[gguf]"' in cli("export", model, tmp_path / "out.gguf", status=2).err

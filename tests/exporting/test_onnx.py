@@ -133,5 +133,7 @@ def test_what_does_not_fit_a_format_is_told_the_one_that_does(
     assert "--dtype" in cli("export", tmp_path / "run", tmp_path / "out" / "a.onnx", "--dtype", "fp16", status=2).err
     for package in ("onnxscript", "onnxruntime"):
         monkeypatch.setitem(sys.modules, package, None)
-        assert 'pip install ".[onnx]"' in cli("export", tmp_path / "run", tmp_path / "out" / "a.onnx", status=2).err
+        assert (
+            'pip install "stoker[onnx]"' in cli("export", tmp_path / "run", tmp_path / "out" / "a.onnx", status=2).err
+        )
     assert not (tmp_path / "out").exists()

@@ -388,7 +388,7 @@ def test_a_key_is_required_once_it_is_set_and_off_loopback(folder, cli, monkeypa
 def test_a_port_in_use_and_a_missing_package_are_clear_errors(client, folder, cli, monkeypatch):
     assert "is in use" in cli("serve", folder, "--port", client.base_url.port, status=2).err
     monkeypatch.setitem(sys.modules, "fastapi", None)
-    assert '".[serve]"' in cli("serve", folder, status=2).err
+    assert '"stoker[serve]"' in cli("serve", folder, status=2).err
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])

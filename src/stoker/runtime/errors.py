@@ -82,7 +82,7 @@ def require(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise MissingPackageError(
             f"This needs the package {module}, which could not be imported ({error}). "
-            f'Install it from the stoker folder with: pip install ".[{extra}]"'
+            f'Install it with: pip install "stoker[{extra}]"'
         ) from error
 
 

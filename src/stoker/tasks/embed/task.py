@@ -21,7 +21,7 @@ from stoker.reporting.intervals import INTERVALS, joined, mean_scores
 from stoker.run.model_folder import model_folder
 from stoker.run.tables import Table
 from stoker.runner.task import Example, MonitoredMetric, Task, Workspace
-from stoker.runtime.errors import InputError
+from stoker.runtime.errors import InputError, check_format_version
 from stoker.runtime.files import read_json, write_json
 from stoker.runtime.run_folder import RunFolder
 from stoker.runtime.weights import count_parameters
@@ -34,6 +34,7 @@ from stoker.trainer import Trainer
 
 GAIN = "gain@10"
 _FIRST_SEARCH = "first_search.json"
+_FORMAT_VERSION = 1
 _FEW_DOCUMENTS = 30
 _LEAST_DISTINCT = 0.7
 _STANDARD_ERRORS = 1.28
@@ -93,10 +94,14 @@ class EmbedTask(Task[EmbedSettings]):
         """In fp32, as `stoker evaluate` scores, so that no gain or loss is one of rounding."""
         found = _search(trainer, self.rows.val)
         if not trainer.steps_done:
-            first = {"format_version": 1, NDCG: found.by_query[NDCG].tolist(), "first_hits": found.first_hits}
+            first = {
+                "format_version": _FORMAT_VERSION,
+                NDCG: found.by_query[NDCG].tolist(),
+                "first_hits": found.first_hits,
+            }
             trainer.world.on_main(lambda: write_json(self._first_search, first))
-        elif self._first_search.exists():  # A fork has none.
-            gains = found.by_query[NDCG] - read_json(self._first_search)[NDCG]
+        elif before := self._read_first_search():
+            gains = found.by_query[NDCG] - before[NDCG]
             self._has_gained = bool(gains.mean() > _STANDARD_ERRORS * gains.std() / math.sqrt(len(gains)))
         return {name: value for name, value in found.scores().items() if name != "documents"}
 
@@ -109,7 +114,7 @@ class EmbedTask(Task[EmbedSettings]):
         found = _search(trainer, rows)
         baseline = bm25_scores(rows, documents_of(rows))
         scores = joined(found.scores(), baseline)
-        first = read_json(self._first_search) if self._first_search.exists() else None
+        first = self._read_first_search()
         is_start = RunFolder(Path(self.settings.output_dir).expanduser()).summary()["best_evaluation"]["step"] == 0
         notes = []
         if is_start:
@@ -169,6 +174,14 @@ class EmbedTask(Task[EmbedSettings]):
             ]
             shown.append(Example("\n".join(lines), self.rows.train[numbers[0]].place))
         return shown
+
+    def _read_first_search(self) -> dict[str, Any] | None:
+        """What the model found before training. A fork has none."""
+        if not self._first_search.exists():
+            return None
+        first = read_json(self._first_search)
+        check_format_version(first.get("format_version"), _FORMAT_VERSION, self._first_search)
+        return first
 
 
 def _load(settings: EmbedSettings, workspace: Workspace) -> Encoder:
