@@ -224,6 +224,16 @@ def test_a_failing_reward_saves_the_run_which_resumes_bit_for_bit_once_mended(tr
     assert "The code of the reward has changed" in (resumed.path / "log.txt").read_text()
 
 
+def test_a_step_whose_evaluation_was_cut_off_logs_its_reward_on_resuming(train):
+    def failing(completion_ids, trainer_state):
+        return [math.nan if trainer_state.global_step == 1 else each for each in low_ids(completion_ids)]
+
+    flags = {"max_steps": 2, "eval_steps": 1, "val_fraction": 0.1}
+    with pytest.raises(stoker.TrainingError, match="returned nan"):
+        train(reward=failing, **flags)
+    assert list(logged(train(**flags).path, "train/reward")) == [1, 2]
+
+
 def test_code_runs_only_where_the_command_names_it(cli, command, tmp_path):
     run = tmp_path / "run"
     cli(*command, "--output-dir", run, "--save-steps", 2)

@@ -133,7 +133,13 @@ class RunLog(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         self.trainer.fit_recorder.flush()  # What a checkpoint has passed must be in the logs already.
-        return {"seconds": self.seconds, "summary": self.summary, "row": self._row, "written": self._written}
+        return {
+            "seconds": self.seconds,
+            "summary": self.summary,
+            "row": self._row,
+            "written": self._written,
+            "routine": self.routine,  # The end of a step may be done again before anything has named its figures.
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._started = time.monotonic() - state["seconds"]
@@ -141,6 +147,7 @@ class RunLog(Callback):
             self.summary = state["summary"]
             self._row = state["row"]
             self._written = state["written"]
+            self.routine.update(state.get("routine", ()))
 
     def _take(self, logs: Logs, *, with_routine: bool) -> bool:
         """Add the numbers in `logs` to this step's row. True if one of them is out of the routine."""
