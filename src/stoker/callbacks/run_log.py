@@ -138,7 +138,7 @@ class RunLog(Callback):
             "summary": self.summary,
             "row": self._row,
             "written": self._written,
-            "routine": self.routine,  # The end of a step may be done again before anything has named its figures.
+            "routine": sorted(self.routine),  # The end of a step may be repeated before its figures are named again.
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
