@@ -6,7 +6,8 @@
     python benchmarks/classify_text.py FOLDER --sides million
 
 FOLDER holds the tables. Each side is a process of its own, timed whole, that trains on the training rows and then
-answers the test rows. All encoders are MiniLM, in bf16 where the processor has it.
+answers the test rows. All encoders are MiniLM, in bf16 where the processor has it. The peers train with eager
+attention, which with dropout is the faster on a CPU.
 
     stoker   No flags. It holds rows out, calibrates, and saves a model, which no other side does
     frozen   stoker with --freeze-backbone
@@ -112,7 +113,9 @@ def trainer_side(train, test, label, options):
         save_strategy="no",
         report_to="none",
     )
-    model = AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=len(classes))
+    model = AutoModelForSequenceClassification.from_pretrained(
+        MODEL, num_labels=len(classes), attn_implementation="eager"
+    )
     trainer = Trainer(model, arguments, train_dataset=encoded(train), processing_class=tokenizer)
     trainer.train()
     trainer.args.train_sampling_strategy = "sequential"  # Grouping would reorder the predictions.
@@ -125,6 +128,7 @@ def setfit_side(train, test, label, options):
     from setfit import SetFitModel, Trainer, TrainingArguments
 
     model = SetFitModel.from_pretrained(MODEL, device="cpu")
+    model.model_body[0].auto_model.set_attn_implementation("eager")
     arguments = TrainingArguments(
         "run", max_steps=options.setfit_steps, seed=options.seed, save_strategy="no", report_to="none"
     )

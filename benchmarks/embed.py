@@ -5,8 +5,9 @@
 
 FOLDER holds code_search_train.jsonl and code_search_test.jsonl. A side is stoker, or a learning rate for the peer. Each
 trains MiniLM in a process of its own, which is timed whole. The peer takes one epoch of all rows in batches of 32, with
-MultipleNegativesRankingLoss, in bf16 where the processor has it, and never evaluates. stoker holds rows out and scores
-them. Every saved model is then scored on the test rows by sentence-transformers.
+MultipleNegativesRankingLoss, at its fastest: with eager attention, and in bf16 where the processor has it.
+It never evaluates, while stoker holds rows out and scores them. sentence-transformers scores every saved model on the
+test rows.
 """
 
 import argparse
@@ -37,7 +38,8 @@ def train_peer(rows_file, learning_rate, folder):
     )
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-    model = SentenceTransformer(MODEL, device="cpu")
+    # With dropout, torch's fused attention is the slower on a CPU.
+    model = SentenceTransformer(MODEL, device="cpu", model_kwargs={"attn_implementation": "eager"})
     arguments = SentenceTransformerTrainingArguments(
         str(folder),
         num_train_epochs=1,

@@ -34,11 +34,10 @@ class Lap:
     err: str
 
 
-def timed(*arguments: object, sources: Path | None = None) -> Lap:
-    """Run Python with empty caches, so that any compiling and tokenizing is paid for. `sources` is another stoker."""
+def timed(*arguments: object) -> Lap:
+    """Run Python with empty caches, so that any compiling and tokenizing is paid for."""
     with tempfile.TemporaryDirectory() as cache:
         command, environment = [sys.executable, *map(str, arguments)], os.environ | dict.fromkeys(CACHES, cache)
-        environment |= {"PYTHONPATH": str(sources)} if sources else {}
         began, start = time.time(), time.perf_counter()
         result = subprocess.run(command, capture_output=True, text=True, env=environment)
         seconds = time.perf_counter() - start
