@@ -249,18 +249,6 @@ def test_no_text_lies_on_both_sides_of_the_split(splits):
     assert len(found.train + found.val) == 120 and 36 <= len(found.val) < 40
 
 
-@pytest.mark.parametrize(("documents", "is_faq"), [(20, True), (200, False)])
-def test_few_documents_with_many_queries_are_all_trained_on_and_searched(splits, documents, is_faq):
-    rows = [
-        {"query": f"ask {n} in way {way}", "document": f"answer {n}"} for n in range(documents) for way in range(15)
-    ]
-    found = splits(rows, val_fraction=0.1)
-    trained, searched = (set(documents_of(part)) for part in (found.train, found.val))
-    assert not {row.query for row in found.train} & {row.query for row in found.val}
-    assert len(found.val) == len(rows) // 10 and len(searched) >= 10
-    assert len(trained) == documents if is_faq else not trained & searched
-
-
 def test_a_validation_file_keeps_its_texts_unless_it_asks_anew_about_the_same_documents(splits, tmp_path):
     shared = [ROWS[0], {"query": "new", "document": ROWS[1]["document"]}, *ROWS[70:]]
     assert len(splits(ROWS[:70], val_file=[write(tmp_path / "a.csv", shared)]).train) == 68

@@ -1,14 +1,13 @@
 """A transformer, its pooling, and the layers after that, as one module."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.models.encoder.tokens import PADDING, SECOND_TEXT, Role, TextReader, Tokens
+from stoker.models.encoder.tokens import PADDING, SECOND_TEXT, TextReader, Tokens
 from stoker.models.encoder.unpadded import UnpaddedBert
 from stoker.runtime.device import to_device, varying_shapes
 from stoker.runtime.errors import InputError
@@ -16,7 +15,6 @@ from stoker.runtime.errors import InputError
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 65536}  # On a CPU, more would leave its cache.
-_TEXTS_AT_ONCE = 8192
 _LEAST_FILLED = {"cpu": 0.75}  # A GPU prefers fewer and larger batches.
 _ROUNDING = 1e-4
 
@@ -177,12 +175,6 @@ class Encoder(nn.Module):
                 if on_batch:
                     on_batch(len(indices))
         return outputs
-
-    def encode_texts(self, texts: Iterable[str], role: Role | None = None, **options: Any) -> Iterator[Tensor]:
-        """`encode` for a stream of any length, some thousand texts at a time."""
-        stream = iter(texts)
-        while chunk := list(islice(stream, _TEXTS_AT_ONCE)):
-            yield self.encode(self.reader.tokenize(chunk, role), **options)
 
     def _pool_windows(self, windows: Tensor) -> Tensor:
         """The windows come longest first. For the stock model, those of like length are padded and run together."""

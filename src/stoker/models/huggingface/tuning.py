@@ -19,6 +19,7 @@ from stoker.kernels.int8 import Int8Matrix, Int8Weight, LowRank, int8_of
 from stoker.kernels.lora import lora_linear
 from stoker.kernels.native import LANES, kernels_for
 from stoker.kernels.pointwise import rms_norm_natively
+from stoker.models.huggingface.loading import is_llama_like
 from stoker.models.huggingface.packing import PackedAttention
 from stoker.models.huggingface.scoring import score_targets_only
 from stoker.runtime.randomness import forked_random
@@ -27,7 +28,6 @@ from stoker.runtime.weights import count_parameters
 # Copies in 8 bits of so many weights take about the memory that the kernels save. A larger model keeps none.
 _MOST_WEIGHTS_COPIED = 2e8
 _PLAIN_LAYERS = ("Linear", "Conv1D")
-_PLAIN_ATTENTION = ("LlamaAttention", "MistralAttention", "Qwen2Attention", "Qwen3Attention")
 
 
 def ready_for_rows(model: Any) -> Any:
@@ -138,7 +138,7 @@ def _gated(module: Any, x: Tensor) -> Tensor:
 def _fuse_attention(model: nn.Module) -> None:
     """Leave the rotary positions of packed rows to the attention in C. The trial of packing checks the result."""
     for module in model.modules():
-        if type(module).__module__.startswith("transformers.") and type(module).__name__ in _PLAIN_ATTENTION:
+        if is_llama_like(module, "Attention"):
             module.forward = partial(_attended, module)
 
 

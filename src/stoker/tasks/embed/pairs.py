@@ -1,4 +1,4 @@
-"""Reads queries with their documents, and holds some out."""
+"""Reads queries with their documents, and splits them so that no text lies on both sides."""
 
 import hashlib
 import unicodedata
@@ -42,9 +42,6 @@ from stoker.tasks.embed.columns import (
 
 _MOST_HELD_OUT = 500
 _FEW_HELD_OUT = 60
-_FEWEST_SEARCHED = 10
-_QUERIES_IN_AN_FAQ = 8
-"""For each document, on average."""
 
 
 @dataclass(frozen=True)
@@ -270,19 +267,11 @@ def _apart_from(held: list[Row], train: list[Row], options: ReadOptions) -> list
 
 
 def _split(rows: list[Row], fraction: float | None, options: ReadOptions) -> tuple[list[Row], list[Row]]:
-    """Rows that share a text stay on one side, unless the documents are few and each has many queries."""
+    """Rows that share a text stay on one side."""
     count = min(max(len(rows) // 10, min(len(rows) // 5, _FEW_HELD_OUT)), _MOST_HELD_OUT)
     count = max(round(fraction * len(rows)), 1) if fraction else count
     train, val = hold_out(rows, _linked_groups(rows), count, at_most=2 * count)
-    if _count_answers(val) < _FEWEST_SEARCHED and len(rows) >= _QUERIES_IN_AN_FAQ * _count_answers(rows):
-        # A search among so few would show no gain, and training would never see the answers that were held out.
-        train, val = hold_out(rows, (key_of(row.query) for row in rows), count, at_most=count)
-        if _count_answers(val) > 1:
-            options.report.note(
-                "Each document has many queries, so the scores are for new queries about the same ones."
-            )
-            return train, val
-    if _count_answers(val) < 2:
+    if len(distinct(text for row in val for text in row.documents)) < 2:
         options.report.note(
             "Too few documents can be held out to score a search, so best/ is the last model. "
             "Give --val-file with other queries to learn whether tuning helps."
@@ -311,10 +300,6 @@ def _linked_groups(rows: list[Row]) -> list[int]:
         parents.update(dict.fromkeys(roots, min(roots)))
     # A root is the least key of its group, so without a new digest the largest groups would come first.
     return [key_of(str(root(key_of(row.query)))) for row in rows]
-
-
-def _count_answers(rows: list[Row]) -> int:
-    return len(distinct(text for row in rows for text in row.documents))
 
 
 def _without(keys: Container[int], row: Row) -> Row:

@@ -128,8 +128,7 @@ class EmbedTask(Task[EmbedSettings]):
             scores = joined(scores, {GAIN: gain["change"], INTERVALS: intervals})
         if found.documents < _FEW_DOCUMENTS:
             notes.append(f"The search is among only {found.documents} documents. Among more, all scores are lower.")
-            is_trained_on = not distinct(documents_of(rows)).keys().isdisjoint(distinct(documents_of(self.rows.train)))
-            if len(rows) > 2 * found.documents and not (self.settings.val_file or is_trained_on):
+            if len(rows) > 2 * found.documents and not self.settings.val_file:
                 notes.append("If the documents are fixed and only the queries will be new, give some as --val-file.")
         self.score_notes = notes
         names = [name for name in baseline if name != INTERVALS]

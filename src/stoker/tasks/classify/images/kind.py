@@ -1,5 +1,6 @@
 """An image classifier: it names the class of each image, and is exported as ONNX."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from stoker.data.readers import ReadOptions, Source, is_archive, is_table, list_files
 from stoker.data.readers.listing import expand
 from stoker.model_kind import Evaluation, ModelKind
-from stoker.models.kinds import kind_of
+from stoker.models.language import class_names_in, is_language_model
 from stoker.models.vision.classifier import Classifier, class_scores, is_own_classifier, load_own_classifier
 from stoker.models.vision.preprocessing import PROCESSOR_FILE, Pixels, Preprocessing
 from stoker.runtime import console
@@ -33,6 +34,8 @@ from stoker.tasks.classify.scores import ClassLoss, evaluation_of, score_example
 
 _BATCH_SIZE = 32
 
+_CLASSIFIER = re.compile(r"stoker-convnet|stoker-patch-gpt2|\w+ForImageClassification\w*")
+
 
 class ImageClassifierKind(ModelKind):
     noun = "an image classifier"
@@ -41,9 +44,10 @@ class ImageClassifierKind(ModelKind):
     @classmethod
     def claims(cls, folder: Path, settings: Any) -> bool:
         """Also a backbone without a head, where it is to be run: loading it then says what it lacks."""
-        if kind := kind_of(folder):
-            return kind == "classifier"
-        return isinstance(settings, EvaluationSettings | PredictionSettings) and (folder / PROCESSOR_FILE).exists()
+        if any(map(_CLASSIFIER.fullmatch, class_names_in(folder))):
+            return True
+        is_run = isinstance(settings, EvaluationSettings | PredictionSettings)
+        return is_run and not is_language_model(folder) and (folder / PROCESSOR_FILE).exists()
 
     @cached_property
     def classifier(self) -> Classifier:

@@ -24,7 +24,7 @@ from stoker.data.readers import (
 from stoker.data.rows import MOST_CHARACTERS
 from stoker.exporting.card import names_section, usage_section
 from stoker.exporting.onnx import write_encoder_onnx
-from stoker.model_kind import Evaluation, ModelKind
+from stoker.model_kind import Evaluation, ModelKind, refuse_to_overwrite
 from stoker.models.encoder.folder import ENCODER_FILES, MODULES, finish_encoder_copy, load_encoder
 from stoker.models.encoder.tokens import Tokens
 from stoker.runtime import console
@@ -104,10 +104,7 @@ class TextClassifierKind(ModelKind):
             texts.read_parts(record)
             columns |= record.fields
             count += 1
-        if taken := next((name for name in added if name in columns), None):
-            raise InputError(
-                f'{shown_path(sample[0].path)} has a column "{taken}", which would be overwritten. Rename it.'
-            )
+        refuse_to_overwrite(columns, sample[0].path, added)
 
         blank = dict.fromkeys([*columns, *added])
         cut = 0
