@@ -201,7 +201,7 @@ def _logging_interval(settings: TrainingSettings, steps: int) -> int:
 
 
 def _evaluation_interval(task: Task[Any], total: int) -> int:
-    """Up to ten evaluations, in about a tenth of the time."""
+    """Up to ten evaluations, in about a twentieth of the time."""
     settings = task.settings
     needs_more = settings.patience and not settings.save_each_epoch and not settings.is_given("eval_steps")
     if task.evaluates_each_epoch or (settings.eval_steps is not None and not needs_more):
@@ -209,12 +209,12 @@ def _evaluation_interval(task: Task[Any], total: int) -> int:
     if needs_more:
         return settings.eval_steps or max(total // 20, 1)  # Patience counts evaluations, whatever they cost.
     # Scoring an example costs about a third of training on it.
-    affordable = 10 * task.validation_size // (3 * (task.loader.global_batch_size or 1))
+    affordable = 20 * task.validation_size // (3 * (task.loader.global_batch_size or 1))
     interval = 50 * math.ceil(max(affordable, total / 10) / 50)
     if total >= FEWEST_EVALUATIONS * interval:
         return interval
     # A short run too should give a curve, so it may spend more. Even steps keep its last two points apart.
-    evaluations = min(FEWEST_EVALUATIONS, total // max(affordable // 4, 10))
+    evaluations = min(FEWEST_EVALUATIONS, total // max(affordable // 8, 10))
     return math.ceil(total / evaluations) if evaluations > 1 else 0
 
 

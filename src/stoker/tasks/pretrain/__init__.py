@@ -43,6 +43,8 @@ class PretrainSettings(LoraSettings, TextJobSettings):
         "How a new model's embedding and head start: at random, or as word vectors from the text.",
         names_model=True,
     )
+    embedding_lr_scale: float = option(1.0, "Factor on the embedding's learning rate.", flag=False, before=1.0)
+    head_lr_scale: float = option(1.0, "Factor on the head's learning rate.", flag=False, before=1.0)
 
     def overruled(self, layer: Layer, values: Mapping[str, Any]) -> set[str]:
         """A fork onto its own inputs does not take over the weights of its parent's."""

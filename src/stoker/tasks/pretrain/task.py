@@ -104,6 +104,11 @@ class PretrainTask(Task[PretrainSettings]):
         settings = self.settings
         ContextSettings(settings.block_size, settings.start_token, from_scratch=not self.model.pretrained).save(folder)
 
+    def lr_scale(self, parameter_name: str) -> float:
+        if parameter_name.endswith("embed_tokens.weight"):
+            return self.settings.embedding_lr_scale
+        return self.settings.head_lr_scale if parameter_name.endswith("lm_head.weight") else 1.0
+
     def model_fingerprint(self, model: nn.Module) -> str:
         return fingerprint_with_heads(model, self.settings.n_head)
 

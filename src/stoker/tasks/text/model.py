@@ -26,12 +26,14 @@ from stoker.tasks.text import TextJobSettings
 from stoker.tasks.text.presets import (
     CLASSIC_RECIPE,
     FOR_SHORT_RUNS,
+    LR_SCALES,
     MODEL_SIZES,
     PRESETS,
     Recipe,
     pick_for_accelerator,
     pick_for_budget,
     pick_for_cpu,
+    with_longer_context,
 )
 
 S = TypeVar("S", bound=TextJobSettings)
@@ -39,6 +41,7 @@ T = TypeVar("T", bound=TrainingSettings)
 
 _SHAPE = {"architecture": "", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_embd": "hidden_size"}
 """Our flags for a model's shape, and transformers' names for them."""
+_SHAPE_OF_UPDATE = ("block_size", "batch_size", "global_batch_size", "n_embd", "model_config")
 _FINE_TUNING = {"optimizer": "adamw", "learning_rate": 5e-5, "scheduler": "warmupcosine", "weight_decay": 0.01}
 _LEARNING_RATES = {"adamw": 2e-3, "muon": 1e-2, "sgd": 5e-2}
 """For training from scratch, when the optimizer is not the one that a recipe's learning rate was tuned for."""
@@ -92,6 +95,9 @@ class TextModel(Generic[S]):
         settings = self.settings
         if not (self.pretrained or settings.preset or settings.model_size):
             picked = picked_recipe(settings, train_tokens, tokenizer.vocab_size, workspace)
+            is_ours_to_shape = _is_pretraining(settings) and not any(map(settings.is_given, _SHAPE_OF_UPDATE))
+            if is_ours_to_shape and workspace.device.type == "cpu":  # So few examples could not keep several GPUs busy.
+                picked = with_longer_context(picked)
             settings = _with_recipe(settings, picked, fine_tunes=False)
         fitted = replace(
             self,
@@ -201,6 +207,8 @@ def _weights_of(config: GPTConfig) -> int:
 
 
 def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
+    if recipe.get("architecture") == "llama" and not _is_pretraining(settings):
+        recipe = recipe | {"architecture": "modern"}  # The recipe for keywords was tuned with it.
     left_out = _ill_fitting(settings) if "momentum" in recipe else set()
     suggested = settings.suggest(**{name: value for name, value in recipe.items() if name not in left_out})
     if suggested.optimizer != recipe.get("optimizer", suggested.optimizer):
@@ -209,17 +217,23 @@ def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
     return suggested
 
 
+def _is_pretraining(settings: TextJobSettings) -> bool:
+    return "init" in settings.options()
+
+
 def _ill_fitting(settings: TextJobSettings) -> set[str]:
     """The parts of a short run's recipe that were tuned for another task, or beside what the user has changed."""
-    if "init" not in settings.options():
+    if not _is_pretraining(settings):
         return {*FOR_SHORT_RUNS, "n_inner"}
     names = set()
-    if settings.n_embd or settings.architecture not in (None, "modern"):
+    if settings.n_embd:
         names.add("n_inner")
+    if settings.model_config or settings.architecture not in (None, "llama"):
+        names |= {"n_inner", *LR_SCALES}
     if settings.model_config or settings.architecture == "gpt2":
         names.add("init")
     if settings.is_given("betas") or (settings.is_given("optimizer") and settings.optimizer != "muon"):
-        names |= {"betas", "momentum"}
+        names |= {"betas", "momentum", *LR_SCALES}
     return names
 
 

@@ -28,12 +28,14 @@ CLASSIC_RECIPE: Recipe = {
     "num_epochs": 1,
 }
 
-FOR_SHORT_RUNS: Recipe = {"init": "text", "betas": (0.5, 0.99), "momentum": 0.8}
+LR_SCALES: Recipe = {"embedding_lr_scale": 3.0, "head_lr_scale": 0.5}
+"""Every update moves all of the head, and few rows of the embedding."""
+FOR_SHORT_RUNS: Recipe = {"init": "text", "betas": (0.5, 0.99), "momentum": 0.8, **LR_SCALES}
 """A run of a few thousand small updates changes too fast for long averages of its gradients to help."""
 
 
 class _Size(NamedTuple):
-    """A `modern` model with the batch and the learning rate that suit it."""
+    """A `llama` model with the batch and the learning rate that suit it."""
 
     n_layer: int
     n_head: int
@@ -47,7 +49,7 @@ class _Size(NamedTuple):
 
     @property
     def hidden_weights(self) -> int:
-        return self.n_layer * self.n_embd * (4 * self.n_embd + 2 * (self.n_inner or 4 * self.n_embd))
+        return self.n_layer * self.n_embd * (4 * self.n_embd + (3 * self.n_inner if self.n_inner else 8 * self.n_embd))
 
     @property
     def tokens_per_update(self) -> int:
@@ -65,7 +67,7 @@ class _Size(NamedTuple):
         return self.batch_size * self.block_size * (34 * self.n_layer * self.n_embd + 8 * vocab_size)
 
     def recipe(self, **changes: object) -> Recipe:
-        shared = {"architecture": "modern", "optimizer": "muon", "scheduler": "warmupstabledecay", "weight_decay": 0.05}
+        shared = {"architecture": "llama", "optimizer": "muon", "scheduler": "warmupstabledecay", "weight_decay": 0.05}
         return shared | self._asdict() | changes
 
     def fitted_recipe(self, **changes: object) -> Recipe:
@@ -88,13 +90,13 @@ PRESETS: dict[str, Recipe] = {
 }
 
 # The rule for --time-budget and for a run with no flags. Its constants for CPUs come from benchmarks/ladder.py.
-CPU_FLOPS = 1.6e13
-"""A CPU's run with no flags: arithmetic for a few minutes. A fixed number, so that every machine picks alike."""
+CPU_FLOPS = 1.05e13
+"""A CPU's run with no flags: arithmetic for a minute or two. A fixed number, so that every machine picks alike."""
 _SIZES = (
-    _Size(2, 2, 64, 64, 16, 1, 0.018, 0, n_inner=128),
-    _Size(2, 3, 96, 128, 16, 1, 0.014, 0, n_inner=192),
-    _Size(3, 4, 128, 128, 16, 1, 0.012, 0, n_inner=256),
-    _Size(4, 3, 192, 128, 16, 1, 0.01, 0, n_inner=384),
+    _Size(2, 2, 64, 64, 16, 1, 0.018, 0, n_inner=96),
+    _Size(2, 3, 96, 128, 16, 1, 0.014, 0, n_inner=128),
+    _Size(3, 4, 128, 128, 16, 1, 0.012, 0, n_inner=192),
+    _Size(4, 3, 192, 128, 16, 1, 0.01, 0, n_inner=256),
     _SMALL,
     _MEDIUM,
     _Size(10, 10, 640, 1024, 8, 8, 0.0035, None),
@@ -105,9 +107,11 @@ _SIZES = (
 _ACCELERATOR_SECONDS = 3600
 """The most that a run with no flags takes, on one device."""
 _MOST_EPOCHS = 4
+_MOST_EPOCHS_ON_A_CPU = 3
+_LONGER_CONTEXT = 4
 MOST_EPOCHS_IN_A_BUDGET = 8
 _FEWEST_UPDATES = 200
-_TOKENS_PER_WEIGHT = {2e14: 4.0, 1e18: 12.0}
+_TOKENS_PER_WEIGHT = {2e14: 3.5, 1e18: 12.0}
 """At so many FLOPs: as found on CPUs, and as nanochat found on GPUs. A power law joins the two."""
 _TEXT_PER_WEIGHT = 0.5
 _VOCABULARY = 4096
@@ -123,25 +127,37 @@ _SHARE_OF_MEMORY = 0.4
 
 
 def flops_per_token(recipe: Mapping[str, Any], vocab_size: int) -> int:
-    """Of training a `modern` model, by the usual count."""
+    """Of training a `llama` model, by the usual count."""
     shape: dict[str, Any] = {name: recipe.get(name) for name in _Size._fields}
     return _Size(**shape).flops_per_token(vocab_size)
 
 
 def pick_for_cpu(train_tokens: int, vocab_size: int) -> Recipe:
-    """The model and the whole run for a few minutes of a CPU."""
-    return _pick_whole_run(train_tokens, vocab_size, CPU_FLOPS, None)
+    """The model and the whole run for a minute or two of a CPU."""
+    return _pick_whole_run(train_tokens, vocab_size, CPU_FLOPS, None, _MOST_EPOCHS_ON_A_CPU)
 
 
 def pick_for_accelerator(train_tokens: int, vocab_size: int, flops_per_second: float, memory: float) -> Recipe:
     """The same for an hour of one such device."""
-    return _pick_whole_run(train_tokens, vocab_size, _ACCELERATOR_SECONDS * flops_per_second, memory)
+    return _pick_whole_run(train_tokens, vocab_size, _ACCELERATOR_SECONDS * flops_per_second, memory, _MOST_EPOCHS)
 
 
 def pick_for_budget(train_tokens: int, vocab_size: int, flops: float, memory: float | None = None) -> Recipe:
     """The model and the update for `flops`, with `memory` bytes on each accelerator. The clock sets the length."""
     size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, MOST_EPOCHS_IN_A_BUDGET * train_tokens)
     return size.fitted_recipe(weight_decay=_weight_decay(size, tokens, train_tokens, vocab_size))
+
+
+def with_longer_context(recipe: Mapping[str, Any]) -> Recipe:
+    """The same update in fewer and longer examples, from which a model of middling size gains more than they cost."""
+    if recipe["block_size"] != 128 or recipe["n_embd"] < 128 or recipe["batch_size"] < 4 * _LONGER_CONTEXT:
+        return dict(recipe)
+    return {
+        **recipe,
+        "block_size": recipe["block_size"] * _LONGER_CONTEXT,
+        "batch_size": recipe["batch_size"] // _LONGER_CONTEXT,
+        "n_head": recipe["n_embd"] // 64,  # Wide heads make attention cheaper.
+    }
 
 
 def largest_vocabulary(flops: float) -> int:
@@ -151,9 +167,9 @@ def largest_vocabulary(flops: float) -> int:
     return max(2 ** round(math.log2(_VOCABULARY * share ** (1 / 3))), 512)
 
 
-def _pick_whole_run(train_tokens: int, vocab_size: int, flops: float, memory: float | None) -> Recipe:
+def _pick_whole_run(train_tokens: int, vocab_size: int, flops: float, memory: float | None, epochs: int) -> Recipe:
     """What a budget picks, ended where the text would only be learnt by heart."""
-    size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, _MOST_EPOCHS * train_tokens)
+    size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, epochs * train_tokens)
     updates = max(_FEWEST_UPDATES, int(round(tokens / size.tokens_per_update, -1)))
     decay = _weight_decay(size, updates * size.tokens_per_update, train_tokens, vocab_size)
     return size.fitted_recipe(max_steps=updates, weight_decay=decay)
@@ -213,7 +229,7 @@ def _filling_memory(size: _Size, vocab_size: int, memory: float) -> _Size:
 
 def _weight_decay(size: _Size, tokens: float, train_tokens: int, vocab_size: int) -> float:
     """Text that comes round again and again gets learnt by heart, which more decay holds back."""
-    if tokens <= 3 * train_tokens or vocab_size <= 1000:
+    if tokens <= 2.5 * train_tokens or vocab_size <= 1000:
         return 0.05
     # Decay forgets within 1 / (learning rate * decay) updates. Less than a quarter of the run is too soon.
-    return round(min(max(4 * size.tokens_per_update / (size.learning_rate * tokens), 0.05), 0.3), 2)
+    return round(min(max(4 * size.tokens_per_update / (size.learning_rate * tokens), 0.05), 1.0), 2)
