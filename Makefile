@@ -40,17 +40,16 @@ lint: $(VENV)/.installed-dev
 wheel: $(VENV)/.installed-dev
 	$(BIN)/python scripts/check_wheel.py --pin "$(TORCH)"
 
-# The headline tables of docs/performance.md. DATA holds tinyshakespeare.txt and english_novels.txt.
+# The main comparisons of docs/performance.md, on the files that it lists, in DATA. It takes most of an hour.
 bench: $(VENV)/.installed-bench
-	$(BIN)/python benchmarks/pretraining.py quality $(DATA)/english_novels.txt --plot runs/quality.svg
-	$(BIN)/python benchmarks/pretraining.py speed $(DATA)/english_novels.txt
-	$(BIN)/python benchmarks/race.py $(DATA)/tinyshakespeare.txt --also tiny --plot runs/race.svg
-	$(BIN)/python benchmarks/race.py $(DATA)/english_novels.txt --characters 1115394
+	$(BIN)/python benchmarks/classify_text.py $(DATA) --sides stoker trainer setfit frozen sklearn tfidf
+	$(BIN)/python benchmarks/embed.py $(DATA) --sides stoker 1e-4
+	$(BIN)/python benchmarks/finetune.py $(DATA) --sets wikisql --contenders stoker trl-fastest
+	$(BIN)/python benchmarks/race.py $(DATA)/tinyshakespeare.txt --plot runs/race.svg
 	$(BIN)/python benchmarks/gpt2_update.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/startup.py $(DATA)/tinyshakespeare.txt
 	$(BIN)/python benchmarks/loop_overhead.py
-	$(BIN)/python benchmarks/scaling.py throughput $(DATA)/english_novels.txt
 
 # Proves a GPU or a Mac in under 15 minutes, and writes runs/check-device.md.
 check-device: $(VENV)/.installed-check

@@ -6,7 +6,8 @@ FOLDER holds wikisql_train.jsonl and banking77_train.csv. Banking77's rows get t
 contender trains a rank-16 LoRA on all linear layers with 16 conversations an update, in a process of its own, and
 they take turns. Each trains on the same sample of rows for up to three epochs, and its fastest counts; one that has
 trained for `--seconds` begins no further epoch. Loading and saving count for nobody's time, but do for memory. All use
-bf16 where the device has it, fp16 on other GPUs, and otherwise fp32. The memory is the host's.
+bf16 where the device has it, fp16 on other GPUs, and otherwise fp32, beside which stoker's frozen products are in 8 bits
+on a CPU. The memory is the host's. With `--avx2`, every library is held to what a processor with plain AVX2 has.
 """
 
 import argparse
@@ -29,6 +30,13 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS_PER_UPDATE = 16
 PASSES = 3
 CONTENDERS = {"stoker": "stoker", "trl-fastest": "TRL at its fastest", "trl-defaults": "TRL's defaults"}
+AVX2_LIBRARIES = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+HIDE_NEWER_FEATURES = """
+import torch
+features = torch.cpu.get_capabilities()
+features = {name: value for name, value in features.items() if not name.startswith(("avx512", "avx_", "avx10", "amx"))}
+torch.cpu.get_capabilities = lambda: features
+"""
 
 
 def wikisql(folder):
@@ -49,6 +57,10 @@ DATA = {"wikisql": wikisql, "banking77": banking77, "made-up": lambda folder: co
 
 def measure(contender, rows_file, arguments):
     """The seconds per update of the fastest epoch, and the process's peak memory in GB."""
+    environment = dict(os.environ)
+    if arguments.avx2:
+        rows_file.with_name("sitecustomize.py").write_text(HIDE_NEWER_FEATURES)
+        environment |= AVX2_LIBRARIES | {"PYTHONPATH": str(rows_file.parent)}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         if contender == "stoker":
             command = ["-m", "stoker", "finetune", rows_file, "--output-dir", folder, "--val-fraction", 0]
@@ -56,7 +68,7 @@ def measure(contender, rows_file, arguments):
         else:
             command = [__file__, rows_file, "--be", contender, "--output-dir", folder, "--seconds", arguments.seconds]
         command = [sys.executable, *map(str, command), "--model", arguments.model, "--device", arguments.device]
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             log.seek(0)
@@ -126,6 +138,7 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--sets", nargs="+", choices=DATA, default=["wikisql", "banking77"])
     parser.add_argument("--device", choices=("cpu", "cuda", "mps"), default="cpu")
+    parser.add_argument("--avx2", action="store_true", help="Use no instructions beyond AVX2.")
     parser.add_argument("--json", action="store_true", help="End with the last row's seconds as JSON.")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--updates", type=int, default=1, help="Updates in one epoch.")

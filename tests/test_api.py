@@ -287,7 +287,7 @@ def test_calls_inside_and_beside_a_run_change_neither_its_result_nor_its_clock(t
 
 
 def test_a_warning_that_is_an_error_leaves_a_finished_run(tmp_path):
-    diverging = {"max_steps": 20, "lr": 3, "optimizer": "adamw", "scheduler": "constantlr"}
+    diverging = {"max_steps": 20, "lr": 3, "optimizer": "adamw", "scheduler": "constantlr", "architecture": "modern"}
     with warnings.catch_warnings(action="error", category=stoker.StokerWarning), pytest.raises(stoker.StokerWarning):
         stoker.pretrain(DOCUMENTS, output_dir=tmp_path, **SMALL_GPT | diverging)
     assert stoker.RunResult.read(tmp_path).finished

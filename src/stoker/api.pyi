@@ -327,6 +327,7 @@ def classify(
     max_length: int | None = ...,
     windows: int | None = ...,
     frozen_layers: int | None = ...,
+    token_dropout: float | None = ...,
     balance: bool | None = ...,
     random_labels: float | None = ...,
     model: PathLike | None = ...,

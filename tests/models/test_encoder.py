@@ -12,6 +12,7 @@ from stoker.backends.blocks import recompute_blocks
 from stoker.models.encoder.defaults import default_encoder, is_english
 from stoker.models.encoder.folder import describe_encoder, finish_encoder_copy, load_encoder
 from stoker.models.encoder.model import POOLINGS
+from stoker.models.encoder.tokens import PADDING, without_tokens
 from stoker.models.encoder.unpadded import UnpaddedBert, attend_padded, attend_within
 from stoker.runtime.weights import read_weights, write_weights
 
@@ -64,6 +65,12 @@ def test_frozen_layers_multiply_in_8_bits_in_training_and_not_in_evaluation(bert
     encoder.multiply_in_8_bits(torch.float32)
     assert torch.equal(vectors(encoder), exact[0])
     assert 0 < (gradients(encoder) - exact[1]).norm() < 0.1 * exact[1].norm()
+
+
+def test_dropped_tokens_leave_no_gap_and_a_text_keeps_its_ends():
+    ids = torch.tensor([[1, 5, 6, 7, 2], [1, 8, 2, PADDING, PADDING]])
+    is_dropped = torch.tensor([[True, True, False, True, True], [True] * 5])
+    assert without_tokens(ids, is_dropped).tolist() == [[1, 6, 2, PADDING, PADDING], [1, 2, *[PADDING] * 3]]
 
 
 def test_attention_is_the_same_in_c_in_torch_and_padded_as_on_a_gpu(monkeypatch):

@@ -107,7 +107,7 @@ def test_a_best_model_that_could_not_be_written_is_written_on_resuming(cli, comm
 
 @pytest.mark.slow
 def test_a_run_that_ends_worse_than_it_began_says_so_with_the_cause(cli, book, tmp_path):
-    nano = ["pretrain", book, "--preset", "nano", "--batch-size", 8, "--log-to"]
+    nano = ["pretrain", book, "--preset", "nano", "--architecture", "modern", "--batch-size", 8, "--log-to"]
     assert "Warning" not in cli(*nano, "--max-steps", 30, "--output-dir", tmp_path / "good").err
     assert verdict_of(tmp_path / "good") is None
     said = cli(*nano, "--max-steps", 30, "--lr", 0.5, "--output-dir", tmp_path / "bad").err

@@ -13,6 +13,7 @@ from hypothesis import given, strategies as st
 from stoker.data.text.vocabulary import suitable_bpe_size
 from stoker.models.gpt.config import GPTConfig
 from stoker.models.gpt.model import GPT
+from stoker.run.snapshot import Snapshot
 from stoker.runner.device import with_device_class
 from stoker.runner.plan import Plan, _wants_compiling
 from stoker.runner.task import Workspace
@@ -29,6 +30,7 @@ from stoker.tasks.text.presets import (
     pick_for_accelerator,
     pick_for_budget,
     pick_for_cpu,
+    with_longer_context,
 )
 
 
@@ -100,9 +102,9 @@ def choices(monkeypatch, machine, text):
 @pytest.mark.parametrize(
     ("machine", "text", "expected"),
     [
-        ("laptop's CPU", "5 MB", ((3, 128), 2048, 1280, 16, False)),
-        ("laptop's CPU", "500 MB", ((3, 128), 2048, 1280, 16, False)),
-        ("laptop's CPU", "10 GB", ((3, 128), 2048, 1280, 16, False)),
+        ("laptop's CPU", "5 MB", ((3, 128), 2048, 890, 16, False)),
+        ("laptop's CPU", "500 MB", ((3, 128), 2048, 890, 16, False)),
+        ("laptop's CPU", "10 GB", ((3, 128), 2048, 890, 16, False)),
         ("laptop's GPU", "5 MB", ((4, 192), 2048, 2440, 16, False)),
         ("laptop's GPU", "500 MB", ((4, 256), 8192, 6380, 32, False)),
         ("laptop's GPU", "10 GB", ((4, 256), 8192, 6380, 32, False)),
@@ -157,11 +159,11 @@ def resolved(cli, tmp_path, *flags, status=0):
     sweep_but(
         [0, 3],
         [
-            ("", (128, "text", [0.5, 0.99], 0.8)),
+            ("", (96, "text", [0.5, 0.99], 0.8)),
             ("--n-embd 16", (None, "text", [0.5, 0.99], 0.8)),
             ("--architecture gpt2", (None, "random", [0.5, 0.99], 0.8)),
-            ("--optimizer adamw", (128, "text", [0.9, 0.95], None)),
-            ("--betas 0.7 0.9", (128, "text", [0.7, 0.9], None)),
+            ("--optimizer adamw", (96, "text", [0.9, 0.95], None)),
+            ("--betas 0.7 0.9", (96, "text", [0.7, 0.9], None)),
             ("--preset nano", (None, "random", [0.8, 0.95], None)),
         ],
     ),
@@ -169,6 +171,21 @@ def resolved(cli, tmp_path, *flags, status=0):
 def test_a_flag_takes_with_it_what_was_tuned_beside_it(cli, tmp_path, flags, expected):
     config = resolved(cli, tmp_path, *flags.split())
     assert tuple(config[name] for name in ("n_inner", "init", "betas", "momentum")) == expected
+
+
+def test_a_longer_context_keeps_the_size_of_an_update_and_spares_the_smallest_models():
+    usual, small = pick_for_cpu(1_500_000, 4096), pick_for_cpu(50_000, 1024)
+    longer = with_longer_context(usual)
+    assert longer["block_size"] == 512
+    assert longer["block_size"] * longer["batch_size"] == usual["block_size"] * usual["batch_size"]
+    assert with_longer_context(small) == small
+
+
+@pytest.mark.parametrize(("flags", "scales"), [("", [0.5, 1, 3]), ("--architecture modern", [1])])
+def test_a_llamas_embedding_and_head_have_learning_rates_of_their_own(cli, book, tmp_path, flags, scales):
+    cli("pretrain", book, *flags.split(), "--max-steps", 1, "--lr", 1e-3, "--log-to", "--output-dir", tmp_path)
+    [schedule] = Snapshot(tmp_path / "checkpoint-1").shared["schedulers"]
+    assert sorted({round(rate / 1e-3, 3) for rate in schedule["base_lrs"]}) == scales
 
 
 @pytest.mark.parametrize(("flags", "vocab_size"), [("", 300), ("--n-layer 1", 512)])

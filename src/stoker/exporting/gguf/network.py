@@ -29,8 +29,8 @@ def architecture_of(folder: Path) -> str:
     kind = read_json(folder / CONFIG).get("model_type")
     if kind == "nanochat":
         raise InputError(
-            "llama.cpp does not know the modern architecture. It runs a model that was trained with "
-            "`--architecture llama`. Export this one as a model folder, which transformers runs."
+            "llama.cpp does not know the modern architecture. It runs a model from `stoker pretrain --architecture "
+            "llama`. Export this one as a model folder, which transformers runs."
         )
     if not isinstance(kind, str) or kind not in _ARCHITECTURES:
         raise InputError(

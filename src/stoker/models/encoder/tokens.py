@@ -57,6 +57,14 @@ class Tokens:
         return Tokens(*(np.concatenate([vars(self)[name], vars(other)[name]]) for name in self.__dataclass_fields__))
 
 
+def without_tokens(ids: Tensor, is_dropped: Tensor) -> Tensor:
+    """A batch of texts with the gaps closed. Each keeps its first and last token, which mark its ends."""
+    places = torch.arange(ids.shape[1])
+    is_inner = (places > 0) & (places < (ids != PADDING).sum(1, keepdim=True) - 1)
+    ids = ids.masked_fill(is_dropped & is_inner, PADDING)
+    return ids.gather(1, (ids == PADDING).byte().argsort(dim=1, stable=True))
+
+
 @dataclass
 class TextReader:
     """A model's tokenizer, with all else that decides which ids it is given."""

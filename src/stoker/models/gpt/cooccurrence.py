@@ -65,6 +65,17 @@ def start_from_text(model: GPT, texts: Sequence[NDArray[np.integer]]) -> None:
     head.weight.copy_(writes @ turn)
 
 
+@torch.no_grad()
+def enlarge_stream(model: GPT, factor: float) -> None:
+    """Scale all that a new llama's residual stream is made of, which its norms undo.
+
+    Updates then change the stream more gently, as in the architecture that normalises its embedding.
+    """
+    for name, weight in model.named_parameters():
+        if name.endswith(("embed_tokens.weight", "o_proj.weight")):
+            weight.mul_(factor)
+
+
 def _sample(texts: Sequence[NDArray[np.integer]]) -> Tensor:
     """Pieces from all over each text."""
     most = max(_MOST_TOKENS // len(texts) // _PIECES, 1)

@@ -25,7 +25,7 @@ IMAGE_SETTINGS = (
     "cutmix",
     "ema",
 )
-TEXT_SETTINGS = ("text_field", "regression", "max_length", "windows", "frozen_layers")
+TEXT_SETTINGS = ("text_field", "regression", "max_length", "windows", "frozen_layers", "token_dropout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +91,9 @@ class TextClassifierSettings(Settings):
     )
     frozen_layers: int | None = option(
         None, "Tune only the layers above so many; half are frozen if there is much text for a CPU.", at_least=0
+    )
+    token_dropout: float | None = option(
+        None, "Share of a text's tokens to leave out in training; 0.1 for one class a text.", at_least=0, at_most=0.9
     )
 
 

@@ -13,7 +13,7 @@ from stoker.data.text.prepared import PreparedCorpus, is_prepared
 from stoker.data.text.token_file import TokenFile
 from stoker.generation.context_settings import ContextSettings
 from stoker.model_kind import Evaluation, ModelKind
-from stoker.models.gpt.cooccurrence import start_from_text
+from stoker.models.gpt.cooccurrence import enlarge_stream, start_from_text
 from stoker.models.gpt.model import GPT
 from stoker.runner.task import Example, Task, Workspace, fingerprint_with_heads
 from stoker.runtime import console
@@ -32,6 +32,7 @@ from stoker.trainer import Trainer
 
 # Of the learning rate for conversations: an update on plain text has fewer rows, and more to forget.
 LORA_FACTOR = 0.5
+STREAM_PER_LR_SCALE = 5
 _SIZE_OF_RUN = ("preset", "model_size", "model_config", "n_layer", "n_embd", "max_steps", "num_epochs")
 
 
@@ -95,6 +96,8 @@ class PretrainTask(Task[PretrainSettings]):
                     "--init text needs a new modern or llama model with an untied head. Give --init random."
                 )
             start_from_text(model, [corpus.train.tokens for corpus in self.corpora.values()])
+            if (scale := self.settings.embedding_lr_scale) > 1:
+                enlarge_stream(model, STREAM_PER_LR_SCALE * scale)
         return model
 
     def save_config(self, model: nn.Module, folder: Path) -> None:

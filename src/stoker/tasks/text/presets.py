@@ -90,7 +90,7 @@ PRESETS: dict[str, Recipe] = {
 }
 
 # The rule for --time-budget and for a run with no flags. Its constants for CPUs come from benchmarks/ladder.py.
-CPU_FLOPS = 1.18e13
+CPU_FLOPS = 1.14e13
 """A CPU's run with no flags: arithmetic for a minute or two. A fixed number, so that every machine picks alike."""
 _SIZES = (
     _Size(2, 2, 64, 64, 16, 1, 0.018, 0, n_inner=96),

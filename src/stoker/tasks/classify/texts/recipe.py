@@ -109,6 +109,9 @@ def with_recipe(
             f"--frozen-layers leaves none of the encoder's {config.num_hidden_layers} to tune. "
             "Lower it, or give --freeze-backbone instead."
         )
+    is_one_piece = settings.windows == 1 and not classifier.config.reads_pairs
+    if settings.token_dropout and not is_one_piece:
+        raise InputError("--token-dropout is for texts that are read in one piece, not pairs or windows. Leave it out.")
     # Small encoders take 2e-4, and those of BERT's size 5e-5.
     learning_rate = min(0.46 / (config.hidden_size * tuned_layers), 1e-3)
     if classifier.takes_cosine:  # It starts close to what it is to learn.
@@ -116,6 +119,7 @@ def with_recipe(
     settings = settings.suggest(
         batch_size=64 if len(train) > _ROWS_FOR_LARGE_BATCH else 32,
         learning_rate=1e-2 if settings.freeze_backbone else float(f"{learning_rate:.1g}"),
+        token_dropout=0.1 if is_plain and is_one_piece and not settings.freeze_backbone else 0.0,
         scheduler="warmuplinear",
         betas=(0.9, 0.999),
     )

@@ -18,6 +18,7 @@ from stoker.model_kind import Evaluation
 from stoker.models.encoder.defaults import default_encoder
 from stoker.models.encoder.folder import MODULES, load_encoder
 from stoker.models.encoder.model import layer_of
+from stoker.models.encoder.tokens import without_tokens
 from stoker.models.vision.classifier import MULTI_LABEL
 from stoker.run.model_folder import model_folder
 from stoker.runner.task import Example, ModelSize, Workspace
@@ -93,7 +94,7 @@ class TextTask(ClassificationTask[TextSet]):
         self._texts_at_once = max(round(_TOKENS_AT_ONCE / mean_tokens), 1)
         self._train_features = self._features_of(train)
         self._val_features = val and self._features_of(val)
-        batches: BatchDataset = _TrainingRows(train, self._targets)
+        batches: BatchDataset = _TrainingRows(train, self._targets, settings.token_dropout or 0.0)
         if settings.freeze_backbone:
             encoder.requires_grad_(False)
             self.head.requires_grad_(True)
@@ -270,12 +271,16 @@ class TextTask(ClassificationTask[TextSet]):
 class _TrainingRows:
     texts: TextSet
     targets: Callable[[Integers], NDArray[np.float32]]
+    token_dropout: float
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def fetch(self, batch: BatchIndices) -> tuple[Tensor, Tensor]:
-        return self.texts.tokens.batch(batch.indices), torch.from_numpy(self.targets(batch.indices))
+        ids = self.texts.tokens.batch(batch.indices)
+        if self.token_dropout:
+            ids = without_tokens(ids, torch.from_numpy(batch.uniform(ids.shape[1]) < self.token_dropout))
+        return ids, torch.from_numpy(self.targets(batch.indices))
 
 
 def _classifier_for(
@@ -289,7 +294,7 @@ def _classifier_for(
     elif settings.model == "convnet":
         raise InputError("convnet is for images, and the data is read as texts. Leave out --model, or name an encoder.")
     if settings.dropout:
-        raise InputError("Text encoders are tuned without dropout. Leave out --dropout.")
+        raise InputError("Text encoders are tuned without dropout. Leave out --dropout, or give --token-dropout.")
     folder = model_folder(workspace.origin or settings.model)
     labelled = [*rows.train, *rows.val]
     is_regression = bool(settings.regression)
