@@ -40,10 +40,9 @@ lint: $(VENV)/.installed-dev
 wheel: $(VENV)/.installed-dev
 	$(BIN)/python scripts/check_wheel.py --pin "$(TORCH)"
 
-# The main comparisons of docs/performance.md, on the files that it lists, in DATA. It takes most of an hour.
+# The main comparisons of docs/performance.md, on the files that it lists, in DATA. It takes half an hour.
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/classify_text.py $(DATA) --sides stoker trainer setfit frozen sklearn tfidf
-	$(BIN)/python benchmarks/embed.py $(DATA) --sides stoker 1e-4
 	$(BIN)/python benchmarks/finetune.py $(DATA) --sets wikisql --contenders stoker trl-fastest
 	$(BIN)/python benchmarks/race.py $(DATA)/tinyshakespeare.txt --plot runs/race.svg
 	$(BIN)/python benchmarks/gpt2_update.py

@@ -5,9 +5,9 @@
 FOLDER holds wikisql_train.jsonl and banking77_train.csv. Banking77's rows get the 77 names as a system prompt. Every
 contender trains a rank-16 LoRA on all linear layers with 16 conversations an update, in a process of its own, and
 they take turns. Each trains on the same sample of rows for up to three epochs, and its fastest counts; one that has
-trained for `--seconds` begins no further epoch. Loading and saving count for nobody's time, but do for memory. All use
-bf16 where the device has it, fp16 on other GPUs, and otherwise fp32, beside which stoker's frozen products are in 8 bits
-on a CPU. The memory is the host's. With `--avx2`, every library is held to what a processor with plain AVX2 has.
+trained for `--seconds` begins no further epoch. Loading and saving count for nobody's time, but do for memory, which
+is the host's. All use bf16 where the device has it, fp16 on other GPUs, and otherwise fp32. On a CPU, stoker also
+multiplies by the frozen weights in 8 bits. `--avx2` holds every library to the instructions of plain AVX2.
 """
 
 import argparse
