@@ -19,8 +19,9 @@ from stoker.runner.plan import Plan, _wants_compiling
 from stoker.runner.task import Workspace
 from stoker.runtime import memory
 from stoker.runtime.world import World
+from stoker.tasks.keywords import KeywordsSettings
 from stoker.tasks.pretrain import PretrainSettings
-from stoker.tasks.text.model import picked_recipe
+from stoker.tasks.text.model import TextModel, picked_recipe
 from stoker.tasks.text.presets import (
     CLASSIC_RECIPE,
     CPU_FLOPS,
@@ -179,6 +180,21 @@ def test_a_longer_context_keeps_the_size_of_an_update_and_spares_the_smallest_mo
     assert longer["block_size"] == 512
     assert longer["block_size"] * longer["batch_size"] == usual["block_size"] * usual["batch_size"]
     assert with_longer_context(small) == small
+
+
+def picked_for(settings, tokens):
+    tokenizer = SimpleNamespace(vocab_size=4096, end_id=0)
+    return TextModel.choose(settings).fitted_to(tokenizer, tokens, Workspace(Path(), torch.device("cpu"), 1)).settings
+
+
+@pytest.mark.parametrize(("architecture", "block_size"), [("llama", 512), ("gpt2", 128)])
+def test_learned_positions_keep_the_shorter_context(architecture, block_size):
+    assert picked_for(PretrainSettings.from_values({"architecture": architecture}), 1_500_000).block_size == block_size
+
+
+def test_keywords_does_not_take_the_strong_weight_decay_of_pretraining():
+    assert picked_for(KeywordsSettings(), 50_000).weight_decay == 0.3
+    assert picked_for(PretrainSettings(), 50_000).weight_decay > 0.3
 
 
 @pytest.mark.parametrize(("flags", "scales"), [("", [0.5, 1, 3]), ("--architecture modern", [1])])

@@ -95,8 +95,7 @@ class TextModel(Generic[S]):
         settings = self.settings
         if not (self.pretrained or settings.preset or settings.model_size):
             picked = picked_recipe(settings, train_tokens, tokenizer.vocab_size, workspace)
-            is_ours_to_shape = _is_pretraining(settings) and not any(map(settings.is_given, _SHAPE_OF_UPDATE))
-            if is_ours_to_shape and workspace.device.type == "cpu":  # So few examples could not keep several GPUs busy.
+            if _suits_longer_context(settings, workspace.device):
                 picked = with_longer_context(picked)
             settings = _with_recipe(settings, picked, fine_tunes=False)
         fitted = replace(
@@ -208,7 +207,8 @@ def _weights_of(config: GPTConfig) -> int:
 
 def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
     if recipe.get("architecture") == "llama" and not _is_pretraining(settings):
-        recipe = recipe | {"architecture": "modern"}  # The recipe for keywords was tuned with it.
+        # The recipe for keywords was tuned with these. Under more decay, a model is slow to learn to copy them.
+        recipe = recipe | {"architecture": "modern", "weight_decay": min(recipe["weight_decay"], 0.3)}
     left_out = _ill_fitting(settings) if "momentum" in recipe else set()
     suggested = settings.suggest(**{name: value for name, value in recipe.items() if name not in left_out})
     if suggested.optimizer != recipe.get("optimizer", suggested.optimizer):
@@ -219,6 +219,12 @@ def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
 
 def _is_pretraining(settings: TextJobSettings) -> bool:
     return "init" in settings.options()
+
+
+def _suits_longer_context(settings: TextJobSettings, device: torch.device) -> bool:
+    """A short run cannot learn so many of gpt2's positions, and so few examples could not keep several GPUs busy."""
+    is_ours_to_shape = _is_pretraining(settings) and not any(map(settings.is_given, _SHAPE_OF_UPDATE))
+    return is_ours_to_shape and settings.architecture != "gpt2" and device.type == "cpu"
 
 
 def _ill_fitting(settings: TextJobSettings) -> set[str]:
