@@ -416,6 +416,19 @@ def test_on_much_text_a_cpu_tunes_the_upper_layers_and_resumes_bit_for_bit(class
         classify(tickets(), "none", frozen_layers=2)
 
 
+@pytest.mark.parametrize("flag", [{"head_first": True}, {"frozen_layers": 1}, {"token_dropout": 0.2}])
+def test_a_flag_of_tuning_is_refused_beside_a_frozen_backbone(classify, flag):
+    with pytest.raises(InputError, match="is for tuning, and --freeze-backbone"):
+        classify(tickets(), freeze_backbone=True, **flag)
+
+
+def test_token_dropout_asks_for_tuning_on_few_rows_too(classify, capsys):
+    classify(tickets(30), token_dropout=0.2, dry_run=True)
+    said = capsys.readouterr()
+    assert "--num-epochs" in said.out + said.err
+    assert "Only the head is fitted" not in said.out + said.err
+
+
 def test_predictions_in_8_bits_are_near_the_exact_ones(solved):
     exact, rounded = (stoker.predict(solved.best, tickets(9, 1), precision=name) for name in ("fp32", "int8"))
     assert [row["prediction"] for row in rounded] == [row["prediction"] for row in exact]

@@ -7,6 +7,7 @@ import numpy as np
 from stoker.data.readers import LoadReport
 from stoker.data.rows import are_few
 from stoker.models.encoder.model import Encoder
+from stoker.options import flag_of
 from stoker.runner.task import Workspace
 from stoker.runtime.errors import InputError
 from stoker.runtime.weights import count_parameters
@@ -31,7 +32,8 @@ _FEWEST_UPDATES_OF_LABELS = 500
 _MOST_EPOCHS = 10
 _EVALUATIONS = 3
 _SHORT_RUN = 1000
-_ASKS_FOR_UPDATES = ("max_steps", "num_epochs", "learning_rate", "optimizer", "patience", "frozen_layers")
+_ASKS_FOR_UPDATES = ("max_steps", "num_epochs", "learning_rate", "optimizer", "patience")
+_OF_TUNING = ("head_first", "frozen_layers", "token_dropout")
 
 
 def with_reading(
@@ -71,10 +73,11 @@ def with_plan(
     """Fit the head and then tune, unless the rows or the time are too few for tuning to gain."""
     if settings.is_given("solves_head"):
         return settings
-    if settings.freeze_backbone and settings.head_first:
-        raise InputError("--head-first is for tuning, and --freeze-backbone tunes nothing. Leave one out.")
+    for name in _OF_TUNING:
+        if settings.freeze_backbone and getattr(settings, name):
+            raise InputError(f"{flag_of(name)} is for tuning, and --freeze-backbone tunes nothing. Leave one out.")
     asks_for_updates = any(map(settings.is_given, _ASKS_FOR_UPDATES))
-    is_decided = asks_for_updates or settings.is_given("freeze_backbone") or settings.is_given("head_first")
+    is_decided = asks_for_updates or any(map(settings.is_given, ("freeze_backbone", *_OF_TUNING)))
     if not is_decided and (reason := _why_not_to_tune(settings, workspace, classifier, rows, mean_tokens)):
         report.note(f"Only the head is fitted, since {reason}. --no-freeze-backbone tunes the encoder too.")
         settings = settings.suggest(freeze_backbone=True)
