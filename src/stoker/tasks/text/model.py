@@ -28,6 +28,7 @@ from stoker.tasks.text.presets import (
     FOR_SHORT_RUNS,
     LR_SCALES,
     MODEL_SIZES,
+    MOST_DECAY,
     PRESETS,
     Recipe,
     pick_for_accelerator,
@@ -206,9 +207,11 @@ def _weights_of(config: GPTConfig) -> int:
 
 
 def _with_recipe(settings: S, recipe: dict[str, Any], *, fine_tunes: bool) -> S:
-    if recipe.get("architecture") == "llama" and not _is_pretraining(settings):
-        # The recipe for keywords was tuned with these. Under more decay, a model is slow to learn to copy them.
-        recipe = recipe | {"architecture": "modern", "weight_decay": min(recipe["weight_decay"], 0.3)}
+    if recipe.get("architecture") == "llama":
+        # The recipe for keywords was tuned with the other architecture.
+        architecture = settings.architecture or ("llama" if _is_pretraining(settings) else "modern")
+        if architecture != "llama" or not _is_pretraining(settings):
+            recipe = recipe | {"architecture": architecture, "weight_decay": min(recipe["weight_decay"], MOST_DECAY)}
     left_out = _ill_fitting(settings) if "momentum" in recipe else set()
     suggested = settings.suggest(**{name: value for name, value in recipe.items() if name not in left_out})
     if suggested.optimizer != recipe.get("optimizer", suggested.optimizer):

@@ -108,6 +108,9 @@ _ACCELERATOR_SECONDS = 3600
 """The most that a run with no flags takes, on one device."""
 _MOST_EPOCHS = 4
 _MOST_EPOCHS_ON_A_CPU = 3
+MOST_DECAY = 0.3
+_MOST_DECAY_ON_A_CPU = 1.0
+"""More weight decay helps a small llama on repeated text. A model for keywords then learns far more slowly."""
 _LONGER_CONTEXT = 4
 MOST_EPOCHS_IN_A_BUDGET = 8
 _FEWEST_UPDATES = 200
@@ -134,18 +137,20 @@ def flops_per_token(recipe: Mapping[str, Any], vocab_size: int) -> int:
 
 def pick_for_cpu(train_tokens: int, vocab_size: int) -> Recipe:
     """The model and the whole run for a minute or two of a CPU."""
-    return _pick_whole_run(train_tokens, vocab_size, CPU_FLOPS, None, _MOST_EPOCHS_ON_A_CPU)
+    return _pick_whole_run(train_tokens, vocab_size, CPU_FLOPS, None, _MOST_EPOCHS_ON_A_CPU, _MOST_DECAY_ON_A_CPU)
 
 
 def pick_for_accelerator(train_tokens: int, vocab_size: int, flops_per_second: float, memory: float) -> Recipe:
     """The same for an hour of one such device."""
-    return _pick_whole_run(train_tokens, vocab_size, _ACCELERATOR_SECONDS * flops_per_second, memory, _MOST_EPOCHS)
+    return _pick_whole_run(
+        train_tokens, vocab_size, _ACCELERATOR_SECONDS * flops_per_second, memory, _MOST_EPOCHS, MOST_DECAY
+    )
 
 
 def pick_for_budget(train_tokens: int, vocab_size: int, flops: float, memory: float | None = None) -> Recipe:
     """The model and the update for `flops`, with `memory` bytes on each accelerator. The clock sets the length."""
     size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, MOST_EPOCHS_IN_A_BUDGET * train_tokens)
-    return size.fitted_recipe(weight_decay=_weight_decay(size, tokens, train_tokens, vocab_size))
+    return size.fitted_recipe(weight_decay=min(_weight_decay(size, tokens, train_tokens, vocab_size), MOST_DECAY))
 
 
 def with_longer_context(recipe: Mapping[str, Any]) -> Recipe:
@@ -167,12 +172,14 @@ def largest_vocabulary(flops: float) -> int:
     return max(2 ** round(math.log2(_VOCABULARY * share ** (1 / 3))), 512)
 
 
-def _pick_whole_run(train_tokens: int, vocab_size: int, flops: float, memory: float | None, epochs: int) -> Recipe:
+def _pick_whole_run(
+    train_tokens: int, vocab_size: int, flops: float, memory: float | None, epochs: int, most_decay: float
+) -> Recipe:
     """What a budget picks, ended where the text would only be learnt by heart."""
     size, tokens = _size_and_tokens(train_tokens, vocab_size, flops, memory, epochs * train_tokens)
     updates = max(_FEWEST_UPDATES, int(round(tokens / size.tokens_per_update, -1)))
     decay = _weight_decay(size, updates * size.tokens_per_update, train_tokens, vocab_size)
-    return size.fitted_recipe(max_steps=updates, weight_decay=decay)
+    return size.fitted_recipe(max_steps=updates, weight_decay=min(decay, most_decay))
 
 
 def _size_and_tokens(
@@ -232,4 +239,4 @@ def _weight_decay(size: _Size, tokens: float, train_tokens: int, vocab_size: int
     if tokens <= 2.5 * train_tokens or vocab_size <= 1000:
         return 0.05
     # Decay forgets within 1 / (learning rate * decay) updates. Less than a quarter of the run is too soon.
-    return round(min(max(4 * size.tokens_per_update / (size.learning_rate * tokens), 0.05), 1.0), 2)
+    return round(max(4 * size.tokens_per_update / (size.learning_rate * tokens), 0.05), 2)

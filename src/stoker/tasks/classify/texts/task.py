@@ -104,7 +104,11 @@ class TextTask(ClassificationTask[TextSet]):
             encoder.freeze_layers(settings.frozen_layers or 0)
             trained = count_parameters(weight for weight in encoder.parameters() if weight.requires_grad)
             self.size = ModelSize(trained, 4 * (count_parameters(encoder.parameters()) - trained))
-            if settings.frozen_layers and encoder.unpadded and not settings.is_sharded:
+            if (
+                settings.frozen_layers
+                and encoder.unpadded
+                and not (settings.is_sharded or settings.activation_checkpointing)
+            ):
                 self.int8_passes = "both"
         self.loader = SeekableLoader(batches, settings.batch_size, shuffle=True)
 
