@@ -45,7 +45,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/classify_text.py $(DATA) --sides stoker trainer setfit frozen sklearn tfidf
 	$(BIN)/python benchmarks/finetune.py $(DATA) --sets wikisql --contenders stoker trl-fastest
 	$(BIN)/python benchmarks/race.py $(DATA)/tinyshakespeare.txt --plot runs/race.svg
-	$(BIN)/python benchmarks/gpt2_update.py
+	$(BIN)/python benchmarks/gpt2_update.py --warmup 1 --updates 2
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/startup.py $(DATA)/tinyshakespeare.txt
 	$(BIN)/python benchmarks/loop_overhead.py
