@@ -174,9 +174,9 @@ def test_llama_cpp_follows_each_published_architecture(
 
 def perplexity_in_llama_cpp(file, text):
     command = ["llama-perplexity", "-m", file, "-f", text, "-c", "64", "-b", "64", "-t", "1", "--chunks", "30"]
-    for _ in range(5):  # On a busy machine it can exit before its logging thread has written the result.
+    for _ in range(5):  # On a busy machine it can exit before its logging thread has written the last chunks.
         done = subprocess.run(command, capture_output=True, text=True, check=True)
-        if result := re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr):
+        if result := re.search(r"\[15\]([\d.]+),", done.stdout + done.stderr):  # That of the first 15.
             return float(result[1])
     pytest.fail(done.stdout + done.stderr)
 

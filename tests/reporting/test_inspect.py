@@ -41,6 +41,7 @@ def test_planted_foreign_text_is_named_and_a_fork_without_it_has_no_spike(cli, i
     for name, text in {"a": plays[:10_000], "b": json.loads(poems[0])["text"], "c": plays[10_000:20_000]}.items():
         (corpus / f"{name}.txt").write_text(text, encoding="utf-8")
     flags = ["--block-size", 32, "--max-steps", 150, "--save-steps", 10, "--keep-checkpoints", 0, "--val-fraction", 0]
+    flags += ["--architecture", "modern"]  # With a llama, one poem makes no spike that counts.
     said = cli("pretrain", corpus, *TINY, *flags, "--gradient-stats-steps", 10, "--output-dir", run).err
 
     spikes = inspect(run)["spikes"]
