@@ -11,7 +11,8 @@ OF_GLIBC = {b"libc", b"libm", b"libpthread"}
 
 class CompileKernels(BuildHookInterface):
     def initialize(self, version: str, build_data: dict) -> None:
-        libraries = runpy.run_path(str(Path(self.root, "src/stoker/kernels/native/build.py")))["compile_all"]()
+        compile_all = runpy.run_path(str(Path(self.root, "src/stoker/kernels/native/build.py")))["compile_all"]
+        libraries = compile_all(reuse=version == "editable")  # Each extra that is added installs the checkout again.
         if libraries and version != "editable":
             build_data["artifacts"] += [library.name for library in libraries]
             build_data.update(pure_python=False, tag=f"py3-none-{platform_tag(libraries)}")

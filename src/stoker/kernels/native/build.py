@@ -49,10 +49,12 @@ BUILDS = (
 """The faster come first."""
 
 
-def compile_all() -> list[Path]:
-    """Compile each of `BUILDS`, where this system and its compiler can."""
+def compile_all(reuse: bool = False) -> list[Path]:
+    """Compile each of `BUILDS`, where this system and its compiler can. `reuse` keeps a full set of these sources."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return []
+    if reuse and all(build.library.exists() for build in BUILDS):
+        return [build.library for build in BUILDS]
     for old in FOLDER.glob("*.so"):
         old.unlink()
     try:
