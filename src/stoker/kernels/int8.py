@@ -82,7 +82,7 @@ class Int8Matrix:
         depth = weight.shape[1]
         values = torch.empty(self.outputs + -self.outputs % LANES, depth + -depth % _BLOCK, dtype=torch.uint8)
         scales = torch.empty(self.outputs, dtype=torch.float32)
-        weight = _readable(weight.T, self._kernels).T if weight.stride(0) == 1 else _readable(weight, self._kernels)
+        weight = _in_either_order(weight, self._kernels)
         self._kernels.call("int8_weights", Matrix.of(weight), values, scales, self.outputs, depth)
         return _Slice(values, scales)
 
@@ -98,14 +98,14 @@ class Int8Matrix:
         kernels = self._kernels
         assert kernels is not None
         (rows, depth), rank = x.shape, len(adapter.down) if adapter else 0
-        down, up = (_readable(part.float(), kernels) for part in adapter) if adapter else (None, None)
+        down, up = (_in_either_order(part, kernels) for part in adapter) if adapter else (None, None)
         x = _readable(x, kernels)
         bias = None if bias is None else _readable(bias.view(1, self.outputs), kernels)
         other = None if other is None else _readable(other.view(rows, self.outputs), kernels)
         out = x.new_empty(rows, self.outputs, dtype=dtype if dtype == kernels.dtype else torch.float32)
         narrow = x.new_empty(rows, rank, dtype=torch.float32)
         matrices = map(Matrix.of, (down, narrow, up, bias, other, out))
-        scratch = kernels.scratch("int8_product", rows, depth, rank)
+        scratch = kernels.scratch("int8_product", rows, self.outputs, depth, rank)
         kernels.call("int8_product", Matrix.of(x), *weights, *matrices, scratch, rows, self.outputs, depth, rank)
         return out.to(dtype), narrow
 
@@ -123,7 +123,8 @@ class Int8Matrix:
             rows = _rounded(x)
             out = _dot_products(rows, weights)
             narrow = _dot_products(rows, _rounded(adapter.down)) if adapter else out[:, :0]
-            terms = (narrow @ adapter.up if adapter else None, bias, other)
+            added = narrow.to(self.dtype).float() @ adapter.up.to(self.dtype).float() if adapter else None
+            terms = (added, bias, other)
         return sum((term for term in terms if term is not None), out).to(dtype), narrow
 
 
@@ -172,6 +173,10 @@ def has_fast_int8(dtype: torch.dtype) -> bool:
 def _readable(x: Tensor, kernels: Kernels) -> Tensor:
     x = x if x.dtype == kernels.dtype else x.float()
     return x if x.stride(1) == 1 else x.contiguous()
+
+
+def _in_either_order(x: Tensor, kernels: Kernels) -> Tensor:
+    return _readable(x.T, kernels).T if x.stride(0) == 1 else _readable(x, kernels)
 
 
 def _rounded(rows: Tensor) -> _Slice:

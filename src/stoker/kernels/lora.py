@@ -10,6 +10,8 @@ from stoker.kernels.matmul import compute_dtype, product
 from stoker.kernels.native import Matrix, kernels_for
 from stoker.kernels.pointwise import swiglu, swiglu_backward
 
+_TILE_ROWS, _PANEL = 8, 32
+
 
 def lora_linear(
     x: Tensor,
@@ -43,8 +45,8 @@ class _LoraLinear(torch.autograd.Function):
         int8: Int8Weight | None,
     ) -> Tensor:
         inputs = x if gate is None else swiglu(gate, x)
-        if down is not None and up is not None:
-            down, up = (down.to(x.dtype), up.to(x.dtype)) if int8 is None else (down.contiguous(), up.contiguous())
+        if down is not None and up is not None and int8 is None:
+            down, up = down.to(x.dtype), up.to(x.dtype)
         adapter = None if down is None or up is None else LowRank(down, up)
         narrow: Tensor | None
         if int8 and int8.both_ways:
@@ -90,8 +92,9 @@ def _float_product(
 def _adapter_gradient(narrow: Tensor, wide: Tensor) -> Tensor:
     """`narrow.T @ wide`."""
     (rows, rank), columns = narrow.shape, wide.shape[1]
-    if rank % 4 or wide.stride(1) != 1 or not (kernels := kernels_for(wide.dtype, narrow, wide)):
+    if wide.stride(1) != 1 or not (kernels := kernels_for(wide.dtype, narrow, wide)):
         return narrow.to(wide.dtype).T @ wide
-    gradient = wide.new_empty(rank, columns, dtype=torch.float32)
-    kernels.call("adapter_gradient", narrow.float().contiguous(), Matrix.of(wide), gradient, rows, columns, rank)
-    return gradient
+    narrow, scratch = narrow.contiguous(), kernels.scratch("adapter_gradient", rows, rank)
+    gradient = wide.new_empty(rank + -rank % _TILE_ROWS, columns + -columns % _PANEL, dtype=torch.float32)
+    kernels.call("adapter_gradient", Matrix.of(narrow), Matrix.of(wide), gradient, scratch, rows, columns, rank)
+    return gradient[:rank, :columns]

@@ -1,36 +1,34 @@
-// The gradient of a low-rank adapter's matrix. It has too few rows to repay the packing that product.c does.
+// The gradient of a low-rank adapter's matrix. It has too few rows for the blocks of product.c.
 #include "panels.h"
 
-#define STRIP (2 * LANES)
-// So many rows of a strip stay in the first-level cache.
-#define CHUNK 64
+// So many rows of a panel stay in the first-level cache.
+#define CHUNK 32
 
-// out = narrow.T @ x, from (rows, rank) in fp32 and (rows, columns). The rank is a multiple of 4.
-void adapter_gradient(int threads, const float *narrow, const matrix *wide, float *out, count rows, count columns,
-                      count rank) {
+count adapter_gradient_scratch(int threads, count rows, count rank) {
+    return rounded_up(rows, CHUNK) / CHUNK * packed_size(rank, CHUNK);
+}
+
+// out = narrow.T @ x, from (rows, rank) and (rows, columns). `out` has room for whole tiles of rows, and whole panels.
+void adapter_gradient(int threads, const matrix *narrow, const matrix *wide, float *out, float *scratch, count rows,
+                      count columns, count rank) {
     matrix x = *wide;
-    memset(out, 0, rank * columns * sizeof(float));
+    count size = packed_size(rank, CHUNK), stride = rounded_up(columns, PANEL);
 #pragma omp parallel num_threads(threads) firstprivate(x)
-    for (count start = 0; start < rows; start += CHUNK)
+    {
+#pragma omp for
+        for (count start = 0; start < rows; start += CHUNK)
+            pack(scratch + start / CHUNK * size, transposed(from(*narrow, start, 0)), rank,
+                 smaller(CHUNK, rows - start));
+        for (count start = 0; start < rows; start += CHUNK)
 #pragma omp for schedule(static) nowait
-        for (count j = 0; j < columns; j += STRIP) {
-            count height = smaller(CHUNK, rows - start);
-            mask lanes[2] = {first(columns - j), first(columns - j - LANES)};
-            vector strip[CHUNK][2];
-            for (count i = 0; i < height; i++)
-                for (int h = 0; h < 2; h++) {
-                    __builtin_prefetch(element(x, start + i + CHUNK, j + h * LANES), 0, 2);
-                    strip[i][h] = get(x, start + i, j + h * LANES, lanes[h]);
+            for (count j = 0; j < columns; j += PANEL) {
+                count height = smaller(CHUNK, rows - start);
+                word panel[CHUNK / TERMS * PANEL];
+                for (count i = 0; i < height; i += TERMS) {
+                    for (int t = 0; t < TERMS; t++) prefetch(x, start + i + t, j + 2 * PANEL, PANEL);
+                    pack_line(panel + i / TERMS * PANEL, transposed(from(x, start + i, j)), columns - j, height - i);
                 }
-            for (count n = 0; n < rank; n += 4) {
-                vector tile[4][2];
-                for (int r = 0; r < 4; r++)
-                    for (int h = 0; h < 2; h++) tile[r][h] = read_some(out + (n + r) * columns + j + h * LANES, lanes[h]);
-                for (count i = 0; i < height; i++)
-                    for (int r = 0; r < 4; r++)
-                        for (int h = 0; h < 2; h++) tile[r][h] += narrow[(start + i) * rank + n + r] * strip[i][h];
-                for (int r = 0; r < 4; r++)
-                    for (int h = 0; h < 2; h++) write_some(out + (n + r) * columns + j + h * LANES, tile[r][h], lanes[h]);
+                multiply(out + j, stride, scratch + start / CHUNK * size, rank, panel, height, start > 0);
             }
-        }
+    }
 }

@@ -3,6 +3,8 @@
 #include "panels.h"
 
 enum { QUERY, KEY, VALUE };
+// The processor does not foresee rows that lie as far apart as a head's.
+#define AHEAD 16
 
 // The queries that see a key, or any of a panel of keys. Also a run of keys.
 typedef struct { int32_t first, end; } span;
@@ -12,6 +14,7 @@ typedef struct {
     count length, width, stride;
     const float *rotation;  // (length, 2, width / 2): cosines, then sines. NULL leaves queries and keys as they are.
     double eps;             // Above 0, they are also divided by their root mean square.
+    count key_head;         // The one whose keys and values are packed, counted through the batch.
     span *of_key, *of_panel, *runs;
     count run_count, seen;  // The keys that the present block of queries looks at, in whole panels.
     word *keys, *values, *by_feature, *block, *scores;
@@ -20,7 +23,7 @@ typedef struct {
 
 static head head_in(float *own, count length, count width, const float *rotation, double eps) {
     count padded = rounded_up(length, PANEL), stride = rounded_up(width, PANEL);
-    head h = {length, width, stride, rotation, eps};
+    head h = {length, width, stride, rotation, eps, -1};
     h.of_key = (span *)take(&own, 2 * padded);
     h.of_panel = (span *)take(&own, padded);
     h.runs = (span *)take(&own, padded);
@@ -50,6 +53,13 @@ static head own_head(float *scratch, const span *spans, count length, count widt
         *any = key % PANEL ? (span){smaller(any->first, own.first), any->end > own.end ? any->end : own.end} : own;
     }
     return h;
+}
+
+// Heads that share their keys and values follow each other, so a thread may have them packed already.
+static inline int needs_keys(head *h, count key_head) {
+    int is_other = h->key_head != key_head;
+    h->key_head = key_head;
+    return is_other;
 }
 
 // Finds the keys that the block of queries at `start` needs.
@@ -88,6 +98,7 @@ static inline float scale_of(const head *h, matrix x, count i) {
 // Turns each feature of a row's first half with its mate in the second: forwards, or with a `direction` of -1 back.
 static inline void turn(const head *h, matrix to, matrix x, count i, float scale, float direction) {
     count half = h->width / 2;
+    prefetch(direction > 0 ? x : to, i + AHEAD, 0, h->width);
     matrix angles = floats((float *)h->rotation, h->width);
     for (count j = 0; j < half; j += LANES) {
         mask lanes = first(half - j);
@@ -196,8 +207,10 @@ void attention(int threads, const number *parts, number *out, const float *rotat
 #pragma omp for schedule(guided) nowait
         for (count n = 0; n < batch * heads; n++) {
             matrix queries = positioned(&h, part_of(&h, parts, n, heads, key_heads, QUERY), QUERY);
-            pack(h.keys, positioned(&h, part_of(&h, parts, n, heads, key_heads, KEY), KEY), length, width);
-            pack(h.by_feature, transposed(part_of(&h, parts, n, heads, key_heads, VALUE)), width, length);
+            if (needs_keys(&h, n / (heads / key_heads))) {
+                pack(h.keys, positioned(&h, part_of(&h, parts, n, heads, key_heads, KEY), KEY), length, width);
+                pack(h.by_feature, transposed(part_of(&h, parts, n, heads, key_heads, VALUE)), width, length);
+            }
             float *mixed = h.grads[VALUE];
             for (count start = 0; start < length; start += PANEL) {
                 look_from(&h, start);
@@ -221,14 +234,17 @@ void attention_backward(int threads, const number *grad, const number *parts, nu
 #pragma omp for schedule(guided)
         for (count n = 0; n < batch * heads; n++) {
             matrix queries = positioned(&h, part_of(&h, parts, n, heads, key_heads, QUERY), QUERY);
-            matrix keys = positioned(&h, part_of(&h, parts, n, heads, key_heads, KEY), KEY);
             matrix grads = rows_of(&h, grad, n / heads, heads, n % heads);
-            pack(h.keys, keys, length, width);
-            pack(h.by_feature, transposed(keys), width, length);
-            pack(h.values, part_of(&h, parts, n, heads, key_heads, VALUE), length, width);
+            if (needs_keys(&h, n / (heads / key_heads))) {
+                matrix keys = positioned(&h, part_of(&h, parts, n, heads, key_heads, KEY), KEY);
+                pack(h.keys, keys, length, width);
+                pack(h.by_feature, transposed(keys), width, length);
+                pack(h.values, part_of(&h, parts, n, heads, key_heads, VALUE), length, width);
+            }
             memset(h.grads[KEY], 0, (h.end - h.grads[KEY]) * sizeof(float));
             for (count start = 0; start < length; start += PANEL) {
                 look_from(&h, start);
+                for (count i = 0; i < PANEL; i++) prefetch(grads, start + i, 0, width);
                 dots(&h, h.weights, h.keys, queries, start);
                 softmax(&h, start);
                 spread(&h, h.grads[VALUE], h.weights, grads, start);

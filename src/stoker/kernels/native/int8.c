@@ -60,6 +60,7 @@ typedef struct {
     weights right;
     matrix narrow, up, bias, other, out;
     count rows, columns, depth, rank;
+    word *narrow_words, *up_panels;
 } problem;
 
 static inline vector with_sign(vector x, integers is_negative) { return (vector)((integers)x ^ is_negative << 31); }
@@ -88,6 +89,7 @@ static inline rounded_row round_row(term *values, matrix m, count row, count dep
     bits highest = {0};  // Compared as integers, so that a NaN wins and then spoils the scale.
     for (count k = 0; k < depth; k += BLOCK) {
         vector block[BLOCK / LANES];
+        prefetch(m, row + 3, k, BLOCK);
         for (int v = 0; v < BLOCK / LANES; v++) block[v] = get(m, row, k + v * LANES, first(depth - k - v * LANES));
         rotate(block);
         for (int v = 0; v < BLOCK / LANES; v++) {
@@ -142,6 +144,7 @@ static inline __attribute__((always_inline)) void tile(const problem *p, count i
     UNROLLED for (int r = 0; r < TALL; r++) {
         rows[r] = smaller(i + r, p->rows - 1);
         left[r] = (int32_t *)p->left[rows[r]].values;
+        prefetch(p->out, rows[r], j, vectors * LANES);
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = (integers){0} + p->left[rows[r]].offset;
     }
     for (count k = 0; k < p->depth / 4; k++) {
@@ -166,13 +169,16 @@ static inline __attribute__((always_inline)) void tile(const problem *p, count i
         UNROLLED for (int r = 0; r < TALL; r++)
             x[r][v] = __builtin_convertvector(sums[r][v], vector) * p->left[rows[r]].scale * scales + bias;
     }
-    for (count n = 0; n < p->rank; n++) {
+    count words = panel_size(p->rank) / PANEL;
+    for (count n = 0; n * TERMS < p->rank; n++) {
         vector up[VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++)
-            up[v] = read_some((float *)p->up.data + n * p->up.row + j + v * LANES, lanes[v]);
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            uint64_t column = j + v * LANES;
+            up[v] = read_all(p->up_panels + (column / PANEL * words + n) * PANEL + column % PANEL);
+        }
         UNROLLED for (int r = 0; r < TALL; r++)
             UNROLLED for (int v = 0; v < vectors; v++)
-                x[r][v] += ((float *)p->narrow.data)[rows[r] * p->rank + n] * up[v];
+                x[r][v] = add_products(x[r][v], all(p->narrow_words[rows[r] * words + n]), up[v]);
     }
     matrix other = p->other, out = p->out;
     UNROLLED for (int r = 0; r < TALL; r++)
@@ -199,29 +205,38 @@ void int8_weights(int threads, const matrix *weight, uint8_t *bytes, float *scal
     for (count j = 0; j < outputs; j += LANES) store_weights((weights){bytes, scales}, *weight, j, outputs, depth);
 }
 
-count int8_product_scratch(int threads, count rows, count depth, count rank) {
+count int8_product_scratch(int threads, count rows, count columns, count depth, count rank) {
     count padded = rounded_up(depth, BLOCK), ranks = rounded_up(rank, LANES);
-    return ranks * (padded / 4 + 1) + rows * (sizeof(rounded_row) + padded * sizeof(term)) / 4;
+    count of_adapter = packed_size(columns, rank) + packed_size(rows, rank);
+    return of_adapter + ranks * (padded / 4 + 1) + rows * (sizeof(rounded_row) + padded * sizeof(term)) / 4;
 }
 
-// out = x @ right.T + narrow @ up + bias + other, having written narrow = x @ down.T. Those three are in fp32.
+// out = x @ right.T + narrow @ up + bias + other, having written narrow = x @ down.T. Only `narrow` must be in fp32.
 // All threads of a team call this together.
 static void multiply_all(problem p, matrix x, matrix down, float *scratch) {
     count rows = p.rows, depth = p.depth, padded = rounded_up(depth, BLOCK), ranks = rounded_up(p.rank, LANES);
     weights adapter = {(uint8_t *)take(&scratch, ranks * padded / 4)};
     adapter.scales = take(&scratch, ranks);
+    p.up_panels = take(&scratch, packed_size(p.columns, p.rank));
+    p.narrow_words = take(&scratch, packed_size(rows, p.rank));
     term *values = (term *)take(&scratch, rows * padded * sizeof(term) / 4);
     rounded_row *left = (rounded_row *)scratch;
     p.left = left, p.depth = padded;
     problem narrowing = {left, adapter, .out = p.narrow, .rows = rows, .columns = p.rank, .depth = padded};
-    count width = rows > ROWS ? COLUMNS : VECTORS * LANES;
-    if (p.rank)
-#pragma omp for
+    count width = rows > ROWS ? COLUMNS : VECTORS * LANES, words = panel_size(p.rank) / PANEL;
+    if (p.rank) {
+#pragma omp single nowait
+        pack(p.up_panels, transposed(p.up), p.columns, p.rank);
+#pragma omp for schedule(dynamic)
         for (count n = 0; n < p.rank; n += LANES) store_weights(adapter, down, n, p.rank, depth);
+    }
 #pragma omp for schedule(guided)
     for (count i = 0; i < rows; i += TALL) {
         for (count r = i; r < smaller(i + TALL, rows); r++) left[r] = round_row(values + r * padded, x, r, depth);
         multiply_block(&narrowing, i, TALL, 0, p.rank);
+        for (count r = i; r < smaller(i + TALL, rows); r++)
+            for (count n = 0; n < p.rank; n += TERMS * LANES)
+                write_all(p.narrow_words + r * words + n / TERMS, words_at(p.narrow, r, n, p.rank - n));
     }
 #pragma omp for collapse(2) schedule(guided)
     for (count i = 0; i < rows; i += ROWS)

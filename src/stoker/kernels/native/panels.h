@@ -26,6 +26,12 @@ static inline matrix from(matrix m, count row, count column) {
     return (matrix){element(m, row, column), m.row, m.column, m.is_float};
 }
 
+// Asks for a part of a dense row early. Activations come from memory or from another core, and a miss stalls a kernel.
+static inline void prefetch(matrix m, count row, count column, count n) {
+    char *at = element(m, row, column);
+    for (count byte = 0; byte < n * element_size(m); byte += 64) __builtin_prefetch(at + byte);
+}
+
 // `words_at` gives the numbers that lie in memory from an element on. Those after the first `n` are 0, and not read.
 // `pack_line` stores one line of a panel, from a matrix whose columns are dense.
 #ifdef __AVX512BF16__
@@ -124,8 +130,10 @@ static inline void put(matrix m, count row, count column, vector x, mask lanes) 
 }
 
 static inline void copy(matrix to, matrix m, count rows, count columns) {
-    for (count i = 0; i < rows; i++)
+    for (count i = 0; i < rows; i++) {
+        prefetch(to, i + 16, 0, columns);
         for (count j = 0; j < columns; j += LANES) put(to, i, j, get(m, i, j, first(columns - j)), first(columns - j));
+    }
 }
 
 // Cuts the next `size` words from a thread's scratch memory.
