@@ -259,6 +259,17 @@ def test_a_strict_tool_holds_a_call_that_the_model_begins_by_itself(tuned, monke
     assert message.reasoning_content == "Look."
 
 
+def test_only_the_requests_tools_are_called_and_a_result_needs_its_call(tuned, monkeypatch):
+    render = ChatFormat.prepared
+    monkeypatch.setattr(ChatFormat, "prepared", lambda chat, each: render(chat, replace(each, tools=())))
+    tool = {"type": "function", "function": {"name": "weathers", "parameters": CITY}}
+    with serving(tuned) as client:
+        message = chat(client, [LOOP[0]], tools=[tool], max_tokens=150).choices[0].message
+        with pytest.raises(openai.BadRequestError, match="turn with its call"):
+            chat(client, [LOOP[0], {"role": "tool", "tool_call_id": "a", "content": "Rain"}])
+    assert [made.function.name for made in message.tool_calls] == ["weathers"]
+
+
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")
 def test_response_format(client):
     class Verdict(pydantic.BaseModel):

@@ -63,6 +63,10 @@ class Prompter:
             raise ApiError(404, "This model has no chat template. Use /v1/completions, or `stoker finetune` it first.")
         messages = [_turn(number, message) for number, message in enumerate(body.messages)]
         link_calls(messages)
+        for number, message in enumerate(messages):
+            if message["role"] == TOOL and not any("tool_calls" in earlier for earlier in messages[:number]):
+                problem = f"messages.{number} is a tool's result. Put the assistant's turn with its call before it."
+                raise ApiError(400, problem, param=f"messages.{number}.role")
         # `strict` is for the server, and training shows the model a schema without it.
         given = parse_tools([tool.function.model_dump(exclude_unset=True, exclude={"strict"}) for tool in body.tools])
         chat = replace(self._chat, tools=()) if body.tool_choice == "none" else self._chat
@@ -161,7 +165,8 @@ def _chat_constraint(body: ChatBody, chat: ChatFormat, tools: Tools) -> Constrai
     if isinstance(choice, Tool):
         tools = [tool for tool in tools if tool["function"]["name"] == choice.function.name]
     if choice != "auto" and not tools:
-        raise ApiError(400, "tool_choice asks for a tool that is not among the tools.", param="tool_choice")
+        wanted = f"the tool {choice.function.name!r:.60}" if isinstance(choice, Tool) else "a call"
+        raise ApiError(400, f"tool_choice asks for {wanted}, which is not among the tools.", param="tool_choice")
     calls = Constraint(
         tools=tuple(tools),
         call_form=form,
@@ -171,8 +176,13 @@ def _chat_constraint(body: ChatBody, chat: ChatFormat, tools: Tools) -> Constrai
         return calls
     if answer:
         return replace(calls, schema=answer.schema) if body.tools else answer
-    is_strict = any(tool.function.strict for tool in body.tools) or not body.parallel_tool_calls
-    return replace(calls, allows_text=True) if tools and is_strict else None
+    if tools and (any(tool.function.strict for tool in body.tools) or not body.parallel_tool_calls):
+        return replace(calls, allows_text=True)
+    if not (tools and form and form.argument is None):
+        return None
+    # An app cannot run a tool that the model made up. Only `strict` holds the arguments to their schema too.
+    named = ({"function": {"name": tool["function"]["name"], "parameters": {"type": "object"}}} for tool in tools)
+    return replace(calls, tools=tuple(named), allows_text=True)
 
 
 def _parse(chat: ChatFormat, tools: Tools, prompt: Prompt, text: str, tokens: Sequence[int], is_whole: bool) -> Reply:
