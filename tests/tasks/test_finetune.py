@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 import stoker
 from stoker.cli.main import main
+from stoker.data.chat.loading import stored_rows_of
 from stoker.runtime import clock
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -349,3 +350,18 @@ def test_two_sheets_and_a_blank_row_get_advice_that_the_command_can_follow(cli, 
     (tmp_path / "asked.csv").write_text("id,question\n1,two\n2,\n", encoding="utf-8")
     refusal = cli("generate", base, "--chat", "--input", tmp_path / "asked.csv", status=2).err
     assert 'line 3: "question" is empty' in refusal and "--" not in refusal
+
+
+def test_tools_from_a_file_make_calls_of_the_answers_that_spell_them(base, tmp_path):
+    tools = tmp_path / "tools.json"
+    tools.write_text(json.dumps({"tools": [{"name": "add"}]}))
+    answers = ['{"name": "add", "parameters": {"to": 2}}', '{"name": "Ann"}']
+    rows = [{"prompt": f"two {number}", "completion": answers[number % 2]} for number in range(8)]
+    flags = {"model": base, "max_steps": 1, "val_fraction": 0, "precision": "fp32", "log_to": "csv"}
+    result = stoker.finetune(rows, tools=tools, output_dir=tmp_path / "run", **flags)
+    tools.unlink()
+
+    call, text = (row.messages[-1] for row in stored_rows_of(result.path).train[:2])
+    assert [made["function"] for made in call["tool_calls"]] == [{"name": "add", "arguments": {"to": 2}}]
+    assert text == assistant(answers[1])
+    assert {"call_acc", "no_call_acc"} <= stoker.evaluate(result.final, rows[:2], max_new_tokens=2).keys()

@@ -81,9 +81,15 @@ def test_calls_count_in_any_order_and_arguments_only_for_the_right_tool(generate
     assert (scores["tool_acc"], scores["argument_f1"]) == pytest.approx((tool, f1))
 
 
+def test_a_call_is_right_only_with_all_its_arguments():
+    call = calling(("f", {"a": 1, "b": 2}))
+    scores = scores_of((call, calling(("f", {"b": 2.0, "a": 1}))), (call, calling(("f", {"a": 1, "b": 3}))))
+    assert (scores["call_acc"], scores["tool_acc"], scores["argument_f1"]) == (50, 100, 75)
+
+
 def test_a_model_that_always_calls_is_found_out():
     call = calling(("f", {}))
-    scores = scores_of((call, call), (said("No tool does that."), call), has_tools=True)
+    scores = scores_of((call, call), (said("No tool does that."), call), may_call=True)
     assert (scores["tool_acc"], scores["no_call_acc"], scores["exact_match"]) == (100, 0, 50)
 
 

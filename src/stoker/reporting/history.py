@@ -236,6 +236,7 @@ _LABELS = {
     "field_f1": "field F1",
     "tool_acc": "right tool",
     "argument_f1": "argument F1",
+    "call_acc": "right calls",
     "no_call_acc": "right to call none",
     "kl": "KL divergence",
     "chrf": "chrF",

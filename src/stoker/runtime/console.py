@@ -21,7 +21,7 @@ NOTEBOOK_COLUMNS = 120
 # As the commands log them. A program's own metrics may have the same names, and be fractions.
 IN_PERCENT = {"acc1", "acc5", "balanced_acc", "f1", "f1_micro", "precision", "recall", "coverage"}
 IN_PERCENT |= {"exact_match", "ended", "preference_accuracy", "valid_json", "field_f1", "tool_acc", "argument_f1"}
-IN_PERCENT |= {"no_call_acc", "ndcg", "mrr", "gain", "tied", "acc", "acc_norm"}
+IN_PERCENT |= {"call_acc", "no_call_acc", "ndcg", "mrr", "gain", "tied", "acc", "acc_norm"}
 
 _transcripts: list[list[str] | Path] = []
 _bars: list["ProgressBar"] = []

@@ -26,6 +26,7 @@ from stoker.data.chat.messages import (
     sides,
 )
 from stoker.data.chat.parsing import RowParser
+from stoker.data.chat.replies import Tools
 from stoker.data.readers import DataFile, ReadOptions, Record, find_data, find_held_out, read_records, shown_path
 from stoker.data.rows import RowStore, SplitRows, are_few, hold_out, read_test_split, without_shared
 from stoker.runtime.console import counted
@@ -76,12 +77,13 @@ def read_split(
     *,
     val_inputs: Sequence[str] = (),
     val_fraction: float | None = None,
-    parser_of: Callable[[Columns, ReadOptions], RowParser] = RowParser,
+    parser_of: Callable[[Columns, ReadOptions, Tools], RowParser] = RowParser,
+    tools: Tools = (),
 ) -> tuple[SplitRows[Row], Columns]:
     """Rows for training, validation and the test, which share no conversation, and the columns that held them."""
     read_options = looking_for(columns, read_options)
     files = find_data(inputs, val_inputs, read_options, own_val=val_fraction != 0)
-    parser = parser_of(columns, read_options)
+    parser = parser_of(columns, read_options, tools)
     train = _read(files.train, parser, read_options, inputs)
     columns_read = parser.columns_read
     val = _read(files.val, parser, read_options, val_inputs or inputs) if files.val else []
@@ -186,10 +188,10 @@ def encode_split(
     return ChatData(train, val or None, encode(rows.earlier_val) or None, chat, size, read_options.report.lines())
 
 
-def read_held_out(inputs: Sequence[str], read_options: ReadOptions, columns: Columns) -> list[Row]:
+def read_held_out(inputs: Sequence[str], read_options: ReadOptions, columns: Columns, tools: Tools = ()) -> list[Row]:
     """Rows to score a model on."""
     read_options = looking_for(columns, read_options)
-    return _read(find_held_out(inputs, read_options), RowParser(columns, read_options), read_options, inputs)
+    return _read(find_held_out(inputs, read_options), RowParser(columns, read_options, tools), read_options, inputs)
 
 
 def encode_held_out(

@@ -151,6 +151,18 @@ def parse_messages(value: Any, field: str, unused: dict[str, None] | None = None
     return messages
 
 
+def find_calls(messages: list[Message], tools: tuple[dict[str, Any], ...]) -> None:
+    """An answer that is nothing but calls of these tools, spelt as JSON, becomes those calls."""
+    names = {tool["function"]["name"] for tool in tools}
+    for message in messages:
+        if message["role"] == ASSISTANT and "tool_calls" not in message and message["content"].lstrip()[:1] in "[{":
+            with suppress(InputError):
+                calls = _parse_calls(message["content"])
+                if calls and names.issuperset(call["function"]["name"] for call in calls):
+                    message |= {"content": "", "tool_calls": calls}
+    link_calls(messages)
+
+
 def order_arguments(messages: list[Message], tools: tuple[dict[str, Any], ...]) -> None:
     """Put each call's arguments in the one order that llama.cpp lets a model use: the schema's, required first."""
     for message in messages:

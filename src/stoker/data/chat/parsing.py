@@ -18,6 +18,7 @@ from stoker.data.chat.messages import (
     Preference,
     Row,
     as_context,
+    find_calls,
     holds_turns,
     is_blank,
     order_arguments,
@@ -27,6 +28,7 @@ from stoker.data.chat.messages import (
     turn,
 )
 from stoker.data.chat.parts import as_text, content_text
+from stoker.data.chat.replies import Tools
 from stoker.data.readers import ReadOptions, Record, check_characters, is_missing, peek_rows, strings_in
 from stoker.data.rows import check_length
 from stoker.runtime.errors import InputError, naming
@@ -38,7 +40,11 @@ _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 class RowParser:
     """Turns records into rows. Which field holds what is worked out once for each set of field names."""
 
-    def __init__(self, columns: Columns, read_options: ReadOptions, *, answers_needed: bool = True) -> None:
+    def __init__(
+        self, columns: Columns, read_options: ReadOptions, tools: Tools = (), *, answers_needed: bool = True
+    ) -> None:
+        """`tools` are for the rows that have none."""
+        self._default_tools = tuple(tools)
         self._columns = columns
         self._read_options = read_options
         self._answers_needed = answers_needed
@@ -149,6 +155,7 @@ class RowParser:
         system = "" if is_blank(fields.get(field_map.system)) else content_text(fields[field_map.system])
         if tools:
             for messages in conversations:
+                find_calls(messages, tools)
                 order_arguments(messages, tools)
         return row_of([Conversation(self._with_system(messages, system), tools, place) for messages in conversations])
 
@@ -222,7 +229,7 @@ class RowParser:
 
     def _shared_tools(self, value: Any) -> tuple[dict[str, Any], ...]:
         if is_blank(value):
-            return ()
+            return self._default_tools
         key = repr(value)
         if key not in self._tools:
             self._tools[key] = parse_tools(value)

@@ -121,6 +121,9 @@ class FinetuneSettings(RewardSettings, LoraSettings, ConversationFileSettings, D
     chat_template: str | None = option(
         None, "A Jinja file to use in place of the model's own template.", metavar="FILE", may_change=True, is_path=True
     )
+    tools: str | None = option(
+        None, "A JSON file with the tools of rows that have none.", metavar="FILE", may_change=True, is_path=True
+    )
     train_on: Literal["assistant", "last", "all"] = option(
         "assistant", "Which turns the loss is taken on: the assistant's, only its last, or all."
     )

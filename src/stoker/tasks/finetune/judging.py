@@ -20,7 +20,7 @@ Call = Mapping[str, Any]
 """A tool's "name", and its "arguments"."""
 
 _MAIN_SCORES = {"calls": "argument_f1", "json": "field_f1", "labels": "exact_match", "text": "chrf"}
-_ORDER = ("exact_match", "tool_acc", "argument_f1", "no_call_acc", "valid_json", "field_f1", "ended")
+_ORDER = ("exact_match", "call_acc", "tool_acc", "argument_f1", "no_call_acc", "valid_json", "field_f1", "ended")
 _EXAMPLES = 3
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
@@ -64,7 +64,8 @@ class Answer:
     ended: bool = True
     place: str = ""
     token_ids: Sequence[int] = ()
-    has_tools: bool = False
+    may_call: bool = False
+    """Whether it has tools, and answers the user. To answer a tool's result in words is no achievement."""
     is_last: bool = True
     """False for a call that comes before the row's last answer. It counts in the scores of calls alone."""
 
@@ -88,8 +89,11 @@ class JudgedAnswers:
 
     @property
     def unfit(self) -> tuple[str, ...]:
-        """A wrong call, object or label has most of its characters in common with the right one."""
-        return () if self.form == "text" else ("chrf",)
+        """A wrong call, object or label has most of its characters in common with the right one.
+
+        The words after a tool's result can match exactly though the call was wrong.
+        """
+        return {"text": (), "calls": ("chrf", "exact_match")}.get(self.form, ("chrf",))
 
     @cached_property
     def by_answer(self) -> list[dict[str, float]]:
@@ -132,8 +136,8 @@ class JudgedAnswers:
         scored = [
             (score, answer)
             for answer, scores in zip(self.answers, self._with_chrf, strict=True)
-            if (score := scores.get(name, scores.get("no_call_acc"))) is not None
-            and scores.get("exact_match", score) != 100
+            if (score := scores.get(name, scores.get("no_call_acc", scores.get("exact_match")))) is not None
+            and scores.get("exact_match", scores.get("call_acc")) != 100
         ]
         rows = [
             {
@@ -154,9 +158,10 @@ class JudgedAnswers:
         if expected and answer.is_last:
             scores["exact_match"] = _percent(_meaning(own) == _meaning(expected))
         if expected and expected.calls:
+            scores["call_acc"] = _percent(_meaning(own) == _meaning(expected))
             scores["tool_acc"] = _percent(_names(own.calls) == _names(expected.calls))
             scores["argument_f1"] = _f1(_arguments(own.calls), _arguments(expected.calls))
-        elif expected and self.form == "calls" and answer.has_tools:
+        elif expected and self.form == "calls" and answer.may_call:
             scores["no_call_acc"] = _percent(not own.calls)
         elif expected and self.form == "json" and expected.data is not None:
             scores["valid_json"] = _percent(own.data is not None)

@@ -127,7 +127,9 @@ class ChatKind(LanguageKind):
         options = settings.decoding(None, is_chat=True)
         read_options = self.read_options()
         rewarded = RewardedRows(settings, self.columns, read_options) if settings.reward else None
-        answered = rewarded.answered if rewarded else read_held_out(settings.data, read_options, self.columns)
+        answered = (
+            rewarded.answered if rewarded else read_held_out(settings.data, read_options, self.columns, self.chat.tools)
+        )
         rows: Sequence[Row] = rewarded.prompts if rewarded and not answered else answered
         if (stored := stored_rows_of(self.stored)) and (seen := count_trained_on(rows, stored, self.chat)):
             read_options.report.note(

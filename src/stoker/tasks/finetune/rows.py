@@ -27,11 +27,15 @@ def rows_of_run(
     """The read options hold the report of what was left out."""
     settings = model.settings
     is_resumed = bool(workspace.fingerprints)
-    # A checkpoint holds the template in full, should the file be gone.
-    is_stored = workspace.origin is not None and not settings.is_passed("chat_template")
+
+    def file_of(name: str) -> str | None:
+        """A checkpoint holds the template and the tools in full, should their files be gone."""
+        return None if workspace.origin and not settings.is_passed(name) else getattr(settings, name)
+
     chat = ChatFormat.load(
         model.folder,
-        template_file=None if is_stored else settings.chat_template,
+        template_file=file_of("chat_template"),
+        tools_file=file_of("tools"),
         system=settings.system,
         today=_first_day(workspace.data),
     )
@@ -47,6 +51,7 @@ def rows_of_run(
             chat.columns if named == Columns() else named,
             val_inputs=settings.val_file,
             val_fraction=settings.val_fraction,
+            tools=chat.tools,
             **how_to_read,
         )
         return rows if is_resumed else with_replayed(rows)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from stoker.data.chat.chat_format import ChatFormat
 from stoker.data.chat.dataset import ChatDataset
-from stoker.data.chat.messages import Conversation, Row, sides
+from stoker.data.chat.messages import TOOL, Conversation, Row, sides
 from stoker.data.chat.template import END_THINK
 from stoker.data.loader import SeekableLoader
 from stoker.generation.chat import ChatPrompter
@@ -105,10 +105,9 @@ def generate_answers(
         if row.answers():
             wanted = replace(_turn(chat, prompter.answer_text(output.prompt.tokens, ids), tools), calls=_calls(row))
         generated = replace(_turn(chat, output.text, tools), may_be_fenced=wanted is not None and wanted.is_fenced)
+        may_call = bool(tools and wanted) and row.messages[row.answers()[-1] - 1]["role"] != TOOL
         answers.append(
-            Answer(
-                output.prompt.text, wanted, generated, output.ended, row.place, output.token_ids, bool(tools), is_last
-            )
+            Answer(output.prompt.text, wanted, generated, output.ended, row.place, output.token_ids, may_call, is_last)
         )
     return answers
 

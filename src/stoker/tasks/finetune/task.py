@@ -47,7 +47,7 @@ from stoker.trainer import Trainer
 # Generating an answer takes about as long as scoring this many.
 GENERATING_COST = 6
 SAMPLES = 8
-EARLIER_SCORES = ("loss", "exact_match", "tool_acc", "argument_f1", "field_f1", "preference_accuracy")
+EARLIER_SCORES = ("loss", "exact_match", "call_acc", "tool_acc", "argument_f1", "field_f1", "preference_accuracy")
 
 
 class FinetuneTask(Task[FinetuneSettings]):
