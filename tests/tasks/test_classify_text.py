@@ -13,6 +13,7 @@ from encoder_samples import COLOURS, THINGS, write_encoder
 
 import stoker
 from stoker.data.readers import ReadOptions
+from stoker.models.encoder.tokens import Tokens
 from stoker.registry import open_model
 from stoker.runtime.errors import InputError
 from stoker.runtime.weights import read_weights
@@ -24,6 +25,7 @@ from stoker.tasks.classify.scores import ClassLoss, NumberLoss, evaluation_of, s
 from stoker.tasks.classify.task import _holds_texts
 from stoker.tasks.classify.texts import recipe
 from stoker.tasks.classify.texts.data import key_of, read_data, row_store
+from stoker.tasks.classify.texts.openings import telling_opening
 
 TEAMS = {"lamp": "lights", "chair": "seats", "bed": "=beds"}
 
@@ -195,12 +197,28 @@ def test_long_documents_are_read_to_their_end(classify, capsys, tmp_path):
     assert "45 of 45 texts are cut at 40 tokens" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("place", "opening"), [(5, 128), (200, 256), (550, None)])
+def test_an_opening_is_enough_only_where_it_holds_what_tells_the_label(place, opening):
+    draw = np.random.default_rng(0)
+    ids, labels = draw.integers(10, 40, (400, 600), dtype=np.int32), draw.integers(2, size=(400, 1))
+    ids[:, place : place + 5] = labels ^ (draw.random((400, 1)) < 0.1)
+    tokens = Tokens(ids.ravel(), np.full(400, 600), np.zeros(400, int))
+    assert telling_opening(tokens, labels.astype(float), 512) == opening
+    assert telling_opening(tokens, draw.permutation(labels).astype(float), 512) is None
+
+
 def sheet(labels, name="team"):
     return [
         {"ticket_id": 7000 + n, "created": f"2024-03-0{n % 3 + 1}", "message": f"My order number {n} has not come."}
         | {name: label}
         for n, label in enumerate(labels)
     ]
+
+
+def test_a_title_is_read_with_the_text_unless_it_recurs(tmp_path):
+    rows = sheet(["Billing", "Shipping"] * 10)
+    assert read(tmp_path, [row | {"Title": f"Lost {n}"} for n, row in enumerate(rows)])[0].text_field == "Title,message"
+    assert read(tmp_path, [row | {"title": "Order"} for row in rows], label_field="team")[0].text_field == "message"
 
 
 def test_a_spreadsheet_needs_no_flags(tmp_path):
@@ -313,6 +331,14 @@ def test_the_interval_of_a_mean_over_classes_is_as_wide_as_a_rare_class_makes_it
         low, high = score_logits(logits, labelled, ClassLoss(False)).intervals(2)["balanced_acc"]
         covered += low <= 94.5 <= high
     assert covered >= 36
+
+
+def test_a_weak_model_gets_the_threshold_of_a_lower_accuracy():
+    labels = np.array([0] * 186 + [1] * 14 + [0, 1] * 100)
+    labelled = LabelledSet(names=[""] * 400, labels=labels, classes=("a", "b"))
+    logits = torch.tensor([[2.0, 0.0]] * 200 + [[0.1, 0.0]] * 200)
+    thresholds = evaluation_of(score_logits(logits, labelled, ClassLoss()), labelled).scores["thresholds"]
+    assert [(each["accuracy"], each["answered"]) for each in thresholds] == [(95, 0), (99, 0), (90, 50)]
 
 
 def test_thresholds_hold_on_new_rows():

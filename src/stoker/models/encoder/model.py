@@ -166,14 +166,14 @@ class Encoder(nn.Module):
         return self._through_head(self._after_pooling(self._pool_padded(input_ids, attention_mask, token_type_ids)))
 
     @torch.no_grad()
-    def encode(self, tokens: Tokens, *, head: bool = True, on_batch: Callable[[int], Any] | None = None) -> Tensor:
-        """The outputs for many texts, in their order and on the CPU. `on_batch` is told how many more are done."""
+    def encode(self, tokens: Tokens, *, head: bool = True, on_batch: Callable[[float], Any] | None = None) -> Tensor:
+        """The outputs for many texts, in their order and on the CPU. `on_batch` is told of the progress, in texts."""
         outputs = torch.empty(len(tokens), self.head.linear.out_features if head and self.head else self.width)
         with varying_shapes():
             for indices in tokens.by_length(_TOKENS_AT_ONCE.get(self.device.type, 16384)):
                 outputs[indices] = self(tokens.batch(indices), head=head).cpu()
                 if on_batch:
-                    on_batch(len(indices))
+                    on_batch(tokens.lengths[indices].sum() / tokens.lengths.mean())  # The longest come first.
         return outputs
 
     def _pool_windows(self, windows: Tensor) -> Tensor:

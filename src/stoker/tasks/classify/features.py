@@ -166,7 +166,7 @@ class Features:
         path.parent.mkdir(exist_ok=True)
         with (
             path.open("ab") as file,
-            console.progress(f"Computing the features of {count:,} examples", count) as advance,
+            console.progress(f"Computing the features of {count:,} examples", sum(map(len, chunks))) as advance,
             evaluating(self.frozen.model),
         ):
             stored, done = file.tell() // row_bytes, 0
@@ -178,7 +178,7 @@ class Features:
                     file.flush()
                     os.fsync(file.fileno())
                 done += size
-                advance(size)
+                advance(len(chunk))  # Batches take about equally long, and texts do not.
         order = np.concatenate([batch for chunk in chunks for batch in chunk])
         return np.memmap(path, np.float32, "r", shape=(count, width))[order.argsort()]
 

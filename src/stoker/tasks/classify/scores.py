@@ -30,6 +30,7 @@ _WIDEST_MATRIX = 20
 _LARGEST_MATRIX = 1000  # Classes. The matrix grows with their square.
 _RESAMPLES = 200
 _WANTED_ACCURACIES = (95, 99)
+_LESSER_ACCURACIES = (90, 80, 70)
 _MARGIN = 1.28  # In standard errors: nine times in ten, new rows do as well.
 
 
@@ -169,7 +170,7 @@ class Scores(_ClassScores):
                 {"label": names[label], "predicted": names[predicted], "count": -times}
                 for times, label, predicted in confused[:_CONFUSIONS_KEPT]
             ],
-            "thresholds": [self._threshold(wanted) for wanted in _WANTED_ACCURACIES],
+            "thresholds": self._thresholds(),
         }
 
     @property
@@ -186,6 +187,14 @@ class Scores(_ClassScores):
             "balanced_acc": float(_percent(hits, there)[there > 0].mean()),
             "f1": float(_percent(2 * hits, given + there)[given + there > 0].mean()),
         }
+
+    def _thresholds(self) -> list[dict[str, Any]]:
+        """Where the wanted accuracies are out of reach, the highest that a threshold gains comes after them."""
+        found = list(map(self._threshold, _WANTED_ACCURACIES))
+        if found[0]["answered"]:
+            return found
+        lesser = (self._threshold(each) for each in _LESSER_ACCURACIES if each * len(self.guesses) > 100 * self.right)
+        return found + [each for each in lesser if each["answered"]][:1]
 
     def _threshold(self, wanted: int) -> dict[str, Any]:
         """The lowest probability above which answers are right so often, with a margin for the luck of these rows."""

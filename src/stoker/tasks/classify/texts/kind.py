@@ -107,7 +107,7 @@ class TextClassifierKind(ModelKind):
         refuse_to_overwrite(columns, sample[0].path, added)
 
         blank = dict.fromkeys([*columns, *added])
-        cut = 0
+        cut = unsure = 0
         with console.progress("Predicting", count) as advance:
             for chunk in _chunks(texts.looking_ahead(read_records(files, read_options.quietly())), texts):
                 tokens = classifier.tokenize([parts for _, parts in chunk if parts])
@@ -115,9 +115,12 @@ class TextClassifierKind(ModelKind):
                 answers = iter(self._answers(self._logits(tokens, advance), settings.min_probability))
                 for record, parts in chunk:
                     cells = in_cells(next(answers), classifier.config.label_separator) if parts else ()
+                    unsure += not all(cells[:1])
                     yield blank | record.fields | dict(zip(added, cells, strict=False))
         if cut:
             console.say(f"{cut:,} of {count:,} texts were longer than the model reads, and were cut.")
+        if settings.min_probability:
+            console.say(f"{unsure:,} of {count:,} rows are below --min-probability, and have an empty prediction.")
 
     def evaluate(self) -> Evaluation:
         """Score the model on the data's test split, else on its validation split, else on all of it."""
@@ -198,7 +201,7 @@ class TextClassifierKind(ModelKind):
             return read_options
         return replace(read_options, text_field=own)
 
-    def _logits(self, tokens: Tokens, advance: Callable[[int], Any] | None = None) -> Tensor:
+    def _logits(self, tokens: Tokens, advance: Callable[[float], Any] | None = None) -> Tensor:
         with torch.inference_mode(), self.autocast():
             return self.classifier.encoder.to(self.device).encode(tokens, on_batch=advance)
 

@@ -14,11 +14,13 @@ from stoker.runtime.weights import count_parameters
 from stoker.tasks.classify import ClassifySettings
 from stoker.tasks.classify.texts.data import Rows, TextSet
 from stoker.tasks.classify.texts.model import TextClassifier
+from stoker.tasks.classify.texts.openings import telling_opening
 
 HEAD_BOOST = 50
 """The head's learning rate over the encoder's. Its inputs have length 1, so its weights are large."""
 
 _SAMPLED_ROWS = 500
+_PROBED_ROWS = 2000
 _MANY_LONG = 0.25
 _WINDOWS = 64
 _FEWEST_TO_TUNE = 200
@@ -37,7 +39,7 @@ _OF_TUNING = ("head_first", "frozen_layers", "token_dropout")
 
 
 def with_reading(
-    settings: ClassifySettings, classifier: TextClassifier, rows: Rows, report: LoadReport
+    settings: ClassifySettings, workspace: Workspace, classifier: TextClassifier, rows: Rows, report: LoadReport
 ) -> tuple[ClassifySettings, float]:
     """Set how much of a text the encoder reads, by a sample. Also returns how many tokens that is on average."""
     reader = classifier.encoder.reader
@@ -55,11 +57,33 @@ def with_reading(
     windows = settings.windows or (_WINDOWS if are_long else 1)
     if windows > 1 and classifier.config.reads_pairs:
         raise InputError("A pair of texts is read in one piece. Leave out --windows.")
-    if windows > 1:
-        report.note(f"Long texts are read whole, in windows of {length:,} tokens whose features are averaged.")
     reader.max_length = length
     reader.windows = windows
+    if windows > 1 and not settings.windows and (opening := _opening_to_tune_on(settings, workspace, classifier, rows)):
+        reader.max_length, reader.windows = length, windows = opening, 1
+        report.note(f"The first {length} tokens of a text tell its label as well as all of it, so only those are read.")
+    elif windows > 1:
+        report.note(f"Long texts are read whole, in windows of {length:,} tokens whose features are averaged.")
     return settings.suggest(max_length=length, windows=windows), float(np.minimum(lengths, length * windows).mean())
+
+
+def _opening_to_tune_on(
+    settings: ClassifySettings, workspace: Workspace, classifier: TextClassifier, rows: Rows
+) -> int | None:
+    """A CPU has no time to tune on whole long texts, and tuning on their openings can gain more than the rest tells."""
+    if workspace.device.type != "cpu" or settings.freeze_backbone or _are_too_few(classifier, rows):
+        return None
+    sample = rows.train[:: math.ceil(len(rows.train) / _PROBED_ROWS)]
+    labels = classifier.labels_of(sample)
+    if not (classifier.multi_label or classifier.is_regression):
+        labels = labels[:, None] == np.unique(labels)
+    tokens = classifier.tokenize([row.parts for row in sample])
+    return telling_opening(tokens, labels.reshape(len(sample), -1).astype(float), classifier.encoder.reader.max_length)
+
+
+def _are_too_few(classifier: TextClassifier, rows: Rows) -> bool:
+    is_few = len(rows.train) < max(_FEWEST_TO_TUNE, _FEWEST_PER_CLASS * len(classifier.classes))
+    return is_few and len(rows.val) < _FEWEST_TO_TUNE
 
 
 def with_plan(
@@ -162,8 +186,7 @@ def _why_not_to_tune(
         return None
     if settings.val_fraction == 0:
         return "without validation nothing would tell whether tuning gains"
-    is_few = len(rows.train) < max(_FEWEST_TO_TUNE, _FEWEST_PER_CLASS * len(classifier.classes))
-    if is_few and len(rows.val) < _FEWEST_TO_TUNE:
+    if _are_too_few(classifier, rows):
         return "the rows are too few to tune on some and check the gain on others"
     if encoder.reader.windows > 1 and workspace.device.type == "cpu" and not workspace.budget:
         return "tuning on such long texts is slow on a CPU"

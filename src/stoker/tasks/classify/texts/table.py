@@ -42,6 +42,7 @@ _CLASS_NAME = re.compile(r".*(class|category|code|id|intent|topic|type)")
 _PAIRS = re.compile(r"(.*)1,\1[2]|(.*)a,\2b|premise,hypothesis|(query|question),(passage|document)")
 _NUMBER = re.compile(r"[$€£¥]?\s*([-+]?[\d.,]*\d\.?(?:[eE][-+]?\d+)?)\s*[%$€£¥]?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_TITLES = ("title", "subject", "headline")
 _MOST_GRADES = 20
 _ALIKE_LENGTHS = 1.5
 
@@ -85,9 +86,23 @@ def find_columns(
     if not read_options.text_field and _are_named_as_pair(others):
         read_options = replace(read_options, text_field=",".join(others))
     text = TextField(read_options.quietly(), besides=labels.names).choose(sample)
+    if not read_options.text_field:
+        text = [*(name for name in _titles(sample) if name not in (*text, *labels.names)), *text]
     kind = "the one-hot fields" if labels.is_one_hot else "the field"
     read_options.report.note(f"Labels: {kind} {quoted(labels.names)}.")
     return Columns(tuple(find_field(first, name) or name for name in text), labels, separator)
+
+
+def _titles(sample: Sequence[Record]) -> list[str]:
+    """A ticket's subject often says more than its body. One that recurs, as a film's title over reviews, does not."""
+    cells = {
+        name: [record.fields.get(name) for record in sample] for name in sample[0].fields if plain(name) in _TITLES
+    }
+    return [
+        name
+        for name, own in cells.items()
+        if all(isinstance(cell, str | None) for cell in own) and 2 * len(set(own)) > len(own)
+    ]
 
 
 def read_rows(

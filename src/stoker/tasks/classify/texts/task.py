@@ -71,7 +71,7 @@ class TextTask(ClassificationTask[TextSet]):
         self.encoder = encoder = classifier.encoder
         encoder.freeze_word_embeddings()
 
-        settings, mean_tokens = with_reading(settings, classifier, rows, report)
+        settings, mean_tokens = with_reading(settings, workspace, classifier, rows, report)
         settings = with_plan(settings, workspace, classifier, rows, mean_tokens, report)
         if not (stored or rows.val or settings.val_fraction == 0):
             seen = seen_by(settings.model)
@@ -118,7 +118,9 @@ class TextTask(ClassificationTask[TextSet]):
             self.fingerprints |= {"val": self.val.fingerprint}
         counts = f"{len(train):,} training and {len(val):,} validation rows" if val else f"{len(train):,} rows"
         labels = f"in {len(train.classes):,} classes ({some_of(train.classes)})"
-        self.description = f"{counts} {'with a number each' if train.is_regression else labels}"
+        self.description = (
+            f"{counts} of {settings.text_field!r} {'with a number each' if train.is_regression else labels}"
+        )
         self.announced = ("model", "freeze_backbone" if settings.freeze_backbone else "num_epochs")
         if settings.frozen_layers:
             self.announced += ("frozen_layers",)
