@@ -130,7 +130,10 @@ def test_predict_searches_a_corpus_as_sentence_transformers_does(cli, tuned, tmp
 
     asked = write(tmp_path / "asked.csv", [{"id": 1, "question": queries[0]}, {"id": 2, "question": ""}])
     first, blank = csv.DictReader(cli("predict", tuned.best, asked, "--corpus", faq).out.splitlines())
-    assert list(first) == ["id", "question", "prediction", "similarity"]
+    assert list(first) == ["id", "question", "prediction", "similarity", "found_query", "found_answer"]
+    assert (first["found_query"], blank["found_query"]) == (ROWS[places[0, 0]]["query"], "")
+    [same] = stoker.predict(tuned.best, queries[:1], corpus=faq, document_field="query")
+    assert same["found_document"] == next(row["document"] for row in ROWS if row["query"] == same["prediction"])
     assert (first["prediction"], blank["prediction"], blank["similarity"]) == (found[0]["prediction"], "", "")
     for flags, message in [({"top_k": 2}, "Give a corpus"), ({"corpus": faq, "document_field": "body"}, "no field")]:
         with pytest.raises(InputError, match=message):

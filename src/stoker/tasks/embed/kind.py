@@ -1,7 +1,7 @@
 """What an embedding model can do."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from itertools import chain, islice
@@ -35,12 +35,13 @@ from stoker.tasks.embed.columns import (
     texts_in,
     with_title,
 )
-from stoker.tasks.embed.pairs import PairReader, documents_of
+from stoker.tasks.embed.pairs import Entry, PairReader, documents_of
 from stoker.tasks.embed.scores import MOST_DOCUMENTS_FOR_BM25, bm25_scores, nearest, search
 
 _PLAIN_ENCODER = re.compile(r"\w+((?<!LMHead)Model|ForMaskedLM|ForPreTraining)")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt")
 _ROWS_AT_ONCE = 4096
+_FOUND = "found_"
 _USAGE = """from sentence_transformers import SentenceTransformer
 
 model = SentenceTransformer(".")
@@ -103,24 +104,34 @@ class EmbeddingKind(ModelKind):
         options.report.say()
 
     def _hits(self, sample: Sequence[Record], records: list[Record], options: ReadOptions) -> Iterator[dict[str, Any]]:
-        """Every row gives as many rows of hits. The queries are held in memory, and the corpus is read once."""
+        """Every row gives as many rows of hits. The queries are held in memory, and the corpus is not."""
         settings, keys = self.settings, keys_in(records)
         added = (PREDICTION, "similarity", *(["rank"] if settings.top_k else []))
         refuse_to_overwrite(keys, sample[0].path, added)
         columns = self._query_columns(sample)
         console.say(f"Searching for {quoted(columns)}.")
         queries = [" ".join(texts_in(record, columns)) for record in records]
-        corpus = PairReader(settings, options, self._columns).entries(settings.corpus, field=settings.document_field)
+
+        def corpus(options: ReadOptions) -> Iterator[Entry]:
+            return PairReader(settings, options, self._columns).entries(settings.corpus, field=settings.document_field)
+
         with self.autocast():
-            hits = nearest(self.encoder, queries, (entry.text for entry in corpus), settings.top_k or 1)
+            hits = nearest(self.encoder, queries, (entry.text for entry in corpus(options)), settings.top_k or 1)
         if hits.texts[0, 0] is None:
             raise InputError(f"{shown_path(settings.corpus[0])} has no document. Give --corpus a table of texts.")
         if blank := queries.count(""):
             options.report.note(f"Rows without text, and so without a prediction: {blank:,}.")
+
+        found = _other_cells(corpus(options.quietly()), set(hits.texts.flat))
+        names = list(dict.fromkeys(name for cells in found.values() for name in cells))
+        refuse_to_overwrite(keys, sample[0].path, [_FOUND + name for name in names])
+        if not settings.document_field and (questions := matching(QUERY, names)):
+            options.report.note(f"To match the corpus's own questions instead, give --document-field {questions[0]}.")
         for record, query, texts, cosines in zip(records, queries, hits.texts, hits.cosines.tolist(), strict=True):
             for rank, (text, cosine) in enumerate(zip(filter(None, texts), cosines, strict=False), 1):
                 hit = (text, round(cosine, 6), rank) if query else (None, None, rank)
-                yield dict.fromkeys(keys) | record.fields | dict(zip(added, hit, strict=False))
+                others = {_FOUND + name: found[text].get(name) if query else None for name in names}
+                yield dict.fromkeys(keys) | record.fields | dict(zip(added, hit, strict=False)) | others
 
     def _vectors(
         self, sample: Sequence[Record], records: Iterator[Record], options: ReadOptions
@@ -220,6 +231,15 @@ class EmbeddingKind(ModelKind):
             )
         is_query = matching(QUERY, found) and found != ["prompt"]  # That is where `stoker.predict` puts bare strings.
         return ("query", found) if is_query else ("document", with_title(found, keys))
+
+
+def _other_cells(corpus: Iterable[Entry], texts: Container[str]) -> dict[str, dict[str, Any]]:
+    """The rest of the first row that has each text, without a stored vector."""
+    found: dict[str, dict[str, Any]] = {}
+    for entry in corpus:
+        if entry.text in texts:
+            found.setdefault(entry.text, {name: cell for name, cell in entry.others.items() if name != PREDICTION})
+    return found
 
 
 KINDS = (EmbeddingKind,)

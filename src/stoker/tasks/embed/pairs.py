@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stoker.data.readers import (
     DataFile,
@@ -60,6 +60,8 @@ class Entry(NamedTuple):
     id: str | None
     text: str
     untitled: str
+    others: dict[str, Any]
+    """Its other cells."""
 
 
 def key_of(text: str) -> int:
@@ -116,7 +118,8 @@ class PairReader:
                     continue
                 if texts:
                     own_id = None if id_key is None else str(record.fields.get(id_key))
-                    yield Entry(own_id, " ".join(texts), " ".join(untitled))
+                    others = {key: cell for key, cell in record.fields.items() if [key] != keys}
+                    yield Entry(own_id, " ".join(texts), " ".join(untitled), others)
 
     def _text_columns(self, sample: Sequence[Record], *, of_queries: bool) -> list[str]:
         keys = keys_in(sample)

@@ -126,6 +126,8 @@ class EmbedTask(Task[EmbedSettings]):
             gain = mean_scores({"change": found.by_query[NDCG] - first[NDCG]})
             intervals = {GAIN: gain[INTERVALS]["change"]} if INTERVALS in gain else {}
             scores = joined(scores, {GAIN: gain["change"], INTERVALS: intervals})
+            is_clear = bool(intervals) and intervals[GAIN][0] > 0
+            notes.append("Tuning helped." if is_clear else "Tuning probably helped. More held-out queries would tell.")
         if found.documents < _FEW_DOCUMENTS:
             notes.append(f"The search is among only {found.documents} documents. Among more, all scores are lower.")
             if len(rows) > 2 * found.documents and not self.settings.val_file:
