@@ -80,6 +80,7 @@ def finetune(
     pretrained_model: PathLike | None = ...,
     replay: bool | None = ...,
     chat_template: PathLike | None = ...,
+    tools: PathLike | None = ...,
     train_on: Literal["assistant", "last", "all"] | None = ...,
     block_size: int | None = ...,
     dpo_beta: float | None = ...,

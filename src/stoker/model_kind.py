@@ -91,7 +91,8 @@ class ModelKind(ABC):
 
     def unused_flag(self, flag: str) -> InputError:
         """The error for a flag of `evaluate` or `predict` that only other kinds of model read."""
-        return self._unable(f"takes no {flag} here. Leave it out.")
+        remedy = "To save the rows, end the command with > FILE.csv." if flag == "--output" else "Leave it out."
+        return self._unable(f"takes no {flag} here. {remedy}")
 
     def probe(self) -> Tensor | None:
         """Its output for a fixed input, by which an exported folder is checked. None if it cannot be run."""

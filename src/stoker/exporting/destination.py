@@ -104,4 +104,4 @@ def _ending_on_signals() -> Iterator[None]:
 def _refuse_taken(paths: list[Path]) -> None:
     for path in paths:
         if os.path.lexists(path):
-            raise InputError(f"{path} exists, and export replaces nothing. Remove it, or choose another name.")
+            raise InputError(f"{path} exists, and is never replaced. Remove it, or choose another name.")

@@ -36,7 +36,8 @@ def export_model(model: ModelKind) -> Path:
     if difference is not None:
         console.say(f"Loaded again, its outputs differ from the model's by {difference:.2%}, which is rounding.")
     if suffix == ".gguf":
-        console.say(f"For llama.cpp: llama-server -m {shlex.quote(str(target))}")
+        file = shlex.quote(str(target))
+        console.say(f"For llama.cpp: llama-server -m {file}, or llama-completion -m {file} -p TEXT")
         if (modelfile := target.with_suffix(".Modelfile")).exists():
             console.say(f"For Ollama: ollama create NAME -f {shlex.quote(str(modelfile))}")
     return target

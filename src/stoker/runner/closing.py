@@ -139,7 +139,7 @@ def _samples_at(step: float, events: Sequence[Mapping[str, Any]]) -> list[Mappin
 
 
 def _sample_lines(evaluations: Evaluations, events: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Only samples that have an expected text or a reward to be judged by."""
+    """The samples that have an expected text or a reward to be judged by, or else one that continues a text."""
     samples = {name: _samples_at(scores["step"], events) for name, scores in evaluations.items() if name != "test"}
     lines = []
     for number, sample in enumerate(samples["after"][:SHOWN_SAMPLES]):
@@ -147,6 +147,8 @@ def _sample_lines(evaluations: Evaluations, events: Sequence[Mapping[str, Any]])
             texts = {name: sample[name] for name in ("prompt", "expected") if sample.get(name)}
             texts |= {name: _with_reward(own[number]) for name, own in samples.items() if number < len(own)}
             lines += ["", *(f"  {name:<10}{_one_line(text)}" for name, text in texts.items())]
+        elif sample.get("continues") and number == 0:
+            lines += ["", f"  {'sample':<10}{_one_line(sample['prompt'] + sample['text'])}"]
     return lines
 
 

@@ -30,6 +30,8 @@ def local_folder(name_or_folder: PathLike, *, weights: bool = True, revision: st
     name, path = str(name_or_folder), Path(name_or_folder).expanduser()
     if path.is_dir():
         return path
+    if path.exists() and path.suffix.lower() in (".gguf", ".onnx"):
+        raise InputError(f"{name} is an export for other programs. Give the run or the model folder that it came from.")
     if path.exists():
         raise InputError(f"{name} is a file. Give the folder that holds it, or a Hugging Face name.")
     if not _HUB_NAME.fullmatch(name):

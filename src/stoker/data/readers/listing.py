@@ -58,6 +58,8 @@ def expand(name: PathLike) -> list[Path]:
     matches = sorted(map(Path, glob.glob(str(path), recursive=True) if str(name) else ()))  # noqa: PTH207
     if matches := [match for match in matches if not any(map(is_output, [match, *match.parents]))]:
         return matches
+    if re.fullmatch(r"[^/\\*]+ [^/\\*]+[?!.]", str(name)):
+        raise InputError(f"{name!r:.60} is read as a file's name, and there is none. Put the text in a file.")
     if re.search(r"[*?]", str(name)):
         raise InputError(f"No file matches {name}. Check the pattern; ** matches folders at any depth.")
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []

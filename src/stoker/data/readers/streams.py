@@ -255,7 +255,7 @@ def _undecodable(source: Source, encoding: str, error: UnicodeDecodeError, end: 
     sample = b"\n".join(data[data.rfind(b"\n", 0, error.start) + 1 :].split(b"\n", 20)[:20])
     # No threshold, since detection only orders the offers: the person who reads them can tell which makes sense.
     matches = from_bytes(sample, cp_isolation=_COMMON_ENCODINGS, threshold=math.inf)
-    shown = data[error.start :][:24].partition(b"\n")[0]
+    shown = data[error.start :][:24].partition(b"\n")[0].removesuffix(b"\r")
     offers = [f"--encoding {match.encoding} reads {shown.decode(match.encoding, 'ignore')!r}" for match in matches]
     return InputError(
         f"{source.path}, line {line}: the bytes {shown[:4].hex(' ')} at offset {end - len(data) + error.start} are "
