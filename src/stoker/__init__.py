@@ -4,7 +4,7 @@ import lazy_loader
 
 from stoker.runtime.environment import keeping_environment
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __getattr__ = keeping_environment()(_load)
