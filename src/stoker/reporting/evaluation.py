@@ -29,7 +29,7 @@ def evaluate_model(settings: EvaluationSettings) -> "Evaluation":
     model = open_with_own_flags(settings)
     evaluation = model.evaluate()
     if _is_own_data(model.stored, settings.data):
-        console.say("The run was trained from this data. Unless it has a held-out split, the scores will flatter.")
+        console.say("The run was trained from this data. Scores on the rows that it trained on will flatter.")
     if target:
         if evaluation.rows is None:
             raise InputError(
@@ -114,7 +114,9 @@ def _write_predictions(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
                 file.writelines(json.dumps(without_nan(row), ensure_ascii=False, default=str) + "\n" for row in whole)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Give --predictions another file.") from error
-    console.say(f"Wrote {console.counted(len(rows), 'row')} to {path}.")
+    answered = sum("prediction" in row for row in rows)
+    share = f" Only {answered:,} were answered." if 0 < answered < len(rows) else ""
+    console.say(f"Wrote {console.counted(len(rows), 'row')} to {path}.{share}")
 
 
 def _is_own_data(folder: Path, data: Sequence[str]) -> bool:

@@ -271,6 +271,8 @@ def timeline(history: RunHistory) -> list[Entry]:
         text = _describe(event, history)
         if kind == "skip" and entries and (entries[-1].text, entries[-1].last_step) == (text, step - 1):
             entries[-1].last_step = step
+        elif kind == "replan" and entries and entries[-1].kind == kind:
+            entries[-1] = Entry(kind, entries[-1].step, step, text)
         elif kind not in ("sample", "spike"):
             entries.append(Entry(kind, step, step, text))
     for spike in history.spikes:

@@ -211,6 +211,8 @@ def _announce(plan: Plan, trainer: Trainer) -> None:
     if not settings.learning_rate:  # The task has solved for its weights, and there is no training to tell of.
         return
     picked = [name for name in (*plan.task.announced, *_ANNOUNCED) if not settings.is_passed(name)]
+    if settings.time_budget:  # The clock ends the run, and any number of steps is only a ceiling.
+        picked = [name for name in picked if name != "max_steps"]
     if trainer.world.size > 1 and "batch_size" in picked:  # As a flag, it would be for each rank.
         picked[picked.index("batch_size")] = "global_batch_size"
     if arguments := as_arguments({name: getattr(settings, name) for name in picked}):

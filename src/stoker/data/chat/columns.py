@@ -314,9 +314,11 @@ def _ask(field_map: FieldMap, rivals: Sequence[str]) -> str:
     prompt = [*field_map.prompt, *filter(None, [field_map.turns])] or rivals[:1]
     alone, together = (shlex.quote(",".join(dict.fromkeys(keys))) for keys in (prompt, [*prompt, *rivals]))
     answer = shlex.quote(",".join([*rivals, *field_map.response]))
+    may_leak = any(word in _plain(key) for key in rivals for word in ("answer", "solution"))
     return (
         f"{_listed(rivals, ' and ')} could be content too, beside {_listed(field_map.used, ' and ')}. Name what makes "
-        f"the prompt: one field, as in --prompt-field {alone}, or several, as in --prompt-field {together}."
+        f"the prompt: one field, as in --prompt-field {alone}"
+        + ("." if may_leak else f", or several, as in --prompt-field {together}.")
         + (f" If it belongs to the answer, give --response-field {answer}." if field_map.response else "")
     )
 

@@ -127,9 +127,7 @@ class ChatKind(LanguageKind):
         options = settings.decoding(None, is_chat=True)
         read_options = self.read_options()
         rewarded = RewardedRows(settings, self.columns, read_options) if settings.reward else None
-        answered = (
-            rewarded.answered if rewarded else read_held_out(settings.data, read_options, self.columns, self.chat.tools)
-        )
+        answered = rewarded.answered if rewarded else self._rows_with_answers(read_options)
         rows: Sequence[Row] = rewarded.prompts if rewarded and not answered else answered
         if (stored := stored_rows_of(self.stored)) and (seen := count_trained_on(rows, stored, self.chat)):
             read_options.report.note(
@@ -146,11 +144,19 @@ class ChatKind(LanguageKind):
 
         with self.autocast():
             answers = generate_answers(
-                model, chat, self._rows_to_answer(rows), options, self._max_new_tokens, settings.batch_size
+                model, chat, self._rows_to_answer(rows), options, self._max_new_tokens(), settings.batch_size
             )
         judged = JudgedAnswers(answers, rewarded.rewards_of(answers) if rewarded else [])
         scores = joined(of_likelihood, judged.scores())
         return Evaluation(scores, rows=self.rows_with(judged.results(), read_options), unfit=judged.unfit)
+
+    def _rows_with_answers(self, read_options: ReadOptions) -> list[Row]:
+        try:
+            return read_held_out(self.settings.data, read_options, self.columns, self.chat.tools)
+        except InputError as error:
+            if not config_of_run(self.stored).get("reward"):
+                raise
+            raise InputError(f"{error} If the rows have no answers, give --reward to score them.") from error
 
     def _likelihood(
         self, model: nn.Module, rows: list[Row], chat: ChatFormat, read_options: ReadOptions
@@ -166,12 +172,13 @@ class ChatKind(LanguageKind):
         batch_size = self.settings.batch_size or rows_at_once(examples, BATCH_SIZE, self.device)
         return likelihood_scores(trainer, examples, batch_size), examples.rows, chat
 
-    @property
     def _max_new_tokens(self) -> int | None:
         """A rewarded answer need not be like the row's own, so it gets the room that it had in training."""
         if self.settings.max_new_tokens or not self.settings.reward:
             return self.settings.max_new_tokens
-        return config_of_run(self.stored).get("max_new_tokens") or CHAT_TOKENS
+        most = config_of_run(self.stored).get("max_new_tokens") or CHAT_TOKENS
+        console.say(f"Answers get --max-new-tokens {most}. Give the same to a model that you compare.")
+        return most
 
     def _rows_to_answer(self, rows: Sequence[Row]) -> list[Row]:
         """Pairs get generated answers only where a flag asks for them."""

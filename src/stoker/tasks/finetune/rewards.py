@@ -172,12 +172,12 @@ class Reward:
             required, taken = _keywords_of(function)
             if taken is not None and taken.isdisjoint(_OF_ANSWERS[1:]):
                 raise InputError(
-                    f"The reward {name} takes no `completions`. Have it take (prompts, completions, **columns), "
+                    f"The reward {name!r} takes no `completions`. Have it take (prompts, completions, **columns), "
                     "which are all lists, and return a list of numbers."
                 )
             if missing := [key for key in required if key not in (*_OF_ANSWERS, *_OF_TRAINER, *columns)]:
                 raise InputError(
-                    f'The reward {name} takes "{missing[0]}", and the rows have no such column, only '
+                    f'The reward {name!r} takes "{missing[0]}", and the rows have no such column, only '
                     f"{', '.join(columns)}.{did_you_mean(missing[0], columns)}"
                 )
 
@@ -365,7 +365,7 @@ def _described(error: BaseException) -> str:
 def _failure(name: str, problem: str, answer: Answered, which: str = "The") -> RewardError:
     """The answer is shown as the function got it, since one written for turns fails on strings, and the reverse."""
     return RewardError(
-        f"The reward {name} {problem}. Mend the function.\n"
+        f"The reward {name!r} {problem}. Mend the function.\n"
         f"  {which} row: {answer.row.place}: {answer.row.question!r:.200}\n"
         f"  {which} answer: {_completion(answer)!r:.500}"
     )
