@@ -45,7 +45,9 @@ static inline integers part_of(integers weights, int part) {
     return part ? (integers)INTEGER(srli_epi16)((bits)weights, 8) : weights & 0x00FF00FF;
 }
 static inline integers add_terms(integers sums, integers weights, int32_t terms) {
-    return sums + (integers)INTEGER(madd_epi16)((bits)weights, INTEGER(set1_epi32)(terms));
+    bits products = INTEGER(madd_epi16)((bits)weights, INTEGER(set1_epi32)(terms));
+    __asm__("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));  // In place. The compiler would move each sum about.
+    return sums;
 }
 #endif
 
