@@ -85,6 +85,7 @@ def test_the_run_folder_is_enough_to_continue(cli, book, toy_file, bpe, tmp_path
 
 
 def test_a_best_model_that_could_not_be_written_is_written_on_resuming(cli, command, tmp_path, monkeypatch):
+    command += ["--val-fraction", 0.2, "--lr", 0.003]  # So that the last model is the best.
     cli(*command, "--output-dir", tmp_path / "whole")
     save_model = Run.save_model
 
