@@ -40,7 +40,7 @@ lint: $(VENV)/.installed-dev
 wheel: $(VENV)/.installed-dev
 	$(BIN)/python scripts/check_wheel.py --pin "$(TORCH)"
 
-# The main comparisons of docs/performance.md, on the files that it lists, in DATA. It takes half an hour.
+# The main comparisons of docs/performance.md, on the files that it lists, in DATA. It takes about 20 minutes.
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/classify_text.py $(DATA) --sides stoker trainer setfit frozen sklearn tfidf
 	$(BIN)/python benchmarks/finetune.py $(DATA) --sets wikisql --contenders stoker trl-fastest
