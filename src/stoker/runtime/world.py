@@ -122,8 +122,7 @@ class World:
                 raise outcome[1]
             return outcome[0]
         try:
-            with self._giving_signs_of_life():
-                result = action()
+            result = self._giving_signs_of_life(action)
         except OtherRankError:
             raise
         except Exception as error:
@@ -153,8 +152,7 @@ class World:
             dist.all_gather(list(rows), own, group=self.group)
         return [row.tobytes() for row in rows.numpy()]
 
-    @contextmanager
-    def _giving_signs_of_life(self) -> Iterator[None]:
+    def _giving_signs_of_life(self, action: Callable[[], T]) -> T:
         """Preparing data may take hours, which the waiting ranks must not take for a death."""
         done = threading.Event()
 
@@ -164,12 +162,14 @@ class World:
                     self.broadcast(None)
 
         with ThreadPoolExecutor(1) as pool:
-            signalling = pool.submit(signal_until_done)
-            try:
-                yield
+            signalling = None
+            try:  # Ctrl-C may come as the thread starts. Left running, it would keep every rank waiting for ever.
+                signalling = pool.submit(signal_until_done)
+                return action()
             finally:
                 done.set()
-                signalling.result()  # It may have heard another rank's report.
+                if signalling:
+                    signalling.result()  # It may have heard another rank's report.
 
     def _for_others(self, error: Exception) -> Exception:
         explained = isinstance(error, StokerError | OSError)
