@@ -5,6 +5,7 @@ import time
 import uuid
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +34,12 @@ def meet(timeout: timedelta) -> None:
         torch.cuda.set_device(gpu)
     kinds = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
     dist.init_process_group(kinds, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def abandon_meeting() -> None:
+    """A full disk can leave half a record in the ranks' file, which torch would read for ever as it closes it."""
+    if "STOKER_STORE" in os.environ:
+        Path(os.environ["STOKER_STORE"]).unlink(missing_ok=True)
 
 
 def own_gpu() -> torch.device | None:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from stoker.runtime.errors import InputError, StokerError, TrainingError
-from stoker.runtime.rendezvous import meet
+from stoker.runtime.rendezvous import abandon_meeting, meet
 
 T = TypeVar("T")
 
@@ -231,6 +231,7 @@ def _meet_or_explain() -> Any:
             "Start the ranks with --nproc or torchrun, or unset WORLD_SIZE."
         ) from error
     except RuntimeError as error:
+        abandon_meeting()
         raise LostRankError(
             f"The ranks did not all meet within {patience.total_seconds():g} seconds ({str(error).splitlines()[0]}). "
             f"Check that each has started and that the hosts reach each other. To wait longer, set {TIMEOUT_VARIABLE}."
